@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m benchmarks [SUITE ...]` runs them; see docs/benchmarks.md."""

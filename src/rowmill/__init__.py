@@ -1,0 +1,34 @@
+"""Train and serve large embedding tables in PyTorch on CPUs.
+
+The names in `__all__` are the public interface. They load on first use, so that the command line
+can set up threads before torch is imported.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import rowmill.cpu.fork  # noqa: F401  (must see a fork that comes before the first lookup)
+
+if TYPE_CHECKING:
+    from rowmill import optim as optim
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "optim": "rowmill.optim",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rowmill' has no attribute {name!r}")
+    home = importlib.import_module(_HOMES[name])
+    value = home if home.__name__ == f"rowmill.{name}" else getattr(home, name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])

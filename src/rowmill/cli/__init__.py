@@ -1,0 +1,37 @@
+"""The `rowmill` command. Each verb is a file, and imports torch only when it runs."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import rowmill
+from rowmill.cli.output import printable
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, name="rowmill"
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"rowmill {rowmill.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train and serve large embedding tables on CPUs."""
+
+
+def main() -> None:
+    """Run a command. A user's mistake ends in one plain message and status 2."""
+    try:
+        app(prog_name="rowmill")
+    except (ValueError, OSError, FloatingPointError) as error:
+        print(f"rowmill: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""The machine: topology, quotas and launch settings. Loads no torch."""

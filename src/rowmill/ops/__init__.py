@@ -1,0 +1,1 @@
+"""Operations on tensors: lookups, their gradients and row updates, compiled and portable."""

@@ -1,0 +1,1 @@
+"""Optimizers for tables and dense layers alike."""
