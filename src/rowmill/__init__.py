@@ -11,11 +11,15 @@ import rowmill.cpu.fork  # noqa: F401  (must see a fork that comes before the fi
 
 if TYPE_CHECKING:
     from rowmill import optim as optim
+    from rowmill.io.vectors import read_vectors as read_vectors
+    from rowmill.io.vectors import write_vectors as write_vectors
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "optim": "rowmill.optim",
+    "read_vectors": "rowmill.io.vectors",
+    "write_vectors": "rowmill.io.vectors",
 }
 
 __all__ = list(_HOMES)

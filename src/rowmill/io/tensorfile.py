@@ -1,0 +1,94 @@
+"""The header of a safetensors file.
+
+The `safetensors` package reads and writes whole tensors. Tables are streamed in pieces here, which
+takes only their places in the file.
+"""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_ALIGNMENT = 64
+_LONGEST_HEADER = 100_000_000
+
+
+class Spec(NamedTuple):
+    """A tensor's type and shape."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @classmethod
+    def parse(cls, dtype: str, shape: list[int]) -> "Spec":
+        if not all(type(size) is int and size >= 0 for size in shape):
+            raise ValueError(f"{shape} is not a shape")
+        return cls(DTYPES[dtype], tuple(shape))
+
+
+class Header(NamedTuple):
+    """Each tensor's spec and offset from the start of the file, and the header's own length."""
+
+    tensors: dict[str, tuple[Spec, int]]
+    length: int
+
+
+def encode_header(specs: Mapping[str, Spec]) -> bytes:
+    """The bytes before the data, which must follow in the order of `specs`."""
+    entries, offset = {}, 0
+    for name, spec in specs.items():
+        entries[name] = {
+            "dtype": DTYPE_NAMES[spec.dtype],
+            "shape": spec.shape,
+            "data_offsets": [offset, offset + spec.nbytes],
+        }
+        offset += spec.nbytes
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % _ALIGNMENT)
+    return len(text).to_bytes(8, "little") + text
+
+
+def read_header(read: Callable[[int], bytes], name: str, capacity: float) -> Header:
+    """Parse the header of the file `name`, which holds at most `capacity` bytes."""
+    length = 8 + int.from_bytes(read(8), "little")
+    if length > min(capacity, _LONGEST_HEADER):
+        raise ValueError(f"{name}: the header claims to be longer than the file can hold")
+    tensors = {}
+    try:
+        for key, entry in json.loads(read(length - 8)).items():
+            if key != "__metadata__":
+                spec = Spec.parse(entry["dtype"], entry["shape"])
+                begin, end = map(int, entry["data_offsets"])
+                if begin < 0 or end - begin != spec.nbytes:
+                    raise ValueError(f"the size of {key!r} does not fit its shape")
+                tensors[key] = spec, length + begin
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{name}: not a valid safetensors header ({error!r})") from None
+    if any(offset + spec.nbytes > capacity for spec, offset in tensors.values()):
+        raise ValueError(f"{name}: the header claims more data than the file can hold")
+    return Header(tensors, length)

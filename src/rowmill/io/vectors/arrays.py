@@ -1,0 +1,133 @@
+"""A matrix in a `.npy` or safetensors file, with its tokens in a list of their own."""
+
+import json
+import tokenize
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from rowmill.io import tensorfile
+from rowmill.io.vectors import tokens as token_lists
+from rowmill.io.vectors.source import BLOCK_BYTES, Block, Source, decode, open_source
+
+_NPY_MAGIC = b"\x93NUMPY"
+
+# Returns that many further rows of the matrix.
+Take = Callable[[int], np.ndarray]
+
+
+def is_array(head: bytes) -> bool:
+    return head.startswith(_NPY_MAGIC) or head[4:9] == b"\0\0\0\0{"
+
+
+def token_file(path: Path, suffix: str = ".json") -> Path:
+    """`a.npy` and `a.npy.gz` have their tokens in `a.tokens.json`."""
+    if path.suffix.lower() in (".gz", ".zip"):
+        path = path.with_suffix("")
+    return path.with_suffix(f".tokens{suffix}")
+
+
+def find_tokens(path: Path) -> Path:
+    places = [token_file(path, suffix) for suffix in (".json", ".txt")]
+    if found := next((place for place in places if place.exists()), None):
+        return found
+    raise ValueError(
+        f"{path} holds numbers but no tokens: pass tokens=, as a list or a file, "
+        f"or put them in {places[0].name} or {places[1].name} beside it"
+    )
+
+
+def read_tokens(path: Path) -> list[str]:
+    """A JSON list, a JSON object from token to row, or one token a line."""
+    with open_source(path) as source:
+        source.as_utf8()
+        text = decode(b"".join(iter(source.read, b"")))
+    if path.name.lower().endswith((".json", ".json.gz")):
+        try:
+            return token_lists.in_order(json.loads(text), "the token list")
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{path}: {error}") from None
+    lines = text.replace("\r\n", "\n").rstrip("\n")
+    return lines.split("\n") if lines else []
+
+
+def read_blocks(source: Source, tokens: list[str], limit: int | None) -> Iterator[Block]:
+    source.unit = "row"
+    opener = _open_npy if source.peek(6) == _NPY_MAGIC else _open_safetensors
+    rows, width, take = opener(source)
+    if rows != len(tokens):
+        raise ValueError(f"{source.name} has {rows} rows, but there are {len(tokens)} tokens")
+    if not width:
+        raise ValueError(f"{source.name}: its rows hold no numbers")
+    wanted = rows if limit is None else min(rows, limit)
+    step = max(1, BLOCK_BYTES // (4 * width))
+    for start in range(0, max(wanted, 1), step):
+        stop = min(start + step, wanted)
+        yield Block(tokens[start:stop], take(stop - start), range(start, stop))
+    while wanted == rows and source.read(BLOCK_BYTES):  # Archives check their sum at the end.
+        pass
+
+
+def _read_exactly(source: Source, size: int) -> bytearray:
+    data = bytearray()
+    while len(data) < size:
+        if not (more := source.read(min(size - len(data), BLOCK_BYTES))):
+            raise ValueError(f"{source.name}: the file ends before its last row")
+        data += more
+    return data
+
+
+def _open_npy(source: Source) -> tuple[int, int, Take]:
+    npy = np.lib.format
+    try:
+        old = npy.read_magic(source) == (1, 0)
+        read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+        shape, by_column, dtype = read_header(source)
+    except (ValueError, tokenize.TokenError) as error:
+        raise ValueError(f"{source.name}: not a valid .npy header ({error})") from None
+    if len(shape) != 2 or min(shape) < 0 or dtype.kind not in "fiu":
+        raise ValueError(f"{source.name}: expected a matrix of numbers, found {dtype} {shape}")
+    rows, width = shape
+    if rows * width * dtype.itemsize > source.capacity:
+        raise ValueError(f"{source.name}: the header claims {shape}, more than the file can hold")
+
+    def take(count: int) -> np.ndarray:
+        data = _read_exactly(source, count * width * dtype.itemsize)
+        return np.frombuffer(data, dtype).reshape(count, width)
+
+    if not by_column:
+        return rows, width, take
+    rest = take(rows).reshape(width, rows).T
+
+    def take_transposed(count: int) -> np.ndarray:
+        nonlocal rest
+        block, rest = rest[:count], rest[count:]
+        return block
+
+    return rows, width, take_transposed
+
+
+def _open_safetensors(source: Source) -> tuple[int, int, Take]:
+    header = tensorfile.read_header(source.read, source.name, source.capacity)
+    matrices = {
+        name: (spec, offset)
+        for name, (spec, offset) in header.tensors.items()
+        if len(spec.shape) == 2 and spec.dtype.is_floating_point
+    }
+    if len(matrices) != 1:
+        found = ", ".join(list(matrices)[:8]) or "none"
+        raise ValueError(f"{source.name}: expected one floating-point matrix, found {found}")
+    [(spec, offset)] = matrices.values()
+    for position in range(header.length, offset, BLOCK_BYTES):
+        _read_exactly(source, min(BLOCK_BYTES, offset - position))
+    rows, width = spec.shape
+
+    def take(count: int) -> np.ndarray:
+        if not count:
+            return np.empty((0, width), np.float32)
+        data = _read_exactly(source, count * width * spec.dtype.itemsize)
+        return torch.frombuffer(data, dtype=spec.dtype).reshape(count, width).float().numpy()
+
+    return rows, width, take

@@ -1,0 +1,54 @@
+"""word2vec's binary records: a token, a space, float32 values, and perhaps a line break."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from rowmill.io.vectors.source import BLOCK_BYTES, Block, Source, decode
+
+_SAMPLE_BYTES = 1 << 16
+_ENDS_IN_NUMBER = re.compile(rb"[ \t]([-+0-9.,e]+|[-+]?(nan|inf))\Z", re.I)
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+
+
+def is_binary(source: Source, lines: list[bytes], count: int, width: int) -> bool:
+    """Tell binary records from text, faulty text included, which must get its own errors."""
+    if 2 * sum(bool(_ENDS_IN_NUMBER.search(line.rstrip()[-64:])) for line in lines) > len(lines):
+        return False
+    head = source.peek(_SAMPLE_BYTES)
+    if _CONTROL.search(head):
+        return True
+    # A few floats can all be printable by chance. Then the records must fill the file exactly.
+    tokens, _, end = _records(head, width, count)
+    return len(tokens) == count > 0 and head[end:] in (b"", b"\n")
+
+
+def read_blocks(source: Source, count: int, width: int, limit: int | None) -> Iterator[Block]:
+    wanted = count if limit is None else min(count, limit)
+    done, data = 0, b""
+    while done < wanted:
+        if not (more := source.read(BLOCK_BYTES)):
+            raise source.error(done + 1, f"the file ends here, but its header promises {count}")
+        data += more
+        tokens, rows, end = _records(data, width, wanted - done)
+        values = np.frombuffer(b"".join(rows), "<f4").reshape(len(rows), width)
+        yield Block(tokens, values, range(done + 1, done + 1 + len(tokens)))
+        done, data = done + len(tokens), data[end:]
+    if wanted != limit and (data + source.read(BLOCK_BYTES)).strip():
+        raise source.error(count + 1, f"the file goes on after the {count} that its header names")
+
+
+def _records(data: bytes, width: int, most: int) -> tuple[list[str], list[bytes], int]:
+    """The tokens and values of the whole records in `data`, and where the last one ends."""
+    tokens: list[str] = []
+    rows, start = [], 0
+    for _ in range(most):
+        space = data.find(b" ", start)
+        end = space + 1 + 4 * width
+        if space < 0 or end > len(data):
+            break
+        tokens.append(decode(data[start:space].removeprefix(b"\r\n").lstrip(b"\n")))
+        rows.append(data[space + 1 : end])
+        start = end
+    return tokens, rows, start

@@ -1,0 +1,106 @@
+"""Tells a vector file's format from its content and starts the right reader."""
+
+import re
+import struct
+from collections.abc import Iterator
+
+import numpy as np
+
+from rowmill.io.vectors import binary, text
+from rowmill.io.vectors.source import BLOCK_BYTES, Block, Source, decode
+
+_HEADER = re.compile(rb"(\s*)(\d{1,30})[ \t]+(\d{1,30})[ \t]*(\r?\n|\r|\Z)")
+_FASTTEXT_MAGIC = struct.pack("<i", 793712314)
+_FOREIGN = {
+    rb"\x80[\x02-\x05]": "a Python pickle, such as gensim's own format, which is not safe to "
+    "read; export it with save_word2vec_format",
+    rb"BZh[1-9]1AY&SY": "compressed with bzip2; unpack it first",
+    rb"\xfd7zXZ\x00": "compressed with xz; unpack it first",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
+    rb"\x1f\x8b\x08|PK\x03\x04": "an archive inside an archive; unpack it first",
+    rb".{257}ustar(\x0000|  \x00)": "a tar archive; unpack it first",
+    rb"version https://git-lfs": "a Git LFS pointer, not the file that it stands for",
+    rb"\s*<(!DOCTYPE html|!doctype html|html>\s*<)": "a web page, not a vector file",
+}
+
+
+def read_blocks(source: Source, limit: int | None) -> Iterator[Block]:
+    """The vectors of a file that holds its own tokens. There is always at least one block."""
+    _refuse_foreign(source)
+    source.as_utf8()
+    header = _HEADER.match(source.peek(BLOCK_BYTES))
+    if header is None:
+        yield from text.read_blocks(source, _width_without_header(source), 1, limit)
+        return
+    count, width = int(header[2]), int(header[3])
+    line = len((header[1] + b".").splitlines())
+    source.read(header.end())
+    if not 0 < width < 2**31:
+        raise source.error(line, f"the header gives vectors a width of {width}")
+    lines = text.sample_lines(source)
+    is_binary = binary.is_binary(source, lines, count, width)
+    # A small file is parsed regardless, because that finds the very line at fault.
+    needed = count * width * (4 if is_binary else 2)
+    if needed > max(source.capacity, 4096):
+        claim = f"the header claims {count} vectors of width {width}"
+        raise source.error(line, f"{claim}, more than the file can hold")
+    yield Block([], np.empty((0, width), np.float32), [])
+    if is_binary:
+        source.unit = "vector"
+        yield from binary.read_blocks(source, count, width, limit)
+        return
+    if len(lines) > 1 and all(text.usual_width([sample]) > width for sample in lines):
+        found = text.usual_width(lines)
+        raise source.error(line, f"the header gives a width of {width}, but lines have {found}")
+    yield from _counted(
+        source, text.read_blocks(source, width, line + 1, limit), count, line, limit
+    )
+
+
+def _counted(
+    source: Source, blocks: Iterator[Block], count: int, line: int, limit: int | None
+) -> Iterator[Block]:
+    """Hold the lines to the count in their header."""
+    seen = 0
+    for block in blocks:
+        if seen + len(block.tokens) > count:
+            problem = f"the file goes on after the {count} vectors that its header names"
+            raise source.error(block.places[count - seen], problem)
+        seen += len(block.tokens)
+        line = block.places[-1] if block.tokens else line
+        yield block
+    if seen < count and seen != limit:
+        raise source.error(line, f"the file ends after {seen} vectors; its header promises {count}")
+
+
+def _width_without_header(source: Source) -> int:
+    lines = text.sample_lines(source)
+    if not lines:
+        raise ValueError(f"{source.name}: the file is empty")
+    if width := text.usual_width(lines):
+        return width
+    raise source.error(
+        1,
+        "not a vector file: expected a token and then numbers with decimal points, separated by "
+        f"spaces or tabs, but found {decode(lines[0][:60])!r}",
+    )
+
+
+def _refuse_foreign(source: Source) -> None:
+    head = source.peek(512)
+    if head.startswith(_FASTTEXT_MAGIC) or _is_old_fasttext(head):
+        raise ValueError(
+            f"{source.name} is a fastText model, not a vector file; read the .vec file that "
+            "fastText writes beside it"
+        )
+    for signature, what in _FOREIGN.items():
+        if re.match(signature, head, re.DOTALL):
+            raise ValueError(f"{source.name} is {what}")
+
+
+def _is_old_fasttext(head: bytes) -> bool:
+    """Early models have no signature. They begin with twelve settings, all small integers."""
+    if len(head) < 48:
+        return False
+    width, *_, loss, model = struct.unpack_from("<8i", head)
+    return 0 < width < 1 << 16 and 1 <= loss <= 4 and 1 <= model <= 3

@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+import rowmill as rm
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+FORMATS = ["word2vec", "word2vec-binary", "glove", "fasttext", "npy", "safetensors"]
+
+words = st.one_of(
+    st.binary(min_size=1, max_size=5).filter(lambda data: data.split() == [data]),
+    st.sampled_from([b"7", b"1.5", b"nan", b'"', b"#", b"\xef\xbb\xbf", b"\xc2\xa0", b"\xff\xfe"]),
+).map(lambda data: data.decode("utf-8", "surrogateescape"))
+phrases = st.lists(words, min_size=1, max_size=3).map(" ".join)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@given(st.data())
+def test_what_is_written_reads_back_to_the_bit(tmp_path, format, data):
+    token = {"word2vec-binary": words, "npy": st.text()}.get(format, phrases)
+    tokens = data.draw(st.lists(token, min_size=1, max_size=5, unique=True))
+    floats = st.floats(width=32, allow_nan=False, allow_infinity=False)
+    weights = data.draw(arrays("f4", (len(tokens), data.draw(st.integers(1, 4))), elements=floats))
+    path = tmp_path / data.draw(st.sampled_from(["v", "v.gz", "v.zip"]))
+    rm.write_vectors(path, tokens, weights, format)
+    vectors = rm.read_vectors(path)
+    assert vectors.tokens == tokens
+    assert vectors.weights.numpy().tobytes() == weights.tobytes()
+
+
+def test_the_value_that_double_rounding_moves(tmp_path):
+    weights = np.array([[0x15AE43FD]], np.uint32).view(np.float32)
+    assert np.float32(float(str(weights[0, 0]))) != weights[0, 0]
+    rm.write_vectors(tmp_path / "v", ["a"], weights)
+    assert rm.read_vectors(tmp_path / "v").weights.item() == weights.item()
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "options"),
+    [
+        ("v.txt", None, {}),
+        ("v.vec", None, {}),
+        ("v.txt.gz", None, {}),
+        ("v.bin", None, {"binary": True}),
+        ("v.bin.gz", None, {"binary": True}),
+        ("v.txt", "glove", {"no_header": True}),
+    ],
+)
+def test_gensim_reads_it(tmp_path, name, format, options):
+    from gensim.models import KeyedVectors
+
+    tokens = ["the", "naïve", "猫", '"', "1"]
+    weights = torch.randn(7, 5, generator=torch.Generator().manual_seed(0)).requires_grad_().T
+    rm.write_vectors(tmp_path / name, tokens, weights, format)
+    theirs = KeyedVectors.load_word2vec_format(str(tmp_path / name), **options)
+    assert theirs.index_to_key == tokens
+    assert np.array_equal(theirs.vectors, weights.detach().numpy())
+
+
+def test_numpy_and_safetensors_read_it(tmp_path):
+    weights = torch.tensor([[1, 2.5]], dtype=torch.bfloat16)
+    rm.write_vectors(tmp_path / "v.npy", ["a"], weights)
+    rm.write_vectors(tmp_path / "w.safetensors", ["a"], weights)
+    assert np.load(tmp_path / "v.npy").tolist() == [[1, 2.5]]
+    assert safetensors.numpy.load_file(tmp_path / "w.safetensors")["weights"].tolist() == [[1, 2.5]]
+
+
+def test_invalid_bytes_are_written_back_the_same(tmp_path):
+    content = b"2 1\ncaf\xe9 1.0\ncaf\xe8 2.0\n"
+    (tmp_path / "in").write_bytes(content)
+    vectors = rm.read_vectors(tmp_path / "in")
+    rm.write_vectors(tmp_path / "out", vectors.tokens, vectors.weights)
+    assert (tmp_path / "out").read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("tokens", "weights", "format", "message"),
+    [
+        (["a", "a"], [[1], [2]], None, "duplicate token 'a' at positions 0 and 1"),
+        (["a", "b"], [[1]], None, "one row for each of 2 tokens"),
+        (["a"], [1], None, "one row for each"),
+        (["a"], [[1e300]], "npy", "too large for float32"),
+        (["a"], [[1]], "csv", "format must be one of"),
+        (["a", "new york"], [[1], [2]], "word2vec-binary", "position 1 would not read back"),
+        *(
+            ([token], [[1]], "glove", "would not read back")
+            for token in ("", " a", "a\nb", "\ud800", "\udcc3\udca9")
+        ),
+    ],
+)
+def test_a_refusal_leaves_the_old_file(tmp_path, tokens, weights, format, message):
+    (tmp_path / "v").write_text("old")
+    with pytest.raises(ValueError, match=message):
+        rm.write_vectors(tmp_path / "v", tokens, weights, format)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("v", "old")]
