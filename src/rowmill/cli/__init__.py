@@ -6,11 +6,14 @@ from typing import Annotated
 import typer
 
 import rowmill
+from rowmill.cli import run, tune
 from rowmill.cli.output import printable
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, name="rowmill"
 )
+app.command(context_settings=run.PASS_THROUGH)(run.run)
+app.command(context_settings=run.PASS_THROUGH)(tune.tune)
 
 
 def _show_version(wanted: bool) -> None:
