@@ -75,7 +75,9 @@ def test_instances_are_disjoint_whole_cores_within_a_node_and_the_quota(sizes, q
     cpus = [cpu for instance in plan.instances for cpu in instance.cpus]
     assert len(plan.instances) == count
     assert len(cpus) == len(set(cpus))
-    assert count < len(sizes) or sorted(cpus) == list(machine.cpus)
+    idle = sorted(cpus) != list(machine.cpus)
+    assert idle == any("stay idle" in note for note in plan.notes)
+    assert not idle or count < len(sizes) or len(set(sizes)) > 1
     assert sum(i.threads for i in plan.instances) <= max(count, quota or sum(sizes))
     for instance in plan.instances:
         cores = [core for core in machine.cores if core.cpus[0] in instance.cpus]
@@ -104,6 +106,26 @@ def test_options_replace_variables_and_say_so():
     options = {"threads": 2, "wait": "sleep", "pin": False, "profile": Settings(threads=1)}
     assert environment(env, **options) == {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "PASSIVE"}
     assert "--threads 2 replaces your MKL_NUM_THREADS=3" in plan_for(env=env, **options).notes
+
+
+def test_the_users_preloads_win_over_the_profile():
+    env = {"LD_PRELOAD": "/lib/libomp.so:libtcmalloc.so.4"}
+    profile = Settings(openmp="intel", allocator="jemalloc")
+    assert environment(env, libraries=LLVM, profile=profile)["LD_PRELOAD"] == env["LD_PRELOAD"]
+
+
+@pytest.mark.parametrize(
+    "env", [{"GOMP_CPU_AFFINITY": "0-2"}, {"KMP_AFFINITY": "norespect,compact"}]
+)
+def test_pinning_that_would_stack_instances_on_one_core_is_refused(env):
+    with pytest.raises(ValueError, match="same CPUs; unset it, or pass --pin"):
+        plan_for(libraries=LLVM, env=env, instances=2)
+    assert plan_for(libraries=LLVM, env=env, instances=2, pin=True).instances[1].cpus == (
+        1,
+        2,
+        4,
+        5,
+    )
 
 
 def test_variables_that_the_runtime_ignores_decide_nothing():

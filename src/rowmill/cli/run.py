@@ -22,7 +22,7 @@ from rowmill.cpu.topology import Machine, format_cpus, read_machine
 PASS_THROUGH = {"allow_interspersed_args": False}
 
 Command = Annotated[
-    list[str], typer.Argument(metavar="-- COMMAND...", help="A program and its arguments.")
+    list[str], typer.Argument(metavar="COMMAND", help="A program and its arguments, after --.")
 ]
 
 

@@ -15,7 +15,7 @@ HARM = "harm"
 _LAUNCH = "start with `rowmill run`"
 _GNU_EQUIVALENTS = {
     "KMP_BLOCKTIME": "use OMP_WAIT_POLICY=PASSIVE or ACTIVE, and measure with `rowmill tune`",
-    "KMP_AFFINITY": f"{_LAUNCH}, which pins threads",
+    "KMP_AFFINITY": "`rowmill run` pins threads under any runtime",
     "KMP_SETTINGS": "use OMP_DISPLAY_ENV=true",
     "KMP_STACKSIZE": "use OMP_STACKSIZE",
 }

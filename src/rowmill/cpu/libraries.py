@@ -56,6 +56,13 @@ def preloaded(environ: Mapping[str, str]) -> list[str]:
     return [name for name in re.split("[ :]", environ.get("LD_PRELOAD", "")) if name]
 
 
+def preloaded_by_user(setting: str, environ: Mapping[str, str]) -> bool:
+    """Whether LD_PRELOAD already decides the setting "openmp" or "allocator"."""
+    if setting == "openmp":
+        return first_runtime(preloaded(environ)).path is not None
+    return any("malloc" in os.path.basename(path) for path in preloaded(environ))
+
+
 def first_runtime(paths: Iterable[str]) -> Runtime:
     """The first runtime among libraries in the loader's order, which is the one that gets called.
 

@@ -47,6 +47,13 @@ def lacks_places(environ: Mapping[str, str]) -> bool:
     return binds(environ) and set_by_user("pin", Runtime("gnu"), environ) == ["OMP_PROC_BIND"]
 
 
+def escapes_mask(runtime: Runtime, environ: Mapping[str, str]) -> str | None:
+    """The variable, if any, that binds threads without regard to the process's affinity mask."""
+    if runtime.kind != "gnu" and "norespect" in environ.get("KMP_AFFINITY", ""):
+        return "KMP_AFFINITY"
+    return "GOMP_CPU_AFFINITY" if environ.get("GOMP_CPU_AFFINITY") and binds(environ) else None
+
+
 def places(cores: Sequence[Core]) -> str:
     """One place for each thread, where the first, the main thread's, holds every core.
 

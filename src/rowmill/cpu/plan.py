@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from rowmill.cpu import openmp
-from rowmill.cpu.libraries import PRELOADS, Libraries, Runtime, preloaded
+from rowmill.cpu.libraries import PRELOADS, Libraries, Runtime, preloaded, preloaded_by_user
 from rowmill.cpu.settings import Settings
 from rowmill.cpu.topology import Core, Machine, cpus_of, read_machine
 
@@ -46,22 +46,31 @@ def make_plan(
     profile: Settings | None = None,
 ) -> Plan:
     """Options come first, then the user's variables, then the profile, then the defaults."""
-    settings = options.over(profile or Settings())
-    if not machine.linux:
-        _refuse_linux_settings(settings)
-    runtime, common = _preload(settings, libraries, environ)
+    saved = profile or Settings()
     notes = [] if machine.linux else [PLAIN_SYSTEM]
+    for setting in ("openmp", "allocator"):
+        if preloaded_by_user(setting, environ) and setting in saved.given():
+            saved = replace(saved, **{setting: None})
+            notes.append(f"your LD_PRELOAD wins over the profile's {setting}")
+    if not machine.linux:
+        _refuse_linux_settings(options.over(saved))
+    runtime, common = _preload(options.over(saved), libraries, environ)
     for setting in ("threads", "pin", "wait"):
         names = openmp.set_by_user(setting, runtime, environ)
         yours = " ".join(f"{name}={environ[name]}" for name in names)
         if names and setting in options.given():
             common |= dict.fromkeys(names)
             notes.append(f"{Settings(**{setting: options.given()[setting]})} replaces your {yours}")
-        elif names and setting in settings.given():
-            settings = replace(settings, **{setting: None})
+        elif names and setting in saved.given():
+            saved = replace(saved, **{setting: None})
             notes.append(f"your {yours} wins over the profile's {setting}")
+    settings = options.over(saved)
     kept = {name: value for name, value in environ.items() if name not in common}
     shares = split_cores(machine, settings.instances or 1)
+    if len(shares) > 1 and (name := openmp.escapes_mask(runtime, kept)):
+        raise ValueError(
+            f"{name} would put all instances on the same CPUs; unset it, or pass --pin"
+        )
     instances = []
     for number, (cores, threads) in enumerate(zip(shares, _threads(machine, shares), strict=True)):
         instance = _place(cores, threads, settings, runtime, kept, machine.linux)

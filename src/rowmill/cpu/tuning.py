@@ -5,11 +5,12 @@ import random
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import get_args
 
 from rowmill.cpu import openmp
-from rowmill.cpu.libraries import Libraries
+from rowmill.cpu.libraries import Libraries, preloaded_by_user
 from rowmill.cpu.plan import make_plan
-from rowmill.cpu.settings import Settings
+from rowmill.cpu.settings import Allocator, OpenMP, Settings
 from rowmill.cpu.topology import Machine
 
 MIN_REPEATS = 3  # With fewer, even a clean sweep happens by chance more often than _CHANCE.
@@ -52,16 +53,11 @@ def candidates(
             yield Settings(pin=not default.pinned)
         if not openmp.set_by_user("wait", runtime, environ):
             yield from (Settings(wait="spin"), Settings(wait="sleep"))
-    others = (
-        Settings(openmp="intel"),
-        Settings(openmp="llvm"),
-        Settings(allocator="jemalloc"),
-        Settings(allocator="tcmalloc"),
-    )
-    for settings in others:
-        name = settings.openmp or settings.allocator
-        if name in libraries.installed and name != runtime.kind:
-            yield settings
+    for setting, names in (("openmp", get_args(OpenMP)), ("allocator", get_args(Allocator))):
+        if not preloaded_by_user(setting, environ):
+            for name in names:
+                if name in libraries.installed and name != runtime.kind:
+                    yield Settings(**{setting: name})
 
 
 def chance_of_lead(ours: Sequence[float], theirs: Sequence[float]) -> float:
