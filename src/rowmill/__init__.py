@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from rowmill import optim as optim
     from rowmill.io.vectors import read_vectors as read_vectors
     from rowmill.io.vectors import write_vectors as write_vectors
+    from rowmill.recipes.latency import latency as latency
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "latency": "rowmill.recipes.latency",
     "optim": "rowmill.optim",
     "read_vectors": "rowmill.io.vectors",
     "write_vectors": "rowmill.io.vectors",

@@ -1,0 +1,146 @@
+"""How long single requests to a module take, by batch size, precision and thread count."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import rowmill as rm
+from rowmill.recipes.latency_report import LatencyReport, summarize
+
+_BITS = {"int8": 8, "int4": 4, "int2": 2}
+_FLOATS = {
+    torch.float64: "fp64",
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+}
+_INPUT_BYTES = 256 << 20
+
+
+def latency(
+    model: nn.Module,
+    inputs: Callable[[int], Any],
+    *,
+    batch_sizes: Sequence[int] = (1, 4, 64),
+    precisions: Sequence[str] | None = None,
+    threads: Sequence[int] | None = None,
+    iterations: int = 1000,
+    warmup: int = 50,
+) -> LatencyReport:
+    """Time `iterations` requests, one after another, for each combination of the settings.
+
+    `inputs(batch_size)` returns one request: the model's argument, or a tuple of its arguments.
+    It should return new values each time, because a repeated request finds its rows in the cache.
+    It is called before the clock starts.
+
+    `precisions` defaults to the model as it is. "bf16" runs it under autocast, and "int8", "int4"
+    and "int2" run a copy with quantised tables. `threads` defaults to torch's current count.
+    The model runs in evaluation mode without gradients, and is left as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(inputs, nn.Module) or not callable(inputs):
+        raise TypeError("inputs must be a function from a batch size to one request")
+    batch_sizes = _counts("batch_sizes", batch_sizes)
+    threads = _counts("threads", [torch.get_num_threads()] if threads is None else threads)
+    _counts("iterations", [iterations])
+    _counts("warmup", [warmup], least=0)
+    stored = stored_precision(model)
+    precisions = _precisions([stored] if precisions is None else precisions, stored)
+    results = []
+    with _evaluating(model):
+        for precision in precisions:
+            converted = precision != stored
+            served = (
+                rm.quantize(model, _BITS[precision]) if converted and precision in _BITS else model
+            )
+            for count, batch_size in itertools.product(threads, batch_sizes):
+                torch.set_num_threads(count)
+                requests = _draw(inputs, batch_size, warmup + iterations)
+                with torch.autocast("cpu", torch.bfloat16, converted and precision == "bf16"):
+                    seconds = _time(served, requests, warmup + iterations)[warmup:]
+                setting = {"precision": precision, "threads": count, "batch_size": batch_size}
+                results.append({**setting, **summarize(seconds, batch_size)})
+    return LatencyReport(results)
+
+
+def stored_precision(model: nn.Module) -> str:
+    """The precision of the model's largest tensor of weights, which is usually a table."""
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        if tensor.device.type != "cpu":
+            raise ValueError(f"latency is measured on the CPU, and the model is on {tensor.device}")
+    floats = (weight for weight in model.parameters() if weight.dtype in _FLOATS)
+    largest = max(floats, key=torch.numel, default=None)
+    return "fp32" if largest is None else _FLOATS[largest.dtype]
+
+
+def _counts(name: str, values: Sequence[int], least: int = 1) -> list[int]:
+    if isinstance(values, int | str) or not len(values):
+        raise ValueError(f"{name} must be a list of one or more whole numbers, not {values!r}")
+    for value in values:
+        if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+            raise ValueError(f"{name} takes whole numbers of at least {least}, not {value!r}")
+    return list(dict.fromkeys(map(int, values)))
+
+
+def _precisions(names: Sequence[str], stored: str) -> list[str]:
+    possible = [stored] if stored in _BITS else list(dict.fromkeys([stored, "bf16", *_BITS]))
+    if isinstance(names, str) or not names:
+        raise ValueError(f"precisions must be a list of one or more of {possible}, not {names!r}")
+    for name in names:
+        if name not in possible:
+            raise ValueError(
+                f"this {stored} model cannot run at precision {name!r}; use {', '.join(possible)}"
+            )
+    return list(dict.fromkeys(names))
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    threads = torch.get_num_threads()
+    try:
+        model.eval()
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        for module, training in modes:
+            module.training = training
+
+
+def _draw(inputs: Callable[[int], Any], batch_size: int, count: int) -> list[tuple[Any, ...]]:
+    """A request for each call; or as many as fit the memory budget, which outgrows the caches."""
+    requests: list[tuple[Any, ...]] = []
+    size = 0
+    while len(requests) < count and size < _INPUT_BYTES:
+        request = inputs(batch_size)
+        requests.append(request if type(request) is tuple else (request,))
+        size += _bytes(request)
+    return requests
+
+
+def _bytes(value: Any) -> int:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return sum(map(_bytes, value))
+    if isinstance(value, torch.Tensor) and value.layout != torch.strided:
+        return 0
+    return getattr(value, "nbytes", 0)
+
+
+def _time(model: nn.Module, requests: list[tuple[Any, ...]], count: int) -> np.ndarray:
+    seconds = np.empty(count)
+    # Not inference mode: whatever a model caches there can never be trained with afterwards.
+    with torch.no_grad():
+        for number, request in zip(range(count), itertools.cycle(requests)):
+            start = time.perf_counter()
+            model(*request)
+            seconds[number] = time.perf_counter() - start
+    return seconds
