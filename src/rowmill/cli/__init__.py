@@ -8,6 +8,7 @@ import typer
 import rowmill
 from rowmill.cli import run, tune
 from rowmill.cli.output import printable
+from rowmill.cpu.plan import fit_own_threads
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, name="rowmill"
@@ -24,11 +25,15 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Print the version.")
     ] = False,
 ) -> None:
     """Train and serve large embedding tables on CPUs."""
+    # These three judge the user's settings, and must see them unchanged.
+    if context.invoked_subcommand not in ("doctor", "run", "tune"):
+        fit_own_threads()
 
 
 def main() -> None:
