@@ -11,6 +11,8 @@ import rowmill.cpu.fork  # noqa: F401  (must see a fork that comes before the fi
 
 if TYPE_CHECKING:
     from rowmill import optim as optim
+    from rowmill.io.checkpoint import load as load
+    from rowmill.io.checkpoint import save as save
     from rowmill.io.vectors import read_vectors as read_vectors
     from rowmill.io.vectors import write_vectors as write_vectors
     from rowmill.recipes.latency import latency as latency
@@ -20,6 +22,8 @@ __version__ = "0.1.0"
 _HOMES = {
     "latency": "rowmill.recipes.latency",
     "optim": "rowmill.optim",
+    "load": "rowmill.io.checkpoint",
+    "save": "rowmill.io.checkpoint",
     "read_vectors": "rowmill.io.vectors",
     "write_vectors": "rowmill.io.vectors",
 }

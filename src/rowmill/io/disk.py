@@ -3,9 +3,9 @@
 import contextlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 
 def sync_folder(folder: Path) -> None:
@@ -16,6 +16,23 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def write_new(path: Path, chunks: Iterable[Any]) -> int:
+    """Write buffers of bytes to a file that must not exist yet, sync it, and return its size."""
+    size = 0
+    try:
+        with path.open("xb", buffering=0) as file:
+            for chunk in chunks:
+                rest = memoryview(chunk)
+                size += len(rest)
+                while rest:
+                    rest = rest[os.write(file.fileno(), rest) :]
+            os.fsync(file.fileno())
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+    return size
 
 
 @contextlib.contextmanager

@@ -30,7 +30,6 @@ DTYPES = {
     "C64": torch.complex64,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_ALIGNMENT = 64
 _LONGEST_HEADER = 100_000_000
 
 
@@ -43,6 +42,25 @@ class Spec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def rows(self) -> int:
+        """The first dimension. A scalar counts as one row."""
+        return self.shape[0] if self.shape else 1
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def with_rows(self, rows: int) -> "Spec":
+        return Spec(self.dtype, (rows, *self.shape[1:])) if self.shape else self
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Spec":
+        return cls(tensor.dtype, tuple(tensor.shape))
 
     @classmethod
     def parse(cls, dtype: str, shape: list[int]) -> "Spec":
@@ -58,7 +76,7 @@ class Header(NamedTuple):
     length: int
 
 
-def encode_header(specs: Mapping[str, Spec]) -> bytes:
+def encode_header(specs: Mapping[str, Spec], alignment: int = 64) -> bytes:
     """The bytes before the data, which must follow in the order of `specs`."""
     entries, offset = {}, 0
     for name, spec in specs.items():
@@ -69,7 +87,7 @@ def encode_header(specs: Mapping[str, Spec]) -> bytes:
         }
         offset += spec.nbytes
     text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-(8 + len(text)) % _ALIGNMENT)
+    text += b" " * (-(8 + len(text)) % alignment)
     return len(text).to_bytes(8, "little") + text
 
 

@@ -1,0 +1,105 @@
+"""Where each entry of a model's `state_dict` lives, so that it is read and written in place."""
+
+import collections
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from rowmill.io.checkpoint.values import holds_memory
+from rowmill.io.tensorfile import Spec
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """Rows `start` to `stop` of a parameter or buffer: all of it, or one table of a stack."""
+
+    holder: torch.Tensor
+    start: int
+    stop: int
+
+    @property
+    def place(self) -> tuple[int, int, int]:
+        """Equal for tied entries."""
+        return id(self.holder), self.start, self.stop
+
+    @property
+    def spec(self) -> Spec:
+        return Spec.of(self.holder).with_rows(self.stop - self.start)
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """These rows of the holder, or of anything else that has a row for each of its rows."""
+        return tensor.detach()[self.start : self.stop] if tensor.dim() else tensor.detach()
+
+    def origin(self, tensor: torch.Tensor) -> int:
+        return self.start * Spec.of(tensor).row_bytes
+
+
+class Layout:
+    """`slots` are the entries that are views of the model; `others` are copies or extra state."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        # torch.compile's wrapper would put its own prefix on every name.
+        self.model: nn.Module = model._modules.get("_orig_mod") or model
+        self.holders = dict(
+            itertools.chain(self.model.named_parameters(), self.model.named_buffers())
+        )
+        by_storage = collections.defaultdict(list)
+        for name, holder in self.holders.items():
+            if nn.parameter.is_lazy(holder):
+                raise ValueError(f"{name} has no shape yet; run the model once first")
+            if holds_memory(holder):
+                by_storage[_storage(holder)].append(holder)
+        self.slots: dict[str, Slot] = {}
+        self.others: dict[str, Any] = {}
+        self._by_holder: dict[int, dict[str, Slot]] = collections.defaultdict(dict)
+        entries = self.model.state_dict(keep_vars=True)
+        self._versions = getattr(entries, "_metadata", None)
+        for key, value in entries.items():
+            plain = isinstance(value, torch.Tensor) and holds_memory(value)
+            if plain and (slot := _locate(value, by_storage[_storage(value)])):
+                self.slots[key] = self._by_holder[id(slot.holder)][key] = slot
+            else:
+                self.others[key] = value
+
+    def tiles(self, holder: torch.Tensor) -> dict[str, Slot]:
+        """The entries that make up `holder`, in row order, or none if they do not make it up.
+
+        Of tied entries, the first in the alphabet stands for all.
+        """
+        tiles, row = {}, 0
+        slots = self._by_holder[id(holder)]
+        for key in sorted(slots, key=lambda key: (slots[key].start, -slots[key].stop, key)):
+            if slots[key].start == row:
+                tiles[key], row = slots[key], slots[key].stop
+        return tiles if row == Spec.of(holder).rows else {}
+
+    def announce(self, others: dict[str, Any]) -> None:
+        """Run `load_state_dict`, for `others` and for hooks. Torch skips a copy onto itself."""
+        entries: Any = collections.OrderedDict(others)
+        entries.update((key, slot.of(slot.holder)) for key, slot in self.slots.items())
+        entries._metadata = self._versions
+        self.model.load_state_dict(entries)
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    """Identifies a storage, also on the meta device, where none has an address."""
+    return tensor.untyped_storage()._cdata
+
+
+def _locate(entry: torch.Tensor, holders: list[torch.Tensor]) -> Slot | None:
+    spec = Spec.of(entry)
+    if any(holder is entry for holder in holders):
+        return Slot(entry, 0, spec.rows)
+    for holder in holders:
+        if Spec.of(holder).with_rows(spec.rows) != spec or holder.stride() != entry.stride():
+            continue
+        distance = int(entry.storage_offset() - holder.storage_offset())
+        start, rest = divmod(distance, max(1, holder.stride(0)) if holder.dim() else 1)
+        if not rest and 0 <= start <= Spec.of(holder).rows - spec.rows:
+            return Slot(holder, start, start + spec.rows)
+    return None

@@ -1,0 +1,59 @@
+"""`load`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from rowmill.io.checkpoint import values
+from rowmill.io.checkpoint.layout import Layout
+from rowmill.io.checkpoint.model import ModelLoad
+from rowmill.io.checkpoint.optimizer import OptimizerLoad
+from rowmill.io.checkpoint.reader import Reader
+
+
+def load(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    mmap: bool = False,
+    grow: bool = False,
+) -> Any:
+    """Load the checkpoint in the folder `path` in place, and return its `extra`.
+
+    Every file is verified, and every name and shape compared, before anything is changed.
+
+    Args:
+        mmap: serve tables from the files, whose pages all processes share. Writes stay private.
+        grow: let a tensor have more rows than were saved. Its further rows keep their values.
+    """
+    if mmap and grow:
+        raise ValueError("mmap=True cannot serve rows that are not in the files; drop it or grow=")
+    layout = Layout(model)
+    with Reader(Path(path)) as reader:
+        reader.verify()
+        try:
+            extra = values.decode(reader.content["extra"], reader.tensor)
+            weights = ModelLoad(layout, reader, mmap=mmap, grow=grow)
+            state = None if optimizer is None else OptimizerLoad(optimizer, layout, reader)
+        except ValueError as error:
+            raise ValueError(f"cannot load {path}: {error}") from None
+        weights.try_others()
+        weights.apply()
+        if state is not None:
+            state.apply()
+    return extra
+
+
+def read_extra(path: str | os.PathLike[str]) -> Any:
+    """A checkpoint's `extra` alone, for a caller that needs it to build the model."""
+    with Reader(Path(path)) as reader:
+
+        def tensor(name: str) -> Any:
+            reader.verify(file for part in reader.index.tensors[name].parts for file in part.files)
+            return reader.tensor(name)
+
+        return values.decode(reader.content["extra"], tensor)

@@ -1,0 +1,147 @@
+"""A model's entries, into a checkpoint and out of one."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from rowmill.io.checkpoint import mapping, values
+from rowmill.io.checkpoint.layout import Layout
+from rowmill.io.checkpoint.reader import Reader
+from rowmill.io.tensorfile import Spec
+
+
+def describe(layout: Layout, encoder: values.Encoder) -> dict[str, Any]:
+    """Each entry of the state dict, encoded. Tied entries name the same stored tensor."""
+    names: dict[tuple[int, int, int], str] = {}
+    # A stack's tables go side by side in the file.
+    tiles = [tile for holder in layout.holders.values() for tile in layout.tiles(holder).items()]
+    for key, slot in [*tiles, *layout.slots.items()]:
+        if slot.place not in names:
+            rows = slot.of(slot.holder)
+            names[slot.place] = encoder.add(f"model/{key}", rows, slot.origin(slot.holder))
+    entries = {key: {"$tensor": names[slot.place]} for key, slot in layout.slots.items()}
+    return entries | {k: encoder.encode(value, f"model/{k}") for k, value in layout.others.items()}
+
+
+class ModelLoad:
+    """A load in two phases. Making this checks and allocates, and changes nothing."""
+
+    def __init__(self, layout: Layout, reader: Reader, *, mmap: bool, grow: bool) -> None:
+        self.layout, self.reader = layout, reader
+        entries = reader.content["model"]
+        check_names("the model", entries, [*layout.slots, *layout.others])
+        self.names = {key: self._stored_name(key, entries[key], grow) for key in layout.slots}
+        self._check_ties()
+        self.others = {key: values.decode(entries[key], reader.tensor) for key in layout.others}
+        self.fresh: dict[int, torch.Tensor] = {}  # New memory for a holder, by the holder's id.
+        self.mapped: set[int] = set()
+        tables = _tables(layout.model) if mmap else set()
+        for name, holder in layout.holders.items():
+            if id(holder) in tables and holder.numel() and layout.tiles(holder):
+                self.fresh[id(holder)] = self._map(name, holder)
+                self.mapped.add(id(holder))
+            elif holder.is_meta:
+                self.fresh[id(holder)] = self._allocate(name, holder)
+
+    def try_others(self) -> None:
+        """Let the model's own code refuse its extra state while that can still be undone."""
+        if not self.others:
+            return
+        before = copy.deepcopy({key: _detached(v) for key, v in self.layout.others.items()})
+        try:
+            self.layout.announce(copy.deepcopy(self.others))
+        except BaseException:
+            self.layout.announce(before)
+            raise
+
+    def apply(self) -> None:
+        for holder in self.layout.holders.values():
+            if id(holder) in self.fresh:
+                _replace(holder, self.fresh.pop(id(holder)))
+        slots = {slot.place: (key, slot) for key, slot in self.layout.slots.items()}
+        for key, slot in slots.values():
+            if id(slot.holder) not in self.mapped:
+                read_rows(self.reader, self.names[key], slot.of(slot.holder))
+        self.layout.announce(self.others)
+
+    def _stored_name(self, key: str, entry: Any, grow: bool) -> str:
+        name = values.tensor_name(entry)
+        if name is None:
+            raise ValueError(f"{key} is a tensor in the model, but not in the checkpoint")
+        slot = self.layout.slots[key]
+        saved, wanted = self.reader.spec(name), slot.spec
+        gained = saved.rows < wanted.rows and saved.with_rows(wanted.rows) == wanted
+        if saved != wanted and not (gained and grow):
+            hint = "; pass grow=True to load the rows that it has" if gained else ""
+            raise ValueError(f"{key} is {wanted} in the model, but {saved} in the checkpoint{hint}")
+        if gained and slot.holder.is_meta:
+            raise ValueError(f"{key} is on the meta device, so its new rows have no values")
+        return name
+
+    def _check_ties(self) -> None:
+        first: dict[tuple[int, int, int], str] = {}
+        for key, slot in self.layout.slots.items():
+            other = first.setdefault(slot.place, key)
+            if self.names[other] != self.names[key]:
+                raise ValueError(f"{other} and {key} are tied in the model, not in the checkpoint")
+
+    def _map(self, name: str, holder: torch.Tensor) -> torch.Tensor:
+        if not (holder.is_cpu or holder.is_meta):
+            raise ValueError(f"mmap=True needs tables on the CPU, but {name} is on {holder.device}")
+        tiles = self.layout.tiles(holder).items()
+        sources = [mapping.Source(self.names[key], 0, slot.spec.rows) for key, slot in tiles]
+        return mapping.mapped(self.reader, Spec.of(holder), sources)
+
+    def _allocate(self, name: str, holder: torch.Tensor) -> torch.Tensor:
+        if holder.numel() and not self.layout.tiles(holder):
+            raise ValueError(f"{name} is on the meta device, and checkpoints do not hold it")
+        return torch.empty_like(holder, device="cpu")
+
+
+def check_names(what: str, saved: Iterable[str], wanted: Iterable[str]) -> None:
+    def some(names: set[str]) -> str:
+        rest = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        return ", ".join(sorted(names)[:5]) + rest
+
+    faults = []
+    if lacking := set(wanted) - set(saved):
+        faults.append(f"the checkpoint lacks {some(lacking)}")
+    if surplus := set(saved) - set(wanted):
+        faults.append(f"only the checkpoint has {some(surplus)}")
+    if faults:
+        raise ValueError(f"{what} does not fit: {'; '.join(faults)}")
+
+
+def read_rows(reader: Reader, name: str, out: torch.Tensor) -> None:
+    """Fill `out`, or its first rows if it has gained some."""
+    reader.read_into(name, out[: reader.spec(name).rows] if out.dim() else out)
+
+
+def _tables(model: nn.Module) -> set[int]:
+    """The ids of the matrices of torch's embedding modules and of all of rowmill's."""
+
+    def is_lookup(module: nn.Module) -> bool:
+        ours = any(kind.__module__.startswith("rowmill.nn.") for kind in type(module).__mro__)
+        return ours or isinstance(module, nn.Embedding | nn.EmbeddingBag)
+
+    lookups = filter(is_lookup, model.modules())
+    tensors = (tensor for module in lookups for tensor in (*module.parameters(), *module.buffers()))
+    return {id(tensor) for tensor in tensors if tensor.dim() == 2}
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, torch.Tensor) else value
+
+
+def _replace(holder: torch.Tensor, memory: torch.Tensor) -> None:
+    """Give a parameter or buffer other memory, keeping the object that ties refer to."""
+    if not holder.is_meta:
+        holder.data = memory
+        torch.autograd.graph.increment_version(holder)
+        return
+    twin = torch.Tensor._make_subclass(type(holder), memory, holder.requires_grad)
+    twin.__dict__.update(holder.__dict__)
+    torch.utils.swap_tensors(holder, twin)

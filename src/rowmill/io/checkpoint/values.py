@@ -1,0 +1,138 @@
+"""Python values as JSON, with their tensors set aside. Nothing is pickled.
+
+What JSON lacks is an object with one key, which begins with `$` and names the type.
+"""
+
+import base64
+import collections
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from rowmill.io.checkpoint.writer import Piece
+from rowmill.io.tensorfile import DTYPE_NAMES, DTYPES, Spec
+
+_COLLECTIONS = {"$tuple": tuple, "$set": set}
+
+
+class Encoder:
+    """Collects the tensors of all the values that it encodes, as `pieces`."""
+
+    def __init__(self) -> None:
+        self.pieces: dict[str, Piece] = {}
+
+    def add(self, name: str, tensor: torch.Tensor, origin: int = 0) -> str:
+        """Set a tensor aside, and return the name that it will be stored under."""
+        _check_storable(name, tensor)
+        name = name.encode("utf-8", "backslashreplace").decode()
+        while name in self.pieces:
+            name += "'"
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+        self.pieces[name] = Piece(name, Spec.of(tensor), tensor, origin=origin)
+        return name
+
+    def encode(self, value: Any, where: str) -> Any:
+        """`where` names the value in errors, and its tensors in the files."""
+        if isinstance(value, np.bool_ | np.integer | np.floating):
+            value = float(value) if isinstance(value, np.floating) else value.item()
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"$float": repr(value)}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, list | tuple | set):
+            items = [self.encode(item, f"{where}/{i}") for i, item in enumerate(value)]
+            tag = next((tag for tag, kind in _COLLECTIONS.items() if isinstance(value, kind)), None)
+            return {tag: items} if tag else items
+        if isinstance(value, Mapping):
+            return self._mapping(value, where)
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, where)
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+            native = value.astype(value.dtype.newbyteorder("="), order="C")
+            return {"$array": self.add(where, torch.from_numpy(native))}
+        if isinstance(value, bytes):
+            return {"$bytes": base64.b64encode(value).decode()}
+        if isinstance(value, torch.dtype) and value in DTYPE_NAMES:
+            return {"$dtype": DTYPE_NAMES[value]}
+        raise TypeError(
+            f"cannot save {where}, a {type(value).__name__}: a checkpoint holds numbers, strings, "
+            "bytes, tensors, numeric arrays, and lists, tuples, sets and dicts of them"
+        )
+
+    def _mapping(self, value: Mapping[Any, Any], where: str) -> Any:
+        items = {key: self.encode(item, f"{where}/{key}") for key, item in value.items()}
+        counter = isinstance(value, collections.Counter)  # MultiStepLR's state has one.
+        if not counter and all(isinstance(key, str) and key[:1] != "$" for key in items):
+            return items
+        pairs = [[self.encode(key, f"{where}/key"), item] for key, item in items.items()]
+        return {"$counter" if counter else "$dict": pairs}
+
+    def _tensor(self, tensor: torch.Tensor, where: str) -> Any:
+        if not tensor.is_sparse:
+            return {"$tensor": self.add(where, tensor)}
+        # Torch's SGD keeps its momentum so. Coalescing it would change the order of later sums.
+        fields = [tensor._indices(), tensor._values(), list(tensor.shape), tensor.is_coalesced()]
+        return {"$sparse": self.encode(fields, where)}
+
+
+def decode(value: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
+    """The value again. `tensor` fetches a stored tensor by its name."""
+    if isinstance(value, list):
+        return [decode(item, tensor) for item in value]
+    if not isinstance(value, dict):
+        return value
+    items = {key: decode(item, tensor) for key, item in value.items()}
+    tag = next(iter(items), "")
+    if tag[:1] != "$":
+        return items
+    builders: dict[str, Callable[[Any], Any]] = {
+        **_COLLECTIONS,
+        "$float": float,
+        "$dict": dict,
+        "$counter": lambda pairs: collections.Counter(dict(pairs)),
+        "$bytes": base64.b64decode,
+        "$dtype": DTYPES.__getitem__,
+        "$tensor": tensor,
+        "$array": lambda name: tensor(name).numpy(),
+        "$sparse": lambda fields: _sparse(*fields),
+    }
+    return builders[tag](items[tag])
+
+
+def comparable(value: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
+    """An encoded value with the contents of its tensors in place of their names."""
+    if isinstance(value, list):
+        return [comparable(item, tensor) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if name := value.get("$tensor", value.get("$array")):
+        return tensor(name).tolist()
+    return {key: comparable(item, tensor) for key, item in value.items()}
+
+
+def tensor_name(value: Any) -> str | None:
+    """The stored tensor that an encoded value stands for, if it is one."""
+    return value.get("$tensor") if isinstance(value, dict) else None
+
+
+def _sparse(indices: Any, values: Any, shape: list[int], coalesced: bool) -> torch.Tensor:
+    return torch.sparse_coo_tensor(
+        indices, values, shape, is_coalesced=coalesced, check_invariants=True
+    )
+
+
+def holds_memory(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is plain strided memory, not a wrapper that only behaves as if it were."""
+    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return plain and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _check_storable(name: str, tensor: torch.Tensor) -> None:
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        raise ValueError(f"cannot save {name}: it has no values yet")
+    if not holds_memory(tensor) or tensor.dtype not in DTYPE_NAMES:
+        kind = f"{type(tensor).__name__} of {tensor.dtype}, {tensor.layout}"
+        raise TypeError(f"cannot save {name}: safetensors cannot hold a {kind}")

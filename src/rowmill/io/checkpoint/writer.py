@@ -1,0 +1,154 @@
+"""Writes one process's rows to one data file: all of them, or those that have changed."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+
+from rowmill.io import disk
+from rowmill.io.checkpoint import memory
+from rowmill.io.checkpoint.folder import new_data_file
+from rowmill.io.checkpoint.manifest import File, Index, Part, Stored
+from rowmill.io.checkpoint.mapping import SMALL_BYTES
+from rowmill.io.checkpoint.reader import Reader, row_numbers_key
+from rowmill.io.tensorfile import Spec, encode_header
+
+_PAGE = 4096
+_CACHE_LINE = 64
+# Each file of a chain costs a reader a descriptor, and a search for every chunk of rows.
+MOST_FILES = 32
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The rows from `start` on of the stored tensor `name`, as this process holds them.
+
+    `origin` is where the piece begins in the memory that it is loaded into, in bytes. It gets the
+    same place within a page of the file, so that the pieces of a stack can be mapped side by side.
+    """
+
+    name: str
+    spec: Spec
+    tensor: torch.Tensor
+    start: int = 0
+    origin: int = 0
+
+    @property
+    def rows(self) -> int:
+        return Spec.of(self.tensor).rows
+
+    def read(self, first: int, last: int) -> np.ndarray:
+        return memory.bits(memory.rows_of(self.tensor)[first:last].cpu())
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What to write of a piece: every row, or `count` rows as a patch to `base`."""
+
+    piece: Piece
+    base: Part | None = None
+    count: int = 0
+    changed: list[np.ndarray] = field(default_factory=list)  # For each chunk, one bit a row.
+
+    @property
+    def nbytes(self) -> int:
+        row_bytes = self.piece.spec.row_bytes
+        return self.count * (row_bytes + 8) if self.base else self.piece.rows * row_bytes
+
+
+def write(folder: Path, pieces: Iterable[Piece], previous: Reader | None = None) -> Index:
+    """Write and sync a data file, and return the index of these pieces.
+
+    With `previous`, which must have been verified, rows that it holds already are left out.
+    """
+    pieces = list(pieces)
+    jobs = [_Job(piece) for piece in pieces if piece.tensor.numel()]
+    files: dict[str, File] = {}
+    if previous is not None:
+        patches = [_difference(job.piece, previous) for job in jobs]
+        kept = {n: previous.index.files[n] for job in patches if job.base for n in job.base.files}
+        total = sum(file.bytes for file in kept.values()) + sum(job.nbytes for job in patches)
+        if len(kept) < MOST_FILES and total <= 2 * sum(job.nbytes for job in jobs):
+            jobs, files = patches, kept
+    name = new_data_file()
+    if any(job.nbytes for job in jobs):
+        files[name] = _write_file(folder / name, [job for job in jobs if job.nbytes])
+    tensors = {piece.name: Stored(piece.spec, ()) for piece in pieces}
+    tensors |= {job.piece.name: Stored(job.piece.spec, (_part(job, name),)) for job in jobs}
+    return Index(files, tensors)
+
+
+def _part(job: _Job, file: str) -> Part:
+    if job.base is None:
+        return Part(job.piece.start, job.piece.start + job.piece.rows, file)
+    return replace(job.base, patches=(*job.base.patches, file)) if job.count else job.base
+
+
+def _difference(piece: Piece, previous: Reader) -> _Job:
+    """Compare with what the folder holds. Unlike tracking writes, that cannot miss one."""
+    stored = previous.index.tensors.get(piece.name)
+    parts = stored.parts if stored and stored.spec == piece.spec else ()
+    bounds = piece.start, piece.start + piece.rows
+    base = next((part for part in parts if (part.start, part.stop) == bounds), None)
+    if base is None:
+        return _Job(piece)
+    count, changed = 0, []
+    for first, last in memory.chunks(piece.spec, 0, piece.rows):
+        old = previous.read(piece.name, piece.start + first, piece.start + last)
+        differs = np.zeros(last - first, bool)
+        differs[np.flatnonzero(old != piece.read(first, last)) // old[0].size] = True
+        changed.append(np.packbits(differs))
+        count += int(np.count_nonzero(differs))
+        if count * (piece.spec.row_bytes + 8) >= piece.rows * piece.spec.row_bytes:
+            return _Job(piece)
+    return _Job(piece, base, count, changed)
+
+
+def _write_file(path: Path, jobs: list[_Job]) -> File:
+    specs: dict[str, Spec] = {}
+    sources: list[Iterable[np.ndarray]] = []
+    offset, alignment = 0, _CACHE_LINE
+    for job in jobs:
+        for key, spec, source in _tensors(job):
+            unit = _PAGE if not job.base and spec.nbytes >= SMALL_BYTES else _CACHE_LINE
+            if gap := ((0 if job.base else job.piece.origin) - offset) % unit:
+                specs[f"padding/{len(specs)}"] = Spec(torch.uint8, (gap,))
+                sources.append([np.zeros(gap, np.uint8)])
+            specs[key] = spec
+            sources.append(source)
+            offset, alignment = offset + gap + spec.nbytes, max(alignment, unit)
+    digest = xxhash.xxh3_128()
+
+    def hashed() -> Iterator[np.ndarray]:
+        for source in ([np.frombuffer(encode_header(specs, alignment), np.uint8)], *sources):
+            for data in map(memory.as_bytes, source):
+                digest.update(data.data)
+                yield data
+
+    return File(disk.write_new(path, hashed()), digest.hexdigest())
+
+
+def _tensors(job: _Job) -> Iterator[tuple[str, Spec, Iterator[np.ndarray]]]:
+    """Each tensor that the job puts in the file, with its data in chunks.
+
+    The chunks are copies, so the checksum fits the file even if another thread goes on training.
+    """
+    piece = job.piece
+    ranges = list(memory.chunks(piece.spec, 0, piece.rows))
+    if job.base is None:
+        yield piece.name, Spec.of(piece.tensor), (piece.read(*rows).copy() for rows in ranges)
+        return
+
+    def changed() -> Iterator[tuple[int, int, np.ndarray]]:
+        for (first, last), packed in zip(ranges, job.changed, strict=True):
+            yield first, last, np.flatnonzero(np.unpackbits(packed)).astype(np.int64)
+
+    numbers = (piece.start + first + rows for first, _, rows in changed())
+    values = (
+        np.ascontiguousarray(piece.read(first, last)[rows]) for first, last, rows in changed()
+    )
+    yield row_numbers_key(piece.name), Spec(torch.int64, (job.count,)), numbers
+    yield piece.name, piece.spec.with_rows(job.count), values

@@ -1,0 +1,72 @@
+"""Small models for checkpoint tests, and ways to look at them and at their folders."""
+
+import json
+
+import torch
+import xxhash
+from torch import nn
+
+
+class Net(nn.Module):
+    """Tied weights, buffers and extra state, all in plain torch."""
+
+    def __init__(self, seed=0, rows=50, sparse=False):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.table = nn.Embedding(rows, 4, sparse=sparse)
+        self.again = nn.Embedding(rows, 4, sparse=sparse)
+        self.again.weight = self.table.weight
+        self.norm = nn.BatchNorm1d(4)
+        self.head = nn.Linear(4, 1)
+        self.register_buffer("nothing", torch.zeros(0, 3))
+        self.register_buffer("columns", torch.randint(99, (3, 5), dtype=torch.uint8).T)
+        self.note = {"seed": seed}
+
+    def forward(self, ids):
+        return self.head(self.norm(self.table(ids) + self.again(ids.flip(0))))
+
+    def get_extra_state(self):
+        return self.note
+
+    def set_extra_state(self, state):
+        self.note = state
+
+
+def table(rows=1000, dim=8, seed=0):
+    weight = torch.randn(rows, dim, generator=torch.Generator().manual_seed(seed))
+    return nn.Embedding.from_pretrained(weight)
+
+
+def train(model, optimizer, steps):
+    for step in steps:
+        ids = torch.randint(50, (6,), generator=torch.Generator().manual_seed(step))
+        optimizer.zero_grad()
+        model(ids).float().sub(1).square().mean().backward()
+        optimizer.step()
+
+
+def frozen(value):
+    """A deep copy that compares bit for bit."""
+    if isinstance(value, nn.Module | torch.optim.Optimizer):
+        return frozen(value.state_dict())
+    if isinstance(value, torch.Tensor):
+        flat = value.detach().to_dense().flatten().clone(memory_format=torch.contiguous_format)
+        return value.dtype, value.shape, flat.view(torch.uint8).numpy().tobytes()
+    if isinstance(value, dict):
+        return {key: frozen(item) for key, item in value.items()}
+    return type(value)(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def sizes(folder):
+    return {path.name: path.stat().st_size for path in folder.iterdir()}
+
+
+def read_manifest(folder):
+    return json.loads((folder / "manifest.json").read_text())
+
+
+def write_manifest(folder, document):
+    """Store a manifest with a right checksum, as the format's specification has it."""
+    text = json.dumps(document | {"checksum": "0" * 32})
+    checksum = xxhash.xxh3_128_hexdigest(text.encode())
+    (folder / "manifest.json").write_text(text.replace("0" * 32, checksum, 1))
