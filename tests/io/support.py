@@ -1,10 +1,15 @@
 """Small models for checkpoint tests, and ways to look at them and at their folders."""
 
 import json
+import mmap
+import re
+from pathlib import Path
 
 import torch
 import xxhash
 from torch import nn
+
+import rowmill as rm
 
 
 class Net(nn.Module):
@@ -70,3 +75,25 @@ def write_manifest(folder, document):
     text = json.dumps(document | {"checksum": "0" * 32})
     checksum = xxhash.xxh3_128_hexdigest(text.encode())
     (folder / "manifest.json").write_text(text.replace("0" * 32, checksum, 1))
+
+
+def written_by(folder, *objects, **options):
+    """Save, and return how many bytes that wrote."""
+    old = set(sizes(folder)) - {"manifest.json"}
+    rm.save(folder, *objects, **options)
+    return sum(size for name, size in sizes(folder).items() if name not in old)
+
+
+def mapped_share(tensor, folder):
+    """The share of the tensor's pages that are pages of the folder's files, not private copies."""
+    frozen(tensor)  # Touches every page.
+    first = tensor.data_ptr() // mmap.PAGESIZE
+    last = (tensor.data_ptr() + tensor.nbytes - 1) // mmap.PAGESIZE + 1
+    shared, pages = 0, 0
+    for line in Path("/proc/self/smaps").read_text().splitlines():
+        if found := re.match(r"([0-9a-f]+)-([0-9a-f]+) ", line):
+            start, stop = (int(address, 16) // mmap.PAGESIZE for address in found.groups())
+            pages = max(0, min(stop, last) - max(start, first)) if str(folder) in line else 0
+        elif pages and line.startswith("Anonymous:"):
+            shared += pages - int(line.split()[1]) * 1024 // mmap.PAGESIZE
+    return shared / (last - first)

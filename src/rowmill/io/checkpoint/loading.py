@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from rowmill.io.checkpoint import values
 from rowmill.io.checkpoint.layout import Layout
 from rowmill.io.checkpoint.model import ModelLoad
-from rowmill.io.checkpoint.optimizer import OptimizerLoad
+from rowmill.io.checkpoint.optimizer import OptimizerLoad, check_type
 from rowmill.io.checkpoint.reader import Reader
 
 
@@ -32,6 +32,7 @@ def load(
     """
     if mmap and grow:
         raise ValueError("mmap=True cannot serve rows that are not in the files; drop it or grow=")
+    check_type(optimizer)
     layout = Layout(model)
     with Reader(Path(path)) as reader:
         reader.verify()
@@ -41,6 +42,10 @@ def load(
             state = None if optimizer is None else OptimizerLoad(optimizer, layout, reader)
         except ValueError as error:
             raise ValueError(f"cannot load {path}: {error}") from None
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ValueError(
+                f"cannot load {path}: the manifest is not valid ({error!r})"
+            ) from error
         weights.try_others()
         weights.apply()
         if state is not None:

@@ -18,6 +18,11 @@ from rowmill.io.tensorfile import Spec
 State = dict[Any, Any]
 
 
+def check_type(optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer | None):
+        raise TypeError(f"optimizer must be a torch Optimizer, not {type(optimizer).__name__}")
+
+
 def describe(optimizer: Optimizer, layout: Layout, encoder: values.Encoder) -> dict[str, Any]:
     tiles = _tiles(optimizer, layout)
     packed = dict(optimizer.state_dict())
@@ -65,8 +70,6 @@ def _is_by_row(field: Any, value: Any, param: torch.Tensor) -> bool:
 
 def _tiles(optimizer: Optimizer, layout: Layout) -> dict[torch.Tensor, dict[str, Slot]]:
     """The named row ranges of each of the optimizer's parameters."""
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer must be a torch Optimizer, not {type(optimizer).__name__}")
     names = {holder: name for name, holder in layout.holders.items()}
     tiles = {}
     for param in (param for group in optimizer.param_groups for param in group["params"]):

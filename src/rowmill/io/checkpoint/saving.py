@@ -48,6 +48,7 @@ def snapshot(
     model: nn.Module, optimizer: Optimizer | None, extra: Any
 ) -> tuple[dict[str, Any], list[writer.Piece]]:
     """The manifest's account of these objects, and views of the tensors that it names."""
+    optimizers.check_type(optimizer)
     layout, encoder = Layout(model), Encoder()
     content = {
         "model": models.describe(layout, encoder),
