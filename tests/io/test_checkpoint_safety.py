@@ -143,7 +143,8 @@ def test_a_write_that_the_kernel_cuts_short(tmp_path):
 
 @posix
 def test_fifty_kills_during_saves(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "CHUNK_BYTES", 4096)
+    monkeypatch.undo()  # With real syncs.
+    monkeypatch.setattr(memory, "CHUNK_BYTES", 32768)
     rng, rows, interrupted = random.Random(0), 4000, 0
     save_version(tmp_path, 0, rows=rows)
     number = 0
@@ -158,7 +159,7 @@ def test_fifty_kills_during_saves(tmp_path, monkeypatch):
                 os._exit(1)
         os.close(report)
         try:
-            for _ in range(rng.randrange(1, 150)):
+            for _ in range(rng.randrange(1, 45)):
                 os.read(progress, 1)
             time.sleep(rng.random() / 2000)
         finally:

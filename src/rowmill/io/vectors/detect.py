@@ -78,11 +78,14 @@ def _width_without_header(source: Source) -> int:
     if not lines:
         raise ValueError(f"{source.name}: the file is empty")
     if width := text.usual_width(lines):
+        if text.lacks_tokens(lines):
+            problem = "every line begins with a decimal, which was read as its token"
+            source.note(problem, 1, decode(lines[0].split()[0]))
         return width
     raise source.error(
         1,
-        "not a vector file: expected a token and then numbers with decimal points, separated by "
-        f"spaces or tabs, but found {decode(lines[0][:60])!r}",
+        "not a vector file: expected a token and then numbers, separated by spaces or tabs, "
+        f"but found {decode(lines[0][:60])!r}",
     )
 
 

@@ -16,11 +16,23 @@ from rowmill.io.vectors.source import BLOCK_BYTES, Block, Source, decode
 
 _SAMPLE_LINES = 100
 _NUMBER = re.compile(rb"[-+]?(\d+\.?\d*(e[-+]?\d+)?|\.\d+(e[-+]?\d+)?|nan|inf|infinity)", re.I)
+# Decimals as typesetters and spreadsheets write them: with a long minus, brackets or a comma.
+_DECIMAL = re.compile(rb"[^a-z]*\d[.,]\d[^a-z]*(e[^a-z]+)?", re.I)
 _ODD_SPACES = (b"\t", b"\r", b"\v", b"\f")
 
 
 def is_number(field: bytes) -> bool:
     return _NUMBER.fullmatch(field) is not None
+
+
+def looks_numeric(field: bytes) -> bool:
+    """A number that cannot be parsed must be an error, and not pass for the end of a token."""
+    return len(field) < 400 and (is_number(field) or _DECIMAL.fullmatch(field) is not None)
+
+
+def lacks_tokens(lines: list[bytes]) -> bool:
+    """Whether these lines seem to be a bare matrix."""
+    return len(lines) > 1 and all(_DECIMAL.fullmatch(line.split()[0][:400]) for line in lines)
 
 
 def sample_lines(source: Source) -> list[bytes]:
@@ -38,7 +50,7 @@ def usual_width(lines: list[bytes]) -> int:
     def width(line: bytes) -> int:
         token, tab, rest = line.strip().partition(b"\t")
         fields = rest.split() if tab else token.split()[1:]
-        return sum(1 for _ in itertools.takewhile(is_number, reversed(fields)))
+        return sum(1 for _ in itertools.takewhile(looks_numeric, reversed(fields)))
 
     counts = collections.Counter(filter(None, map(width, lines)))
     return counts.most_common(1)[0][0] if counts else 0
@@ -130,8 +142,8 @@ def _split(source: Source, line: bytes, width: int, place: int) -> tuple[bytes, 
         found = f"found {len(fields)} after {decode(token)[:60]!r}"
         raise source.error(place, f"expected a token and {width} numbers, {found}")
     set_off = line.strip().partition(b"\t")[0] == token
-    if not set_off and any(map(is_number, token.split()[1:])):
-        problem = f"lines with more than {width} numbers; the surplus was read as part of the token"
+    if not set_off and (b"\t" in token or any(map(looks_numeric, token.split()[1:]))):
+        problem = f"lines with more than {width} values; the surplus was read as part of the token"
         source.note(problem, place, decode(token))
     return token, fields
 

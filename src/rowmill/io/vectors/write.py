@@ -149,7 +149,7 @@ def _label(token: str, position: int, binary: bool) -> bytes:
             return data + b" "
         if not binary and data == data.strip() and not set(data) & set(b"\t\r\n"):
             # Only a tab tells the 66 of "route 66" from the first value.
-            return data + (b"\t" if any(map(text.is_number, words[1:])) else b" ")
+            return data + (b"\t" if any(map(text.looks_numeric, words[1:])) else b" ")
     raise ValueError(
         f"token {token!r} at position {position} would not read back from this format; "
         "npy and safetensors take any token"
