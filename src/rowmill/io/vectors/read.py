@@ -100,7 +100,7 @@ def _gather(blocks: Iterator[Block]) -> Vectors:
     for block in blocks:
         tokens += block.tokens
         # Unlike the heap, a mapping goes back to the system as soon as it is dropped.
-        pages = mmap.mmap(-1, max(1, block.values.nbytes))
+        pages = mmap.mmap(-1, max(1, block.values.nbytes), access=mmap.ACCESS_COPY)
         held.append(np.ndarray(block.values.shape, np.float32, pages))
         held[-1][:] = block.values
     weights = torch.empty(len(tokens), held[0].shape[1], dtype=torch.float32, device="cpu")
