@@ -26,3 +26,19 @@ def data():
     if not folder.is_dir():
         pytest.skip("the real data sets are absent; ROWMILL_DATA names their folder")
     return folder
+
+
+@pytest.fixture(params=["compiled", "portable"])
+def path(request, monkeypatch):
+    """Runs a test on the kernels and again on plain torch operations."""
+    monkeypatch.setattr("rowmill.ops.backend.forced_portable", request.param == "portable")
+    return request.param
+
+
+@pytest.fixture
+def set_threads():
+    import torch
+
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

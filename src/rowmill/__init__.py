@@ -15,11 +15,31 @@ if TYPE_CHECKING:
     from rowmill.io.checkpoint import save as save
     from rowmill.io.vectors import read_vectors as read_vectors
     from rowmill.io.vectors import write_vectors as write_vectors
+    from rowmill.nn.convert import convert as convert
+    from rowmill.nn.embedding import Embedding as Embedding
+    from rowmill.nn.embedding import EmbeddingBag as EmbeddingBag
+    from rowmill.nn.serving import precompile as precompile
+    from rowmill.nn.serving import quantize as quantize
+    from rowmill.nn.table import Table as Table
+    from rowmill.nn.tables import Tables as Tables
+    from rowmill.ops.unique import unique as unique
+    from rowmill.ops.zero import reset_arrays as reset_arrays
+    from rowmill.ops.zero import zero_grad as zero_grad
     from rowmill.recipes.latency import latency as latency
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Embedding": "rowmill.nn.embedding",
+    "EmbeddingBag": "rowmill.nn.embedding",
+    "Table": "rowmill.nn.table",
+    "Tables": "rowmill.nn.tables",
+    "convert": "rowmill.nn.convert",
+    "quantize": "rowmill.nn.serving",
+    "precompile": "rowmill.nn.serving",
+    "unique": "rowmill.ops.unique",
+    "reset_arrays": "rowmill.ops.zero",
+    "zero_grad": "rowmill.ops.zero",
     "latency": "rowmill.recipes.latency",
     "optim": "rowmill.optim",
     "load": "rowmill.io.checkpoint",

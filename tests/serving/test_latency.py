@@ -47,9 +47,18 @@ def test_figures_cover_the_timed_calls_only(monkeypatch):
     (result,) = rm.latency(model, slow_inputs, batch_sizes=[4], iterations=100, warmup=10).results
     assert result == pytest.approx(
         {
-            "precision": "fp32", "threads": torch.get_num_threads(), "batch_size": 4,
-            "iterations": 100, "mean_ms": 60.5, "std_ms": (9999 / 12) ** 0.5, "max_ms": 110,
-            "p50_ms": 60, "p90_ms": 100, "p95_ms": 105, "p99_ms": 109, "throughput": 4 / 0.0605,
+            "precision": "fp32",
+            "threads": torch.get_num_threads(),
+            "batch_size": 4,
+            "iterations": 100,
+            "mean_ms": 60.5,
+            "std_ms": (9999 / 12) ** 0.5,
+            "max_ms": 110,
+            "p50_ms": 60,
+            "p90_ms": 100,
+            "p95_ms": 105,
+            "p99_ms": 109,
+            "throughput": 4 / 0.0605,
         }
     )
     assert len({tuple(x.flatten().tolist()) for x, *_ in model.calls}) == 110

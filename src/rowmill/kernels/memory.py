@@ -1,0 +1,65 @@
+"""Aligned memory on huge pages, and a pool of it for the buffers of a step."""
+
+import ctypes
+import mmap
+import sys
+
+import numpy as np
+
+HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
+
+# What the pool keeps of each size between steps. Anything beyond goes back to the system.
+_KEPT_BYTES = 128 << 20
+_KEPT_BLOCKS = 64
+
+
+def use_huge_pages(address: int, size: int, populated: bool = False) -> None:
+    """Ask Linux to back a range with huge pages; its contents stay as they are.
+
+    Random rows of a large table otherwise miss the TLB on nearly every access. Pages that are
+    already `populated` are merged at once where the system can, else in the background.
+    """
+    begin, end = -(-address // HUGE_PAGE) * HUGE_PAGE, (address + size) // HUGE_PAGE * HUGE_PAGE
+    if sys.platform == "linux" and begin < end:
+        for advice in (_MADV_HUGEPAGE, _MADV_COLLAPSE)[: 1 + populated]:
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(begin), ctypes.c_size_t(end - begin), advice)
+
+
+def zeros(size: int) -> np.ndarray:
+    """Bytes that start on a cache line. Large ranges take up memory only once they are used."""
+    if size < 1 << 16:
+        alignment = 64
+        block = np.zeros(size + alignment, np.uint8)
+    else:
+        alignment = HUGE_PAGE if size >= HUGE_PAGE else 64
+        mapping = mmap.mmap(-1, size + alignment, access=mmap.ACCESS_COPY)
+        block = np.frombuffer(mapping, np.uint8)
+    start = -block.ctypes.data % alignment
+    use_huge_pages(block.ctypes.data + start, size)
+    return block[start : start + size]
+
+
+class Scratch:
+    """Uninitialised bytes that go back to a pool when dropped.
+
+    Fresh memory costs a page fault for every page, which is more than the kernels spend on it.
+    """
+
+    __slots__ = ("_free", "address", "block")
+    _pool: tuple[list[tuple[np.ndarray, int]], ...] = tuple([] for _ in range(64))
+
+    def __init__(self, size: int) -> None:
+        bits = (size | 4095).bit_length()
+        free = self._pool[bits]
+        try:
+            self.block, self.address = free.pop()
+        except IndexError:
+            self.block = zeros(1 << bits)
+            self.address = self.block.ctypes.data
+        self._free = free
+
+    def __del__(self) -> None:
+        free = getattr(self, "_free", None)  # absent if the allocation failed
+        if free is not None and len(free) < min(_KEPT_BLOCKS, _KEPT_BYTES // self.block.size):
+            free.append((self.block, self.address))

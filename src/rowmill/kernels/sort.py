@@ -1,0 +1,195 @@
+"""Stable radix sorts that bring each row's entries together.
+
+Stability fixes the order in which a row's gradient is summed, whatever the number of threads.
+"""
+
+import ctypes
+from array import array
+from typing import Any, NamedTuple
+
+from rowmill.kernels.code import (
+    I32,
+    Array,
+    Value,
+    Variable,
+    bit_length,
+    clear,
+    either,
+    local_array,
+    loop,
+    maximum,
+    minimum,
+    record,
+    select,
+    when,
+)
+from rowmill.kernels.launch import Task, address_of, kernel, task_count, threads
+from rowmill.kernels.lookup import TUNE
+from rowmill.kernels.memory import Scratch
+
+_DIGIT_BITS = TUNE("DIG", 11)
+# A table with more ids than this, and more than a thread's share, is sorted by all threads.
+_SHARED_FROM = 1 << 17
+
+
+class TableRecord(NamedTuple):
+    """One table of a stack, as int64 fields in memory."""
+
+    first: Any  # its entries run from bounds[first] to bounds[end]
+    end: Any
+    base: Any
+    bits: Any  # that its row numbers need; at least 1
+
+
+_FIELDS = len(TableRecord._fields)
+
+
+def table_at(tables: Value, bounds: Value, index: Value) -> tuple[TableRecord, Value, Value]:
+    """A table's record, and the position and number of its entries."""
+    table = TableRecord(*record(tables, index, _FIELDS))
+    begin = Array(bounds)[table.first]
+    return table, begin, Array(bounds)[table.end] - begin
+
+
+def _digit(entry: Value, base: Value, shift: Value, bits: Value) -> Value:
+    return (((entry >> 32) - base) >> shift) & ((1 << bits) - 1)
+
+
+def _move(entry: Value, digit: Value, places: Array, target: Value) -> None:
+    place = places[digit]
+    places[digit] = place + 1
+    Array(target)[place] = entry
+
+
+def _sort_one(source: Value, count: Value, table: TableRecord, out: Value, spare: Value) -> None:
+    widest = minimum(maximum(bit_length(count), 4), _DIGIT_BITS)  # few entries get few buckets
+    passes = (table.bits + widest - 1) // widest
+    bits = (table.bits + passes - 1) // passes
+    counts, places = (local_array(I32, 1 << _DIGIT_BITS) for _ in range(2))
+    clear(counts.address, 4 << bits)
+    with loop(0, count) as index:
+        counts[_digit(Array(source)[index], table.base, bits * 0, bits)] += 1
+
+    current = Variable(source)
+    with loop(0, passes) as done:
+        total = Variable(0)
+        with loop(0, 1 << bits) as digit:
+            places[digit] = total.value
+            total.value += counts[digit]
+        entries, target = Array(current.value), select(((passes - done) & 1) == 1, out, spare)
+        shift = done * bits
+        with either(done + 1 == passes) as (last, earlier):
+            with last:
+                with loop(0, count) as index:
+                    entry = entries[index]
+                    _move(entry, _digit(entry, table.base, shift, bits), places, target)
+            with earlier:  # count the next digit on the way
+                clear(counts.address, 4 << bits)
+                with loop(0, count) as index:
+                    entry = entries[index]
+                    _move(entry, _digit(entry, table.base, shift, bits), places, target)
+                    counts[_digit(entry, table.base, shift + bits, bits)] += 1
+        current.value = target
+
+
+@kernel
+def _sort_tables(
+    task: Task,
+    tables: Value,
+    table_count: Value,
+    bounds: Value,
+    entries: Value,
+    limit: Value,
+    out: Value,
+    spare: Value,
+) -> None:
+    """Sort each table of up to `limit` entries. Returns the number of entries in all tables."""
+    total = Variable(0)
+    with loop(0, table_count) as index:
+        total.value += table_at(tables, bounds, index)[2]
+    task.report(total.value)
+    low, high = task.share(total.value)
+    passed, own = Variable(0), Variable(-1)
+    with loop(0, table_count) as index:
+        table, begin, count = table_at(tables, bounds, index)
+        middle = passed.value + (count >> 1)
+        with when((middle >= low) & (middle < high) & (count > 0) & (count <= limit)):
+            # A task's tables are adjacent, so they can share the spare room from the first one on.
+            own.value = select(own.value < 0, passed.value, own.value)
+            _sort_one(
+                entries + begin * 8, count, table, out + passed.value * 8, spare + own.value * 8
+            )
+        passed.value += count
+
+
+@kernel
+def _count_digits(
+    task: Task, source: Value, count: Value, base: Value, shift: Value, bits: Value, counts: Value
+) -> None:
+    own = Array(counts + (task.index << bits) * 4, I32)
+    clear(own.address, 4 << bits)
+    with loop(*task.share(count)) as index:
+        own[_digit(Array(source)[index], base, shift, bits)] += 1
+
+
+@kernel
+def _place_digits(task: Task, chunks: Value, bits: Value, counts: Value) -> None:
+    """Turn each chunk's counts into the places where its entries go."""
+    total = Variable(0)
+    with loop(0, 1 << bits) as digit:
+        with loop(0, chunks) as chunk:
+            own = Array(counts + (chunk << bits) * 4, I32)
+            found = own[digit]
+            own[digit] = total.value
+            total.value += found
+
+
+@kernel
+def _move_digits(
+    task: Task,
+    source: Value,
+    count: Value,
+    base: Value,
+    shift: Value,
+    bits: Value,
+    places: Value,
+    target: Value,
+) -> None:
+    own = Array(places + (task.index << bits) * 4, I32)
+    with loop(*task.share(count)) as index:
+        entry = Array(source)[index]
+        _move(entry, _digit(entry, base, shift, bits), own, target)
+
+
+def _sort_together(source: int, count: int, table: TableRecord, out: int, spare: int) -> None:
+    passes = -(-table.bits // _DIGIT_BITS)
+    bits, chunks = -(-table.bits // passes), threads()
+    counts = Scratch(4 * chunks << bits)
+    for done in range(passes):
+        target = out if (passes - done) % 2 else spare
+        arguments = (source, count, table.base, done * bits, bits, counts.address)
+        _count_digits()(chunks, *arguments)
+        _place_digits()(1, chunks, bits, counts.address)
+        _move_digits()(chunks, *arguments, target)
+        source = target
+
+
+def sort(tables: array, bounds: int, entries: int, most: int) -> tuple[Scratch, int]:
+    """Sort up to `most` entries, table by table. Returns them, without gaps, and their number."""
+    out, spare = Scratch(8 * most), Scratch(8 * most)
+    table_count = len(tables) // _FIELDS
+    limit = max(_SHARED_FROM, most * 5 // (4 * threads())) if most > _SHARED_FROM else most
+    tasks = min(task_count(most), table_count)
+    count = _sort_tables()(
+        tasks, address_of(tables), table_count, bounds, entries, limit, out.address, spare.address
+    )
+    if count > limit:
+        passed, starts = 0, ctypes.cast(bounds, ctypes.POINTER(ctypes.c_int64))
+        for at in range(0, len(tables), _FIELDS):
+            table = TableRecord(*tables[at : at + _FIELDS])
+            begin, size = starts[table.first], starts[table.end] - starts[table.first]
+            if size > limit:
+                target = out.address + 8 * passed
+                _sort_together(entries + 8 * begin, size, table, target, spare.address)
+            passed += size
+    return out, count

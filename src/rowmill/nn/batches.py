@@ -1,0 +1,111 @@
+"""Batches that name their features, brought into the flat form of a lookup."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rowmill.ops import backend, inputs
+
+Flat = tuple[Tensor, Tensor | None, Tensor | None]  # ids, offsets, sample weights
+
+
+def flatten(batch: Any, features: Sequence[str]) -> Flat:
+    if isinstance(batch, Mapping):
+        if unknown := [name for name in batch if name not in features]:
+            raise ValueError(f"the batch has unknown features {unknown}, besides {features}")
+        return _from_mapping(batch, features)
+    if hasattr(batch, "weights_or_none"):
+        return _from_jagged(batch, features)
+    raise TypeError(
+        f"ids must be a tensor, a dict by feature or a KeyedJaggedTensor, not {type(batch).__name__}"
+    )
+
+
+def _from_jagged(batch: Any, features: Sequence[str]) -> Flat:
+    """TorchRec's `KeyedJaggedTensor`. Modules often share one, so it may have other keys too."""
+    if hasattr(batch, "variable_stride_per_key") and batch.variable_stride_per_key():
+        raise ValueError("every feature of a KeyedJaggedTensor must have the same batch size")
+    keys, ids, offsets, weights = (
+        batch.keys(),
+        batch.values(),
+        batch.offsets(),
+        batch.weights_or_none(),
+    )
+    if list(keys) == list(features):
+        return ids, offsets, weights
+    size, parts = (len(offsets) - 1) // max(len(keys), 1), {}
+    for position, key in enumerate(keys):
+        own = offsets[position * size : (position + 1) * size + 1]
+        span = slice(int(own[0]), int(own[-1]))
+        parts[key] = (ids[span], own - own[0], None if weights is None else weights[span])
+    return _from_mapping(parts, features)
+
+
+def _one_feature(name: str, given: Any) -> Flat:
+    """Flat ids, batch + 1 offsets, and sample weights or None."""
+    parts: Any = tuple(given) if isinstance(given, tuple | list) else (given, None)
+    if len(parts) not in (2, 3):
+        raise ValueError(f"feature {name!r} must be ids or (ids, offsets[, weights])")
+    ids, offsets, weights = parts[0], parts[1], parts[2] if len(parts) == 3 else None
+    inputs.check_integers(f"the ids of feature {name!r}", ids)
+    if weights is not None:
+        inputs.check_sample_weights(ids, weights)
+        weights = weights.reshape(-1)
+    if offsets is None:
+        if ids.dim() not in (1, 2):
+            raise ValueError(f"the ids of feature {name!r} must be [batch] or [batch, length]")
+        length = 1 if ids.dim() == 1 else ids.shape[1]
+        return ids.reshape(-1), torch.arange(ids.shape[0] + 1, device=ids.device) * length, weights
+    inputs.check_integers(f"the offsets of feature {name!r}", offsets)
+    if ids.dim() != 1 or offsets.dim() != 1 or offsets.shape[0] == 0:
+        raise ValueError(f"feature {name!r} needs 1-D ids and batch + 1 offsets")
+    return ids, offsets.long(), weights
+
+
+def _from_mapping(batch: Mapping[str, Any], features: Sequence[str]) -> Flat:
+    if missing := [name for name in features if name not in batch]:
+        raise ValueError(f"the batch lacks the features {missing}")
+    given = [batch[name] for name in features]
+    first = given[0]
+    if all(
+        isinstance(ids, Tensor)
+        and ids.dim() == 1
+        and (ids.shape, ids.dtype) == (first.shape, first.dtype)
+        for ids in given
+    ):
+        return torch.stack(given).t(), None, None
+
+    ids, offsets, weights = zip(*map(_one_feature, features, given), strict=True)
+    for name, own in zip(features, offsets, strict=True):
+        if own.shape != offsets[0].shape:
+            raise ValueError(
+                f"feature {name!r} has {len(own) - 1} samples and {features[0]!r} has "
+                f"{len(offsets[0]) - 1}; a feature's offsets end with its number of ids"
+            )
+    flat_weights = None
+    if (example := next((own for own in weights if own is not None), None)) is not None:
+        filled = [
+            example.new_ones(i.shape) if w is None else w for i, w in zip(ids, weights, strict=True)
+        ]
+        flat_weights = torch.cat(filled)
+    return torch.cat(ids), _join_offsets(features, ids, torch.stack(offsets)), flat_weights
+
+
+def _join_offsets(features: Sequence[str], ids: Sequence[Tensor], offsets: Tensor) -> Tensor:
+    """One list from a row of offsets for each feature. Joining would hide a wrong first or last."""
+    counts = [own.shape[0] for own in ids]
+    starts = torch.tensor(list(itertools.accumulate(counts, initial=0)), device=offsets.device)
+    bad = (offsets[:, 0] != 0) | (offsets[:, -1] != starts.diff())
+    joined = torch.cat([(offsets[:, :-1] + starts[:-1, None]).reshape(-1), starts[-1:]])
+    if torch.compiler.is_compiling() or not backend.has_values(offsets):
+        return joined.masked_fill(bad.any(), -1)  # the lookup refuses these
+    if bad.any():
+        at = int(bad.nonzero()[0])
+        raise ValueError(
+            f"the offsets of feature {features[at]!r} run from {int(offsets[at, 0])} to "
+            f"{int(offsets[at, -1])}, but must run from 0 to its number of ids, {counts[at]}"
+        )
+    return joined

@@ -1,0 +1,59 @@
+"""Turning a model's own torch embeddings into rowmill's."""
+
+import functools
+from typing import Any, TypeVar
+
+import torch
+from torch.nn.utils import parametrize
+
+from rowmill.nn.embedding import Embedding, EmbeddingBag
+from rowmill.nn.tables import _Stack
+from rowmill.ops import backend
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+_OURS: dict[Any, type] = {torch.nn.Embedding: Embedding, torch.nn.EmbeddingBag: EmbeddingBag}
+
+
+@functools.cache
+def _converted_class(original: type) -> type:
+    """Rowmill's class for torch's; for a user's subclass, one that is both."""
+    if original in _OURS:
+        return _OURS[original]
+    ours = next(ours for theirs, ours in _OURS.items() if issubclass(original, theirs))
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return _blank, (original,), self.__getstate__()  # pickle cannot find this class by name
+
+    return type(original.__name__, (original, ours), {"__reduce_ex__": reduce})
+
+
+def _blank(original: type) -> Any:
+    return object.__new__(_converted_class(original))
+
+
+def _is_plain(module: torch.nn.Module) -> bool:
+    return (
+        any(isinstance(module, kind) and type(module).forward is kind.forward for kind in _OURS)
+        and "forward" not in vars(module)
+        and not parametrize.is_parametrized(module)
+        and not isinstance(module, _Stack)
+    )
+
+
+def convert(model: Model, sparse: bool = True) -> Model:
+    """Make every `torch.nn.Embedding` and `EmbeddingBag` in `model` rowmill's, in place.
+
+    The modules stay the same objects, so parameters, ties and hooks survive; each gets this
+    `sparse`. One with its own `forward`, or with a parametrization, is left alone.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    for module in model.modules():
+        if _is_plain(module):
+            original: Any = type(module)
+            module.__class__ = _converted_class(original)
+        if isinstance(module, Embedding | EmbeddingBag):
+            module.sparse = sparse
+            backend.use_huge_pages(module.weight)
+    return model

@@ -1,0 +1,119 @@
+"""Drop-in subclasses of `torch.nn.Embedding` and `torch.nn.EmbeddingBag`."""
+
+import functools
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from rowmill.nn.base import HoldsTable, as_matrix
+from rowmill.ops import backend, inputs, packed
+from rowmill.ops.layout import Layout, single_table
+from rowmill.ops.lookup import limit_norms, lookup
+
+
+def _taking_arrays(original: Any) -> Any:
+    """Torch's `from_pretrained`, with its signature, for a tensor or a NumPy array."""
+
+    @functools.wraps(original.__func__)
+    def from_pretrained(cls: type, embeddings: Any, *args: Any, **kwargs: Any) -> Any:
+        module = original.__func__(cls, as_matrix(embeddings, "embeddings"), *args, **kwargs)
+        backend.use_huge_pages(module.weight)
+        return module
+
+    return classmethod(from_pretrained)
+
+
+class _OneTable(HoldsTable):
+    embedding_dim: int
+    max_norm: float | None
+    norm_type: float
+    padding_idx: int | None
+    scale_grad_by_freq: bool
+    sparse: bool
+
+    def reset_parameters(self) -> None:
+        backend.use_huge_pages(self.weight, populated=False)
+        super().reset_parameters()  # type: ignore[misc]
+
+    @classmethod
+    def from_packed(
+        cls, rows: Any, bits: int, embedding_dim: int | None = None, **options: Any
+    ) -> Self:
+        """A module for inference on `rows` in torch's packed layout, whose memory it shares.
+
+        `embedding_dim` is needed only if the codes do not fill their last byte. The `weight` of a
+        quantised module is in the same layout.
+        """
+        rows = as_matrix(rows, "rows")
+        packed.check_bits(bits)
+        width = packed.width_of(rows, bits) if embedding_dim is None else embedding_dim
+        if rows.dtype != torch.uint8 or width < 1 or rows.shape[1] != packed.row_bytes(width, bits):
+            raise ValueError(
+                f"{rows.dtype} {list(rows.shape)} is not {bits}-bit rows of width {width}"
+            )
+        if options.get("max_norm") is not None:
+            raise ValueError("max_norm cannot rewrite quantised rows")
+        module = cls(len(rows), width, device="meta", **options)
+        module.weight, module._bits = torch.nn.Parameter(rows, requires_grad=False), bits
+        return module.eval()
+
+    def _layout(self, weight: Tensor, mode: str | None, closed: bool) -> Layout:
+        """`mode` is None for an `Embedding`."""
+        if weight.dim() != 2:
+            raise ValueError(f"the weight must be [rows, dim], not {list(weight.shape)}")
+        rows, width = weight.shape
+        return single_table(
+            "EmbeddingBag" if mode else "Embedding",
+            *(rows, self.embedding_dim if self._bits else width, mode or "sum", self.padding_idx),
+            *(self.sparse, closed, mode is None, self.scale_grad_by_freq, self._bits),
+        )
+
+    def _lookup(
+        self, mode: str | None, closed: bool, ids: Tensor, offsets: Any, sample_weights: Any
+    ) -> Tensor:
+        weight = self.weight
+        layout = self._layout(weight, mode, closed)
+        if self.max_norm is not None:
+            limit_norms(layout, weight, ids, offsets, sample_weights, self.max_norm, self.norm_type)
+        return lookup(layout, (weight,), ids, offsets, sample_weights, self.training)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", bits={self._bits}" if self._bits else "")
+
+
+class Embedding(_OneTable, torch.nn.Embedding):
+    """`torch.nn.Embedding` on compiled kernels, with the same arguments and `state_dict`.
+
+    With `sparse=True` the gradient is deferred if a rowmill optimizer owns the weight, and a
+    coalesced COO tensor otherwise. `sparse` combines with `scale_grad_by_freq`.
+    """
+
+    from_pretrained = _taking_arrays(torch.nn.Embedding.from_pretrained)
+
+    def forward(self, input: Tensor) -> Tensor:
+        inputs.check_integers("ids", input)
+        rows = self._lookup(None, True, input.reshape(-1, 1), None, None)
+        return rows.view(*input.shape, rows.shape[1])
+
+
+class EmbeddingBag(_OneTable, torch.nn.EmbeddingBag):
+    """`torch.nn.EmbeddingBag` on compiled kernels, with the same arguments and `state_dict`.
+
+    Gradients are as in `Embedding`. Every mode combines with `sparse`, `scale_grad_by_freq` and
+    sample weights; a weighted mean is the weighted sum over the bag's length.
+    """
+
+    from_pretrained = _taking_arrays(torch.nn.EmbeddingBag.from_pretrained)
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        closed = self.include_last_offset
+        if isinstance(input, Tensor) and input.is_nested:
+            if offsets is not None:
+                raise ValueError("nested ids carry their own offsets")
+            if per_sample_weights is not None and per_sample_weights.is_nested:
+                per_sample_weights = per_sample_weights.values()
+            input, offsets, closed = input.values(), input.offsets(), True  # type: ignore[attr-defined]
+        return self._lookup(self.mode, closed, input, offsets, per_sample_weights)

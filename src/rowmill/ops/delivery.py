@@ -1,0 +1,61 @@
+"""The form in which a table's gradient reaches autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from rowmill.ops import decay, ledger
+from rowmill.ops.deferred import DeferredGradient
+from rowmill.ops.gradient import RowGradient, Table
+from rowmill.ops.layout import Stack
+
+
+class Destination:
+    """A weight whose gradient a lookup will owe. It is made in the forward pass."""
+
+    __slots__ = ("_ledger", "_replicated", "_sparse", "table")
+
+    def __init__(self, weight: Tensor, stack: Stack | None, sparse: bool) -> None:
+        self.table, self._sparse = Table.of(weight), sparse
+        self._ledger = found = ledger.find(weight)
+        # DistributedDataParallel can only reduce torch's own sparse tensors.
+        self._replicated = DistributedDataParallel._active_ddp_module is not None
+        if found is not None:
+            found.stack = stack or found.stack
+            if found.decay is not None and not found.optimizers:
+                decay.settle(weight)  # whatever trains it next will not know of pending decay
+
+    def deliver(self, gradient: RowGradient) -> Tensor:
+        if not self._sparse:
+            return gradient.to_dense()
+        if self._ledger is not None and self._ledger.optimizers and not self._replicated:
+            return DeferredGradient.wrap(gradient)
+        return gradient.to_sparse()
+
+    def deliver_rows(self, numbers: Tensor, values: Tensor) -> Tensor:
+        """Under `create_graph`, the result is made of ordinary differentiable operations."""
+        if not values.requires_grad:
+            return self.deliver(RowGradient.of_rows(self.table, numbers, values))
+        values = values.to(self.table.dtype)
+        if not self._sparse:
+            return values.new_zeros(self.table.shape).index_add(0, numbers, values)
+        return torch.sparse_coo_tensor(
+            numbers[None], values, self.table.shape, check_invariants=False
+        )
+
+
+class TableView(torch.autograd.Function):
+    """One table of a stack, sharing its memory. Its gradient touches that table's rows alone."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, first: int, end: int) -> Tensor:
+        ctx.weight, ctx.rows = weight, (first, end)
+        return weight[first:end].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        numbers = torch.arange(*ctx.rows, device=gradient.device)
+        destination = Destination(ctx.weight, None, sparse=True)
+        return destination.deliver_rows(numbers, gradient.to_dense().clone()), None, None

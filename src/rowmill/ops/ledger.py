@@ -1,0 +1,36 @@
+"""What lookups and optimizers need to know of each other about a weight.
+
+It is kept beside the tensor rather than on it, so that a parameter stays an ordinary parameter.
+"""
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from rowmill.ops.decay import PendingDecay, SavedDecay
+    from rowmill.ops.layout import Stack
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # the rowmill ones that own it
+        self.stack: Stack | None = None  # set once a rowmill lookup has trained it
+        self.decay: PendingDecay | None = None
+        self.saved_decay: SavedDecay | None = None  # from a loaded optimizer, until its first step
+
+
+_ledgers: dict[int, Ledger] = {}
+
+
+def find(weight: Tensor) -> Ledger | None:
+    return _ledgers.get(id(weight))
+
+
+def of(weight: Tensor) -> Ledger:
+    ledger = _ledgers.get(id(weight))
+    if ledger is None:
+        ledger = _ledgers.setdefault(id(weight), Ledger())
+        weakref.finalize(weight, _ledgers.pop, id(weight), None)
+    return ledger

@@ -1,0 +1,106 @@
+"""The one lookup behind every module, and the choice of how to run it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rowmill.ops import backend, compiled, decay, inputs, packed, portable
+from rowmill.ops.layout import Layout
+from rowmill.ops.unique import unique
+
+
+def _check_weights(layout: Layout, weights: Sequence[Tensor]) -> None:
+    bits, dtype = layout.options.bits, weights[0].dtype
+    for stack, weight in zip(layout.stacks, weights, strict=True):
+        shape = (stack.shape[0], packed.row_bytes(stack.width, bits)) if bits else stack.shape
+        if weight.shape != shape:
+            raise ValueError(
+                f"the weight of table {stack.features[0].table!r} must have shape {list(shape)}, "
+                f"not {list(weight.shape)}"
+            )
+        if weight.dtype != (torch.uint8 if bits else dtype):
+            raise TypeError(
+                f"the weight of table {stack.features[0].table!r} must be "
+                f"{torch.uint8 if bits else dtype}, not {weight.dtype}"
+            )
+
+
+def needs_gradient(weights: Sequence[Tensor], sample_weights: Tensor | None) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    for weight in weights:
+        if weight.requires_grad:
+            return True
+    return sample_weights is not None and sample_weights.requires_grad
+
+
+def lookup(
+    layout: Layout,
+    weights: Sequence[Tensor],
+    ids: Tensor,
+    offsets: Tensor | None,
+    sample_weights: Tensor | None,
+    training: bool,
+) -> Tensor:
+    """Pool each feature's bags, and return them side by side as [batch, layout.width].
+
+    `weights` has one tensor for each stack. `inputs` describes the forms of the ids.
+    """
+    batch = inputs.batch_size(layout, ids, offsets, sample_weights)
+    if layout.options.bits and training and torch.is_grad_enabled():
+        raise RuntimeError(
+            f"table {layout.features[0].table!r} is quantised and cannot be trained; "
+            "call eval() to serve it, or train the model that it was made from"
+        )
+    if torch.compiler.is_compiling():
+        from rowmill.ops import tracing  # loads torch's compiler
+
+        return tracing.lookup(layout, weights, ids, offsets, sample_weights, batch, training)
+    return run(layout, weights, ids, offsets, sample_weights, batch)
+
+
+def run(
+    layout: Layout,
+    weights: Sequence[Tensor],
+    ids: Tensor,
+    offsets: Tensor | None,
+    sample_weights: Tensor | None,
+    batch: int,
+) -> Tensor:
+    """A lookup outside `torch.compile`, with `batch` from `inputs.batch_size`."""
+    _check_weights(layout, weights)
+    decays = [decay.pending(weight) for weight in weights]
+    if backend.is_transformed():
+        return portable.lookup(layout, weights, decays, ids, offsets, sample_weights, batch, True)
+    if compiled.accepts(layout, weights, ids, offsets, sample_weights, batch):
+        if not needs_gradient(weights, sample_weights):
+            return compiled.forward(layout, weights, decays, ids, offsets, sample_weights, batch)
+        if not layout.options.bits:
+            return compiled.Lookup.apply((layout, ids, offsets, batch), sample_weights, *weights)
+    static = not backend.has_values(ids)
+    return portable.lookup(layout, weights, decays, ids, offsets, sample_weights, batch, static)
+
+
+@torch.no_grad()
+def limit_norms(
+    layout: Layout,
+    weight: Tensor,
+    ids: Tensor,
+    offsets: Tensor | None,
+    sample_weights: Tensor | None,
+    limit: float,
+    order: float,
+) -> None:
+    """Shrink the looked-up rows of one table in place, as torch's `max_norm` does."""
+    batch = inputs.batch_size(layout, ids, offsets, sample_weights)
+    if torch.compiler.is_compiling() or backend.is_transformed() or not backend.has_values(ids):
+        torch.embedding_renorm_(weight, ids.contiguous(), limit, order)
+        return
+    inputs.check_values(layout, ids, offsets, batch)
+    rows = unique(ids, sorted=False).long()
+    values = portable.read_rows(weight, rows, decay.pending(weight))
+    norms = torch.linalg.vector_norm(values, order, dim=1)
+    if (over := norms > limit).any():
+        rows, scale = rows[over], limit / (norms[over] + 1e-7)
+        weight[rows] = (weight[rows] * scale[:, None]).to(weight.dtype)

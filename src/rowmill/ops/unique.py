@@ -1,0 +1,179 @@
+"""NumPy's `unique` for tensors, usable under autograd."""
+
+import math
+import secrets
+from array import array
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowmill.kernels import unique as kernels
+from rowmill.kernels.launch import address_of, task_count
+from rowmill.kernels.memory import Scratch
+from rowmill.ops import backend
+
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SALT = secrets.randbits(
+    63
+)  # so that no input is slow in every process; results do not depend on it
+
+Numbering = tuple[Tensor, Tensor, Tensor]  # first positions, inverse, counts
+
+
+def _as_keys(values: Tensor) -> Tensor:
+    """Int32 or int64 keys that are equal where the values are; NaNs count as equal."""
+    if values.is_floating_point():
+        values = values if values.element_size() > 2 else values.float()
+        values = torch.where(values.isnan(), math.nan, values + 0.0)  # -0.0 + 0.0 is 0.0
+    if values.element_size() < 4:
+        return values.int()
+    return values.view(_INTEGER_OF_SIZE[values.element_size()])
+
+
+def _hash_keys(keys: Tensor) -> Numbering:
+    count = len(keys)
+    inverse = backend.new_output(1, count, torch.int64)[0]
+    firsts, counts = Scratch(8 * count + 8), Scratch(8 * count + 8)
+    progress, bits = array("q", (0, 0)), min(count.bit_length() + 2, 16)
+    while True:
+        slots = Scratch((kernels.SLOT_SIZE << bits) - 1)
+        kernels.number_keys(keys.element_size())(
+            *(1, keys.data_ptr(), count, address_of(progress), slots.address, bits, _SALT),
+            *(inverse.data_ptr(), firsts.address, counts.address),
+        )
+        read, found = progress
+        if read == count:
+            break
+        # New keys usually grow rarer, so room for half of today's rate is likely to be enough.
+        bits = max(bits + 1, (2 * found * count // read).bit_length())
+    first_copy, count_copy = (
+        torch.from_numpy(part.block[: 8 * found].view(np.int64).copy()) for part in (firsts, counts)
+    )
+    return first_copy, inverse, count_copy
+
+
+def _reorder(numbering: Numbering, order: Tensor) -> Numbering:
+    firsts, inverse, counts = numbering
+    ranks = torch.empty_like(order).scatter_(
+        0, order, torch.arange(len(order), device=order.device)
+    )
+    if backend.in_memory(inverse) and backend.kernels_allowed():
+        tasks = task_count(len(inverse) // 4)
+        kernels.renumber()(tasks, inverse.data_ptr(), len(inverse), ranks.data_ptr())
+    else:
+        inverse = ranks[inverse]
+    return firsts.index_select(0, order), inverse, counts.index_select(0, order)
+
+
+def _argsort(values: Tensor) -> Tensor:
+    if backend.in_memory(values) and backend.kernels_allowed():
+        values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
+        return torch.from_numpy(np.argsort(values.numpy()))  # vectorised, unlike torch's
+    return values.argsort()
+
+
+def number_values(values: Tensor, ascending: bool = False) -> Numbering:
+    """Number the distinct values of a flat tensor, ascending or in order of first appearance."""
+    keys = _as_keys(values).contiguous()
+    if backend.in_memory(keys) and backend.kernels_allowed() and len(keys):
+        numbering = _hash_keys(keys)
+    else:
+        _, inverse, counts = keys.unique(return_inverse=True, return_counts=True)
+        positions = torch.arange(len(keys), device=keys.device)
+        firsts = torch.empty_like(counts).scatter_reduce_(
+            0, inverse, positions, "amin", include_self=False
+        )
+        numbering = firsts, inverse, counts
+        if not ascending:
+            return _reorder(numbering, firsts.argsort())
+    return (
+        _reorder(numbering, _argsort(_select(values, 0, numbering[0]))) if ascending else numbering
+    )
+
+
+def _select(values: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`index_select`, which torch lacks for the wider unsigned types."""
+    bits = values.view(_INTEGER_OF_SIZE[values.element_size()])
+    return bits.index_select(dim, index).view(values.dtype)
+
+
+def _number_slices(slices: Tensor, ascending: bool) -> Numbering:
+    """Number the rows of a matrix, by folding the ranks of its columns into one key."""
+    count = len(slices)
+    firsts, ranks, _ = number_values(slices.reshape(-1), ascending)
+    columns = [(column, len(firsts)) for column in ranks.view(slices.shape).unbind(1)]
+    if slices.is_floating_point():  # as in NumPy, a slice that holds NaN equals no other
+        columns.append((torch.arange(count, device=slices.device) * slices.isnan().any(1), count))
+    key, size = ranks.new_zeros(count), 1
+    for column, base in columns:
+        if size * base >= 2**63:
+            distinct, key, _ = number_values(key, ascending)
+            if (size := len(distinct)) == count:
+                break
+        key, size = key * base + column, size * base
+    return number_values(key, ascending)
+
+
+class _Values(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, grad: str, *numbering: Tensor) -> Tensor:
+        ctx.save_for_backward(*(part.clone() for part in numbering if grad != "zero"))
+        ctx.shape, ctx.dim, ctx.grad = x.shape, dim, grad
+        return x.index_select(dim, numbering[0])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        result = gradient.new_zeros(ctx.shape)
+        if ctx.grad == "first":
+            result = result.index_copy(ctx.dim, ctx.saved_tensors[0], gradient)
+        elif ctx.grad == "mean":
+            _, inverse, counts = ctx.saved_tensors
+            shared = gradient / counts.view(-1, *[1] * (gradient.dim() - 1 - ctx.dim))
+            result = shared.index_select(ctx.dim, inverse)
+        return result, None, None, None, None, None
+
+
+def unique(
+    x: Tensor,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+    sorted: bool = True,
+    grad: str = "zero",
+) -> Any:
+    """The distinct values of `x`, or its distinct slices along `dim`, as `numpy.unique` gives them.
+
+    Returns the values, or a tuple with what is asked for after them: each value's first position,
+    the inverse that rebuilds `x`, and the counts. `sorted=False` gives the order of first
+    appearance. `grad` is what flows back through the values: nothing ("zero"), all to each one's
+    first occurrence ("first"), or an equal part to every occurrence ("mean").
+    """
+    if not isinstance(x, Tensor) or x.is_complex() or x.layout is not torch.strided:
+        kind = f"{x.layout} {x.dtype}" if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"x must be a dense tensor of integers or floats, not {kind}")
+    if grad not in ("zero", "first", "mean"):
+        raise ValueError(f"grad must be 'zero', 'first' or 'mean', not {grad!r}")
+    if dim is not None and not -x.dim() <= dim < x.dim():
+        raise ValueError(f"dim {dim} is outside a tensor of {x.dim()} dimensions")
+    if torch.compiler.is_compiling():  # the result's size depends on the values
+        options = (return_index, return_inverse, return_counts, dim, sorted, grad)
+        return torch.compiler.disable(unique)(x, *options)
+
+    if dim is None or x.dim() == 1:
+        source, axis = x.reshape(-1), 0
+        firsts, inverse, counts = numbering = number_values(source.detach(), sorted)
+        inverse = inverse.view(x.shape)
+    else:
+        source, axis = x, dim % x.dim()
+        slices = x.detach().movedim(axis, 0).flatten(1)
+        firsts, inverse, counts = numbering = _number_slices(slices, sorted)
+    if x.requires_grad and torch.is_grad_enabled():
+        values = _Values.apply(source, axis, grad, *numbering)
+    else:
+        values = _select(source.detach(), axis, firsts)
+    wanted = ((return_index, firsts), (return_inverse, inverse), (return_counts, counts))
+    extras = [part for asked, part in wanted if asked]
+    return (values, *extras) if extras else values

@@ -1,0 +1,31 @@
+from typing import Any
+
+from rowmill.optim.base import Names, Row, RowOptimizer
+from rowmill.optim.formulas import rowwise_rate
+
+
+class RowwiseAdagrad(RowOptimizer):
+    """Adagrad with one sum for each row.
+
+    v = v + mean(g^2)
+    w = w - lr * g / (sqrt(v) + eps)
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 0.01,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        decay: str = "touched",
+        max_norm: float | None = None,
+        **shared: Any,
+    ) -> None:
+        shared |= {"weight_decay": weight_decay, "decay": decay, "max_norm": max_norm}
+        super().__init__(params, {"lr": lr, "eps": eps}, **shared)
+
+    def declare_state(self, h: Names) -> dict[str, str]:
+        return {"sum": "scalar"}
+
+    def rule(self, w: Row, g: Row, state: Names, h: Names) -> Row:
+        return w - rowwise_rate(g, state, h) * g
