@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import rowmill
-from rowmill.cli import run, tune
+from rowmill.cli import doctor, run, tune
 from rowmill.cli.output import printable
 from rowmill.cpu.plan import fit_own_threads
 
@@ -15,6 +15,7 @@ app = typer.Typer(
 )
 app.command(context_settings=run.PASS_THROUGH)(run.run)
 app.command(context_settings=run.PASS_THROUGH)(tune.tune)
+app.command()(doctor.doctor)
 
 
 def _show_version(wanted: bool) -> None:
