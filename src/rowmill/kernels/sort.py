@@ -19,6 +19,7 @@ from rowmill.kernels.code import (
     loop,
     maximum,
     minimum,
+    prefetch,
     record,
     select,
     when,
@@ -69,6 +70,9 @@ def _sort_one(source: Value, count: Value, table: TableRecord, out: Value, spare
     clear(counts.address, 4 << bits)
     with loop(0, count) as index:
         counts[_digit(Array(source)[index], table.base, bits * 0, bits)] += 1
+        if TUNE("SP", 1):
+            prefetch(out + index * 8, write=True)
+            prefetch(spare + index * 8, write=True)
 
     current = Variable(source)
     with loop(0, passes) as done:

@@ -15,7 +15,7 @@ Flat = tuple[Tensor, Tensor | None, Tensor | None]  # ids, offsets, sample weigh
 def flatten(batch: Any, features: Sequence[str]) -> Flat:
     if isinstance(batch, Mapping):
         if unknown := [name for name in batch if name not in features]:
-            raise ValueError(f"the batch has unknown features {unknown}, besides {features}")
+            raise ValueError(f"the features are {list(features)}, not {unknown}")
         return _from_mapping(batch, features)
     if hasattr(batch, "weights_or_none"):
         return _from_jagged(batch, features)
