@@ -349,7 +349,7 @@ class RowOptimizer(torch.optim.Optimizer):
         found, apply = ledger.of(param), None
         # Only rowmill's lookups apply pending decay, so only their tables may keep any.
         sparse = not isinstance(gradient, Tensor)
-        lazy = sparse and h.decay == "exact" and found.stack is not None
+        lazy = sparse and h.decay == "exact" and (found.stack or found.decay) is not None
         decays = sparse and param.dim() == 2 and (kept != 1 or (lazy and found.decay is not None))
         if gradient is not None and not (sparse and not gradient.parts):
             key = tuple(tallies.values())
