@@ -1,7 +1,7 @@
 """Checkpoints: a folder of safetensors files and a manifest. docs/files.md gives the format.
 
-`model`, `optimizer` and `values` turn objects into JSON and named row ranges of tensors, and back.
-`writer`, `reader` and `mapping` move those rows; `manifest` and `folder` make a save count.
+`model`, `decay`, `optimizer` and `values` turn objects into JSON and named ranges of rows, and
+back. `writer`, `reader` and `mapping` move those rows; `manifest` and `folder` commit them.
 """
 
 from rowmill.io.checkpoint.loading import load, read_extra

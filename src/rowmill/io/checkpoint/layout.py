@@ -10,6 +10,7 @@ from torch import nn
 
 from rowmill.io.checkpoint.values import holds_memory
 from rowmill.io.tensorfile import Spec
+from rowmill.ops import decay
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +58,8 @@ class Layout:
         self.slots: dict[str, Slot] = {}
         self.others: dict[str, Any] = {}
         self._by_holder: dict[int, dict[str, Slot]] = collections.defaultdict(dict)
-        entries = self.model.state_dict(keep_vars=True)
+        with decay.stored_values():
+            entries = self.model.state_dict(keep_vars=True)
         self._versions = getattr(entries, "_metadata", None)
         for key, value in entries.items():
             plain = isinstance(value, torch.Tensor) and holds_memory(value)

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -34,12 +35,14 @@ def load(
         raise ValueError("mmap=True cannot serve rows that are not in the files; drop it or grow=")
     check_type(optimizer)
     layout = Layout(model)
-    with Reader(Path(path)) as reader:
+    # Tensors made in inference mode could not be trained, and only there can they be written.
+    inference = any(holder.is_inference() for holder in layout.holders.values())
+    with Reader(Path(path)) as reader, torch.inference_mode(inference):
         reader.verify()
         try:
             extra = values.decode(reader.content["extra"], reader.tensor)
             weights = ModelLoad(layout, reader, mmap=mmap, grow=grow)
-            state = None if optimizer is None else OptimizerLoad(optimizer, layout, reader)
+            state = None if optimizer is None else OptimizerLoad(optimizer, weights)
         except ValueError as error:
             raise ValueError(f"cannot load {path}: {error}") from None
         except (KeyError, TypeError, AttributeError) as error:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from rowmill.io.checkpoint import mapping, values
+from rowmill.io.checkpoint import decay, mapping, values
 from rowmill.io.checkpoint.layout import Layout
 from rowmill.io.checkpoint.reader import Reader
 from rowmill.io.tensorfile import Spec
+from rowmill.ops import backend
 
 
 def describe(layout: Layout, encoder: values.Encoder) -> dict[str, Any]:
@@ -36,6 +37,7 @@ class ModelLoad:
         self.names = {key: self._stored_name(key, entries[key], grow) for key in layout.slots}
         self._check_ties()
         self.others = {key: values.decode(entries[key], reader.tensor) for key in layout.others}
+        self.decay = decay.DecayLoad(layout, reader, mmap)
         self.fresh: dict[int, torch.Tensor] = {}  # New memory for a holder, by the holder's id.
         self.mapped: set[int] = set()
         tables = _tables(layout.model) if mmap else set()
@@ -51,13 +53,19 @@ class ModelLoad:
         if not self.others:
             return
         before = copy.deepcopy({key: _detached(v) for key, v in self.layout.others.items()})
-        try:
-            self.layout.announce(copy.deepcopy(self.others))
-        except BaseException:
-            self.layout.announce(before)
-            raise
+        with decay.set_aside(self.layout):
+            try:
+                self.layout.announce(copy.deepcopy(self.others))
+            except BaseException:
+                self.layout.announce(before)
+                raise
+
+    def memory_of(self, holder: torch.Tensor) -> torch.Tensor:
+        """What the holder will be like once loaded."""
+        return self.fresh.get(id(holder), holder)
 
     def apply(self) -> None:
+        decay.forget(self.layout)
         for holder in self.layout.holders.values():
             if id(holder) in self.fresh:
                 _replace(holder, self.fresh.pop(id(holder)))
@@ -66,6 +74,7 @@ class ModelLoad:
             if id(slot.holder) not in self.mapped:
                 read_rows(self.reader, self.names[key], slot.of(slot.holder))
         self.layout.announce(self.others)
+        self.decay.apply()
 
     def _stored_name(self, key: str, entry: Any, grow: bool) -> str:
         name = values.tensor_name(entry)
@@ -76,6 +85,8 @@ class ModelLoad:
         gained = saved.rows < wanted.rows and saved.with_rows(wanted.rows) == wanted
         if saved != wanted and not (gained and grow):
             hint = "; pass grow=True to load the rows that it has" if gained else ""
+            if saved.dtype == torch.uint8 != wanted.dtype:
+                hint = "; if that is a quantised table, load it into rm.quantize(model)"
             raise ValueError(f"{key} is {wanted} in the model, but {saved} in the checkpoint{hint}")
         if gained and slot.holder.is_meta:
             raise ValueError(f"{key} is on the meta device, so its new rows have no values")
@@ -98,7 +109,9 @@ class ModelLoad:
     def _allocate(self, name: str, holder: torch.Tensor) -> torch.Tensor:
         if holder.numel() and not self.layout.tiles(holder):
             raise ValueError(f"{name} is on the meta device, and checkpoints do not hold it")
-        return torch.empty_like(holder, device="cpu")
+        memory = torch.empty_like(holder, device="cpu")
+        backend.use_huge_pages(memory, populated=False)
+        return memory
 
 
 def check_names(what: str, saved: Iterable[str], wanted: Iterable[str]) -> None:
@@ -142,6 +155,5 @@ def _replace(holder: torch.Tensor, memory: torch.Tensor) -> None:
         holder.data = memory
         torch.autograd.graph.increment_version(holder)
         return
-    twin = torch.Tensor._make_subclass(type(holder), memory, holder.requires_grad)
-    twin.__dict__.update(holder.__dict__)
-    torch.utils.swap_tensors(holder, twin)
+    # `.data` cannot change the device, and `swap_tensors` refuses what a ledger refers to weakly.
+    torch._C._swap_tensor_impl(holder, memory.requires_grad_(holder.requires_grad))

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from rowmill.io.checkpoint import values
 from rowmill.io.checkpoint.layout import Layout, Slot
-from rowmill.io.checkpoint.model import check_names, read_rows
-from rowmill.io.checkpoint.reader import Reader
+from rowmill.io.checkpoint.model import ModelLoad, check_names, read_rows
 from rowmill.io.tensorfile import Spec
+from rowmill.optim import RowOptimizer
 
 State = dict[Any, Any]
 
@@ -25,7 +25,7 @@ def check_type(optimizer: object) -> None:
 
 def describe(optimizer: Optimizer, layout: Layout, encoder: values.Encoder) -> dict[str, Any]:
     tiles = _tiles(optimizer, layout)
-    packed = dict(optimizer.state_dict())
+    packed = _state_dict(optimizer)
     packed_groups, packed_state = packed.pop("param_groups"), dict(packed.pop("state"))
     groups = []
     states: dict[str, Any] = {}
@@ -44,6 +44,16 @@ def describe(optimizer: Optimizer, layout: Layout, encoder: values.Encoder) -> d
         )
     rest = encoder.encode(packed | {"state": packed_state}, "optimizer/rest")
     return {"class": type(optimizer).__name__, "groups": groups, "state": states, "rest": rest}
+
+
+def _state_dict(optimizer: Optimizer) -> dict[str, Any]:
+    """The optimizer's `state_dict`, without the copies and weights that rowmill's put in theirs."""
+    if not isinstance(optimizer, RowOptimizer):
+        return dict(optimizer.state_dict())
+    stateless = object.__new__(type(optimizer))
+    vars(stateless).update(vars(optimizer), state={})
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    return stateless.state_dict() | {"state": dict(enumerate(map(optimizer.state.get, params)))}
 
 
 def _describe_state(
@@ -84,10 +94,10 @@ def _tiles(optimizer: Optimizer, layout: Layout) -> dict[torch.Tensor, dict[str,
 class OptimizerLoad:
     """A load in two phases. Making this checks and allocates, and changes nothing."""
 
-    def __init__(self, optimizer: Optimizer, layout: Layout, reader: Reader) -> None:
-        self.optimizer, self.reader = optimizer, reader
-        tiles = _tiles(optimizer, layout)
-        self.saved = saved = reader.content["optimizer"]
+    def __init__(self, optimizer: Optimizer, model: ModelLoad) -> None:
+        self.optimizer, self.model, self.reader = optimizer, model, model.reader
+        tiles = _tiles(optimizer, model.layout)
+        self.saved = saved = self.reader.content["optimizer"]
         if saved is None:
             raise ValueError("it was saved without an optimizer")
         if saved["class"] != type(optimizer).__name__:
@@ -100,58 +110,86 @@ class OptimizerLoad:
             check_names(f"parameter group {number}", saved["groups"][number]["params"], keys)
         self.settings = [self._decode(group["settings"]) for group in saved["groups"]]
         self.rest = self._decode(saved["rest"])
-        self.reads: list[tuple[str, torch.Tensor]] = []
-        self.states = {param: self._plan(param, tiles[param]) for param in tiles}
+        self.reads: list[tuple[str | None, torch.Tensor]] = []
+        self.states = {
+            param: self._plan(param, tiles[param], group | settings)
+            for group, settings in zip(optimizer.param_groups, self.settings, strict=True)
+            for param in group["params"]
+        }
 
     def apply(self) -> None:
+        ours = isinstance(self.optimizer, RowOptimizer)
         for name, out in self.reads:
-            read_rows(self.reader, name, out)
+            if name is not None:
+                read_rows(self.reader, name, out)
+            if ours:  # New rows start afresh: a step that they remember may not have come yet.
+                out[self.reader.spec(name).rows if name else 0 :].zero_()
         numbers = {param: number for number, param in enumerate(self.states)}
         groups = [
             settings | {"params": [numbers[param] for param in group["params"]]}
             for settings, group in zip(self.settings, self.optimizer.param_groups, strict=True)
         ]
-        states = {numbers[param]: state for param, state in self.states.items() if state}
-        packed = {"param_groups": groups, "state": self.rest["state"] | states}
-        self.optimizer.load_state_dict(self.rest | packed)
-        # Torch has rounded all state to its parameter's type, which not all of it had.
-        for param, state in self.states.items():
-            for field, value in state.items():
-                loaded = self.optimizer.state[param].get(field)
-                if isinstance(value, torch.Tensor) and isinstance(loaded, torch.Tensor):
-                    self.optimizer.state[param][field] = value.to(loaded.device)
+        states = {param: state for param, state in self.states.items() if state}
+        # Rowmill's optimizers would copy the state that they are given.
+        given = self.rest["state"] | {numbers[p]: s for p, s in states.items() if not ours}
+        self.optimizer.load_state_dict(self.rest | {"param_groups": groups, "state": given})
+        for param, state in states.items():
+            self._install(param, state)
+
+    def _install(self, param: torch.Tensor, state: State) -> None:
+        """Put state in place, also where torch has rounded it to its parameter's type."""
+        loaded = self.optimizer.state[param]
+        for field, value in state.items():
+            if isinstance(value, torch.Tensor) and isinstance(loaded.get(field), torch.Tensor):
+                loaded[field] = value.to(loaded[field].device)
+            else:
+                loaded.setdefault(field, value)
 
     def _decode(self, value: Any) -> Any:
         return values.decode(value, self.reader.tensor)
 
-    def _plan(self, param: torch.Tensor, tiles: dict[str, Slot]) -> State:
+    def _plan(self, param: torch.Tensor, tiles: dict[str, Slot], group: dict[str, Any]) -> State:
         """The parameter's state to be, whose tensors by row are yet to be read."""
-        saved = {key: self.saved["state"].get(key, {"rows": {}, "shared": {}}) for key in tiles}
-        first, *others = saved
-        for key in others:
-            if self._outline(saved[key]) != self._outline(saved[first]):
-                raise ValueError(
-                    f"{first} and {key} share a parameter now, but were saved with different "
-                    "step counts or kinds of state"
-                )
-        state = self._decode(saved[first]["shared"])
-        for field, name in saved[first]["rows"].items():
-            spec = self.reader.spec(name).with_rows(len(param))
-            state[field] = self._room(param, field, spec)
-            self.reads += [(saved[k]["rows"][field], s.of(state[field])) for k, s in tiles.items()]
+        saved = {key: self.saved["state"][key] for key in tiles if key in self.saved["state"]}
+        state, fresh = self._shared(saved), self._fresh(param, group)
+        names: dict[str, dict[str, str]] = {}
+        for key, entry in saved.items():
+            for field, name in entry["rows"].items():
+                names.setdefault(field, {})[key] = name
+        for field, by_table in names.items():
+            specs = {self.reader.spec(name).with_rows(len(param)) for name in by_table.values()}
+            long = (self.reader.spec(n).rows > tiles[k].spec.rows for k, n in by_table.items())
+            if len(specs) != 1 or any(long):
+                raise ValueError(f"the state {field!r} of {min(by_table)} has another shape")
+            state[field] = room = self._room(param, field, specs.pop(), fresh)
+            self.reads += [(by_table.get(key), slot.of(room)) for key, slot in tiles.items()]
         return state
 
-    def _room(self, param: torch.Tensor, field: str, spec: Spec) -> torch.Tensor:
-        """The tensor that the optimizer has for this state already, or else zeros."""
-        present = self.optimizer.state.get(param, {}).get(field)
-        if _is_by_row(field, present, param) and Spec.of(present) == spec and not present.is_meta:
-            return present
-        device = "cpu" if param.is_meta else param.device
-        return torch.zeros(spec.shape, dtype=spec.dtype, device=device)
+    def _shared(self, saved: dict[str, Any]) -> State:
+        """The state that belongs to a whole parameter, on which its tables must agree."""
+        if not saved:
+            return {}
+        first, *others = saved
+        for key in others:
+            pair = saved[first]["shared"], saved[key]["shared"]
+            if not values.same(*pair, self.reader.tensor):
+                raise ValueError(
+                    f"{first} and {key} share a parameter now, but were saved with different step "
+                    "counts; stack them as before, or load without the optimizer"
+                )
+        return self._decode(saved[first]["shared"])
 
-    def _outline(self, saved: dict[str, Any]) -> tuple[Any, ...]:
-        """What must agree between the tables of one parameter."""
-        specs = {
-            field: self.reader.spec(name).with_rows(0) for field, name in saved["rows"].items()
-        }
-        return specs, values.comparable(saved["shared"], self.reader.tensor)
+    def _fresh(self, param: torch.Tensor, group: dict[str, Any]) -> State:
+        """Rowmill's optimizers lay out their own state. It takes no memory unless it is used."""
+        if not isinstance(self.optimizer, RowOptimizer):
+            return {}
+        self.optimizer._check(group)
+        return self.optimizer._allocate_state(self.model.memory_of(param), group)
+
+    def _room(self, param: torch.Tensor, field: str, spec: Spec, fresh: State) -> torch.Tensor:
+        """The tensor that the optimizer has for this state already, or else zeros."""
+        for state in (self.optimizer.state.get(param, {}), fresh):
+            room: Any = state.get(field)
+            if _is_by_row(field, room, param) and Spec.of(room) == spec and not room.is_meta:
+                return room
+        return self.model.memory_of(param).new_zeros(spec.shape, dtype=spec.dtype)

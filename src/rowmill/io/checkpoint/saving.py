@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from rowmill.io.checkpoint import decay, manifest, writer
 from rowmill.io.checkpoint import folder as folders
-from rowmill.io.checkpoint import manifest, writer
 from rowmill.io.checkpoint import model as models
 from rowmill.io.checkpoint import optimizer as optimizers
 from rowmill.io.checkpoint.layout import Layout
@@ -50,8 +50,10 @@ def snapshot(
     """The manifest's account of these objects, and views of the tensors that it names."""
     optimizers.check_type(optimizer)
     layout, encoder = Layout(model), Encoder()
+    entries = models.describe(layout, encoder)
     content = {
-        "model": models.describe(layout, encoder),
+        "model": entries,
+        "decay": decay.describe(layout, entries, encoder),
         "optimizer": None if optimizer is None else optimizers.describe(optimizer, layout, encoder),
         "extra": encoder.encode(extra, "extra"),
     }

@@ -102,15 +102,19 @@ def decode(value: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
     return builders[tag](items[tag])
 
 
-def comparable(value: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
-    """An encoded value with the contents of its tensors in place of their names."""
-    if isinstance(value, list):
-        return [comparable(item, tensor) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if name := value.get("$tensor", value.get("$array")):
-        return tensor(name).tolist()
-    return {key: comparable(item, tensor) for key, item in value.items()}
+def same(first: Any, second: Any, tensor: Callable[[str], torch.Tensor]) -> bool:
+    """Whether two encoded values are equal, whatever their tensors are called."""
+
+    def contents(value: Any) -> Any:
+        if isinstance(value, list):
+            return [contents(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if name := value.get("$tensor", value.get("$array")):
+            return tensor(name).tolist()
+        return {key: contents(item) for key, item in value.items()}
+
+    return first == second or contents(first) == contents(second)
 
 
 def tensor_name(value: Any) -> str | None:
