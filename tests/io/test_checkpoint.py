@@ -256,6 +256,14 @@ def test_state_dict_hooks_are_honoured(tmp_path):
     rm.save(tmp_path, build(0))
     rm.load(tmp_path, model := build(1))
     assert torch.equal(model.weight, table(seed=0).weight)
+    with pytest.raises(ValueError, match="cannot serve weight"):
+        rm.load(tmp_path, model, mmap=True)
+
+
+def test_a_compiled_model_has_the_names_of_its_original(tmp_path):
+    rm.save(tmp_path, torch.compile(Net(0), backend="eager"))
+    rm.load(tmp_path, model := Net(1))
+    assert frozen(model) == frozen(Net(0))
 
 
 def test_load_hooks_see_the_loaded_values(tmp_path):

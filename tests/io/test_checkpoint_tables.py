@@ -264,3 +264,47 @@ def test_a_subclass_keeps_what_it_adds_to_its_state_dict(tmp_path):
     rm.save(tmp_path, model, first)
     rm.load(tmp_path, model, second)
     assert second.note == "kept"
+
+
+def test_a_scheduler_and_odd_parameters_resume(tmp_path):
+    def start(seed):
+        torch.manual_seed(seed)
+        model = nn.ParameterList(
+            torch.randn(shape) for shape in [(), (1,), (5,), (2, 3, 4), (0, 2)]
+        )
+        optimizer = rm.optim.Lamb(model.named_parameters())
+        return model, optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10)
+
+    def run(model, optimizer, scheduler):
+        for _ in range(3):
+            optimizer.zero_grad()
+            sum(param.square().sum() for param in model).backward()
+            optimizer.step()
+            scheduler.step()
+
+    first, second = start(0), start(1)
+    run(*first)
+    rm.save(tmp_path, *first[:2], extra=first[2].state_dict())
+    second[2].load_state_dict(rm.load(tmp_path, *second[:2]))
+    run(*first)
+    run(*second)
+    assert frozen(first[:2]) == frozen(second[:2])
+
+
+def test_a_stack_that_was_saved_in_another_order_is_copied_with_a_warning(tmp_path):
+    rm.save(tmp_path, model := Model(0, rows=(3001, 5000)))
+    with pytest.warns(UserWarning, match="some rows were copied"):
+        rm.load(tmp_path, other := Model(1, rows=(3001, 5000), order="ba"), mmap=True)
+    assert frozen(other) == frozen(model)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_stack_stays_mapped_when_an_increment_rewrites_one_table(tmp_path):
+    model = Model(0, rows=(30_001, 50_000))
+    rm.save(tmp_path, model)
+    model.tables.weight("b").detach().add_(1)
+    rm.save(tmp_path, model, incremental=True)
+    rm.load(tmp_path, other := Model(1, rows=(30_001, 50_000)), mmap=True)
+    assert frozen(other) == frozen(model)
+    assert len(list(tmp_path.glob("data-*"))) == 2
+    assert mapped_share(other.tables.stacks[0].weight, tmp_path) > 0.99

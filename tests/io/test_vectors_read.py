@@ -11,8 +11,6 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import rowmill as rm
 from rowmill.cpu import fork
@@ -223,25 +221,17 @@ def test_limit_stops_before_a_fault(read):
         read(b"a 1 2", limit=-1)
 
 
-@given(
-    st.lists(
-        st.lists(
-            st.sampled_from(
-                [b"1", b"-.5", b"2e1", b"3.", b"a", b"", b'"1"', b"1e", b"0x1", b"1f", b"\0", b"+1"]
-            ),
-            min_size=2,
-            max_size=4,
-        ).map(b" ".join),
-        max_size=2,
-    )
-)
-def test_polars_accepts_only_what_the_line_reader_accepts(lines):
-    content = b"\n".join([b"first 1 2", *lines, b""])
-    fast = text._parse_regular(content, 2, 1)
-    assert lines or fast is not None
-    if fast is not None:
-        slow = text._parse_any(None, content, 2, 1, None)
-        assert (fast.tokens, fast.values.tolist()) == (slow.tokens, slow.values.tolist())
+def test_polars_accepts_only_what_the_line_reader_accepts():
+    fields = b'1 -.5 2e1 3. +1 1e 1e+ e1 . - 0x1 1f 1d0 1_0 1,5 "1" \0 inf +inf infi null'.split()
+    lines = [b"a 1 " + field for field in fields] + [b"a 1 2 " + field for field in fields]
+    accepted = 0
+    for line in [*lines, b"a 1", b"a  1", b" 1 2", b"", b"a 1 2 ", b'"a 1 2']:
+        content = b"first 1 2\n" + line + b"\nlast 3 4\n"
+        if (fast := text._parse_regular(content, 2, 1)) is not None:
+            slow = text._parse_any(None, content, 2, 1, None)
+            assert (fast.tokens, fast.values.tolist()) == (slow.tokens, slow.values.tolist())
+            accepted += 1
+    assert accepted >= 5
 
 
 def test_a_forked_child_does_without_polars(tmp_path, monkeypatch):
@@ -311,7 +301,7 @@ def test_safetensors_from_the_library_and_token_files(tmp_path):
     safetensors.torch.save_file(tensors, path, {"by": "a test"})
     with pytest.raises(ValueError, match="no tokens"):
         rm.read_vectors(path)
-    (tmp_path / "v.tokens.txt").write_bytes(b"\xef\xbb\xbfa\r\nb\r\n")
+    (tmp_path / "v.safetensors.tokens.txt").write_bytes(b"\xef\xbb\xbfa\r\nb\r\n")
     assert table(rm.read_vectors(path)) == AB
     (tmp_path / "vocab.json").write_text(json.dumps({"b": 1, "a": 0}))
     assert table(rm.read_vectors(path, tokens=tmp_path / "vocab.json")) == AB

@@ -97,3 +97,12 @@ def test_a_refusal_leaves_the_old_file(tmp_path, tokens, weights, format, messag
     with pytest.raises(ValueError, match=message):
         rm.write_vectors(tmp_path / "v", tokens, weights, format)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("v", "old")]
+
+
+def test_pending_decay_is_written_out(tmp_path):
+    table = rm.Embedding.from_pretrained(torch.ones(2, 1), freeze=False, sparse=True)
+    optimizer = rm.optim.SGD(table.parameters(), 0.5, weight_decay=0.5, decay="exact")
+    table(torch.tensor([0])).sum().backward()
+    optimizer.step()
+    rm.write_vectors(tmp_path / "v", ["a", "b"], table.weight)
+    assert rm.read_vectors(tmp_path / "v").weights.tolist() == [[0.25], [0.75]]

@@ -64,7 +64,9 @@ class DecayLoad:
             for key, entry in entries.items()
             if (name := values.tensor_name(entry)) in records
         }
-        if hooked := self.records.keys() - layout.slots.keys():
+        tiled = {holder for holder in layout.holders.values() if layout.tiles(holder)}
+        plain = {key for key, slot in layout.slots.items() if slot.holder in tiled}
+        if hooked := self.records.keys() - plain:
             raise ValueError(f"{min(hooked)} has exact decay pending, which a hook would not see")
         self.holders = {layout.slots[key].holder: key for key in self.records}
         modules = (m for m in layout.model.modules() if isinstance(m, HoldsTable))

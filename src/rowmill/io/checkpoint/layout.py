@@ -45,7 +45,7 @@ class Layout:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         # torch.compile's wrapper would put its own prefix on every name.
-        self.model: nn.Module = model._modules.get("_orig_mod") or model
+        self.model: nn.Module = getattr(model, "_orig_mod", model)
         self.holders = dict(
             itertools.chain(self.model.named_parameters(), self.model.named_buffers())
         )

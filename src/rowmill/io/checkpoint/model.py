@@ -40,9 +40,9 @@ class ModelLoad:
         self.decay = decay.DecayLoad(layout, reader, mmap)
         self.fresh: dict[int, torch.Tensor] = {}  # New memory for a holder, by the holder's id.
         self.mapped: set[int] = set()
-        tables = _tables(layout.model) if mmap else set()
+        tables = _tables(layout) if mmap else set()
         for name, holder in layout.holders.items():
-            if id(holder) in tables and holder.numel() and layout.tiles(holder):
+            if id(holder) in tables and holder.numel():
                 self.fresh[id(holder)] = self._map(name, holder)
                 self.mapped.add(id(holder))
             elif holder.is_meta:
@@ -102,7 +102,8 @@ class ModelLoad:
     def _map(self, name: str, holder: torch.Tensor) -> torch.Tensor:
         if not (holder.is_cpu or holder.is_meta):
             raise ValueError(f"mmap=True needs tables on the CPU, but {name} is on {holder.device}")
-        tiles = self.layout.tiles(holder).items()
+        if not (tiles := self.layout.tiles(holder).items()):
+            raise ValueError(f"mmap=True cannot serve {name}, which a state_dict hook rewrites")
         sources = [mapping.Source(self.names[key], 0, slot.spec.rows) for key, slot in tiles]
         return mapping.mapped(self.reader, Spec.of(holder), sources)
 
@@ -133,16 +134,14 @@ def read_rows(reader: Reader, name: str, out: torch.Tensor) -> None:
     reader.read_into(name, out[: reader.spec(name).rows] if out.dim() else out)
 
 
-def _tables(model: nn.Module) -> set[int]:
-    """The ids of the matrices of torch's embedding modules and of all of rowmill's."""
-
-    def is_lookup(module: nn.Module) -> bool:
+def _tables(layout: Layout) -> set[int]:
+    """The ids of the matrices that torch's embedding modules and all of rowmill's save."""
+    tables: list[torch.Tensor] = []
+    for module in layout.model.modules():
         ours = any(kind.__module__.startswith("rowmill.nn.") for kind in type(module).__mro__)
-        return ours or isinstance(module, nn.Embedding | nn.EmbeddingBag)
-
-    lookups = filter(is_lookup, model.modules())
-    tensors = (tensor for module in lookups for tensor in (*module.parameters(), *module.buffers()))
-    return {id(tensor) for tensor in tensors if tensor.dim() == 2}
+        if ours or isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            tables += [*module.parameters(), *(b for b in module.buffers() if layout.tiles(b))]
+    return {id(table) for table in tables if table.dim() == 2}
 
 
 def _detached(value: Any) -> Any:

@@ -23,10 +23,10 @@ def is_array(head: bytes) -> bool:
 
 
 def token_file(path: Path, suffix: str = ".json") -> Path:
-    """`a.npy` and `a.npy.gz` have their tokens in `a.tokens.json`."""
+    """`a.npy` and `a.npy.gz` have their tokens in `a.npy.tokens.json`."""
     if path.suffix.lower() in (".gz", ".zip"):
         path = path.with_suffix("")
-    return path.with_suffix(f".tokens{suffix}")
+    return path.with_name(f"{path.name}.tokens{suffix}")
 
 
 def find_tokens(path: Path) -> Path:

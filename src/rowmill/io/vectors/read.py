@@ -46,7 +46,7 @@ def read_vectors(
             file's scale and are listed in `.missing`.
         limit: read only the first `limit` vectors of the file.
         tokens: the token of each row of a `.npy` or safetensors file, or a file that lists them.
-            The default is `NAME.tokens.json` or `NAME.tokens.txt` beside it.
+            The default is the path with `.tokens.json` or `.tokens.txt` added.
         seed: seeds the rows of missing tokens.
     """
     if limit is not None and (limit := operator.index(limit)) < 0:

@@ -18,6 +18,7 @@ from rowmill.io import disk, tensorfile
 from rowmill.io.vectors import arrays, text
 from rowmill.io.vectors.source import BLOCK_BYTES, decode
 from rowmill.io.vectors.tokens import in_order
+from rowmill.ops import decay
 
 _FORMATS = ("word2vec", "word2vec-binary", "glove", "fasttext", "npy", "safetensors")
 _BY_SUFFIX = {
@@ -42,7 +43,7 @@ def write_vectors(
         format: "word2vec" (text), "word2vec-binary", "glove", "fasttext", "npy" or "safetensors".
             The default follows the suffix: `.bin`, `.vec`, `.npy`, `.safetensors`, and otherwise
             word2vec text. A further `.gz` or `.zip` compresses. "npy" and "safetensors" put the
-            tokens in `NAME.tokens.json` beside the file.
+            tokens beside the file, in its name with `.tokens.json` added.
     """
     path = Path(path)
     inner = path.with_suffix("") if path.suffix.lower() in (".gz", ".zip") else path
@@ -80,7 +81,7 @@ def _matrix(weights: Any, tokens: list[str]) -> Any:
             raise ValueError(
                 f"duplicate token {token!r} at positions {first[token]} and {position}"
             )
-    return weights
+    return decay.true_values(weights) if isinstance(weights, torch.Tensor) else weights
 
 
 def _compressing(file: Any, path: Path, member: str) -> Any:
