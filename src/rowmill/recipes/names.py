@@ -1,0 +1,35 @@
+"""Column names as people vary them, and values as messages quote them."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+
+def key(name: str) -> str:
+    """What spellings of one column share: `User ID`, `user-id ` and `user_id` are the same."""
+    folded = unicodedata.normalize("NFKC", name).casefold().replace("\ufeff", "")
+    return re.sub(r"[\s_-]+", "_", folded.strip())
+
+
+def find(name: str, names: Sequence[str], origin: str) -> str:
+    """Return the spelling that `names`, the columns of `origin`, have for `name`."""
+    spellings = {key(other): other for other in names if other}
+    if key(name) in spellings:
+        return spellings[key(name)]
+    close = difflib.get_close_matches(key(name), spellings, n=1, cutoff=0.75)
+    hint = f" (is it {shown(spellings[close[0]])}?)" if close else ""
+    raise ValueError(
+        f"{origin}: no column {shown(name)}{hint}; the columns are {listed(spellings.values())}"
+    )
+
+
+def shown(value: str) -> str:
+    """Quote text from the data: short, and with nothing in it that a terminal would obey."""
+    return repr(value if len(value) <= 60 else value[:57] + "...")
+
+
+def listed(values: Iterable[str], most: int = 12) -> str:
+    values = list(values)
+    more = f" and {len(values) - most:,} more" if len(values) > most else ""
+    return ", ".join(map(shown, values[:most])) + more

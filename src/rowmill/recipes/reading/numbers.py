@@ -1,0 +1,93 @@
+"""Text to numbers, with decimal points or commas, and without guessing between the two."""
+
+from collections.abc import Callable
+
+import numpy as np
+import polars as pl
+
+from rowmill.recipes.names import shown
+
+MISSING = (
+    *("", "?", "-", "--", ".", "na", "n/a", "n.a.", "nan", "-nan", "null", "none", "nil"),
+    *("<na>", "\\n", "missing", "unknown", "\u2013", "\u2014"),
+    *("#n/a", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"),
+)
+
+# A whole number as each decimal mark's users write it, then the mark and the decimals.
+_FORMS = {
+    mark: rf"^[+-]?(?:[0-9]*|[1-9][0-9]{{0,2}}(?:{group}[0-9]{{2,3}})*{group}[0-9]{{3}})"
+    rf"(?:[{mark}][0-9]*)?(?:[eE][+-]?[0-9]+)?$"
+    for mark, group in ((".", "[, '\u2019]"), (",", "[. '\u2019]"))
+}
+
+
+def is_missing(cells: pl.Series) -> pl.Series:
+    return cells.str.to_lowercase().is_in(MISSING)
+
+
+def is_number(cells: pl.Series) -> pl.Series:
+    """Which cells are a number under either decimal mark."""
+    return _read(cells, ".").is_not_null() | _read(cells, ",").is_not_null()
+
+
+def _read(cells: pl.Series, mark: str) -> pl.Series:
+    """The cells as numbers with this decimal mark; null where they are not."""
+    text = cells.str.normalize("NFKC").str.replace("\u2212", "-", literal=True)
+    digits = text.str.replace_all(rf"[^0-9eE+\-{mark}]", "").str.replace(",", ".", literal=True)
+    fits = text.str.contains(_FORMS[mark])
+    infinite = text.str.contains(r"(?i)^[+-]?inf(inity)?$")
+    number = pl.when(fits).then(digits).when(infinite).then(text).cast(pl.Float64, strict=False)
+    return pl.select(number).to_series()
+
+
+def _evident_mark(cells: pl.Series) -> str | None:
+    """The decimal mark that most values demand: 12,5 does, whereas 1,250 can be read with both."""
+    cells = cells.filter(cells.str.contains("[.,]"))
+    point, comma = _read(cells, ".").null_count(), _read(cells, ",").null_count()
+    return None if point == comma else "." if point < comma else ","
+
+
+class NumberReader:
+    """Reads the numeric columns of one file, and remembers each column's decimal mark."""
+
+    def __init__(self, decimal: str | None) -> None:
+        self.decimal = decimal
+        self.marks: dict[str, str] = {}
+
+    def read(self, cells: pl.DataFrame, where: Callable[[int], str]) -> np.ndarray:
+        """[rows, columns] of float64, with NaN for what is missing."""
+        plain = cells.select(pl.all().cast(pl.Float64, strict=False))
+        odd = [c.name for c in cells if (plain[c.name].is_null() & (c != "")).any()]
+        if not self.decimal and any(cells[n].str.contains(",", literal=True).any() for n in odd):
+            for column in cells:
+                if column.name not in self.marks and (mark := _evident_mark(column)):
+                    self.marks[column.name] = mark
+        careful = [c for c in cells if c.name in odd or self._mark(c.name) == ","]
+        return plain.with_columns(self._read_column(c, where) for c in careful).to_numpy()
+
+    def _mark(self, name: str) -> str | None:
+        """The column's own mark, or else the one on which the other columns agree."""
+        others = set(self.marks.values())
+        return self.decimal or self.marks.get(name) or (others.pop() if len(others) == 1 else None)
+
+    def _read_column(self, cells: pl.Series, where: Callable[[int], str]) -> pl.Series:
+        mark = self._mark(cells.name)
+        numbers = _read(cells, mark or ".")
+        if mark is None and (unsure := cells.str.contains(",") & numbers.is_not_null()).any():
+            row = unsure.arg_true()[0]
+            raise ValueError(
+                f"{where(row)}: the comma in {shown(cells[row])}, column {shown(cells.name)}, may "
+                "mark decimals or thousands; say which with --decimal , or --decimal ."
+            )
+        if (bad := numbers.is_null() & ~is_missing(cells)).any():
+            row = bad.arg_true()[0]
+            cause = (
+                f"does not fit the decimal mark {mark!r} of the other values; correct it"
+                if is_number(cells[row : row + 1]).item()
+                else "is not a number; correct it or leave it empty"
+            )
+            raise ValueError(
+                f"{where(row)}: {shown(cells[row])} in the numeric column {shown(cells.name)} "
+                f"{cause}, or train with --categorical or --ignore for that column"
+            )
+        return numbers.alias(cells.name)
