@@ -6,13 +6,17 @@ from typing import Annotated
 import typer
 
 import rowmill
-from rowmill.cli import doctor, run, tune
+from rowmill.cli import demo, doctor, evaluate, predict, run, train, tune
 from rowmill.cli.output import printable
 from rowmill.cpu.plan import fit_own_threads
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, name="rowmill"
 )
+app.command()(demo.demo)
+app.command()(train.train)
+app.command()(evaluate.evaluate)
+app.command()(predict.predict)
 app.command(context_settings=run.PASS_THROUGH)(run.run)
 app.command(context_settings=run.PASS_THROUGH)(tune.tune)
 app.command()(doctor.doctor)

@@ -1,1 +1,50 @@
-"""From a data file to a trained model and predictions."""
+"""From a data file to a trained model and predictions: the command line's work, for Python.
+
+torch and Polars load on first use, because the command line reads its defaults from this package.
+"""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rowmill.recipes.monitor import Monitor
+from rowmill.recipes.settings import Reading, Settings
+
+if TYPE_CHECKING:
+    from rowmill.recipes.predictor import Predictor
+    from rowmill.recipes.reading.source import Data, FilePath
+
+__all__ = ["load", "train"]
+
+
+def train(
+    data: "Data",
+    *,
+    out: "FilePath",
+    valid: "Data | None" = None,
+    test: "Data | None" = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    monitor: Monitor | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Train a model into the folder `out`, and return what `rowmill train --json` prints.
+
+    `data`, `valid` and `test` are each a path, a Polars DataFrame or a list of them. `options` are
+    the command's other flags, such as `label="clicked"`, `bag=["genres"]` or `min_count=5`.
+    """
+    from rowmill.recipes import preparing, training
+
+    names = [field.name for field in dataclasses.fields(Reading)]
+    reading = Reading(**{name: options.pop(name) for name in names if name in options})
+    inputs, settings = preparing.Inputs(data, valid, test, reading), Settings(**options)
+    return training.run(
+        inputs, settings, Path(out), monitor or Monitor(), resume=resume, overwrite=overwrite
+    )
+
+
+def load(path: "FilePath") -> "Predictor":
+    """The model in a folder, ready to `predict` and `evaluate`."""
+    from rowmill.recipes.predictor import Predictor
+
+    return Predictor.load(path)

@@ -1,0 +1,107 @@
+"""What the commands that read data share: their reading options, progress bar and metrics."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from rowmill.cli.output import print_table, printable, stderr
+from rowmill.recipes.monitor import Monitor, log
+
+
+def _reading(help: str, metavar: str) -> Any:
+    return typer.Option(help=help, metavar=metavar, rich_help_panel="Reading")
+
+
+Files = Annotated[list[Path], typer.Argument(help="CSV, TSV or Parquet files, or folders of them.")]
+Model = Annotated[Path, typer.Argument(help="A folder that `rowmill train` wrote.")]
+Format = Annotated[str | None, _reading("Read Criteo's raw click logs.", "criteo")]
+Columns = Annotated[str | None, _reading("The columns of files without a header.", "A,B,...")]
+Encoding = Annotated[str | None, _reading("Such as cp1251, if it is not detected.", "NAME")]
+Decimal = Annotated[str | None, _reading("The decimal mark, where it is ambiguous.", ".|,")]
+
+_TITLES = {"logloss": "log loss", "auc": "AUC", "accuracy": "accuracy"}
+_LOG_SECONDS = 30.0
+
+
+def describe(metrics: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f"{title} {'undefined (one class)' if metrics[name] is None else f'{metrics[name]:.4f}'}"
+        for name, title in _TITLES.items()
+        if name in metrics
+    )
+
+
+def say(text: str) -> None:
+    stderr.print(printable(text), soft_wrap=True)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"warning: {record.getMessage()}")
+
+
+class _Display(Monitor):
+    """A bar on a terminal. In a log, where a bar cannot be redrawn, a line now and then."""
+
+    def __init__(self, bar: Progress) -> None:
+        self.bar, self.task = bar, bar.add_task("Starting", total=1, pace="")
+        self.stage("Starting")
+
+    def stage(self, name: str) -> None:
+        self.name, self.rows, self.first_done = name, 0, 0.0
+        self.started = self.logged = self.latest = time.monotonic()
+        self.bar.reset(self.task, description=name, pace="")
+
+    def advance(self, rows: int, done: float) -> None:
+        if not self.rows:
+            self.first_done = done  # a resumed epoch does not start from nothing
+            self.first_at = time.monotonic()
+        self.rows, self.latest = self.rows + rows, time.monotonic()
+        pace = self._speed()
+        if done > self.first_done:
+            left = (self.latest - self.first_at) * (1 - done) / (done - self.first_done)
+            pace += f", {timedelta(seconds=round(left))} left"
+        self.bar.update(self.task, completed=done, pace=pace)
+        if self.bar.disable and self.latest - self.logged > _LOG_SECONDS:
+            self.logged = self.latest
+            say(f"{self.name}: {done:.0%}, {pace}")
+
+    def _speed(self) -> str:
+        return f"{self.rows / max(self.latest - self.started, 1e-6):,.0f} rows/s"
+
+    def columns(self, summary: Sequence[tuple[str, str, str]]) -> None:
+        print_table(("column", "kind", ""), summary, stderr)
+
+    def checked(self, record: Mapping[str, float]) -> None:
+        say(
+            f"{self.name}: training log loss {record['train_logloss']:.4f}; "
+            f"validation {describe(record)}; {self._speed()}"
+        )
+
+
+@contextmanager
+def display() -> Iterator[Monitor]:
+    """Show progress and warnings on standard error."""
+    bar = Progress(
+        TextColumn("{task.description}"),
+        BarColumn(),
+        TaskProgressColumn(),
+        TextColumn("{task.fields[pace]}"),
+        console=stderr,
+        transient=True,
+        redirect_stdout=False,
+        disable=not stderr.is_interactive,
+    )
+    log.addHandler(handler := _Warnings())
+    try:
+        with bar:
+            yield _Display(bar)
+    finally:
+        log.removeHandler(handler)

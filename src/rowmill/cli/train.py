@@ -1,0 +1,87 @@
+"""`rowmill train`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rowmill import recipes
+from rowmill.cli.data import Columns, Decimal, Encoding, Files, Format, describe, display, say
+from rowmill.cli.output import JsonFlag, print_json, printable
+from rowmill.recipes.settings import MODELS, OPTIMIZERS, Settings
+
+
+def _option(panel: str, help: str, metavar: str | None = None, flag: str | None = None) -> Any:
+    flags = [flag] if flag else []
+    return typer.Option(*flags, help=help, metavar=metavar, rich_help_panel=panel)
+
+
+def _kind(help: str) -> Any:
+    return _option("Columns", help, "A,B,...")
+
+
+Names = list[str] | None
+Paths = list[Path] | None
+
+
+def train(
+    files: Files,
+    out: Annotated[Path, typer.Option(help="The model folder to write.")],
+    label: Annotated[str | None, typer.Option(help="The column to predict.")] = None,
+    test: Annotated[Paths, typer.Option(help="Score the finished model on this file.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model.")] = False,
+    json: JsonFlag = False,
+    format: Format = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    categorical: Annotated[Names, _kind("Ids and categories.")] = None,
+    numeric: Annotated[Names, _kind("Quantities.")] = None,
+    bag: Annotated[Names, _kind("Lists, such as Drama|War.")] = None,
+    text: Annotated[Names, _kind("Free text.")] = None,
+    ignore: Annotated[Names, _kind("Columns to leave out.")] = None,
+    positive: Annotated[str | None, _option("Columns", "The class to give the chance of.")] = None,
+    bigrams: Annotated[bool, _option("Columns", "Use word pairs too.", flag="--bigrams")] = False,
+    min_count: Annotated[int, _option("Columns", "Rarer values share a row.")] = Settings.min_count,
+    model: Annotated[str, _option("Model", ", ".join(MODELS) + ".")] = Settings.model,
+    dim: Annotated[int | None, _option("Model", "Table width: 16, or 64 for text.")] = None,
+    hidden: Annotated[str | None, _option("Model", "Hidden layers: 128,64.", "N,N,...")] = None,
+    vectors: Annotated[Path | None, _option("Model", "Pretrained word vectors for text.")] = None,
+    freeze: Annotated[bool, _option("Model", "Do not fine-tune them.", flag="--freeze")] = False,
+    optimizer: Annotated[str, _option("Fitting", ", ".join(OPTIMIZERS) + ".")] = Settings.optimizer,
+    lr: Annotated[float | None, _option("Fitting", "The tables' learning rate.")] = None,
+    dense_lr: Annotated[float, _option("Fitting", "That of the dense layers.")] = Settings.dense_lr,
+    weight_decay: Annotated[float | None, _option("Fitting", "Default: the optimizer's.")] = None,
+    batch_size: Annotated[int | None, _option("Fitting", "Default: by the data's size.")] = None,
+    epochs: Annotated[int, _option("Fitting", "The most passes over the data.")] = Settings.epochs,
+    patience: Annotated[int, _option("Fitting", "Epochs without gain.")] = Settings.patience,
+    valid: Annotated[Paths, _option("Fitting", "Validate on this file.")] = None,
+    valid_fraction: Annotated[float | None, _option("Fitting", "Or on this share: 0.1.")] = None,
+    precision: Annotated[str, _option("Fitting", "Of the dense layers: fp32 or bf16.")] = "auto",
+    seed: Annotated[int, _option("Fitting", "For the split, start and order.")] = Settings.seed,
+) -> None:
+    """Train a classifier on data files, and save it in a folder."""
+    # The flags are `recipes.train`'s keywords, and one that was left out keeps its default there.
+    options: dict[str, Any] = {name: value for name, value in locals().items() if value is not None}
+    del options["files"], options["json"]
+    if hidden is not None:
+        options["hidden"] = _widths(hidden)
+    try:
+        with display() as monitor:
+            result = recipes.train(files, monitor=monitor, **options)
+    except KeyboardInterrupt:
+        say("Interrupted. The same command with --resume goes on from the last checkpoint.")
+        raise typer.Exit(130) from None
+    if json:
+        return print_json(result)
+    print(printable(f"Saved {out}, as it was after epoch {result['best_epoch']}."))
+    print(f"{'Test' if test else 'Validation'}, {result['rows']:,} rows: {describe(result)}")
+    return None
+
+
+def _widths(text: str) -> list[int]:
+    try:
+        return [int(width) for width in text.split(",")]
+    except ValueError:
+        raise ValueError(f"--hidden takes widths such as 256,128, not {text!r}") from None

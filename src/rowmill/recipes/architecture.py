@@ -1,0 +1,42 @@
+"""Which model to build for a schema, in a form that can be stored."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rowmill.recipes.models import DCN, DLRM, DeepFM, Field, Linear
+from rowmill.recipes.models.base import TableModel
+from rowmill.recipes.schema import Schema
+from rowmill.recipes.settings import Settings
+
+_CLASSES: dict[str, Callable[..., TableModel]] = {
+    "deepfm": DeepFM,
+    "dcn": DCN,
+    "dlrm": DLRM,
+    "linear": Linear,
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model: str
+    dim: int
+    text_dim: int
+    hidden: tuple[int, ...]
+    freeze_text: bool
+
+    @classmethod
+    def choose(cls, settings: Settings, vector_width: int | None) -> "Architecture":
+        hidden = () if settings.model == "linear" else tuple(settings.hidden or (128, 64))
+        text_dim = vector_width or settings.dim or 64
+        return cls(settings.model, settings.dim or 16, text_dim, hidden, settings.freeze)
+
+    def build(self, schema: Schema) -> TableModel:
+        """A model with fresh weights, whose tables are named as their columns are."""
+        fields = []
+        for feature in schema.features:
+            text = feature.column.kind == "text"
+            dim, frozen = (self.text_dim, self.freeze_text) if text else (self.dim, False)
+            fields.append(Field(feature.column.name, len(feature.counts), dim, text, frozen))
+        outputs = 1 if schema.label.is_binary else len(schema.label.classes)
+        options = {"hidden": self.hidden} if self.hidden else {}
+        return _CLASSES[self.model](fields, len(schema.numbers), outputs, **options)

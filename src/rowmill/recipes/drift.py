@@ -1,0 +1,37 @@
+"""Noticing new data that is written otherwise than the training data was."""
+
+import numpy as np
+
+from rowmill.recipes.monitor import log
+from rowmill.recipes.names import shown
+from rowmill.recipes.reading.source import Chunk
+from rowmill.recipes.schema import Schema
+from rowmill.recipes.vocabulary import RARE
+
+_ENOUGH_ROWS = 20
+
+
+def warn_of_drift(schema: Schema, chunk: Chunk) -> None:
+    """Dates in another format, or ids that lost their zeros, would only make the scores worse."""
+    if len(chunk) < _ENOUGH_ROWS:
+        return
+    for feature in schema.tokens:
+        cells = chunk.cells[feature.column.name]
+        ids = feature.encode(cells).ids
+        if feature.rare_share < 0.5 and len(ids) and (share := np.mean(ids == RARE)) > 0.9:
+            log.warning(
+                f"{chunk.where(0)} onward: {share:.0%} of the column {shown(cells.name)} is new to "
+                f"the model; it has values such as {shown(cells[0])}, and training had "
+                f"{shown(feature.vocabulary.tokens[0])}"
+            )
+    for number, values in zip(schema.numbers, schema.values(chunk).T, strict=True):
+        values = values[np.isfinite(values)]
+        if len(number.edges) < 2 or len(values) < _ENOUGH_ROWS:
+            continue
+        low, high, middle = number.edges[0], number.edges[-1], np.median(values)
+        if abs(middle) > 10 * max(abs(low), abs(high)) or 0 < middle < low / 10:
+            log.warning(
+                f"{chunk.where(0)} onward: the column {shown(number.column.name)} is around "
+                f"{middle:.6g}, and ran from {low:.6g} to {high:.6g} in training; is it in "
+                "another unit?"
+            )

@@ -1,0 +1,171 @@
+"""The training loop, with early stopping and checkpoints."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import rowmill as rm
+from rowmill.recipes import folder, interrupts, metrics
+from rowmill.recipes.models.base import TableModel
+from rowmill.recipes.monitor import Monitor
+from rowmill.recipes.predictor import score
+from rowmill.recipes.rows import Rows, regroup
+from rowmill.recipes.settings import OPTIMIZERS, Settings
+from rowmill.recipes.spool import Spool
+
+CHECKPOINT_SECONDS = 120.0
+_MIN_GAIN = 0.001  # of the validation loss
+_SLOWDOWN = 0.3  # of the learning rates, after an epoch that gained less
+_CURVE_POINTS = 10  # an epoch
+
+
+def table_optimizer(model: TableModel, settings: Settings) -> torch.optim.Optimizer:
+    name, default_lr = OPTIMIZERS[settings.optimizer]
+    kind = getattr(rm.optim, name)
+    options = {} if settings.weight_decay is None else {"weight_decay": settings.weight_decay}
+    return kind(model.tables.parameters(), lr=settings.lr or default_lr, **options)
+
+
+def dense_optimizer(model: TableModel, settings: Settings) -> torch.optim.Optimizer:
+    """Always AdagradW: rules such as FTRL and CowClip are made for tables only."""
+    dense = [p for name, p in model.named_parameters() if not name.startswith("tables.")]
+    return rm.optim.AdagradW(dense, lr=settings.dense_lr)
+
+
+def default_batch_size(rows: int) -> int:
+    """A power of two that leaves an epoch a few hundred steps."""
+    return min(max(2 ** int(math.log2(max(rows / 128, 1))), 16), 4096)
+
+
+def uses_bf16(precision: str, batch_size: int) -> bool:
+    """Left to choose, use bf16 where the CPU multiplies it and the batch repays the casts."""
+    if precision != "auto":
+        return precision == "bf16"
+    return batch_size >= 1024 and torch.cpu._is_avx512_bf16_supported()
+
+
+@dataclass
+class Progress:
+    """Where a run stands. With the model and the optimizers, it is all that resuming needs."""
+
+    epoch: int = 0  # finished ones
+    step: int = 0  # finished in the current epoch
+    misses: int = 0  # epochs in a row without gain
+    best: dict[str, Any] | None = None  # the best epoch's record
+    history: list[dict[str, Any]] = field(default_factory=list)  # a record for each epoch
+    curve: list[list[float]] = field(default_factory=list)  # [epoch, summed loss, rows]
+    rows: int = 0
+    seconds: float = 0.0
+
+
+class Fit:
+    """Trains `model`, and keeps its best weights and a checkpoint in the folder `work`."""
+
+    def __init__(
+        self,
+        model: TableModel,
+        training: Spool,
+        validation: Spool,
+        settings: Settings,
+        work: Path,
+        monitor: Monitor,
+    ) -> None:
+        self.model, self.training, self.validation = model, training, validation
+        self.settings, self.work, self.monitor = settings, work, monitor
+        self.table_optimizer = table_optimizer(model, settings)
+        self.dense_optimizer = dense_optimizer(model, settings)
+        self.batch_size = settings.batch_size or default_batch_size(len(training))
+        self.steps = math.ceil(len(training) / self.batch_size)
+        self.bf16 = uses_bf16(settings.precision, self.batch_size)
+        self.progress = Progress()
+        self.saved_at = time.monotonic()
+
+    def resume(self) -> None:
+        extra = rm.load(self.work / folder.CHECKPOINT, self.model, self.table_optimizer)
+        self.dense_optimizer.load_state_dict(extra["dense_optimizer"])
+        self.progress = Progress(**extra["progress"])
+
+    def run(self) -> None:
+        """Go on until validation stops improving, and leave the best weights in the model."""
+        progress, settings = self.progress, self.settings
+        with interrupts.deferred() as interrupted:
+            while progress.epoch < settings.epochs and progress.misses < settings.patience:
+                self.monitor.stage(f"Epoch {progress.epoch + 1}")
+                self.model.train()
+                for rows in self._batches():
+                    self._step(rows)
+                    if interrupted or time.monotonic() - self.saved_at > CHECKPOINT_SECONDS:
+                        self._checkpoint()
+                    if interrupted:
+                        return
+                self._end_epoch()
+                self._checkpoint()
+        if progress.step:  # resumed with fewer epochs than were under way
+            rm.load(self.work / folder.WEIGHTS, self.model)
+
+    def _batches(self) -> Iterator[Rows]:
+        """What is left of the current epoch."""
+        rng = np.random.default_rng([self.settings.seed, self.progress.epoch])
+        batches = regroup(self.training.shuffled(rng), self.batch_size)
+        return itertools.islice(batches, self.progress.step, None)
+
+    def _step(self, rows: Rows) -> None:
+        progress, start = self.progress, time.perf_counter()
+        # Dropout depends on the step alone, so a resumed run draws what an unbroken one would.
+        torch.default_generator.manual_seed(hash((self.settings.seed, progress.rows)))
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.bf16):
+            outputs = self.model(*rows.batch())
+        loss = metrics.loss(outputs.float(), torch.from_numpy(rows.labels))
+        loss.backward()
+        for optimizer in (self.table_optimizer, self.dense_optimizer):
+            optimizer.step()
+            optimizer.zero_grad()
+        self._record(loss.item(), len(rows))
+        progress.seconds += time.perf_counter() - start
+        self.monitor.advance(len(rows), progress.step / self.steps)
+
+    def _record(self, loss: float, rows: int) -> None:
+        progress = self.progress
+        stretch = progress.step * _CURVE_POINTS // self.steps + 1
+        epoch = progress.epoch + stretch / _CURVE_POINTS
+        if not progress.curve or progress.curve[-1][0] != epoch:
+            progress.curve.append([epoch, 0.0, 0])
+        progress.curve[-1][1] += loss * rows
+        progress.curve[-1][2] += rows
+        progress.step += 1
+        progress.rows += rows
+
+    def _end_epoch(self) -> None:
+        """Keep the weights if they are the best yet, or return to those. Slow down without gain."""
+        progress = self.progress
+        loss = sum(total for epoch, total, _ in progress.curve if epoch > progress.epoch)
+        progress.epoch, progress.step = progress.epoch + 1, 0
+        record = {"epoch": progress.epoch, "train_logloss": loss / len(self.training)}
+        record |= score(self.model, self.validation.in_order())
+        progress.history.append(record)
+        self.monitor.checked(record)
+        best = progress.best["logloss"] if progress.best else math.inf
+        if record["logloss"] < best:
+            progress.best = record
+            rm.save(self.work / folder.WEIGHTS, self.model)
+        else:
+            rm.load(self.work / folder.WEIGHTS, self.model)
+        progress.misses = 0 if record["logloss"] < best * (1 - _MIN_GAIN) else progress.misses + 1
+        if progress.misses:
+            for group in self.table_optimizer.param_groups + self.dense_optimizer.param_groups:
+                group["lr"] *= _SLOWDOWN
+
+    def _checkpoint(self) -> None:
+        extra = {
+            "progress": asdict(self.progress),
+            "dense_optimizer": self.dense_optimizer.state_dict(),
+        }
+        rm.save(self.work / folder.CHECKPOINT, self.model, self.table_optimizer, extra=extra)
+        self.saved_at = time.monotonic()

@@ -1,0 +1,138 @@
+"""The label column: its classes, and which of two is the positive one."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from rowmill.recipes.limits import MAX_CLASSES
+from rowmill.recipes.monitor import log
+from rowmill.recipes.names import listed, shown
+from rowmill.recipes.reading.numbers import MISSING
+from rowmill.recipes.reading.source import Chunk
+
+_TRUE = ("1", "true", "yes", "y", "t")
+_FALSE = ("0", "-1", "false", "no", "n", "f")
+_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
+
+
+def canonical(label: str) -> str:
+    """One spelling for `1`, `+1` and `1.0`, for `yes` and `Yes`, and for `>50K` and `>50K.`."""
+    if whole := re.fullmatch(r"\+?(-?[0-9]+)(?:[.,]0*)?", label):
+        return whole[1]
+    if re.search(r"\w\.$", label):
+        label = label[:-1]
+    return label.lower() if label.lower() in ("true", "false", "yes", "no") else label
+
+
+@dataclass(frozen=True)
+class Label:
+    name: str
+    classes: tuple[str, ...]  # of two, the second is the positive one
+
+    @property
+    def is_binary(self) -> bool:
+        return len(self.classes) == 2
+
+    def encode(self, chunk: Chunk) -> np.ndarray:
+        cells, numbers = chunk.cells[self.name], self._spellings()
+        found = {}
+        for value in cells.unique(maintain_order=True):
+            found[value] = numbers.get(canonical(value), numbers.get(canonical(value).casefold()))
+            if found[value] is None:
+                _refuse_empty(value, chunk, self.name)
+                raise ValueError(
+                    f"{_first(value, chunk, self.name)}: the label {shown(value)} is not one of "
+                    f"the model's classes, which are {listed(self.classes)}"
+                )
+        return cells.replace_strict(found, return_dtype=pl.Int32).to_numpy()
+
+    def _spellings(self) -> dict[str, int]:
+        """Each class by its name, and by looser spellings that can mean no other."""
+        folded = Counter(name.casefold() for name in self.classes)
+        numbers = {c.casefold(): i for i, c in enumerate(self.classes) if folded[c.casefold()] == 1}
+        if self.is_binary:
+            for false, true in (self.classes, self.classes[::-1]):
+                if false.casefold() in _FALSE and true.casefold() in _TRUE:
+                    numbers |= dict.fromkeys(("0", "false", "no"), self.classes.index(false))
+                    numbers |= dict.fromkeys(("1", "true", "yes"), self.classes.index(true))
+        return numbers | {name: number for number, name in enumerate(self.classes)}
+
+
+def _first(value: str, chunk: Chunk, name: str) -> str:
+    return chunk.where((chunk.cells[name] == value).arg_true()[0])
+
+
+def _refuse_empty(value: str, chunk: Chunk, name: str) -> None:
+    if not value:
+        raise ValueError(f"{_first(value, chunk, name)}: the label {shown(name)} is empty")
+
+
+class LabelSurvey:
+    """Collects the classes, and refuses a column that cannot be a label as soon as that shows."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.counts: Counter[str] = Counter()
+        self.first_seen: dict[str, str] = {}
+
+    def add(self, chunk: Chunk) -> None:
+        numbered = pl.DataFrame({"value": chunk.cells[self.name]}).with_row_index("row")
+        groups = numbered.group_by("value", maintain_order=True).agg(pl.first("row"), pl.len())
+        for value, row, count in groups.iter_rows():
+            _refuse_empty(value, chunk, self.name)
+            self.counts[canonical(value)] += count
+            self.first_seen.setdefault(canonical(value), chunk.where(row))
+            if len(self.counts) > MAX_CLASSES:
+                raise ValueError(
+                    f"{chunk.where(row)}: the label {shown(self.name)} has more than "
+                    f"{MAX_CLASSES:,} classes, which is the limit; is it an id or a measurement?"
+                )
+
+    def label(self, positive: str | None) -> Label:
+        classes = sorted(self.counts)
+        if all(map(_NUMBER.fullmatch, classes)):
+            classes.sort(key=lambda name: float(name.replace(",", ".")))
+        self._check(classes)
+        if positive is not None:
+            if len(classes) != 2 or canonical(positive) not in classes:
+                raise ValueError(
+                    f"--positive must name one of two classes, and the label has {listed(classes)}"
+                )
+            classes.sort(key=lambda name: name == canonical(positive))
+        elif len(classes) == 2 and _negates(classes[1].casefold(), classes[0].casefold()):
+            classes.reverse()
+        return Label(self.name, tuple(classes))
+
+    def _check(self, classes: list[str]) -> None:
+        name, rows = shown(self.name), self.counts.total()
+        if len(classes) == 1:
+            raise ValueError(
+                f"{self.first_seen[classes[0]]} onward: the label {name} has a single class, "
+                f"{shown(classes[0])}, in all {rows:,} rows; training needs two or more"
+            )
+        if len(classes) > max(20, rows / 2):
+            raise ValueError(
+                f"the label {name} has {len(classes):,} different values in {rows:,} rows; "
+                "it must be a class, not an id or a measurement"
+            )
+        words = [c for c in classes if not _NUMBER.fullmatch(c) and c not in ("true", "false")]
+        if len(words) == 1 and len(classes) > 2 and words[0].lower() in MISSING:
+            raise ValueError(
+                f"{self.first_seen[words[0]]}: the label {name} is missing ({shown(words[0])})"
+            )
+        if len({c.casefold() for c in classes}) < len(classes):
+            log.warning(f"the label {name} has classes that differ only in case; they stay apart")
+        if lone := [c for c in classes if self.counts[c] == 1 and rows > 20 * len(classes)]:
+            log.warning(
+                f"{self.first_seen[lone[0]]}: the only row of the class {shown(lone[0])}"
+                + (f"; {len(lone) - 1:,} more classes have a single row" if lone[1:] else "")
+            )
+
+
+def _negates(name: str, other: str) -> bool:
+    """Whether `name` is the negative of the two, as `not_clicked` and `unpaid` are."""
+    pattern = rf"(not|non|no|un|dis|in)[\W_]?{re.escape(other)}|(not|non|no)([\W_].*)?|negative"
+    return name in _FALSE[2:] or bool(re.fullmatch(pattern, name))

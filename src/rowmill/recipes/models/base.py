@@ -1,0 +1,106 @@
+"""What the stock models share: their tables, and small building blocks."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+import rowmill as rm
+
+_INITIAL_SCALE = 0.1
+# A text has many more parameters than a category, and overfits without these.
+_WORD_DROPOUT = 0.1
+_TEXT_DROPOUT = 0.3
+
+
+@dataclass(frozen=True)
+class Field:
+    """A feature with a table of its own. Text fields come last, and are trained with dropout."""
+
+    name: str
+    rows: int
+    dim: int
+    text: bool = False
+    freeze: bool = False
+
+
+class TableModel(nn.Module):
+    """Looks up the fields. A subclass adds the dense layers, and `head` that applies them."""
+
+    def __init__(self, fields: Sequence[Field]) -> None:
+        super().__init__()
+        self.fields = tuple(fields)
+        self.width = sum(field.dim for field in fields)
+        self._plain = sum(not field.text for field in fields)
+        if any(field.text for field in fields[: self._plain]):
+            raise ValueError("text fields must come after all the others")
+        self.tables = rm.Tables({f.name: rm.Table(f.rows, f.dim, freeze=f.freeze) for f in fields})
+        with torch.no_grad():
+            for field in fields:
+                self.tables.weight(field.name).normal_(std=_INITIAL_SCALE)
+
+    def head(self, numbers: Tensor, embedded: Tensor) -> Tensor:
+        """Logits from the numbers [B, N] and the fields' vectors side by side [B, width]."""
+        raise NotImplementedError
+
+    def forward(
+        self,
+        numbers: Tensor,
+        ids: Tensor,
+        offsets: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> Tensor:
+        if offsets is None:
+            return self.head(numbers, self.tables(ids))
+        if not self.training or self._plain == len(self.fields):
+            return self.head(numbers, self.tables(ids, offsets, weights))
+        weights = torch.ones(len(ids)) if weights is None else weights
+        weights = _drop_tail(weights, int(offsets[self._plain * len(numbers)]), _WORD_DROPOUT)
+        first_text = sum(field.dim for field in self.fields[: self._plain])
+        embedded = _drop_tail(self.tables(ids, offsets, weights), first_text, _TEXT_DROPOUT)
+        return self.head(numbers, embedded)
+
+
+def _drop_tail(values: Tensor, start: int, share: float) -> Tensor:
+    """Dropout on the last dimension from `start` on."""
+    return torch.cat([values[..., :start], functional.dropout(values[..., start:], share)], -1)
+
+
+class Stack(nn.Module):
+    """[B, sum of widths] to [B, fields, dim], projecting the fields that have another width."""
+
+    def __init__(self, fields: Sequence[Field]) -> None:
+        super().__init__()
+        self.dim = fields[0].dim
+        runs = [(dim, len(list(run))) for dim, run in itertools.groupby(f.dim for f in fields)]
+        self._runs, self._widths = runs, [dim * count for dim, count in runs]
+        self.project = nn.ModuleList(
+            nn.Identity() if dim == self.dim else nn.Linear(dim, self.dim, bias=False)
+            for dim, _ in runs
+        )
+
+    def forward(self, embedded: Tensor) -> Tensor:
+        if len(self._runs) == 1:
+            return embedded.unflatten(1, (-1, self.dim))
+        parts = zip(embedded.split(self._widths, 1), self._runs, self.project, strict=True)
+        return torch.cat([to(x.unflatten(1, (n, dim))) for x, (dim, n), to in parts], 1)
+
+
+def mlp(inputs: int, widths: Sequence[int]) -> nn.Sequential:
+    """Linear layers, each followed by a ReLU."""
+    layers: list[nn.Module] = []
+    for before, after in itertools.pairwise([inputs, *widths]):
+        layers += [nn.Linear(before, after), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers)
+
+
+def dense_input(*parts: Tensor) -> Tensor:
+    """The parts side by side, cast once for all the layers that autocast would cast them for."""
+    device = parts[0].device.type
+    if torch.is_autocast_enabled(device):
+        parts = tuple(part.to(torch.get_autocast_dtype(device)) for part in parts)
+    parts = tuple(part for part in parts if part.shape[1])
+    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]

@@ -1,0 +1,31 @@
+"""DeepFM (Guo and others, 2017)."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from rowmill.recipes.models.base import Field, Stack, TableModel, dense_input, mlp
+
+
+class DeepFM(TableModel):
+    """A linear term, a factorisation machine and a deep network on the same vectors, added up.
+
+    The linear term reads the vectors instead of a second set of tables, and the machine's products
+    are weighted for each output, so that any number of classes costs one lookup.
+    """
+
+    def __init__(
+        self, fields: Sequence[Field], numbers: int, outputs: int, hidden: Sequence[int] = (128, 64)
+    ) -> None:
+        super().__init__(fields)
+        self.linear = nn.Linear(self.width + numbers, outputs)
+        self.stack = Stack(fields)
+        self.pairs = nn.Linear(self.stack.dim, outputs, bias=False)
+        self.deep = mlp(self.width + numbers, hidden).append(nn.Linear(hidden[-1], outputs))
+
+    def head(self, numbers: Tensor, embedded: Tensor) -> Tensor:
+        vectors = self.stack(embedded)
+        # The sum of v_i * v_j over all pairs of fields, in linear time.
+        pairs = (vectors.sum(1).square() - (vectors * vectors).sum(1)) / 2
+        inputs = dense_input(embedded, numbers)
+        return self.linear(inputs) + self.pairs(pairs) + self.deep(inputs)

@@ -1,0 +1,36 @@
+"""Starting text tables from pretrained word vectors."""
+
+import numpy as np
+import torch
+
+import rowmill as rm
+from rowmill.recipes.models.base import TableModel
+from rowmill.recipes.monitor import log
+from rowmill.recipes.schema import Schema
+
+
+class Pretrained:
+    """The vectors that a file has for the training data's words."""
+
+    def __init__(self, path: str, words: list[str]) -> None:
+        vectors = rm.read_vectors(path, vocab=words)
+        missing = set(vectors.missing)
+        self.rows = {word: row for row, word in enumerate(words) if word not in missing}
+        self.weights = vectors.weights
+        if not self.rows:
+            raise ValueError(
+                f"{path} has a vector for none of the {len(words):,} words in the text"
+            )
+        if len(self.rows) < len(words) / 5:
+            log.warning(f"{path} has vectors for only {len(self.rows):,} of {len(words):,} words")
+
+    def copy_into(self, model: TableModel, schema: Schema) -> None:
+        """Words without a vector, and pairs of words, keep their small random start."""
+        for feature in schema.tokens:
+            if feature.column.kind == "text":
+                source = np.array([self.rows.get(t, -1) for t in feature.vocabulary.tokens], int)
+                found = np.flatnonzero(source >= 0)
+                with torch.no_grad():
+                    model.tables.weight(feature.column.name)[found + 1] = self.weights[
+                        source[found]
+                    ]

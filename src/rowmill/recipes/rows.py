@@ -1,0 +1,101 @@
+"""Encoded rows, and the tensors that a model takes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Batch(NamedTuple):
+    """The arguments of every stock model, in order: `model(*batch)`."""
+
+    numbers: Tensor  # [B, numeric columns]
+    ids: Tensor  # [B, F]; or, with offsets, flat and feature by feature
+    offsets: Tensor | None = None  # F * B + 1
+    weights: Tensor | None = None  # one for each id
+
+
+class Bags(NamedTuple):
+    """A list of ids for each row: row i has `ids[offsets[i] : offsets[i + 1]]`."""
+
+    ids: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def of(cls, ids: np.ndarray, lengths: np.ndarray) -> "Bags":
+        return cls(ids, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    def take(self, index: np.ndarray | slice) -> "Bags":
+        starts = self.offsets[:-1][index]
+        lengths = self.offsets[1:][index] - starts
+        shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+        return Bags.of(self.ids[shifts + np.arange(len(shifts))], lengths)
+
+
+@dataclass(frozen=True)
+class Rows:
+    labels: np.ndarray  # [N] class numbers
+    numbers: np.ndarray  # [N, numeric columns], from -1 to 1
+    ids: np.ndarray  # [N, columns with one value a row]
+    bags: tuple[Bags, ...]  # the columns with several
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: np.ndarray | slice) -> "Rows":
+        bags = tuple(bag.take(index) for bag in self.bags)
+        return Rows(self.labels[index], self.numbers[index], self.ids[index], bags)
+
+    @staticmethod
+    def join(parts: Sequence["Rows"]) -> "Rows":
+        bags = tuple(
+            Bags.of(
+                np.concatenate([b.ids for b in same]), np.concatenate([b.lengths for b in same])
+            )
+            for same in zip(*(part.bags for part in parts), strict=True)
+        )
+        return Rows(
+            np.concatenate([part.labels for part in parts]),
+            np.concatenate([part.numbers for part in parts]),
+            np.concatenate([part.ids for part in parts]),
+            bags,
+        )
+
+    def arrays(self) -> list[np.ndarray]:
+        return [self.labels, self.numbers, self.ids, *(part for bag in self.bags for part in bag)]
+
+    def batch(self) -> Batch:
+        numbers = torch.from_numpy(self.numbers)
+        if not self.bags:
+            return Batch(numbers, torch.from_numpy(self.ids))
+        ids = np.concatenate([self.ids.T.ravel(), *(bag.ids for bag in self.bags)])
+        lengths = np.concatenate([np.ones(self.ids.size, int), *(b.lengths for b in self.bags)])
+        # A sum over the root of its length has the same scale for short and long bags.
+        weights = np.repeat(np.maximum(lengths, 1).astype(np.float32) ** -0.5, lengths)
+        return Batch(numbers, *map(torch.from_numpy, (*Bags.of(ids, lengths), weights)))
+
+
+def regroup(parts: Iterable[Rows], size: int) -> Iterator[Rows]:
+    """The same rows in groups of `size`, wherever the parts were cut. The last may be smaller."""
+    waiting: Rows | None = None
+    for part in parts:
+        start = 0
+        if waiting is not None:
+            start = size - len(waiting)
+            waiting = Rows.join([waiting, part[:start]])
+            if len(waiting) < size:
+                continue
+            yield waiting
+        for first in range(start, len(part) - size + 1, size):
+            yield part[first : first + size]
+        left = (len(part) - start) % size
+        waiting = part[-left:] if left else None
+    if waiting is not None:
+        yield waiting

@@ -1,0 +1,152 @@
+"""A whole training run, from data files to a model folder."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rowmill.recipes import curve, folder
+from rowmill.recipes.fitting import Fit
+from rowmill.recipes.monitor import Monitor, log
+from rowmill.recipes.predictor import Predictor, score
+from rowmill.recipes.preparing import Inputs, Prepared, prepare
+from rowmill.recipes.settings import Settings
+
+# What may change when a run is resumed: when it stops, and where the vectors, now copied, lay.
+_FREE_ON_RESUME = ("epochs", "patience", "vectors")
+
+
+def run(
+    inputs: Inputs,
+    settings: Settings,
+    out: Path,
+    monitor: Monitor,
+    *,
+    resume: bool,
+    overwrite: bool,
+) -> dict[str, Any]:
+    """Train in `out/unfinished`, so that a model in `out` stays whole until the new one is."""
+    work = out / folder.UNFINISHED
+    under_way = (work / folder.DESCRIPTION).exists()
+    finished = resume and not under_way and not overwrite and (out / folder.DESCRIPTION).exists()
+    _check_folder(out, under_way, resume=resume, overwrite=overwrite or finished)
+    with (
+        _made(out),
+        prepare(inputs, settings, out, monitor) as data,
+        torch.random.fork_rng(devices=[]),
+    ):
+        identity = _identity(settings, data)
+        if finished:
+            predictor = Predictor.load(out)
+            _check_same(predictor.description.training, identity, out, also=("epochs", "patience"))
+            log.warning(f"the training of {out} has finished already")
+        else:
+            fit = _start(data, settings, work, identity, monitor, resume=resume and under_way)
+            predictor = _finish(fit, replace(data.description, training=identity), out)
+        summary = predictor.description.training["summary"]
+        scored = score(predictor.module, data.test.in_order()) if len(data.test) else {}
+    return (scored or summary["validation"]) | summary
+
+
+def _check_folder(out: Path, under_way: bool, *, resume: bool, overwrite: bool) -> None:
+    if under_way and not (resume or overwrite):
+        raise FileExistsError(
+            f"{out} holds an unfinished run; pass --resume to go on, or --overwrite to start anew"
+        )
+    folder.check_target(out, overwrite or under_way)
+    work = out / folder.UNFINISHED
+    ours = (folder.VOCABULARY, folder.WEIGHTS, folder.CHECKPOINT, folder.DESCRIPTION, ".rowmill-")
+    if work.exists() and not all(path.name.startswith(ours) for path in work.iterdir()):
+        raise FileExistsError(f"{work} has files that training did not put there; move them away")
+
+
+@contextlib.contextmanager
+def _made(out: Path) -> Iterator[None]:
+    """Make the folder, and take it back if the run is refused before it has written anything."""
+    existed = out.exists()
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        if not existed and not any(out.iterdir()):
+            out.rmdir()
+
+
+def _identity(settings: Settings, data: Prepared) -> dict[str, Any]:
+    """What a resumed run must share with the one that it continues."""
+    digests = [spool.digest.hexdigest() for spool in (data.training, data.validation)]
+    return {"settings": json.loads(json.dumps(asdict(settings))), "data": digests}
+
+
+def _check_same(
+    before: dict[str, Any], now: dict[str, Any], out: Path, also: tuple[str, ...] = ()
+) -> None:
+    advice = "repeat the first command with --resume, or start anew with --overwrite alone"
+    for option, value in now["settings"].items():
+        earlier = before["settings"].get(option, value)
+        if earlier != value and (option in also or option not in _FREE_ON_RESUME):
+            flag = option.replace("_", "-")
+            was = "left out" if earlier in (None, []) else earlier
+            raise ValueError(f"cannot resume {out}: --{flag} was {was} at first; {advice}")
+    if before["data"] != now["data"]:
+        raise ValueError(f"cannot resume {out}: the data is not the same as at first; {advice}")
+
+
+def _start(
+    data: Prepared,
+    settings: Settings,
+    work: Path,
+    identity: dict[str, Any],
+    monitor: Monitor,
+    *,
+    resume: bool,
+) -> Fit:
+    description = data.description
+    torch.default_generator.manual_seed(settings.seed)
+    model = description.architecture.build(description.schema)
+    if data.pretrained:
+        data.pretrained.copy_into(model, description.schema)
+    fit = Fit(model, data.training, data.validation, settings, work, monitor)
+    if resume:
+        _check_same(folder.read(work).training, identity, work.parent)
+    if resume and (work / folder.CHECKPOINT).exists():
+        fit.resume()
+    else:
+        folder.discard(work)
+        work.mkdir()
+        folder.write(work, replace(description, training=identity))
+    return fit
+
+
+def _finish(fit: Fit, description: folder.Description, out: Path) -> Predictor:
+    try:
+        fit.run()
+    except FloatingPointError as error:
+        if fit.progress.best is None:
+            folder.discard(fit.work)
+        raise FloatingPointError(
+            f"training diverged in epoch {fit.progress.epoch + 1}; try a lower --lr or --dense-lr "
+            f"({error})"
+        ) from None
+    progress = fit.progress
+    assert progress.best is not None
+    summary = {
+        "validation": {
+            k: v for k, v in progress.best.items() if k not in ("epoch", "train_logloss")
+        },
+        "train_rows": len(fit.training),
+        "epochs": progress.epoch,
+        "best_epoch": progress.best["epoch"],
+        "rows_per_second": round(progress.rows / progress.seconds),
+        "precision": "bf16" if fit.bf16 else "fp32",
+    }
+    record = description.training | {"summary": summary, "history": progress.history}
+    predictor = Predictor(replace(description, training=record), fit.model.eval())
+    predictor.save(out, overwrite=True)
+    curve.draw(progress, out / folder.CURVE)
+    folder.discard(fit.work)
+    return predictor

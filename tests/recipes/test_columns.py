@@ -1,0 +1,183 @@
+"""Kinds, tokens, vocabularies and labels."""
+
+from collections import Counter
+
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rowmill.recipes.columns import Column
+from rowmill.recipes.features import NumberFeature
+from rowmill.recipes.inference import infer_kind
+from rowmill.recipes.labels import LabelSurvey
+from rowmill.recipes.reading.source import Source
+from rowmill.recipes.settings import Reading
+from rowmill.recipes.survey import _Reservoir, split
+from rowmill.recipes.vocabulary import RARE, Tally, Vocabulary
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "kind"),
+    [
+        ("age", [25, 38, "?", "NA"], "numeric"),
+        ("price", ["12,5", "1.250,00"], "numeric"),
+        ("paid", [0, 1, 250], "numeric"),
+        ("visits", RNG.zipf(1.5, 20_000) % 10**6, "numeric"),
+        ("weight", [*range(100), "about 3"], "numeric"),
+        ("user_id", [12620, 7527], "categorical"),
+        ("userId", ["12620.0", "7527.0"], "categorical"),
+        ("movieid", [1, 2], "categorical"),
+        ("item", [1, 2], "categorical"),
+        ("x", ["007", "7"], "categorical"),
+        ("x", [2**64, 5], "categorical"),
+        ("x", RNG.integers(500, size=20_000), "categorical"),
+        ("x", ["28808903"] * 99 + ["62770d79"], "categorical"),
+        ("rooms", [1, 2, 3, "4+"], "categorical"),
+        ("country", ["United States of America", "Isle of Man and more"] * 50, "categorical"),
+        ("genres", ["Action|Horror", "Drama"], "bag"),
+        ("tags", ["['a', 'b']", "[]"], "bag"),
+        ("body", [f"where is my card number {i}?" for i in range(9)], "text"),
+        ("body", [f"我的卡还没有到怎么办{i}" for i in range(9)], "text"),
+    ],
+)
+def test_kinds_are_inferred(name, values, kind):
+    assert infer_kind(name, pl.Series([str(value) for value in values])) == kind
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "expected"),
+    [
+        (Column("c", "categorical"), ["007", "7.0", "7.5", ""], [["007"], ["7"], ["7.5"], [""]]),
+        (Column("c", "bag"), ["a| b c", "", "|a|"], [["a", "b c"], [], ["a"]]),
+        (Column("c", "bag", ","), ["['a', 'b']", "[]"], [["a", "b"], []]),
+        (
+            Column("c", "text"),
+            ["Où\xa0EST?\x00", "", "我的"],
+            [["où", "est", "?"], [], ["我", "的"]],
+        ),
+        (Column("c", "text", bigrams=True), ["a b", "c", ""], [["a", "b", "a b"], ["c"], []]),
+        (Column("c", "text", bigrams=True), ["", ""], [[], []]),
+    ],
+)
+def test_tokens(column, cells, expected):
+    tokens, rows = column.tokens(pl.Series(cells))
+    assert [tokens.filter(rows == row).to_list() for row in range(len(cells))] == expected
+
+
+WORDS = st.lists(st.text("ab0", max_size=3) | st.just("a token too long to be held inline"))
+
+
+@given(parts=st.lists(WORDS), queries=WORDS, min_count=st.integers(1, 3))
+def test_the_vocabulary_agrees_with_a_dictionary(parts, queries, min_count):
+    tally, counts = Tally(), Counter(word for part in parts for word in part)
+    for part in parts:
+        tally.add(pl.Series(part, dtype=pl.String))
+    vocabulary = Vocabulary.of(tally.counts(), pl.col("count") >= min_count)
+    kept = sorted((w for w in counts if counts[w] >= min_count), key=lambda w: (-counts[w], w))
+    assert vocabulary.tokens.to_list() == kept
+    assert vocabulary.counts.sum() == counts.total()
+    expected = [kept.index(word) + 1 if word in kept else RARE for word in queries]
+    assert vocabulary.rows(pl.Series(queries, dtype=pl.String)).tolist() == expected
+
+
+def test_a_large_vocabulary_finds_every_token_and_no_other():
+    tokens, tally = pl.int_range(120_000, eager=True).cast(pl.String), Tally()
+    for start in range(0, 60_000, 10_000):
+        tally.add(tokens[start : start + 10_000])
+    vocabulary = Vocabulary.of(tally.counts(), pl.col("count") == 1)
+    rows = vocabulary.rows(tokens)
+    assert vocabulary.tokens.gather(rows[:60_000] - 1).equals(tokens[:60_000])
+    assert not rows[60_000:].any()
+
+
+def test_numbers_become_ranks_and_ranges():
+    feature = NumberFeature.fit(Column("x", "numeric"), np.array([10, 20, 20, 1e9, np.nan]))
+    ranks, rows = feature.encode(np.array([-np.inf, 10, 15, 20, 1e12, np.nan]))
+    assert ranks.tolist() == [-1, -1, -0.5, 0, 1, 0]
+    assert rows.tolist() == [1, 1, 1, 2, 3, 0]
+    assert feature.counts.tolist() == [1, 1, 2, 1]
+
+
+def test_a_mostly_zero_column_keeps_ranges_for_the_rest():
+    values = np.concatenate([np.zeros(19_000), np.arange(1.0, 1001)])
+    assert len(NumberFeature.fit(Column("x", "numeric"), values).edges) > 40
+
+
+def test_the_sample_of_numbers_is_uniform_and_ignores_chunking():
+    samples = []
+    for parts in (1, 37):
+        reservoir = _Reservoir(4000)
+        reservoir.rows = reservoir.rows[:, :1]
+        for part in np.array_split(np.arange(50_000.0)[:, None], parts):
+            reservoir.add(part)
+        samples.append(np.sort(reservoir.rows[:, 0]))
+    assert np.array_equal(*samples)
+    assert len(set(samples[0])) == 1000
+    assert abs(samples[0].mean() - 25_000) < 1500
+
+
+@given(rows=st.integers(1, 3000), share=st.floats(0.01, 0.5), cut=st.integers(0, 3000))
+def test_the_validation_share_is_exact_and_ignores_chunking(rows, share, cut):
+    def held(*sizes, seed=1):
+        return np.concatenate([mask for _, mask in split(map(range, sizes), share, seed)])
+
+    whole = held(rows)
+    assert np.array_equal(whole, held(min(cut, rows), max(rows - cut, 0)))
+    assert abs(whole.sum() - rows * share) <= 1
+    assert whole.sum() < 30 or not np.array_equal(whole, held(rows, seed=2))
+
+
+def chunk_of(values):
+    return next(Source(pl.DataFrame({"y": values}), Reading(), ["y"]).chunks(["y"]))
+
+
+def label_of(values, positive=None):
+    survey = LabelSurvey("y")
+    survey.add(chunk_of(values))
+    return survey.label(positive)
+
+
+@pytest.mark.parametrize(
+    ("values", "classes"),
+    [
+        (["1", "0", "1.0", "0,0"], ("0", "1")),
+        (["+1", "-1"], ("-1", "1")),
+        (["10", "9", "007", "7"], ("007", "7", "9", "10")),
+        ([True, False], ("false", "true")),
+        (["Yes", "NO", "yes"], ("no", "yes")),
+        ([">50K.", "<=50K", ">50K"], ("<=50K", ">50K")),
+        (["clicked", "not_clicked"], ("not_clicked", "clicked")),
+        (["paid", "unpaid"], ("unpaid", "paid")),
+        (["spam", "ham"], ("ham", "spam")),
+        (["a", "A", "NA"], ("A", "NA", "a")),
+    ],
+)
+def test_classes(values, classes):
+    assert label_of(values).classes == classes
+
+
+def test_labels_in_new_data():
+    assert label_of(["fraud", "ok"], positive="fraud").classes == ("ok", "fraud")
+    assert label_of([0, 1]).encode(chunk_of(["TRUE", "0.0", "no"])).tolist() == [1, 0, 0]
+    assert label_of(["a", "A", "Be"]).encode(chunk_of(["a", "A", "bE."])).tolist() == [2, 0, 1]
+    with pytest.raises(ValueError, match="row 2: the label '2' is not one of the model's"):
+        label_of([0, 1]).encode(chunk_of([1, 2]))
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (["1", "1.0"], "row 1 onward: the label 'y' has a single class, '1'"),
+        ([1, 0, None], "row 3: the label 'y' is empty"),
+        (["1", "0", "?"], "row 3: the label 'y' is missing"),
+        (RNG.random(100), "not an id or a measurement"),
+        (np.arange(30_000), "row 10001: .* more than 10,000 classes"),
+    ],
+)
+def test_what_cannot_be_a_label_is_refused(values, message):
+    with pytest.raises(ValueError, match=message):
+        label_of(values)

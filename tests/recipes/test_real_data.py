@@ -1,0 +1,51 @@
+"""The documented commands, with default settings, reach the baselines on real data."""
+
+import polars as pl
+import pytest
+
+ADULT = (
+    "age,workclass,fnlwgt,education,education_num,marital_status,occupation,relationship,race,"
+    "sex,capital_gain,capital_loss,hours_per_week,native_country,income"
+)
+
+
+def test_demo(rowmill):
+    report = rowmill("demo", "--json").json
+    assert report["rows"] == 327_346
+    assert report["auc"] >= 0.785
+    assert report["logloss"] < 0.45
+
+
+def test_banking77(rowmill, data, tmp_path):
+    report = rowmill(
+        *("train", data / "banking77/train.csv", "--label", "category", "--text", "text"),
+        *("--vectors", data / "glove/glove.6B.50d.top50k.txt.gz"),
+        *("--test", data / "banking77/test.csv", "--out", tmp_path, "--json"),
+    ).json
+    assert report["rows"] == 3080
+    assert report["accuracy"] >= 0.895
+
+
+def test_movietweetings(rowmill, data, tmp_path):
+    path = data / "movietweetings/ratings.csv.gz"
+    report = rowmill("train", path, "--label", "liked", "--out", tmp_path, "--json").json
+    assert report["rows"] == 10_000
+    assert report["auc"] >= 0.80
+
+
+def test_adult(rowmill, data, tmp_path):
+    train, test = data / "adult/adult.train.gz", data / "adult/adult.test.gz"
+    rowmill("train", train, "--columns", ADULT, "--label", "income", "--out", tmp_path)
+    report = rowmill("evaluate", tmp_path, test, "--json").json
+    assert report["rows"] == 16_281
+    assert report["auc"] >= 0.91
+
+
+def test_criteo(rowmill, data, tmp_path):
+    path = data / "criteo/terabyte_1k.tsv"
+    rowmill("train", path, "--format", "criteo", "--out", tmp_path)
+    chances = pl.read_csv(rowmill("predict", tmp_path, path).out.encode())["probability"]
+    clicks = pl.read_csv(path, separator="\t", has_header=False, infer_schema=False)[:, 0].cast(int)
+    assert len(chances) == 1000
+    assert chances.mean() == pytest.approx(clicks.mean(), abs=0.03)
+    assert chances.filter(clicks == 1).mean() > chances.filter(clicks == 0).mean()
