@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 import rowmill as rm
-from rowmill.io.checkpoint import read_extra
 from rowmill.io.tensorfile import DTYPES
 from tests.io.support import Net, frozen, read_manifest, sizes, table, train
 
@@ -147,7 +146,7 @@ def test_extra_holds_tensors_generators_and_schedulers(tmp_path):
     }
     odd = [math.nan, np.float32(0.5), np.arange(4, dtype=">i2")[::-1]]
     rm.save(tmp_path, nn.Module(), extra=[extra, odd])
-    loaded, (nan, half, array) = read_extra(tmp_path)
+    loaded, (nan, half, array) = rm.load(tmp_path, nn.Module())
     assert frozen(loaded) == frozen(extra)
     assert isinstance(loaded["schedule"]["milestones"], collections.Counter)
     assert math.isnan(nan)

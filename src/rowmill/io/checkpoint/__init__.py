@@ -4,7 +4,7 @@
 back. `writer`, `reader` and `mapping` move those rows; `manifest` and `folder` commit them.
 """
 
-from rowmill.io.checkpoint.loading import load, read_extra
+from rowmill.io.checkpoint.loading import load
 from rowmill.io.checkpoint.saving import save
 
-__all__ = ["load", "read_extra", "save"]
+__all__ = ["load", "save"]

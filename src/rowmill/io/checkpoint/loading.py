@@ -32,7 +32,7 @@ def load(
         grow: let a tensor have more rows than were saved. Its further rows keep their values.
     """
     if mmap and grow:
-        raise ValueError("mmap=True cannot serve rows that are not in the files; drop it or grow=")
+        raise ValueError("mmap=True cannot serve new rows, so it does not combine with grow=True")
     check_type(optimizer)
     layout = Layout(model)
     # Tensors made in inference mode could not be trained, and only there can they be written.
@@ -54,14 +54,3 @@ def load(
         if state is not None:
             state.apply()
     return extra
-
-
-def read_extra(path: str | os.PathLike[str]) -> Any:
-    """A checkpoint's `extra` alone, for a caller that needs it to build the model."""
-    with Reader(Path(path)) as reader:
-
-        def tensor(name: str) -> Any:
-            reader.verify(file for part in reader.index.tensors[name].parts for file in part.files)
-            return reader.tensor(name)
-
-        return values.decode(reader.content["extra"], tensor)
