@@ -3,17 +3,22 @@
 import polars as pl
 import pytest
 
+from rowmill import recipes
+from rowmill.recipes import flights
+
 ADULT = (
     "age,workclass,fnlwgt,education,education_num,marital_status,occupation,relationship,race,"
     "sex,capital_gain,capital_loss,hours_per_week,native_country,income"
 )
 
 
-def test_demo(rowmill):
-    report = rowmill("demo", "--json").json
+def test_demo(rowmill, tmp_path):
+    report = rowmill("demo", "--json", "--out", tmp_path).json
     assert report["rows"] == 327_346
     assert report["auc"] >= 0.785
     assert report["logloss"] < 0.45
+    _, test = flights.split(flights.read(), seed=0)
+    assert abs(report["auc"] - recipes.load(tmp_path).quantize(8).evaluate(test)["auc"]) < 0.001
 
 
 def test_banking77(rowmill, data, tmp_path):

@@ -140,3 +140,18 @@ def test_table_json_csv_and_plot_agree(tmp_path):
 def test_bad_arguments_are_refused(options, error, message):
     with pytest.raises(error, match=message):
         rm.latency(**{"model": nn.Linear(2, 1), "inputs": floats, **options})
+
+
+@pytest.mark.parametrize("bits", [8, 4, 2])
+def test_integer_precisions_time_a_quantised_copy(bits):
+    model, seen = nn.Sequential(nn.EmbeddingBag(10, 8), nn.Linear(8, 1)), []
+    model.register_forward_pre_hook(lambda module, _: seen.append(module[0].weight))
+    quick = {"inputs": lambda n: torch.randint(10, (n, 3)), "iterations": 1, "warmup": 0}
+    report = rm.latency(model, batch_sizes=[2], precisions=[f"int{bits}", "fp32"], **quick)
+    assert [r["precision"] for r in report.results] == [f"int{bits}", "fp32"]
+    assert [weight.shape[1] for weight in seen] == [bits + (8 if bits == 8 else 4), 8]
+    assert seen[1] is model[0].weight
+    small = rm.quantize(model, bits)
+    assert rm.latency(small, **quick).results[0]["precision"] == f"int{bits}"
+    with pytest.raises(ValueError, match=f"this int{bits} model cannot run at precision 'fp32'"):
+        rm.latency(small, precisions=["fp32"], **quick)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import rowmill
-from rowmill.cli import demo, doctor, evaluate, predict, run, train, tune
+from rowmill.cli import demo, doctor, evaluate, latency, predict, quantize, run, train, tune
 from rowmill.cli.output import printable
 from rowmill.cpu.plan import fit_own_threads
 
@@ -17,6 +17,8 @@ app.command()(demo.demo)
 app.command()(train.train)
 app.command()(evaluate.evaluate)
 app.command()(predict.predict)
+app.command()(quantize.quantize)
+app.command()(latency.latency)
 app.command(context_settings=run.PASS_THROUGH)(run.run)
 app.command(context_settings=run.PASS_THROUGH)(tune.tune)
 app.command()(doctor.doctor)

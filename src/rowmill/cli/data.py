@@ -21,6 +21,9 @@ def _reading(help: str, metavar: str) -> Any:
 
 Files = Annotated[list[Path], typer.Argument(help="CSV, TSV or Parquet files, or folders of them.")]
 Model = Annotated[Path, typer.Argument(help="A folder that `rowmill train` wrote.")]
+Mmap = Annotated[
+    bool, typer.Option("--mmap", help="Map the tables, and share them among processes.")
+]
 Format = Annotated[str | None, _reading("Read Criteo's raw click logs.", "criteo")]
 Columns = Annotated[str | None, _reading("The columns of files without a header.", "A,B,...")]
 Encoding = Annotated[str | None, _reading("Such as cp1251, if it is not detected.", "NAME")]

@@ -1,13 +1,24 @@
 """`rowmill evaluate`."""
 
 from rowmill import recipes
-from rowmill.cli.data import Columns, Decimal, Encoding, Files, Format, Model, describe, display
+from rowmill.cli.data import (
+    Columns,
+    Decimal,
+    Encoding,
+    Files,
+    Format,
+    Mmap,
+    Model,
+    describe,
+    display,
+)
 from rowmill.cli.output import JsonFlag, print_json
 
 
 def evaluate(
     model: Model,
     files: Files,
+    mmap: Mmap = False,
     json: JsonFlag = False,
     format: Format = None,
     columns: Columns = None,
@@ -16,7 +27,7 @@ def evaluate(
 ) -> None:
     """Score a model on labelled data."""
     with display() as monitor:
-        result = recipes.load(model).evaluate(
+        result = recipes.load(model, mmap=mmap).evaluate(
             files,
             monitor=monitor,
             format=format,

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from rowmill import recipes
-from rowmill.cli.data import Columns, Decimal, Encoding, Files, Format, Model, display, say
+from rowmill.cli.data import Columns, Decimal, Encoding, Files, Format, Mmap, Model, display, say
 from rowmill.cli.output import JsonFlag, print_json
 
 
@@ -23,6 +23,7 @@ def predict(
     keep: Annotated[
         list[str] | None, typer.Option(help="Input columns to copy.", metavar="A,B,...")
     ] = None,
+    mmap: Mmap = False,
     json: JsonFlag = False,
     format: Format = None,
     columns: Columns = None,
@@ -37,7 +38,7 @@ def predict(
     if out is not None:
         _check_target(out, model, files)
     with display() as monitor:
-        frames = recipes.load(model).predict_chunks(
+        frames = recipes.load(model, mmap=mmap).predict_chunks(
             files,
             keep=[name.strip() for names in keep or () for name in names.split(",")],
             # A bar would be drawn over the predictions.

@@ -43,8 +43,8 @@ def train(
     )
 
 
-def load(path: "FilePath") -> "Predictor":
-    """The model in a folder, ready to `predict` and `evaluate`."""
+def load(path: "FilePath", *, mmap: bool = False) -> "Predictor":
+    """The model in a folder, ready to `predict` and `evaluate`. `mmap` maps its tables."""
     from rowmill.recipes.predictor import Predictor
 
-    return Predictor.load(path)
+    return Predictor.load(path, mmap=mmap)

@@ -38,6 +38,7 @@ class Description:
     architecture: Architecture
     file_columns: tuple[str, ...] = ()  # of a file without a header, if training had one
     training: dict[str, Any] = field(default_factory=dict)  # a record; prediction needs none of it
+    bits: int | None = None  # of each number in the tables, if they are quantised
 
 
 def write(folder: Path, description: Description) -> None:
@@ -62,6 +63,7 @@ def write(folder: Path, description: Description) -> None:
         "architecture": asdict(description.architecture),
         "file_columns": description.file_columns,
         "training": description.training,
+        "bits": description.bits,
     }
     _put(folder / VOCABULARY, vocabulary.getvalue())
     _put(folder / DESCRIPTION, json.dumps(document, indent=1).encode() + b"\n")
@@ -114,6 +116,7 @@ def _parse(document: dict[str, Any], folder: Path) -> Description:
         Architecture(**shape | {"hidden": tuple(shape["hidden"])}),
         tuple(document["file_columns"]),
         document["training"],
+        document.get("bits"),
     )
 
 

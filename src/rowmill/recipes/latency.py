@@ -51,7 +51,7 @@ def latency(
     threads = _counts("threads", [torch.get_num_threads()] if threads is None else threads)
     _counts("iterations", [iterations])
     _counts("warmup", [warmup], least=0)
-    stored = stored_precision(model)
+    stored = _stored_precision(model)
     precisions = _precisions([stored] if precisions is None else precisions, stored)
     results = []
     with _evaluating(model):
@@ -60,6 +60,7 @@ def latency(
             served = (
                 rm.quantize(model, _BITS[precision]) if converted and precision in _BITS else model
             )
+            rm.precompile(served)
             for count, batch_size in itertools.product(threads, batch_sizes):
                 torch.set_num_threads(count)
                 requests = _draw(inputs, batch_size, warmup + iterations)
@@ -70,14 +71,23 @@ def latency(
     return LatencyReport(results)
 
 
-def stored_precision(model: nn.Module) -> str:
-    """The precision of the model's largest tensor of weights, which is usually a table."""
+def _stored_precision(model: nn.Module) -> str:
+    """That of the model's quantised tables, or else that of its largest weight."""
     for tensor in itertools.chain(model.parameters(), model.buffers()):
         if tensor.device.type != "cpu":
             raise ValueError(f"latency is measured on the CPU, and the model is on {tensor.device}")
+    for module in model.modules():
+        if bits := _table_bits(module):
+            return f"int{bits}"
     floats = (weight for weight in model.parameters() if weight.dtype in _FLOATS)
     largest = max(floats, key=torch.numel, default=None)
     return "fp32" if largest is None else _FLOATS[largest.dtype]
+
+
+def _table_bits(module: nn.Module) -> int:
+    if isinstance(module, rm.Tables):
+        return module._layout.options.bits
+    return module._bits if isinstance(module, rm.Embedding | rm.EmbeddingBag) else 0
 
 
 def _counts(name: str, values: Sequence[int], least: int = 1) -> list[int]:
@@ -120,7 +130,7 @@ def _draw(inputs: Callable[[int], Any], batch_size: int, count: int) -> list[tup
     size = 0
     while len(requests) < count and size < _INPUT_BYTES:
         request = inputs(batch_size)
-        requests.append(request if type(request) is tuple else (request,))
+        requests.append(request if isinstance(request, tuple) else (request,))
         size += _bytes(request)
     return requests
 

@@ -1,7 +1,7 @@
 """A trained model together with its columns: from files to predictions and metrics."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,13 @@ from rowmill.recipes.settings import Reading
 _BATCH_ROWS = 4096
 
 
+class _Undrawn(torch.overrides.TorchFunctionMode):
+    """Skips `normal_`, which on the meta device spends a second importing torch's compiler."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is Tensor.normal_ else func(*args, **kwargs or {})
+
+
 @dataclass
 class Predictor:
     """`module` is the torch model. Methods take `columns`, `format`, `encoding` and `decimal`."""
@@ -31,12 +38,20 @@ class Predictor:
     module: nn.Module
 
     @classmethod
-    def load(cls, path: FilePath) -> "Predictor":
+    def load(cls, path: FilePath, *, mmap: bool = False) -> "Predictor":
         description = folder.read(Path(path))
-        with torch.random.fork_rng(devices=[]):
+        # Built without memory: a mapped or quantised model must not need room for float32 tables.
+        with torch.device("meta"), _Undrawn():
             module = description.architecture.build(description.schema)
-        rm.load(Path(path) / folder.WEIGHTS, module)
+        if description.bits is not None:
+            module = rm.quantize(module, description.bits)
+        rm.load(Path(path) / folder.WEIGHTS, module, mmap=mmap)
+        rm.precompile(module)
         return cls(description, module.eval())
+
+    def quantize(self, bits: int = 8) -> "Predictor":
+        """A copy for serving, whose tables have 8, 4 or 2 bits a number."""
+        return Predictor(replace(self.description, bits=bits), rm.quantize(self.module, bits))
 
     def save(self, path: FilePath, *, overwrite: bool = False) -> None:
         path = Path(path)

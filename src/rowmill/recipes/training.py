@@ -33,6 +33,10 @@ def run(
     work = out / folder.UNFINISHED
     under_way = (work / folder.DESCRIPTION).exists()
     finished = resume and not under_way and not overwrite and (out / folder.DESCRIPTION).exists()
+    if finished and (bits := folder.read(out).bits):
+        raise ValueError(
+            f"{out} is quantised to {bits} bits and cannot be trained; train its original"
+        )
     _check_folder(out, under_way, resume=resume, overwrite=overwrite or finished)
     with (
         _made(out),

@@ -1,0 +1,44 @@
+"""Requests like a model's training rows, made from the counts that its folder keeps."""
+
+import numpy as np
+
+from rowmill.recipes.folder import Description
+from rowmill.recipes.rows import Bags, Batch, Rows
+
+# For a model of bags alone whose training is unfinished, and has recorded no count of rows yet.
+_USUAL_BAG = 10.0
+
+
+class Requests:
+    """Each id comes as often as it did in training, and bags have their mean length from there.
+
+    Uniform ids would miss the cache more than real traffic does, and repeated ones less.
+    """
+
+    def __init__(self, description: Description, seed: int = 0) -> None:
+        schema = description.schema
+        self._rng = np.random.default_rng(seed)
+        self._numbers = len(schema.numbers)
+        self._single = [f.counts.cumsum() for f in schema.features if not f.column.is_pooled]
+        self._pooled = [f.counts.cumsum() for f in schema.features if f.column.is_pooled]
+        # Every row has one value of a categorical column. Numeric ones are only sampled.
+        totals = (f.counts.sum() for f in schema.tokens if not f.column.is_pooled)
+        rows = description.training.get("summary", {}).get("train_rows") or next(totals, None)
+        self._lengths = [counts[-1] / rows if rows else _USUAL_BAG for counts in self._pooled]
+
+    def __call__(self, size: int) -> Batch:
+        ids = np.empty((size, len(self._single)), np.int32)
+        for column, counts in enumerate(self._single):
+            ids[:, column] = self._ids(counts, size)
+        bags = []
+        for counts, mean in zip(self._pooled, self._lengths, strict=True):
+            lengths = self._rng.poisson(mean, size)
+            bags.append(Bags.of(self._ids(counts, lengths.sum()), lengths))
+        ranks = self._rng.uniform(-1, 1, (size, self._numbers)).astype(np.float32)
+        return Rows(np.zeros(size, np.int32), ranks, ids, tuple(bags)).batch()
+
+    def _ids(self, cumulative: np.ndarray, count: int) -> np.ndarray:
+        if not cumulative[-1]:  # a column that was always empty
+            return np.zeros(count, np.int32)
+        draws = self._rng.integers(cumulative[-1], size=count)
+        return cumulative.searchsorted(draws, side="right").astype(np.int32)

@@ -1,0 +1,1 @@
+from tests.recipes.conftest import clicks, rowmill  # noqa: F401  (fixtures)
