@@ -91,6 +91,17 @@ def test_each_setting_is_in_force_and_nothing_stays_changed():
     )
 
 
+def test_settings_take_turns_and_so_share_a_drift(monkeypatch):
+    model = Probe()
+    clock = SimpleNamespace(perf_counter=lambda: model.now)
+    monkeypatch.setattr("rowmill.recipes.latency.time", clock)
+    first, second = rm.latency(model, floats, batch_sizes=[1, 2], iterations=450, warmup=30).results
+    sizes = [len(x) for x, *_ in model.calls]
+    assert sizes == [size for turn in (230, 220, 70) for size in (1, 2) for _ in range(turn)]
+    assert (first["iterations"], first["max_ms"]) == (450, pytest.approx(970))
+    assert (second["iterations"], second["max_ms"]) == (450, pytest.approx(1040))
+
+
 def test_a_tuple_is_the_arguments_and_a_dict_is_one():
     model = Probe()
     rm.latency(model, lambda n: ({"x": floats(n)}, "more"), batch_sizes=[1], iterations=1, warmup=0)

@@ -21,6 +21,9 @@ _FLOATS = {
     torch.bfloat16: "bf16",
 }
 _INPUT_BYTES = 256 << 20
+# Settings take turns, so that drift in the machine's speed meets all alike. A few untimed requests
+# start each turn, to wake the threads and fetch the dense weights again.
+_TURN, _REWARM = 200, 20
 
 
 def latency(
@@ -37,7 +40,7 @@ def latency(
 
     `inputs(batch_size)` returns one request: the model's argument, or a tuple of its arguments.
     It should return new values each time, because a repeated request finds its rows in the cache.
-    It is called before the clock starts.
+    Its own time does not count.
 
     `precisions` defaults to the model as it is. "bf16" runs it under autocast, and "int8", "int4"
     and "int2" run a copy with quantised tables. `threads` defaults to torch's current count.
@@ -53,22 +56,31 @@ def latency(
     _counts("warmup", [warmup], least=0)
     stored = _stored_precision(model)
     precisions = _precisions([stored] if precisions is None else precisions, stored)
-    results = []
+    settings = list(itertools.product(precisions, threads, batch_sizes))
+    seconds = np.empty((len(settings), iterations))
     with _evaluating(model):
-        for precision in precisions:
-            converted = precision != stored
-            served = (
-                rm.quantize(model, _BITS[precision]) if converted and precision in _BITS else model
-            )
-            rm.precompile(served)
-            for count, batch_size in itertools.product(threads, batch_sizes):
+        served = {name: _serve(model, name, stored) for name in precisions}
+        for first in range(0, iterations, _TURN):
+            untimed = min(warmup, _REWARM) if first else warmup
+            for (precision, count, size), row in zip(settings, seconds, strict=True):
+                turn = row[first : first + _TURN]
                 torch.set_num_threads(count)
-                requests = _draw(inputs, batch_size, warmup + iterations)
-                with torch.autocast("cpu", torch.bfloat16, converted and precision == "bf16"):
-                    seconds = _time(served, requests, warmup + iterations)[warmup:]
-                setting = {"precision": precision, "threads": count, "batch_size": batch_size}
-                results.append({**setting, **summarize(seconds, batch_size)})
-    return LatencyReport(results)
+                requests = _draw(inputs, size, untimed + len(turn))
+                with torch.autocast("cpu", torch.bfloat16, stored != precision == "bf16"):
+                    turn[:] = _time(served[precision], requests, untimed + len(turn))[untimed:]
+    return LatencyReport(
+        [
+            {"precision": precision, "threads": count, "batch_size": size, **summarize(row, size)}
+            for (precision, count, size), row in zip(settings, seconds, strict=True)
+        ]
+    )
+
+
+def _serve(model: nn.Module, precision: str, stored: str) -> nn.Module:
+    if precision in _BITS and precision != stored:
+        model = rm.quantize(model, _BITS[precision])
+    rm.precompile(model)
+    return model
 
 
 def _stored_precision(model: nn.Module) -> str:
