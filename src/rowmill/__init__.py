@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rowmill.nn.convert import convert as convert
     from rowmill.nn.embedding import Embedding as Embedding
     from rowmill.nn.embedding import EmbeddingBag as EmbeddingBag
+    from rowmill.nn.keys import Keys as Keys
     from rowmill.nn.serving import precompile as precompile
     from rowmill.nn.serving import quantize as quantize
     from rowmill.nn.table import Table as Table
@@ -34,6 +35,7 @@ _HOMES = {
     "EmbeddingBag": "rowmill.nn.embedding",
     "Table": "rowmill.nn.table",
     "Tables": "rowmill.nn.tables",
+    "Keys": "rowmill.nn.keys",
     "convert": "rowmill.nn.convert",
     "quantize": "rowmill.nn.serving",
     "precompile": "rowmill.nn.serving",

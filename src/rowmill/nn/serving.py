@@ -97,6 +97,11 @@ def precompile(model: torch.nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, Tables):
             layout, weights = module._layout, module._weights()
+            if module.key_maps is not None:  # builds the indexes too
+                ids = torch.zeros(
+                    1, len(layout.features), dtype=torch.int64, device=weights[0].device
+                )
+                module.key_maps.lookup(layout, weights, ids, None, None, False)
         elif isinstance(module, Embedding | EmbeddingBag):
             mode = module.mode if isinstance(module, EmbeddingBag) else None
             layout, weights = module._layout(module.weight, mode, True), [module.weight]

@@ -1,18 +1,11 @@
 """The description of one table in `Tables`."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 from rowmill.nn.base import as_matrix
+from rowmill.nn.keys import Keys, as_integer
 from rowmill.ops.layout import POOLINGS
-
-
-def _integer(name: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {value!r}") from None
 
 
 class Table:
@@ -23,6 +16,8 @@ class Table:
     - `padding_idx`: an id that bags skip. A negative one counts from the end.
     - `freeze`: whether training leaves the table alone.
     - `weight`: initial values, which are copied. By default they are drawn from N(0, 1).
+    - `keys`: with `rm.Keys()`, any int64 is an id, `padding_idx` included, and `rows` is how many
+      of them the table has room for.
     """
 
     def __init__(
@@ -35,8 +30,9 @@ class Table:
         padding_idx: int | None = None,
         freeze: bool = False,
         weight: Any = None,
+        keys: Keys | None = None,
     ) -> None:
-        self.rows, self.dim = _integer("rows", rows), _integer("dim", dim)
+        self.rows, self.dim = as_integer("rows", rows), as_integer("dim", dim)
         if self.rows < 1 or self.dim < 1:
             raise ValueError(f"rows and dim must be at least 1, not {rows} and {dim}")
         if pooling not in POOLINGS:
@@ -45,17 +41,24 @@ class Table:
             features = (features,) if isinstance(features, str) else tuple(features)
             if not features or not all(isinstance(name, str) for name in features):
                 raise ValueError(f"features must be one or more names, not {features!r}")
-        if padding_idx is not None:
-            if not -rows <= _integer("padding_idx", padding_idx) < rows:
+        if not isinstance(keys, Keys | None):
+            raise TypeError(f"keys must be rm.Keys(...) or None, not {keys!r}")
+        if keys is not None and weight is not None:
+            raise ValueError("a table with raw keys takes no weight: each key draws its own row")
+        if padding_idx is not None and keys is not None:
+            if not -(2**63) <= (padding_idx := as_integer("padding_idx", padding_idx)) < 2**63:
+                raise ValueError(f"padding_idx {padding_idx} is not an int64")
+        elif padding_idx is not None:
+            if not -rows <= as_integer("padding_idx", padding_idx) < rows:
                 raise ValueError(f"padding_idx {padding_idx} is outside a table of {rows} rows")
             padding_idx = int(padding_idx % rows)
         if weight is not None and (weight := as_matrix(weight, "weight")).shape != (rows, dim):
             raise ValueError(f"weight must have shape {[rows, dim]}, not {list(weight.shape)}")
         self.pooling, self.features, self.padding_idx = pooling, features, padding_idx
-        self.freeze, self.weight = bool(freeze), weight
+        self.freeze, self.weight, self.keys = bool(freeze), weight, keys
 
     def __repr__(self) -> str:
-        options = {"features": self.features, "padding_idx": self.padding_idx}
+        options = {"features": self.features, "padding_idx": self.padding_idx, "keys": self.keys}
         given = [f", {name}={value!r}" for name, value in options.items() if value is not None]
         frozen = ", freeze=True" if self.freeze else ""
         return f"Table({self.rows}, {self.dim}, pooling={self.pooling!r}{''.join(given)}{frozen})"

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rowmill.nn import batches
+from rowmill.kernels.keys import PADDING
+from rowmill.nn import batches, drawing
 from rowmill.nn.base import HoldsTable
+from rowmill.nn.keys import KeyMaps
 from rowmill.nn.table import Table
 from rowmill.ops import backend, decay
 from rowmill.ops.delivery import TableView
@@ -41,7 +43,9 @@ def _place(tables: Mapping[str, Table]) -> tuple[list[Feature], list[Table]]:
         kind = (table.dim, table.freeze, table.pooling == "max")
         stack, base, _ = stacks.get(kind, (len(stacks), 0, table))
         stacks[kind] = stack, base + table.rows, table
-        place = (stack, base, table.rows, table.dim, table.pooling, table.padding_idx)
+        keyed = table.keys is not None
+        padding = PADDING if keyed and table.padding_idx is not None else table.padding_idx
+        place = (stack, base, table.rows, table.dim, table.pooling, padding, keyed)
         features += [Feature(feature, name, *place) for feature in table.features or (name,)]
     return features, [table for _, _, table in stacks.values()]
 
@@ -58,8 +62,12 @@ class Tables(torch.nn.Module):
     - TorchRec's `KeyedJaggedTensor`.
 
     Gradients are sparse. Tables of one width share a parameter, so that the cost in Python does not
-    grow with their number; `state_dict` has an entry "<table>.weight" for each.
+    grow with their number; `state_dict` has an entry "<table>.weight" for each, and for raw keys
+    also "<table>.keys", "<table>.seed" and, with a `min_count`, "<table>.waiting".
     """
+
+    key_maps: KeyMaps | None
+    _remote: Any = None  # what answers lookups once `rm.distribute` has spread the rows over ranks
 
     def __init__(
         self, tables: Mapping[str, Table], dtype: torch.dtype = torch.float32, device: Any = None
@@ -85,25 +93,40 @@ class Tables(torch.nn.Module):
             )
             for stack, like in zip(self._layout.stacks, examples, strict=True)
         )
+        seeds = dict(zip(tables, drawing.new_seeds(len(tables)), strict=True))
+        meta = self._weights()[0].is_meta
+        self.register_module("key_maps", self._new_key_maps(tables, seeds, meta))
+        origins = {
+            name: seeds[name] if t.weight is None else t.weight for name, t in tables.items()
+        }
+        self._origins = origins if meta else {}  # for `rm.distribute`, which makes the rows
+        self._initialise(origins)
+
+    def _new_key_maps(
+        self, tables: Mapping[str, Table], seeds: Mapping[str, int], meta: bool
+    ) -> KeyMaps | None:
+        keyed, own_seeds = [], []
         for name, table in tables.items():
-            self._initialise(name, table.weight)
+            if (keys := table.keys) is not None:
+                own = self._tables[name]
+                keyed.append(keys._describe(name, own.stack, own.base, own.rows, table.padding_idx))
+                own_seeds.append(seeds[name] if keys.seed is None else keys.seed)
+        return KeyMaps(keyed, own_seeds, meta) if keyed else None
 
     @torch.no_grad()
-    def _initialise(self, name: str, given: Tensor | None) -> None:
-        rows, padding = self.weight(name), self._tables[name].padding
-        if given is not None:
-            rows.copy_(given)
-            return
-        rows.normal_()
-        if padding is not None:
-            rows[padding] = 0
+    def _initialise(self, origins: Mapping[str, Tensor | int]) -> None:
+        for name, table in self._tables.items():
+            drawing.fill(self.weight(name), table, origins[name])
 
     def reset_parameters(self) -> None:
-        """Draw every table afresh, pretrained and frozen ones too."""
+        """Draw every table afresh, pretrained and frozen ones too, and forget all raw keys."""
+        if self._remote is not None:
+            raise RuntimeError("reset the parameters before rm.distribute")
         for weight in self._weights():
             decay.settle(weight)
-        for name in self._tables:
-            self._initialise(name, None)
+        self._initialise(dict(zip(self._tables, drawing.new_seeds(len(self._tables)), strict=True)))
+        if self.key_maps is not None:
+            self.key_maps.clear(self._weights()[0].is_meta)
 
     @property
     def features(self) -> list[str]:
@@ -135,7 +158,13 @@ class Tables(torch.nn.Module):
             ids, offsets, weights = batches.flatten(ids, self._names)
         elif offsets is None and len(self._names) == 1 and ids.dim() == 2 and ids.shape[1] != 1:
             raise ValueError(f"without offsets, ids must be [batch, 1], not {list(ids.shape)}")
-        return lookup(self._layout, self._weights(), ids, offsets, weights, self.training)
+        call = (self._layout, self._weights(), ids, offsets, weights, self.training)
+        front: Any = self._remote or self._modules["key_maps"]
+        if front is None:
+            return lookup(*call)
+        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+            return torch.compiler.disable(front.lookup)(*call)
+        return front.lookup(*call)
 
     def split(self, out: Tensor) -> dict[str, Tensor]:
         """Views of an output, by feature."""
@@ -150,6 +179,10 @@ class Tables(torch.nn.Module):
         for name, table in self._tables.items():
             rows = values[table.stack][table.base : table.base + table.rows]
             destination[f"{prefix}{name}.weight"] = rows if keep_vars else rows.detach()
+        destination.update({prefix + name: values for name, values in self._key_entries().items()})
+
+    def _key_entries(self) -> dict[str, Tensor]:
+        return {} if self.key_maps is None else self.key_maps.entries()
 
     @torch.no_grad()
     def _load_from_state_dict(
@@ -157,11 +190,16 @@ class Tables(torch.nn.Module):
     ) -> None:
         missing, unexpected, errors = reports
         keys = {f"{prefix}{name}.weight": name for name in self._tables}
-        reported = len(unexpected)
+        maps = {prefix + name: own for name, own in self._key_entries().items()}
+        known, reported = keys.keys() | maps.keys(), len(unexpected)
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, *reports)
-        unexpected[reported:] = [key for key in unexpected[reported:] if key not in keys]
-        unexpected += [k for k in state_dict if k.startswith(f"{prefix}stacks.") and k not in keys]
-        missing += [key for key in keys if key not in state_dict]
+        unexpected[reported:] = [key for key in unexpected[reported:] if key not in known]
+        inner = (f"{prefix}stacks.", f"{prefix}key_maps.")
+        unexpected += [key for key in state_dict if key.startswith(inner) and key not in known]
+        missing += [key for key in (*keys, *maps) if key not in state_dict]
+        if fault := _fault_in_keys(maps, state_dict):
+            errors.append(fault)
+            return
 
         given = {name: state_dict[key] for key, name in keys.items() if key in state_dict}
         for name, values in given.items():
@@ -173,6 +211,8 @@ class Tables(torch.nn.Module):
             if values.is_floating_point() != own.is_floating_point():
                 errors.append(f"table {name!r} is {own.dtype}, and cannot load {values.dtype}")
                 return
+        if self.key_maps is not None and (found := maps.keys() & state_dict.keys()):
+            self.key_maps.load_entries({key.removeprefix(prefix): state_dict[key] for key in found})
         stack: Any
         for number, stack in enumerate(self.stacks):
             names = [name for name, table in self._tables.items() if table.stack == number]
@@ -193,10 +233,23 @@ class Tables(torch.nn.Module):
         bits = self._layout.options.bits
         lines = [
             f"  ({name}): {table.rows} x {table.width}, {table.pooling}"
+            + ", raw keys" * table.allows_absent
             + f", {bits} bits" * bool(bits)
             for name, table in self._tables.items()
         ]
         return "\n".join([f"{type(self).__name__}(", *lines, ")"])
+
+
+def _fault_in_keys(own: Mapping[str, Tensor], given: Mapping[str, Any]) -> str | None:
+    for key, tensor in own.items():
+        if key.endswith(".keys") and (key in given) != ((rows := key[:-4] + "weight") in given):
+            return f"{key} and {rows} mean nothing apart; load both or neither"
+        values = given.get(key, tensor)
+        if not isinstance(values, Tensor) or values.dtype != torch.int64:
+            return f"{key} must be an int64 tensor"
+        if values.shape != tensor.shape:
+            return f"size mismatch for {key}: {list(values.shape)}, not {list(tensor.shape)}"
+    return None
 
 
 def _apart(values: Tensor, stack: Tensor, target: Tensor) -> Tensor:

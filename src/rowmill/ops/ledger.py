@@ -10,6 +10,7 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     from rowmill.ops.decay import PendingDecay, SavedDecay
+    from rowmill.ops.key_rows import Guard
     from rowmill.ops.layout import Stack
 
 
@@ -19,6 +20,7 @@ class Ledger:
         self.stack: Stack | None = None  # set once a rowmill lookup has trained it
         self.decay: PendingDecay | None = None
         self.saved_decay: SavedDecay | None = None  # from a loaded optimizer, until its first step
+        self.guard: Guard | None = None  # set once raw keys have trained it
 
 
 _ledgers: dict[int, Ledger] = {}
