@@ -1,5 +1,7 @@
 """Kernels on the gradient of a lookup's output."""
 
+import contextlib
+
 from rowmill.kernels import floats
 from rowmill.kernels.code import (
     F32,
@@ -9,8 +11,11 @@ from rowmill.kernels.code import (
     Array,
     Value,
     Variable,
+    clear,
+    local_array,
     loop,
     minimum,
+    prefetch,
     record,
     select,
     when,
@@ -18,6 +23,7 @@ from rowmill.kernels.code import (
 from rowmill.kernels.launch import Task, kernel
 from rowmill.kernels.lookup import NO_ENTRY, SOURCE_MASK, TUNE, FeatureRecord
 from rowmill.kernels.rows import Reduction, RowFormat
+from rowmill.kernels.sort import TableRecord, table_at
 
 
 @kernel
@@ -106,3 +112,104 @@ def sample_weight_gradient(
                 with when(stamps != 0):
                     result.value *= (product.view(F64) / Array(stamps, F64)[entry >> 32]).to(F32)
                 Array(out, F32)[position] = result.value
+
+
+class _RecentRows:
+    """Gives each row of a table a slot for its sum, through a small direct-mapped cache.
+
+    A row that was pushed out gets another slot, and the sort joins the two later. So there is no
+    probing, and no branch to mispredict.
+    """
+
+    BITS = 12
+
+    def __init__(self, table: TableRecord, memory: Array) -> None:
+        self._cache = memory
+        self._multiplier = select(table.bits <= self.BITS, 1 << (32 - self.BITS), 0x9E3779B1)
+
+    def slot(self, row: Value, free: Value) -> tuple[Value, Value]:
+        """The row's slot, and whether it is the `free` one."""
+        home = ((row * self._multiplier) & SOURCE_MASK) >> (32 - self.BITS)
+        held = self._cache[home]
+        new = (held >> 32) != row + 1
+        slot = select(new, free, held & SOURCE_MASK)
+        self._cache[home] = ((row + 1) << 32) | slot
+        return slot, new
+
+
+@kernel
+def condense(
+    rows: RowFormat,
+    weighted: bool,
+    skips: bool,
+    /,
+    task: Task,
+    features: Value,
+    tables: Value,
+    table_count: Value,
+    width: Value,
+    batch: Value,
+    gradient: Value,
+    gradient_stride: Value,
+    entries: Value,
+    bounds: Value,
+    factors: Value,
+    sample_weights: Value,
+    sums: Value,
+    new_entries: Value,
+    new_bounds: Value,
+) -> None:
+    """As `stage`, but adds the ids' gradients up by row, and writes an entry for each sum.
+
+    Table t's new entries run from `new_bounds[2 * t]` to `new_bounds[2 * t + 1]`.
+    """
+    largest, free = Reduction("smax", 0, I32), Variable(-1)
+    cache = local_array(I64, 1 << _RecentRows.BITS)
+    clear(cache.address, 8 << _RecentRows.BITS)
+    low, high = task.share(table_count)
+    slot = Variable(0)  # of the next feature
+    with loop(0, high) as index:
+        table, begin, _ = table_at(tables, bounds, index)
+        with when(index >= low):
+            # A task's tables have no more ids than lie from its first to the next task's.
+            free.value = select(free.value < 0, begin, free.value)
+            Array(new_bounds)[2 * index] = free.value
+            recent = _RecentRows(table, cache)
+            with loop(slot.value, slot.value + table.end - table.first) as own:
+                feature = FeatureRecord(*record(features, own, len(FeatureRecord._fields)))
+                column = gradient + feature.column * (rows.bits // 8)
+                bags = Array(column - own * batch * gradient_stride, stride=gradient_stride)
+                means = Array(factors + (feature.position - own) * batch * 4, F32)
+                with loop(*record(bounds + feature.position * 8, 0, 2)) as position:
+                    entry = Array(entries)[position]
+                    with when(entry != NO_ENTRY) if skips else contextlib.nullcontext():
+                        source, row = entry & SOURCE_MASK, entry >> 32
+                        factor = select(feature.mean != 0, means[source], 1)
+                        if weighted:
+                            factor *= Array(sample_weights, F32)[position]
+                        prefetch(Array(entries).at(position + TUNE("CE", 128)))
+                        place, new = recent.slot(row, free.value)
+                        Array(new_entries)[free.value] = (row << 32) | free.value
+                        free.value += new.to(I64)
+                        target = sums + place * rows.width(width) * 4
+                        for block in rows.blocks(width):
+                            prefetch(
+                                *rows.span(bags.at(source + TUNE("CG", 32)), block),
+                                locality=TUNE("CL", 3),
+                            )
+                            if TUNE("CS", 16):
+                                prefetch(
+                                    *RowFormat("float32", 0).span(
+                                        sums
+                                        + (free.value + TUNE("CS", 16)) * rows.width(width) * 4,
+                                        block,
+                                    ),
+                                    write=True,
+                                )
+                            for tile in block:
+                                term = rows.load(bags.at(source), tile) * factor
+                                largest.add(floats.magnitude_bits(term))
+                                tile.store(target, select(new, 0, tile.load(target)) + term)
+            Array(new_bounds)[2 * index + 1] = free.value
+        slot.value += table.end - table.first
+    task.report(largest.result().to(I64))

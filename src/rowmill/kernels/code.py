@@ -158,6 +158,10 @@ def select(condition: Value, then: Operand, otherwise: Operand) -> Value:
     if condition.lanes:
         kind = vector(_element(choices[0].type), condition.lanes)
         choices = as_value(choices[0], kind), as_value(choices[1], kind)
+    if (
+        not condition.lanes and choices[0].lanes
+    ):  # as a mask, which LLVM does not turn into a branch
+        condition = as_value(condition, choices[0].type)
     return Value(builder().select(condition.ir, choices[0].ir, choices[1].ir))
 
 

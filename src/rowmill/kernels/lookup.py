@@ -54,7 +54,7 @@ class FeatureRecord(NamedTuple):
 class Variant(NamedTuple):
     rows: RowFormat
     id_size: int
-    offset_size: int  # 0: no offsets, all bags have one length
+    has_offsets: bool  # of the same size; otherwise all bags have one length
     single: bool  # that length is 1
     weighted: bool
     maximum: bool
@@ -74,9 +74,9 @@ class _Input:
 
     def start(self, bag: Value) -> Value:
         """The first position of a bag, not yet checked."""
-        if not self._variant.offset_size:
+        if not self._variant.has_offsets:
             return bag if self._variant.single else bag * self._arguments["offset_count"]
-        offsets = Array(self._arguments["offsets"], INDEX_TYPES[self._variant.offset_size])
+        offsets = Array(self._arguments["offsets"], INDEX_TYPES[self._variant.id_size])
         count = self._arguments["offset_count"]
         return select(bag < count, offsets[minimum(bag, count - 1)], self.id_count)
 
@@ -182,7 +182,7 @@ class _Run:
         cursor = Variable(begin)
         with loop(low, high) as sample:
             first, stop = cursor.value, given.start(self.first_bag + sample + 1)
-            if self.variant.offset_size:
+            if self.variant.has_offsets:
                 task.fail_if((stop < first) | (stop > end))
             for block in self.variant.rows.blocks(self.width):
                 self._pool_bag(sample, first, first + 1 if self.variant.single else stop, block)
@@ -205,7 +205,20 @@ class _Run:
         length = Variable(stop - first)
         if TUNE("OUTP", 8):
             prefetch(*self.output.span(self.out.at(sample + TUNE("OUTP", 8)), block), write=True)
+        if TUNE("IDP", 128):
+            prefetch(self.ids.at(first + TUNE("IDP", 128)))
+            if variant.has_offsets:
+                prefetch(
+                    self.arguments["offsets"]
+                    + (self.first_bag + sample + TUNE("IDP", 128)) * variant.id_size
+                )
         with loop(first, stop) as position:
+            if TUNE("IDQ", 0):
+                prefetch(self.ids.at(position + TUNE("IDQ", 0)))
+            if TUNE("ENP", 64) and variant.records:
+                prefetch(
+                    Array(self.arguments["entries"]).at(position + TUNE("ENP", 64)), write=True
+                )
             self._prefetch(minimum(position + self._lookahead(block), self.last), block)
             row = self.ids[position]
             entry = Variable(((row + self.feature.base) << 32) | source)
@@ -266,31 +279,33 @@ def lookup(
     variant: Variant,
     /,
     task: Task,
-    # The stack. Strides are in bytes.
+    # What is the same from call to call. Strides are in bytes, and feature f's id at position p is
+    # at `ids + f * feature_shift + p * id_stride`.
     features: Value,
     feature_count: Value,
-    weight: Value,
-    row_stride: Value,
     width: Value,
-    stamps: Value,
-    product: Value,
-    winners: Value,
-    # The input. Feature f's id at position p is at `ids + f * feature_shift + p * id_stride`.
-    ids: Value,
-    id_count: Value,
+    row_stride: Value,
     id_stride: Value,
     feature_shift: Value,
-    offsets: Value,
     offset_count: Value,  # without offsets: the length of a bag
-    sample_weights: Value,
     batch: Value,
     bags: Value,
-    out: Value,
     out_stride: Value,
-    # The record: an entry for each id, where each feature's ids begin, 1 / length of mean bags.
+    # The stack, the input and the output.
+    weight: Value,
+    stamps: Value,
+    product: Value,
+    ids: Value,
+    id_count: Value,
+    offsets: Value,
+    sample_weights: Value,
+    out: Value,
+    # The record: an entry for each id, where each feature's ids begin, 1 / length of mean bags,
+    # and under max pooling the position of each column's winner.
     entries: Value,
     bounds: Value,
     factors: Value,
+    winners: Value,
 ) -> None:
     """Pool all bags of one stack. Returns 1, with the output unfinished, if the input is bad."""
     arguments = dict(locals())

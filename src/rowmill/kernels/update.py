@@ -24,14 +24,14 @@ class Variant(NamedTuple):
 class _Table:
     """A weight and its state.
 
-    `layout` holds int64s: the weight's address and row stride, the address of the decay stamps,
-    the seed, and an address and row stride for each state. `numbers` holds float64s: the product
+    `layout` holds int64s: the address of the decay stamps, the seed, and an address and row
+    stride for the weight and for each state. `numbers` holds float64s: the product
     of decay before and after this step, then the program's constants.
     """
 
     def __init__(self, variant: Variant, width: Value, layout: Value, numbers: Value) -> None:
         self._variant, self._width = variant, width
-        weight, stride, stamps, self._seed, *places = record(
+        stamps, self._seed, weight, stride, *places = record(
             layout, 0, 4 + 2 * len(variant.program.kinds)
         )
         self._weight, self._stamps = Array(weight, stride=stride), Array(stamps, F64)

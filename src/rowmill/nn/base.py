@@ -35,6 +35,14 @@ class HoldsTable(torch.nn.Module):
     def _own_weight(self) -> Tensor | None:
         return self._parameters.get("weight")  # a parametrization takes it away
 
+    def _adopt_weight(self) -> None:
+        if (weight := self._own_weight()) is not None:
+            ledger.of(weight).is_table = True
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._adopt_weight()
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         weight = self._own_weight()
@@ -54,6 +62,7 @@ class HoldsTable(torch.nn.Module):
         pending = None if before is None else decay.pending(before)
         address = before.data_ptr() if before is not None and backend.in_memory(before) else 0
         super()._apply(fn, recurse)
+        self._adopt_weight()
         after = self._own_weight()
         if after is not None and backend.in_memory(after) and after.data_ptr() != address:
             backend.use_huge_pages(after)
@@ -70,6 +79,7 @@ class HoldsTable(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         pending = state.pop("_pending_decay", None)
         super().__setstate__(state)
+        self._adopt_weight()
         if (weight := self._own_weight()) is not None:
             backend.use_huge_pages(weight)
             if pending is not None:

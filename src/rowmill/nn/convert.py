@@ -55,5 +55,6 @@ def convert(model: Model, sparse: bool = True) -> Model:
             module.__class__ = _converted_class(original)
         if isinstance(module, Embedding | EmbeddingBag):
             module.sparse = sparse
+            module._adopt_weight()
             backend.use_huge_pages(module.weight)
     return model

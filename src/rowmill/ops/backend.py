@@ -55,8 +55,15 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def new_output(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-    return torch.empty(rows, columns, dtype=dtype, device=CPU)
+def is_table(weight: Tensor, packed: bool = False) -> bool:
+    """Whether the kernels can read the rows of this matrix."""
+    readable = in_memory(weight) and (packed or weight.dtype in DTYPE_NAMES)
+    return readable and (weight.stride(1) == 1 or weight.shape[1] == 1)
+
+
+def is_large(size: int) -> bool:
+    """Whether malloc maps this many bytes afresh each time, so that every page faults."""
+    return size >= 32 << 20
 
 
 def use_huge_pages(weight: Tensor, populated: bool = True) -> None:

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from rowmill.ops.gradient import RowGradient, Table
 
 aten = torch.ops.aten
+_DETACH = aten.detach.default
 
 
 class _Cell:
@@ -66,6 +67,8 @@ class DeferredGradient(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if func is _DETACH:  # autograd does this to every gradient that it stores
+            return cls.wrap(args[0]._cell)
         kwargs = kwargs or {}
         handler = _HANDLERS.get(func)
         result = NotImplemented if handler is None else handler(*args, **kwargs)
@@ -184,7 +187,7 @@ def _transforms(new: Any, in_place: Any) -> Callable[[Callable[..., Any]], Calla
     return register
 
 
-@_handles(aten.detach.default, aten.alias.default)
+@_handles(aten.alias.default)
 def _alias(gradient: DeferredGradient) -> Tensor:
     return gradient.wrap(gradient._cell)
 

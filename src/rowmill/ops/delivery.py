@@ -15,24 +15,27 @@ from rowmill.ops.layout import Stack
 class Destination:
     """A weight whose gradient a lookup will owe. It is made in the forward pass."""
 
-    __slots__ = ("_ledger", "_replicated", "_sparse", "table")
+    __slots__ = ("_ledger", "_replicated", "_sparse", "_weight", "table")
 
-    def __init__(self, weight: Tensor, stack: Stack | None, sparse: bool) -> None:
-        self.table, self._sparse = Table.of(weight), sparse
+    def __init__(self, weight: Tensor, table: Table, stack: Stack | None, sparse: bool) -> None:
+        self.table, self._sparse = table, sparse
         self._ledger = found = ledger.find(weight)
         # DistributedDataParallel can only reduce torch's own sparse tensors.
         self._replicated = DistributedDataParallel._active_ddp_module is not None
         if found is not None:
             found.stack = stack or found.stack
-            if found.decay is not None and not found.optimizers:
-                decay.settle(weight)  # whatever trains it next will not know of pending decay
+        self._weight = weight
 
     def deliver(self, gradient: RowGradient) -> Tensor:
-        if not self._sparse:
-            return gradient.to_dense()
-        if self._ledger is not None and self._ledger.optimizers and not self._replicated:
-            return DeferredGradient.wrap(gradient)
-        return gradient.to_sparse()
+        found = self._ledger
+        if found is not None and found.optimizers:
+            if self._sparse and not self._replicated:
+                return DeferredGradient.wrap(gradient)
+        elif found is not None and found.decay is not None:
+            # Whatever trains it next will not know of pending decay. No true value changes.
+            with torch.autograd._unsafe_preserve_version_counter(self._weight):
+                decay.settle(self._weight)
+        return gradient.to_sparse() if self._sparse else gradient.to_dense()
 
     def deliver_rows(self, numbers: Tensor, values: Tensor) -> Tensor:
         """Under `create_graph`, the result is made of ordinary differentiable operations."""
@@ -57,5 +60,5 @@ class TableView(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         numbers = torch.arange(*ctx.rows, device=gradient.device)
-        destination = Destination(ctx.weight, None, sparse=True)
+        destination = Destination(ctx.weight, Table.of(ctx.weight), None, sparse=True)
         return destination.deliver_rows(numbers, gradient.to_dense().clone()), None, None

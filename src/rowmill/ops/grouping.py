@@ -14,7 +14,7 @@ from rowmill.kernels.launch import address_of, task_count
 from rowmill.kernels.memory import Scratch
 from rowmill.kernels.rows import RowFormat
 from rowmill.ops import backend
-from rowmill.ops.layout import table_record
+from rowmill.ops.layout import renumber_bounds, table_record
 
 _TABLE_FIELDS = len(sort.TableRecord._fields)
 _DIRECT = segments.Sources(linked=False, masked=False)
@@ -28,11 +28,11 @@ class Staged(NamedTuple):
     entries: int
     most: int  # at least the number of entries
     gradients: int
-    weights: int  # or 0
-    winners: int  # or 0
-    skips: bool  # some entries get no gradient
     bound: float  # on any row's summed gradient; not finite if a value is not
     owners: Any
+    weights: int = 0
+    winners: int = 0
+    skips: bool = False  # some entries get no gradient
 
 
 def peak(values: Tensor) -> float:
@@ -56,9 +56,6 @@ def stage_rows(rows: Tensor, values: Tensor, table_rows: int) -> Staged:
         entries=entries.data_ptr(),
         most=len(rows),
         gradients=values.data_ptr(),
-        weights=0,
-        winners=0,
-        skips=False,
         bound=peak(values) * len(rows),
         owners=(entries, values, bounds),
     )
@@ -85,10 +82,7 @@ class Grouped:
     ) -> tuple[array, array, Scratch]:
         first = parts[0][0].tables
         if all(part.tables == first for part, _ in parts):
-            tables = first[:]
-            groups = len(tables) // _TABLE_FIELDS
-            tables[0::_TABLE_FIELDS] = array("q", range(groups))
-            tables[1::_TABLE_FIELDS] = array("q", range(1, groups + 1))
+            tables, groups = renumber_bounds(first, step=1), len(first) // _TABLE_FIELDS
         else:
             tables, groups = _one_table(self.shape[0]), 1
         records = array("q")

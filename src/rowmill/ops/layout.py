@@ -38,6 +38,7 @@ class Stack:
         self.columns = [columns[position] for position in self.positions]
         self.width = own[0].width
         self.shape = (max(feature.base + feature.rows for feature in own), self.width)
+        self.lines = 1 + self.width // 16  # a measure of the work that one row is
         self.maximum = own[0].pooling == "max"
         self.skips = any(f.padding is not None or f.allows_absent for f in own)
 
@@ -52,7 +53,9 @@ class Stack:
                 table_record(shared[0], shared[-1] + 1, first.base, first.rows)
             )
 
-        self.kernels: dict[Any, Any] = {}  # the variants in use, by what is quick to hash
+        self.table_count = len(self.table_records) // len(TableRecord._fields)
+        self.paired_records = renumber_bounds(self.table_records, step=2)
+        self.stagers: dict[torch.dtype, Any] = {}  # the backward kernels in use
 
     def describe_row(self, row: int) -> str:
         feature = next(f for f in self.features if f.base <= row < f.base + f.rows)
@@ -61,6 +64,15 @@ class Stack:
 
 def table_record(first: int, end: int, base: int, rows: int) -> TableRecord:
     return TableRecord(first, end, base, max(1, (rows - 1).bit_length()))
+
+
+def renumber_bounds(tables: array, step: int) -> array:
+    """The same tables, where table t's entries run from bounds[step * t] to the bound after it."""
+    result, fields = tables[:], len(TableRecord._fields)
+    end = step * len(tables) // fields
+    result[0::fields] = array("q", range(0, end, step))
+    result[1::fields] = array("q", range(1, end + 1, step))
+    return result
 
 
 @functools.lru_cache(maxsize=1024)
@@ -82,6 +94,11 @@ class Layout:
     def __init__(self, features: tuple[Feature, ...], options: Options) -> None:
         self.features, self.options = features, options
         self.width = sum([feature.width for feature in features])
+
+    @functools.cached_property
+    def plans(self) -> dict[Any, Any]:
+        """How to run the forms of call that have been seen."""
+        return {}
 
     @functools.cached_property
     def stacks(self) -> tuple[Stack, ...]:

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 class Ledger:
     def __init__(self) -> None:
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # the rowmill ones that own it
-        self.stack: Stack | None = None  # set once a rowmill lookup has trained it
+        self.is_table = False  # a rowmill module holds it, and its lookups apply pending decay
+        self.stack: Stack | None = None  # the names of its tables, once a lookup has trained it
         self.decay: PendingDecay | None = None
         self.saved_decay: SavedDecay | None = None  # from a loaded optimizer, until its first step
         self.guard: Guard | None = None  # set once raw keys have trained it

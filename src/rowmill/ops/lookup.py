@@ -5,9 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rowmill.ops import backend, compiled, decay, inputs, packed, portable
+from rowmill.ops import backend, decay, forward, inputs, packed, portable
+from rowmill.ops.backward import apply_lookup
 from rowmill.ops.layout import Layout
 from rowmill.ops.unique import unique
+
+_MAX_PLANS = 512
 
 
 def _check_weights(layout: Layout, weights: Sequence[Tensor]) -> None:
@@ -27,12 +30,8 @@ def _check_weights(layout: Layout, weights: Sequence[Tensor]) -> None:
 
 
 def needs_gradient(weights: Sequence[Tensor], sample_weights: Tensor | None) -> bool:
-    if not torch.is_grad_enabled():
-        return False
-    for weight in weights:
-        if weight.requires_grad:
-            return True
-    return sample_weights is not None and sample_weights.requires_grad
+    tensors = [*weights] if sample_weights is None else [*weights, sample_weights]
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def lookup(
@@ -47,8 +46,7 @@ def lookup(
 
     `weights` has one tensor for each stack. `inputs` describes the forms of the ids.
     """
-    batch = inputs.batch_size(layout, ids, offsets, sample_weights)
-    if layout.options.bits and training and torch.is_grad_enabled():
+    if training and layout.options.bits and torch.is_grad_enabled():
         raise RuntimeError(
             f"table {layout.features[0].table!r} is quantised and cannot be trained; "
             "call eval() to serve it, or train the model that it was made from"
@@ -56,8 +54,8 @@ def lookup(
     if torch.compiler.is_compiling():
         from rowmill.ops import tracing  # loads torch's compiler
 
-        return tracing.lookup(layout, weights, ids, offsets, sample_weights, batch, training)
-    return run(layout, weights, ids, offsets, sample_weights, batch)
+        return tracing.lookup(layout, weights, ids, offsets, sample_weights, training)
+    return run(layout, weights, ids, offsets, sample_weights)
 
 
 def run(
@@ -66,20 +64,39 @@ def run(
     ids: Tensor,
     offsets: Tensor | None,
     sample_weights: Tensor | None,
-    batch: int,
 ) -> Tensor:
-    """A lookup outside `torch.compile`, with `batch` from `inputs.batch_size`."""
-    _check_weights(layout, weights)
-    decays = [decay.pending(weight) for weight in weights]
-    if backend.is_transformed():
-        return portable.lookup(layout, weights, decays, ids, offsets, sample_weights, batch, True)
-    if compiled.accepts(layout, weights, ids, offsets, sample_weights, batch):
-        if not needs_gradient(weights, sample_weights):
-            return compiled.forward(layout, weights, decays, ids, offsets, sample_weights, batch)
-        if not layout.options.bits:
-            return compiled.Lookup.apply((layout, ids, offsets, batch), sample_weights, *weights)
-    static = not backend.has_values(ids)
-    return portable.lookup(layout, weights, decays, ids, offsets, sample_weights, batch, static)
+    """A lookup outside `torch.compile`."""
+    decays, form = list(map(decay.pending, weights)), None
+    transformed = backend.is_transformed()
+    if not transformed and backend.kernels_allowed():
+        try:  # noqa: SIM105  (on the hot path)
+            form = forward.form_of(weights, decays, ids, offsets, sample_weights)
+        except (AttributeError, TypeError, RuntimeError):
+            pass  # the checks below say what is wrong, if anything
+
+    plan = layout.plans.get(form)
+    if plan is None:
+        batch = inputs.batch_size(layout, ids, offsets, sample_weights)
+        _check_weights(layout, weights)
+        records = needs_gradient(weights, sample_weights)
+        call = (ids, offsets, sample_weights, batch)
+        if (
+            form is None
+            or (records and layout.options.bits)
+            or not forward.accepts(layout, weights, *call)
+        ):
+            static = transformed or not backend.has_values(ids)
+            return portable.lookup(layout, weights, decays, *call, static)
+        ids, offsets = forward.tidy(layout, ids, offsets)
+        weighted = sample_weights is not None
+        plan = forward.Plan(layout, weights, decays, ids, offsets, weighted, records, batch)
+        if ids is call[0] and offsets is call[1]:
+            if len(layout.plans) >= _MAX_PLANS:
+                layout.plans.clear()
+            layout.plans[form] = plan
+    if plan.records:
+        return apply_lookup((plan, decays, ids, offsets), sample_weights, *weights)
+    return plan.run(weights, decays, ids, offsets, sample_weights, None)
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rowmill.ops import backend, decay, inputs, packed
 from rowmill.ops.delivery import Destination
+from rowmill.ops.gradient import Table
 from rowmill.ops.layout import Layout
 
 
@@ -92,7 +93,9 @@ class _Lookup:
                 weight, rows, pending, padding_idx=padding, scale_grad_by_freq=options.by_frequency
             )
         trained = ~(self.ids.padding | self.ids.absent)[own]
-        destination = Destination(weight, self.layout.stacks[number], options.sparse)
+        destination = Destination(
+            weight, Table.of(weight), self.layout.stacks[number], options.sparse
+        )
         return _Gather.apply(weight, rows, trained, options.by_frequency, destination)
 
     def pool(self, number: int, weight: Tensor, pending: decay.PendingDecay | None) -> Tensor:

@@ -17,9 +17,12 @@ class RuleError(TypeError):
 
 
 class Tape:
-    __slots__ = ("constants", "steps")
+    """The steps and results of a `Program`, and the values of its constants."""
+
+    __slots__ = ("constants", "results", "steps")
 
     def __init__(self) -> None:
+        self.results: list[int] = []
         self.steps: list[tuple[Any, ...]] = []
         self.constants: list[float] = []
 
@@ -49,11 +52,24 @@ _new = object.__new__
 
 
 def _binary(name: str, reflected: bool = False, condition: bool = False) -> Callable[..., Any]:
+    # This runs for most operations of every step, so it does its usual cases without calls.
     def apply(self: "_Recorded", other: Any) -> Any:
         tape = self.tape
-        left, right = self if type(self) is Symbol else tape.number(self), tape.number(other)
-        step = (name, right.index, left.index) if reflected else (name, left.index, right.index)
-        return tape.add(step, left.wide or right.wide, Condition if condition else Symbol)
+        steps = tape.steps
+        if type(self) is not Symbol:
+            self = tape.number(self)
+        result = _new(Condition if condition else Symbol)
+        if type(other) is float or type(other) is int:
+            index, result.wide = len(steps), self.wide
+            steps.append(("constant", len(tape.constants)))
+            tape.constants.append(other)
+        else:
+            if type(other) is not Symbol or other.tape is not tape:
+                other = tape.number(other)
+            index, result.wide = other.index, self.wide or other.wide
+        result.tape, result.index = tape, len(steps)
+        steps.append((name, index, self.index) if reflected else (name, self.index, index))
+        return result
 
     return apply
 

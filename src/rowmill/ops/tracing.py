@@ -40,7 +40,7 @@ def _lookup(
     batch: int,
 ) -> Tensor:
     with torch.no_grad():
-        return eager.run(_layout(layout), weights, ids, offsets, sample_weights, batch)
+        return eager.run(_layout(layout), weights, ids, offsets, sample_weights)
 
 
 @_lookup.register_fake
@@ -68,13 +68,13 @@ def lookup(
     ids: Tensor,
     offsets: Tensor | None,
     sample_weights: Tensor | None,
-    batch: int,
     training: bool,
 ) -> Tensor:
+    batch = inputs.batch_size(layout, ids, offsets, sample_weights)
     if not torch.compiler.is_exporting():
         differentiable = eager.needs_gradient(weights, sample_weights)
         if differentiable and training and layout.options.sparse:
-            return _outside_graph(layout, weights, ids, offsets, sample_weights, batch)
+            return _outside_graph(layout, weights, ids, offsets, sample_weights)
         description = _describe(layout.features, layout.options)
         if not differentiable:
             return _lookup(description, list(weights), ids, offsets, sample_weights, batch)

@@ -34,7 +34,8 @@ def _as_keys(values: Tensor) -> Tensor:
 
 def _hash_keys(keys: Tensor) -> Numbering:
     count = len(keys)
-    inverse = backend.new_output(1, count, torch.int64)[0]
+    inverse = torch.empty(count, dtype=torch.int64, device=backend.CPU)
+    backend.use_huge_pages(inverse, populated=False)
     firsts, counts = Scratch(8 * count + 8), Scratch(8 * count + 8)
     progress, bits = array("q", (0, 0)), min(count.bit_length() + 2, 16)
     while True:

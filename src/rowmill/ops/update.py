@@ -1,37 +1,25 @@
 """Applying a rule's program to a parameter, on the kernels or in torch operations."""
 
 import functools
+import operator
 from array import array
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rowmill.kernels import update as kernels
-from rowmill.kernels.launch import address_of, task_count
+from rowmill.kernels.launch import Kernel, address_of, task_count
 from rowmill.kernels.program import INPUTS, OPERATORS, Program, vector_steps
 from rowmill.kernels.rows import RowFormat
+from rowmill.kernels.segments import Sources
 from rowmill.ops import backend, rounding
 from rowmill.ops.decay import PendingDecay
 from rowmill.ops.gradient import RowGradient
+from rowmill.ops.symbols import Tape
 
-
-class Update(NamedTuple):
-    """One parameter's part of a step."""
-
-    weight: Tensor
-    shape: tuple[int, int]  # as rows and width
-    gradient: RowGradient | Tensor  # a tensor touches every row
-    program: Program
-    constants: list[float]
-    states: Sequence[Tensor]
-    seed: int | None  # for stochastic rounding
-    decays: bool  # `apply` will be given pending decay
-
-    def prepare(self) -> Callable[[PendingDecay | None, float], None]:
-        """Do all that can fail. The result writes, given the pending decay and its new product."""
-        return _prepare_compiled(self) or functools.partial(_apply_portably, self)
+Apply = Callable[[PendingDecay | None, float], None]  # given the pending decay and its new product
 
 
 def _row_stride(tensor: Tensor, width: int) -> int | None:
@@ -45,42 +33,98 @@ def _row_stride(tensor: Tensor, width: int) -> int | None:
     return strides[0] * tensor.element_size() if rows_apart and len(tensor) > 1 else None
 
 
-def _prepare_compiled(update: Update) -> Callable[[PendingDecay | None, float], None] | None:
-    weight, (rows, width), gradient, program, constants, states, seed, decays = update
-    stride = _row_stride(weight, width)
-    if weight.dtype not in backend.DTYPE_NAMES or not backend.kernels_allowed() or stride is None:
-        return None
-    layout = array("q", (weight.data_ptr(), stride, 0, seed or 0))
-    for kind, state in zip(program.kinds, states, strict=True):
-        if (stride := _row_stride(state, width if kind == "vector" else 1)) is None:
-            return None
-        layout.extend((state.data_ptr(), stride))
-    numbers = array("d", (1.0, 1.0, *constants))
+def _places(tensors: Sequence[Tensor]) -> list[Any]:
+    places: list[Any] = []
+    for tensor in tensors:
+        places += tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return places
 
-    name = backend.DTYPE_NAMES[weight.dtype]
-    if isinstance(gradient, RowGradient):
-        if (grouped := gradient.grouped()) is None:
-            return None
-        variant = kernels.Variant(RowFormat.of(name, width), program, seed is not None, decays)
-        kernel, tasks = kernels.update_rows(variant, grouped.sources), task_count(2 * grouped.lines)
-        memory: Any = grouped.workspace(tasks)
-        arguments = grouped.arguments(gradient.scale, memory)
-    else:
-        memory = gradient.contiguous()
-        if not backend.in_memory(memory) or memory.dtype != weight.dtype:
-            return None
-        # Dense layers come in many widths, and all but the narrowest share one kernel.
-        general = RowFormat(name, 1 if width == 1 else 0)
-        kernel = kernels.update_all(kernels.Variant(general, program, seed is not None, decays))
-        tasks, arguments = task_count(rows * (1 + width // 8)), (memory.data_ptr(), rows, width)
 
-    def apply(pending: PendingDecay | None, product: float, alive: Any = (update, memory)) -> None:
-        if pending is not None:
-            layout[2], numbers[0], numbers[1] = pending.stamps.data_ptr(), pending.product, product
-        kernel(tasks, *arguments, address_of(layout), address_of(numbers))
-        torch._C._increment_version([weight])
+class Updater:
+    """Updates one parameter and its state, for as long as they stay where they are."""
 
-    return apply
+    def __init__(
+        self,
+        weight: Tensor,
+        shape: tuple[int, int],
+        state: Mapping[str, Any],
+        kinds: dict[str, str],
+    ) -> None:
+        self._weight, self._shape, self._kinds = weight, shape, kinds
+        self._states = [state[name] for name in kinds]
+        tensors = [weight, *self._states]
+        widths = [shape[1] if kind == "vector" else 1 for kind in ("vector", *kinds.values())]
+        strides: list[Any] = list(map(_row_stride, tensors, widths))
+        self._places, self._layout = [], array("q")
+        if weight.dtype in backend.DTYPE_NAMES and None not in strides:
+            self._places = _places(tensors)
+            self._layout.extend((0, 0))  # the stamps and the seed
+            for tensor, stride in zip(tensors, strides, strict=True):
+                self._layout.extend((tensor.data_ptr(), stride))
+        self._last: tuple[Any, Any] = (None, None)  # what chose the kernel, and the kernel
+
+    def still_fits(self, weight: Tensor, state: Mapping[str, Any], kinds: dict[str, str]) -> bool:
+        states = list(map(state.get, kinds))
+        return (
+            len(self._places) > 0
+            and kinds is self._kinds
+            and all(map(operator.is_, states, self._states))
+            and _places([weight, *states]) == self._places  # type: ignore[list-item]
+        )
+
+    def _program(self, tape: Tape) -> Program:
+        return Program(tuple(tape.steps), tuple(self._kinds.values()), tuple(tape.results))
+
+    def _kernel(self, tape: Tape, dithers: bool, decays: bool, sources: Sources | None) -> Kernel:
+        choice = (tape.steps, tape.results, dithers, decays, sources)
+        if choice != self._last[0]:
+            name, width = backend.DTYPE_NAMES[self._weight.dtype], self._shape[1]
+            # Dense layers come in many widths, and all but the narrowest share one kernel.
+            rows = RowFormat.of(name, width) if sources or width == 1 else RowFormat(name, 0)
+            variant = kernels.Variant(rows, self._program(tape), dithers, decays)
+            kernel = (
+                kernels.update_rows(variant, sources) if sources else kernels.update_all(variant)
+            )
+            self._last = choice, kernel
+        return self._last[1]
+
+    def prepare(
+        self, gradient: RowGradient | Tensor, tape: Tape, seed: int | None, decays: bool
+    ) -> Apply:
+        """Do all that can fail, and return what writes. A tensor as gradient touches every row."""
+        weight, (rows, width), launch = self._weight, self._shape, None
+        if self._places and backend.kernels_allowed():
+            if isinstance(gradient, RowGradient):
+                if (grouped := gradient.grouped()) is not None:
+                    tasks, sources = task_count(2 * grouped.lines), grouped.sources
+                    memory: Any = grouped.workspace(tasks)
+                    launch = (tasks, *grouped.arguments(gradient.scale, memory))
+            elif backend.in_memory(gradient) and gradient.dtype == weight.dtype:
+                memory, sources = gradient.contiguous(), None
+                launch = (task_count(rows * (1 + width // 8)), memory.data_ptr(), rows, width)
+        if launch is None:
+            if (
+                device := (gradient.table if isinstance(gradient, RowGradient) else gradient).device
+            ) != weight.device:
+                raise ValueError(f"a parameter on {weight.device} has a gradient on {device}")
+            program = (self._program(tape), tape.constants)
+            return functools.partial(
+                _apply_portably, weight, self._shape, gradient, *program, self._states, seed
+            )
+        kernel, layout = self._kernel(tape, seed is not None, decays, sources), self._layout
+        numbers = array("d", (1.0, 1.0, *tape.constants))
+
+        def apply(
+            pending: PendingDecay | None, product: float, _: Any = (gradient, memory)
+        ) -> None:
+            layout[1] = seed or 0
+            if pending is not None:
+                layout[0] = pending.stamps.data_ptr()
+                numbers[0], numbers[1] = pending.product, product
+            kernel(*launch, address_of(layout), address_of(numbers))
+            torch._C._increment_version([weight])
+
+        return apply
 
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -114,8 +158,17 @@ def _evaluate(program: Program, read: Callable[[str, int], Tensor], like: Tensor
 
 
 @torch.no_grad()
-def _apply_portably(update: Update, pending: PendingDecay | None, product: float) -> None:
-    weight, shape, gradient, program, constants, states, seed, _ = update
+def _apply_portably(
+    weight: Tensor,
+    shape: tuple[int, int],
+    gradient: Any,
+    program: Program,
+    constants: list[float],
+    states: Sequence[Tensor],
+    seed: int | None,
+    pending: PendingDecay | None,
+    product: float,
+) -> None:
     dtype = backend.compute_dtype(weight.dtype)
     touched: Any = slice(None)
     if isinstance(gradient, RowGradient):

@@ -1,32 +1,26 @@
 """The engine under every optimizer: gradients, state, clocks, decay, rounding and checks."""
 
-import math
-import traceback
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from rowmill.kernels.floats import row_noise
-from rowmill.kernels.program import Program
 from rowmill.ops import decay, ledger
-from rowmill.ops.deferred import DeferredGradient
-from rowmill.ops.gradient import RowGradient, Table, first_nonfinite
-from rowmill.ops.rounding import HALF_DTYPES
-from rowmill.ops.symbols import RuleError, Tape
-from rowmill.ops.update import Update
 from rowmill.ops.zero import zero_grad
 from rowmill.optim import options
 from rowmill.optim import state as states
+from rowmill.optim.recording import record
+from rowmill.optim.stepping import Stepper, row_shape
 
 Row = Any  # a whole row, or one number that belongs to it; see `RowOptimizer.rule`
 Names = SimpleNamespace
 Group = dict[str, Any]
 
-_CLOCKS = ("iter", "step")
-_SAVED_DECAY = ("stored_weight", "decay_stamps", "decay_product")
+_UNCHECKED: tuple[Group, dict[str, str]] = ({}, {})
 
 
 class RowOptimizer(torch.optim.Optimizer):
@@ -71,7 +65,8 @@ class RowOptimizer(torch.optim.Optimizer):
         if "lr" not in defaults:
             raise ValueError(f"the defaults of {type(self).__name__} must include 'lr'")
         self.skipped_steps = 0
-        self._checked: dict[int, Group] = {}
+        self._checked: dict[int, tuple[Group, dict[str, str]]] = {}
+        self._steppers: dict[int, Stepper] = {}
         super().__init__(params, shared | dict(defaults))
 
     def declare_state(self, h: Names) -> Mapping[str, str]:
@@ -131,7 +126,7 @@ class RowOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if not had:
             del self.defaults["differentiable"]  # which torch adds, and which is not honoured here
-        self._checked = {}
+        self._checked, self._steppers = {}, {}
         for param, _ in self._params():
             ledger.of(param).optimizers.add(self)
 
@@ -143,28 +138,22 @@ class RowOptimizer(torch.optim.Optimizer):
     def _params(self) -> Iterator[tuple[Tensor, Group]]:
         return ((param, group) for group in self.param_groups for param in group["params"])
 
-    def _shape(self, param: Tensor) -> tuple[int, int]:
-        """A parameter's rows and their width."""
-        shape = param.shape
-        if len(shape) == 2:
-            return shape[0], shape[1]
-        if len(shape) == 0 or (len(shape) == 1 and self._vector_is_one_row):
-            return 1, param.numel()
-        return shape[0], math.prod(shape[1:])
+    def _rows(self, param: Tensor) -> int:
+        return row_shape(param, self._vector_is_one_row)[0]
 
     def _kinds(self, h: Names) -> Mapping[str, str]:
         kinds = self.declare_state(h)
         for name, kind in kinds.items():
-            if kind not in states.KINDS or name == "iter" or name in _SAVED_DECAY:
+            if kind not in states.KINDS or name in states.RESERVED:
                 raise ValueError(
                     f"{type(self).__name__} cannot declare {name!r} as {kind!r}: the kinds are "
-                    f"{states.KINDS}, and the names {('iter', *_SAVED_DECAY)} are taken"
+                    f"{states.KINDS}, and the names {states.RESERVED} are taken"
                 )
         return kinds
 
     def _allocate_state(self, param: Tensor, group: Group) -> dict[str, Tensor]:
         """Fresh per-row state for a parameter, in the layout that a step is quickest on."""
-        return states.allocate(param, self._shape(param)[0], self._kinds(_hyperparameters(group)))
+        return states.allocate(param, self._rows(param), self._kinds(_hyperparameters(group)))
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resumed run needs beside the model's own `state_dict`."""
@@ -172,18 +161,12 @@ class RowOptimizer(torch.optim.Optimizer):
         keys = (key for group in result["param_groups"] for key in group["params"])
         for key, (param, _) in zip(keys, self._params(), strict=False):
             if key in result["state"]:
-                result["state"][key] = saved = {
-                    name: value.contiguous() if isinstance(value, Tensor) else value
-                    for name, value in result["state"][key].items()
-                }
-                if (pending := decay.pending(param)) is not None:
-                    values = (param.detach(), pending.stamps, states.as_tally(pending.product))
-                    saved.update(zip(_SAVED_DECAY, values, strict=True))
+                result["state"][key] = states.save(result["state"][key], param)
         return result
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, this keeps the state's own types, and changes nothing if it fails."""
-        loaded: dict[Tensor, dict[str, Any]] = {}
+        loaded: dict[Tensor, tuple[dict[str, Any], decay.SavedDecay | None]] = {}
 
         def take_state(_: Any, given: dict[str, Any]) -> dict[str, Any]:
             groups = [self.defaults | group for group in given["param_groups"]]
@@ -193,21 +176,16 @@ class RowOptimizer(torch.optim.Optimizer):
                 self._check(saved_group)
                 for key, param in zip(saved_group["params"], group["params"], strict=True):
                     if saved := given["state"].get(key):
-                        loaded[param] = self._copy_state(saved, param, saved_group)
+                        kinds = self._kinds(_hyperparameters(saved_group))
+                        loaded[param] = states.load(saved, param, self._rows(param), kinds)
             return {"state": {}, "param_groups": groups}
 
         def put_state(_: Any) -> None:
             for param, _ in self._params():
                 ledger.of(param).saved_decay = None
-            for param, state in loaded.items():
-                self.state[param] = state
-                if _SAVED_DECAY[0] in state:
-                    stored, stamps, product = (state.pop(name) for name in _SAVED_DECAY)
-                    pending = decay.PendingDecay(stamps.to(param.device), float(product))
-                    ledger.of(param).saved_decay = decay.SavedDecay(
-                        stored.to(param.device), pending
-                    )
-                    decay.restore_saved(param)
+            for param, (state, saved_decay) in loaded.items():
+                self.state[param], ledger.of(param).saved_decay = state, saved_decay
+                decay.restore_saved(param)
 
         # As the innermost hooks, these leave the user's own hooks seeing the whole state.
         with (
@@ -215,25 +193,6 @@ class RowOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(put_state, prepend=True),
         ):
             super().load_state_dict(state_dict)
-
-    def _copy_state(self, saved: dict[str, Any], param: Tensor, group: Group) -> dict[str, Any]:
-        rows, kinds = self._shape(param)[0], self._kinds(_hyperparameters(group))
-        missing = kinds.keys() - saved.keys()
-        if (
-            missing
-            and any(getattr(value, "ndim", 0) and value.numel() > 1 for value in saved.values())
-            and not saved.keys() & set(_SAVED_DECAY)
-        ):
-            raise ValueError(f"the saved state lacks {sorted(missing)}; is it another optimizer's?")
-        if _SAVED_DECAY[0] in saved:
-            stamps = saved["decay_stamps"]
-            if stamps.shape != (rows,) or stamps.dtype != torch.float64:
-                raise ValueError(f"the saved 'decay_stamps' must be {rows} float64 numbers")
-        state = states.load(saved, param, rows, kinds)
-        for name in _CLOCKS:
-            if name in state and name not in kinds:
-                state[name] = states.as_tally(int(state[name]))
-        return state
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none:
@@ -253,182 +212,95 @@ class RowOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. If this raises, nothing has changed."""
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(RowOptimizer._step)(self, closure)
+            return torch.compiler.disable(RowOptimizer.step)(self, closure)
+        # Torch's wrapper for hooks and the profiler costs as much as a small step, so it is only
+        # entered when they are in use. It is already around any subclass's own `step`.
+        observed = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.autograd._profiler_enabled()
+        )
+        if observed and type(self).step is RowOptimizer.step:
+            return self.profile_hook_step(RowOptimizer._step)(self, *[closure] * bool(closure))
         return self._step(closure)
 
-    def _step(self, closure: Callable[[], Any] | None) -> Any:
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         writes, position = [], 0
         for number, group in enumerate(self.param_groups):
-            self._check_if_changed(number, group)
-            traces: dict[Any, Any] = {}
+            kinds, last = self._current_kinds(number, group), None
             for param in group["params"]:
                 position += 1
-                gradient = self._gradient(param)
-                if gradient is None and not param.requires_grad:
-                    continue
-                checked = gradient is not None and group["nonfinite"] != "ignore"
-                if checked and not self._is_finite(param, gradient, group):
+                stepper = self._steppers.get(id(param))
+                if stepper is None:
+                    stepper = self._steppers[id(param)] = Stepper(param, self._vector_is_one_row)
+                gradient = stepper.read()
+                if gradient is None:
+                    if not param.requires_grad:
+                        continue
+                elif group["nonfinite"] != "ignore" and (
+                    found := stepper.first_nonfinite(gradient)
+                ):
+                    if group["nonfinite"] == "raise":
+                        raise FloatingPointError(self._describe_nonfinite(param, number, *found))
                     self.skipped_steps += 1
                     return loss
-                writes.append(self._prepare(param, gradient, group, position, traces))
-        for write in writes:
-            write()
+
+                state = self.state.get(param) or {}
+                tallies = self._tallies(state, group, gradient is not None)
+                if tallies != last:  # parameters that have taken the same steps share the record
+                    last, h, tape = tallies, _hyperparameters(group | tallies), None
+                    kept = 1 - self._decay_rate(h) if h.decay == "exact" else 1
+                    if kept <= 0:
+                        raise ValueError(
+                            f"exact decay needs lr * weight_decay below 1, not {1 - kept}"
+                        )
+                if tape is None and gradient is not None:
+                    tape = record(self, kinds, h)
+                arguments = stepper.prepare(gradient, state, h, kinds, tape, kept, position)
+                writes.append((stepper, arguments, state, tallies))
+        for stepper, arguments, state, tallies in writes:
+            stepper.write(*arguments)
+            state.update(tallies)
+            self.state[stepper.param] = state
         return loss
 
-    def _check_if_changed(self, number: int, group: Group) -> None:
-        """Schedulers and users edit groups between steps."""
-        last = self._checked.get(number, {})
-        changed = {
-            name: value for name, value in group.items() if last.get(name, last) is not value
-        }
-        if changed:
-            options.check(type(self).__name__, changed, self.defaults, self._limits)
-            self._check_group(_hyperparameters(group))
-            self._checked[number] = dict(group)
+    def _current_kinds(self, number: int, group: Group) -> dict[str, str]:
+        """A group's declared state. Schedulers and users edit groups, so changes are checked."""
+        last, kinds = self._checked.get(number, _UNCHECKED)
+        if len(last) == len(group) and all(map(operator.is_, last.values(), group.values())):
+            return kinds
+        changed = {key: value for key, value in group.items() if last.get(key, last) is not value}
+        options.check(type(self).__name__, changed, self.defaults, self._limits)
+        h = _hyperparameters(group)
+        self._check_group(h)
+        if list((declared := self._kinds(h)).items()) != list(kinds.items()):
+            kinds = dict(declared)
+        self._checked[number] = dict(group), kinds
+        return kinds
 
-    def _gradient(self, param: Tensor) -> RowGradient | Tensor | None:
-        gradient = param.grad
-        if gradient is None or param.numel() == 0:
-            return None
-        if gradient.shape != param.shape or gradient.device != param.device:
-            raise ValueError(
-                f"a parameter of shape {list(param.shape)} on {param.device} has a gradient "
-                f"of shape {list(gradient.shape)} on {gradient.device}"
-            )
-        if isinstance(gradient, DeferredGradient):
-            return gradient.resolve()
-        if gradient.layout is torch.strided:
-            return gradient.detach() if gradient.requires_grad else gradient
-        shape = self._shape(param)
-        if param.dim() == 0 or shape[0] != len(param):
-            return gradient.to_dense()
-        return RowGradient.of_sparse(Table(shape, param.dtype, param.device), gradient)
-
-    def _is_finite(self, param: Tensor, gradient: Any, group: Group) -> bool:
-        if isinstance(gradient, RowGradient):
-            found = gradient.first_nonfinite()
-        else:
-            found = first_nonfinite(gradient, self._shape(param))
-        if found is None or group["nonfinite"] == "skip":
-            return found is None
-        row, column, value = found
-        if (stack := ledger.of(param).stack) is not None and stack.shape == param.shape:
+    def _describe_nonfinite(
+        self, param: Tensor, number: int, row: int, column: int, value: float
+    ) -> str:
+        group, stack = self.param_groups[number], ledger.of(param).stack
+        if stack is not None and stack.shape == param.shape:
             place = stack.describe_row(row)
         else:
-            place = (
-                f"row {row} of parameter {self._name(param, group)}, of shape {list(param.shape)}"
-            )
-        raise FloatingPointError(
-            f"the gradient is {value} in column {column} of {place}; nothing was updated"
-        )
-
-    def _name(self, param: Tensor, group: Group) -> str:
-        index = next(i for i, other in enumerate(group["params"]) if other is param)
-        if "param_names" in group:
-            return repr(group["param_names"][index])
-        return f"{index} in group {next(i for i, g in enumerate(self.param_groups) if g is group)}"
-
-    def _prepare(
-        self, param: Tensor, gradient: Any, group: Group, position: int, traces: dict[Any, Any]
-    ) -> Callable[[], None]:
-        """Do all of a parameter's step that can fail, and return the part that writes."""
-        state = self.state.get(param) or {}
-        tallies = self._tallies(state, group, gradient is not None)
-        h = _hyperparameters(group, tallies)
-        kept = 1 - self._decay_rate(h) if h.decay == "exact" else 1
-        if kept <= 0:
-            raise ValueError(f"exact decay needs lr * weight_decay below 1, not {1 - kept}")
-        seed = None
-        if h.stochastic_rounding and param.dtype in HALF_DTYPES:
-            seed = row_noise(row_noise(h.seed % 2**32, position), h.iter)
-
-        found, apply = ledger.of(param), None
-        # Only rowmill's lookups apply pending decay, so only their tables may keep any.
-        sparse = not isinstance(gradient, Tensor)
-        lazy = sparse and h.decay == "exact" and (found.stack or found.decay) is not None
-        decays = sparse and param.dim() == 2 and (kept != 1 or (lazy and found.decay is not None))
-        if gradient is not None and not (sparse and not gradient.parts):
-            key = tuple(tallies.values())
-            if key not in traces:
-                traces[key] = self._trace(h)
-            kinds, program, constants = traces[key]
-            shape = self._shape(param)
-            tensors = states.bind(state, param, shape[0], kinds)
-            update = Update(param, shape, gradient, program, constants, tensors, seed, decays)
-            apply = update.prepare()
-        if kept != 1 and sparse and not decays and gradient is not None:
-            raise ValueError("exact decay with a sparse gradient needs a 2-D parameter")
-
-        def write() -> None:
-            found.saved_decay = None
-            pending = found.decay and decay.pending(param)
-            if pending and not (decays and pending.product > decay.SMALLEST_PRODUCT):
-                pending = decay.settle(param, seed and seed ^ 1)
-            if decays:
-                pending = pending or decay.begin(param)
-            product = pending.product * kept if pending else 1.0
-            if apply is not None:
-                apply(pending, product)
-            if pending:
-                pending.product = product
-                if not lazy:
-                    decay.settle(param, seed and seed ^ 2)
-            elif gradient is None and kept != 1:
-                param.detach().mul_(kept)
-            for name, value in tallies.items():
-                if isinstance(state.get(name), Tensor):
-                    state[name].fill_(value)
-                else:
-                    state[name] = states.as_tally(value)
-            self.state[param] = state
-
-        return write
-
-    def _trace(self, h: Names) -> tuple[Mapping[str, str], Program, list[float]]:
-        """Run the rule, with decay and `max_norm` around it, on stand-ins for a row."""
-        kinds, tape = self._kinds(h), Tape()
-        w, g = tape.add(("weight", 0), True), tape.add(("gradient", 0), True)
-        state = Names()
-        for number, (name, kind) in enumerate(kinds.items()):
-            setattr(state, name, tape.add((kind, number), kind == "vector"))
-        decays = h.weight_decay and (h.decay == "exact" or not self._rule_decays)
-        try:
-            new = self.rule(
-                w, g + h.weight_decay * w if decays and h.decay == "l2" else g, state, h
-            )
-            if new is None:
-                raise RuleError("it must return the row's new value")
-            if len(vars(state)) != len(kinds):
-                raise RuleError(f"it sets undeclared state {sorted(vars(state).keys() - kinds)}")
-            results = [tape.number(new), *(tape.number(getattr(state, name)) for name in kinds)]
-            for (name, kind), result in zip(kinds.items(), results[1:], strict=True):
-                if result.wide and kind != "vector":
-                    raise RuleError(f"{name!r} is a {kind}, but gets a whole row; try .mean()")
-        except (TypeError, AttributeError) as error:
-            raise TypeError(_explain(type(self).__name__, error)) from error
-        if decays and h.decay != "l2":
-            results[0] = results[0] - self._decay_rate(h) * w
-        if h.max_norm is not None:
-            new = results[0] if results[0].wide else results[0] + 0 * w
-            results[0] = new * (h.max_norm / new.norm()).clamp(max=1)
-        indices = tuple([result.index for result in results])
-        return kinds, Program(tuple(tape.steps), tuple(kinds.values()), indices), tape.constants
+            index = next(i for i, other in enumerate(group["params"]) if other is param)
+            names = group.get("param_names")
+            name = repr(names[index]) if names else f"{index} in group {number}"
+            place = f"row {row} of parameter {name}, of shape {list(param.shape)}"
+        return f"the gradient is {value} in column {column} of {place}; nothing was updated"
 
 
-def _hyperparameters(group: Group, tallies: Mapping[str, Any] | None = None) -> Names:
+def _hyperparameters(group: Group) -> Names:
     h = Names(**group)
-    vars(h).update(tallies or {})
     h.lr = float(h.lr)  # schedulers may keep it in a tensor
     return h
-
-
-def _explain(owner: str, error: Exception) -> str:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "rule"]
-    place = (
-        f" ({frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line})" if frames else ""
-    )
-    return f"{owner}.rule cannot be compiled: {error}{place}"

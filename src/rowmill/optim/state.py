@@ -1,5 +1,6 @@
-"""The memory of an optimizer's state."""
+"""An optimizer's state: its memory, and its form in a `state_dict`."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +9,12 @@ import torch
 from torch import Tensor
 
 from rowmill.kernels import memory
-from rowmill.ops import backend
+from rowmill.ops import backend, decay
 
 KINDS = ("vector", "scalar", "count")
+_CLOCKS = ("iter", "step")
+_SAVED_DECAY = ("stored_weight", "decay_stamps", "decay_product")
+RESERVED = ("iter", *_SAVED_DECAY)
 
 
 def _form(param: Tensor, rows: int, kind: str) -> tuple[Any, torch.dtype]:
@@ -45,40 +49,58 @@ def _check_shape(name: str, value: Any, shape: Any) -> None:
         )
 
 
-def bind(state: dict[str, Any], param: Tensor, rows: int, kinds: Mapping[str, str]) -> list[Tensor]:
-    """A parameter's state, made if it is missing, and following the parameter if that has moved."""
-    if missing := {name: kind for name, kind in kinds.items() if name not in state}:
-        with torch.inference_mode(False):
-            state.update(allocate(param, rows, missing))
-    tensors = []
-    for name, kind in kinds.items():
-        (shape, dtype), value = _form(param, rows, kind), state[name]
-        _check_shape(name, value, shape)
-        if value.dtype != dtype or value.device != param.device:
-            value = state[name] = value.to(param.device, dtype)
-        tensors.append(value)
-    return tensors
-
-
-def as_tally(value: Any) -> Tensor:
-    """A number that belongs to a whole parameter, such as its clock, as a tensor."""
-    number = value.item() if isinstance(value, Tensor) else value
-    dtype = torch.int64 if isinstance(number, int) else torch.float64
+def bind(state: dict[str, Any], param: Tensor, rows: int, kinds: Mapping[str, str]) -> None:
+    """Make a parameter's state if it is missing, and move it if the parameter has moved."""
     with torch.inference_mode(False):
-        return torch.tensor(number, dtype=dtype, device="cpu")
+        if missing := {name: kind for name, kind in kinds.items() if name not in state}:
+            state.update(allocate(param, rows, missing))
+        for name, kind in kinds.items():
+            shape, dtype = _form(param, rows, kind)
+            _check_shape(name, state[name], shape)
+            state[name] = state[name].to(param.device, dtype)
+
+
+def _as_tensor(value: Any) -> Any:
+    if isinstance(value, int | float):
+        dtype = torch.int64 if isinstance(value, int) else torch.float64
+        return torch.tensor(value, dtype=dtype, device=backend.CPU)
+    return value.contiguous() if isinstance(value, Tensor) else value
+
+
+def save(state: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
+    """A parameter's state as tensors. Pending decay comes with the stored weight it applies to."""
+    saved = {name: _as_tensor(value) for name, value in state.items()}
+    if (pending := decay.pending(param)) is not None:
+        values = (param.detach(), pending.stamps, _as_tensor(pending.product))
+        saved.update(zip(_SAVED_DECAY, values, strict=True))
+    return saved
+
+
+def _load_decay(saved: dict[str, Any], param: Tensor) -> decay.SavedDecay | None:
+    if not saved.keys() >= set(_SAVED_DECAY):
+        return None
+    stored, stamps, product = (saved.pop(name) for name in _SAVED_DECAY)
+    _check_shape("decay_stamps", stamps, param.shape[:1])
+    pending = decay.PendingDecay(stamps.to(param.device, torch.float64, copy=True), float(product))
+    return decay.SavedDecay(stored.to(param.device, copy=True), pending)
 
 
 def load(
-    saved: Mapping[str, Any], param: Tensor, rows: int, kinds: Mapping[str, str]
-) -> dict[str, Any]:
-    """A copy of saved state in the layout and types that a step wants."""
-    present = {name: kind for name, kind in kinds.items() if name in saved}
-    for name, kind in present.items():
-        _check_shape(name, saved[name], _form(param, rows, kind)[0])
-    state: dict[str, Any] = allocate(param, rows, present)
-    for name, value in saved.items():
-        if name in present:
-            state[name].copy_(value.detach())
-        else:
-            state[name] = value.detach().clone() if isinstance(value, Tensor) else value
-    return state
+    given: Mapping[str, Any], param: Tensor, rows: int, kinds: Mapping[str, str]
+) -> tuple[dict[str, Any], decay.SavedDecay | None]:
+    """A copy of saved state in the layout and types that a step wants, and its pending decay."""
+    saved, state = dict(given), {}
+    saved_decay = _load_decay(saved, param)
+    for name in saved.keys() - kinds.keys():
+        value = saved[name]
+        if name in _CLOCKS or (isinstance(value, Tensor) and value.dim() == 0):
+            state[name] = int(saved.pop(name)) if name in _CLOCKS else saved.pop(name).item()
+    # A parameter that never had a gradient has nothing but clocks.
+    if any(isinstance(value, Tensor) for value in saved.values()):
+        if missing := kinds.keys() - saved.keys():
+            raise ValueError(f"the saved state lacks {sorted(missing)}; is it another optimizer's?")
+        for name, kind in kinds.items():
+            _check_shape(name, saved[name], _form(param, rows, kind)[0])
+        for name, tensor in allocate(param, rows, kinds).items():
+            state[name] = tensor.copy_(saved.pop(name).detach())
+    return state | copy.deepcopy(saved), saved_decay

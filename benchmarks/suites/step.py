@@ -1,0 +1,61 @@
+"""Forward, backward and update on the five workloads, in ms, beside FBGEMM, torch and the floor."""
+
+import statistics
+
+import torch
+
+import rowmill as rm
+from benchmarks import contestants as c
+from benchmarks.floor import floor_stepper
+from benchmarks.timing import race
+from benchmarks.workloads import WORKLOADS
+
+RULES = ("RowwiseAdagrad", "AdagradW")
+
+
+def check_agreement(tables, theirs, steps):
+    """Both must have done the same work before their times can be compared."""
+    for number in range(5):
+        for step in steps:
+            step(number)
+    for ours, other in zip(c.weights_of(tables), theirs.split_embedding_weights(), strict=True):
+        if not (difference := (ours - other).abs_().max()) < 1e-5:
+            raise AssertionError(f"rowmill and FBGEMM differ by {difference}")
+
+
+def measure(workload):
+    batches, gradient, tables = workload.batches(), workload.gradient(), c.tables_for(workload)
+    for rule in RULES:
+        theirs = c.fbgemm_tables(c.weights_of(tables), rule)
+        optimizer = getattr(rm.optim, rule)(tables.parameters(), lr=c.LR)
+        steps = {
+            "rowmill": c.stepper(tables, optimizer, batches, gradient),
+            "fbgemm": c.stepper(theirs, None, batches, gradient),
+        }
+        check_agreement(tables, theirs, steps.values())
+        if rule == "RowwiseAdagrad":  # torch's nearest rule is element-wise Adagrad
+            bags = c.TorchTables([weight.clone() for weight in c.weights_of(tables)])
+            adagrad = torch.optim.Adagrad(bags.parameters(), lr=c.LR)
+            slow = {"torch": c.stepper(bags, adagrad, bags.split(batches), gradient)}
+            steps["floor"] = floor_stepper(workload, next(tables.parameters()), batches, gradient)
+        times = race(steps | slow, rounds=7, seldom=slow)
+        slow = {}
+        yield {
+            "workload": workload.name,
+            "rule": rule,
+            "rowmill": times["rowmill"],
+            "fbgemm": times["fbgemm"],
+            "x_fbgemm": times["fbgemm"] / times["rowmill"],
+            "torch": times.get("torch"),
+            "x_torch": times["torch"] / times["rowmill"] if "torch" in times else None,
+            "floor": times.get("floor"),
+        }
+
+
+def run():
+    torch.sparse.check_sparse_tensor_invariants.disable()
+    records = [record for workload in WORKLOADS.values() for record in measure(workload)]
+    yield from sorted(records, key=lambda record: RULES.index(record["rule"]))
+    for rule in RULES:
+        ratios = [record["x_fbgemm"] for record in records if record["rule"] == rule]
+        yield {"rule": rule, "geometric_mean_x_fbgemm": statistics.geometric_mean(ratios)}
