@@ -66,7 +66,7 @@ def test_other_dtypes_follow_the_formula_on_both_paths(mode, dtype, monkeypatch)
     bag, optimizer = start(mode, dtype)
     compiled = train(bag, optimizer, range(5))
     close(compiled, expected, 1e-12 if dtype == torch.float64 else 8 * torch.finfo(dtype).eps)
-    per_row = [value for value in optimizer.state_dict()["state"][0].values() if value.dim()]
+    per_row = filter(torch.is_tensor, optimizer.state[bag.weight].values())
     assert {value.dtype for value in per_row} <= {backend.compute_dtype(dtype), torch.int64}
 
     monkeypatch.setattr(backend, "forced_portable", True)
@@ -144,7 +144,9 @@ def test_zero_rows_and_zero_gradients_give_no_nan(mode, eps, path):
         bag(torch.arange(3)[:, None]).backward(torch.tensor([[0.0], [0], [1]]).expand(3, WIDTH))
         optimizer.step()
         optimizer.zero_grad()
-    assert all(v.isfinite().all() for v in [bag.weight, *optimizer.state_dict()["state"][0].values()])
+    assert all(
+        v.isfinite().all() for v in [bag.weight, *optimizer.state_dict()["state"][0].values()]
+    )
     assert (bag.weight[0] == 0).all()
     assert (bag.weight[2] < 0).all()
 

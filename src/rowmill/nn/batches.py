@@ -20,7 +20,7 @@ def flatten(batch: Any, features: Sequence[str]) -> Flat:
     if hasattr(batch, "weights_or_none"):
         return _from_jagged(batch, features)
     raise TypeError(
-        f"ids must be a tensor, a dict by feature or a KeyedJaggedTensor, not {type(batch).__name__}"
+        f"ids must be a tensor, a dict or a KeyedJaggedTensor, not {type(batch).__name__}"
     )
 
 
