@@ -174,7 +174,7 @@ def test_new_rows_keep_their_values_and_start_afresh(tmp_path):
     assert torch.equal(model.state_dict()["tables.a.weight"][40:], new_rows)
     state = optimizer.state[model.tables.stacks[0].weight]
     assert state["sum"][:40].any()
-    assert not any(value[40:47].any() for value in state.values() if value.dim())
+    assert not any(value[40:47].any() for value in filter(torch.is_tensor, state.values()))
 
 
 def test_a_table_that_is_no_longer_frozen_joins_the_stack(tmp_path):
