@@ -38,6 +38,8 @@ def start():
             stdout=subprocess.PIPE,
             env=clean_environment(),
             start_new_session=True,
+            # A shell starts background jobs with SIGINT ignored, which every child would inherit.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         started.append(launcher)
         lines = [launcher.stdout.readline() for _ in range(instances)]
@@ -128,13 +130,10 @@ def test_a_failing_instance_ends_the_others(start, tmp_path):
     assert not any(map(psutil.pid_exists, pids))
 
 
-def test_an_orphan_that_ignores_the_request_to_end_is_killed(libraries, monkeypatch, tmp_path):
-    monkeypatch.setattr("rowmill.cpu.processes.GRACE_SECONDS", 0.05)
-    plan = make_plan(read_machine(), libraries, {}, Settings())
-    with open(tmp_path / "pid", "wb") as output:
-        command = ["sh", "-c", "trap '' TERM; sleep 60 & echo $!"]
-        assert Job(command, plan.instances, os.environ, output).run().status == 0
-    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+def test_an_orphan_that_ignores_the_request_to_end_is_killed():
+    code = "from rowmill import cli, cpu; cpu.processes.GRACE_SECONDS = 0.05; cli.main()"
+    command = [sys.executable, "-c", code, "run", "sh", "-c", "trap '' TERM; sleep 600 & echo $!"]
+    assert not psutil.pid_exists(int(subprocess.check_output(command, timeout=60)))
 
 
 def test_in_a_terminal_the_command_reads_it_and_gets_one_interrupt():

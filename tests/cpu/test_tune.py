@@ -70,24 +70,23 @@ def test_a_lucky_first_series_is_not_enough():
 
 
 @two_cores
-def test_tune_saves_a_profile_that_run_applies(main, tmp_path):
+def test_tune_saves_a_profile_that_run_applies(tmp_path):
     profile = tmp_path / "profile.json"
     command = ["--", "sh", "-c", "echo cost 99; echo cost $OMP_NUM_THREADS"]
     options = ["--out", profile, "--repeats", 3, "--metric", r"cost (\d+)"]
-    status, out, _ = main("tune", *options, "--json", *command)
-    report = json.loads(out)
-    assert (status, report["best"]) == (0, {"threads": 1})
+    report = json.loads(rowmill("tune", *options, "--json", *command).stdout)
+    assert report["best"] == {"threads": 1}
     assert report["results"][0]["runs"] == [read_machine().threads] * 3
     assert rowmill("run", "--profile", profile, *command).stdout == "cost 99\ncost 1\n"
-    assert "pass --overwrite" in main("tune", *options, *command)[2]
+    assert "pass --overwrite" in rowmill("tune", *options, *command).stderr
 
 
 @two_cores
-def test_tune_times_the_command_and_shows_failures(main, tmp_path):
+def test_tune_times_the_command_and_shows_failures(tmp_path):
     script = '[ "$ROWMILL_INSTANCES" = 1 ] || { echo port in use; exit 1; }'
     options = ["--out", tmp_path / "p.json", "--repeats", 3, "--instances", 2]
-    status, out, err = main("tune", *options, "--", "sh", "-c", script)
-    assert status == 0
+    done = rowmill("tune", *options, "--", "sh", "-c", script, check=True)
+    out, err = done.stdout, done.stderr
     assert "median seconds" in out
     assert ["--instances", "2", "failed"] in map(str.split, out.splitlines())
     assert "--instances 2: the command ended with status 1; its output ended with: port in" in err
@@ -112,8 +111,7 @@ def test_an_interrupt_ends_the_tuning_without_a_profile(tmp_path):
         (["--out", "missing/p.json", "--", "true"], "cannot write"),
     ],
 )
-def test_mistakes_save_nothing(main, monkeypatch, tmp_path, arguments, message):
-    monkeypatch.chdir(tmp_path)
-    status, out, err = main("tune", *arguments)
-    assert (status, out, list(tmp_path.iterdir())) == (2, "", [])
-    assert message in err
+def test_mistakes_save_nothing(tmp_path, arguments, message):
+    done = rowmill("tune", *arguments, cwd=tmp_path)
+    assert (done.returncode, done.stdout, list(tmp_path.iterdir())) == (2, "", [])
+    assert message in done.stderr

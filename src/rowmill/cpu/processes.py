@@ -54,6 +54,7 @@ class Job:
     output: IO[bytes] | None = None
 
     def run(self) -> Outcome:
+        """Only for a process with one thread: another could take the signals that this awaits."""
         sys.stdout.flush()
         sys.stderr.flush()
         return _run_kept(self) if sys.platform == "linux" else _run_plain(self)
@@ -116,7 +117,7 @@ def _keep(job: Job, launcher: int, mask: set[int | signal.Signals]) -> NoReturn:
             for number, instance in enumerate(job.instances)
         ]
         status = _relay({child.pid for child in children}, launcher).status
-    except (OSError, subprocess.SubprocessError) as error:
+    except Exception as error:  # This copy of the launcher must never return into its caller.
         descriptor = job.output.fileno() if job.output else 2
         os.write(descriptor, f"rowmill: cannot start {job.command[0]!r}: {error}\n".encode())
     finally:

@@ -66,7 +66,8 @@ def latency(
                 turn = row[first : first + _TURN]
                 torch.set_num_threads(count)
                 requests = _draw(inputs, size, untimed + len(turn))
-                with torch.autocast("cpu", torch.bfloat16, stored != precision == "bf16"):
+                mixed = precision == "bf16" and stored != "bf16"
+                with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
                     turn[:] = _time(served[precision], requests, untimed + len(turn))[untimed:]
     return LatencyReport(
         [
