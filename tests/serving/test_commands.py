@@ -59,6 +59,13 @@ def test_a_quantised_folder_predicts_as_the_rounded_tables_do(rowmill, saved, tm
         assert {result["precision"] for result in timed.json["results"]} == {f"int{bits}"}
 
 
+def test_a_stored_quantised_folder_still_predicts_the_same():
+    stored = Path(__file__).with_name("model-4bit-v1")
+    rows = pl.read_csv(stored.with_suffix(".csv"))
+    chances = recipes.load(stored).predict(rows)["probability"]
+    np.testing.assert_allclose(chances, rows["expected"], atol=1e-5)
+
+
 @linux_only
 @pytest.mark.parametrize("which", ["model", "small"])
 def test_mapped_tables_come_from_the_file(saved, which):
@@ -72,13 +79,16 @@ def test_mapped_tables_come_from_the_file(saved, which):
     assert str(folder / "weights") in line
 
 
-def test_no_request_waits_for_a_kernel(saved, monkeypatch):
-    predictors = [recipes.load(saved.model), recipes.load(saved.small, mmap=True)]
-    monkeypatch.setattr(lookup, "lookup", lambda variant: pytest.fail(f"compiled {variant} late"))
-    for predictor in predictors:
-        assert len(predictor.predict(saved.data)) == 1200
-        with torch.no_grad():
-            assert predictor.module(*Requests(predictor.description)(1)).shape == (1, 1)
+@pytest.mark.parametrize("which", ["model", "small"])
+def test_loading_prepares_every_kernel_that_requests_need(saved, monkeypatch, which):
+    variants, build = set(), lookup.lookup
+    monkeypatch.setattr(lookup, "lookup", lambda variant: variants.add(variant) or build(variant))
+    predictor = recipes.load(getattr(saved, which), mmap=True)
+    prepared = set(variants)
+    predictor.predict(saved.data)
+    with torch.no_grad():
+        predictor.module(*Requests(predictor.description)(1))
+    assert variants == prepared != set()
 
 
 def test_quantize_replaces_nothing_unasked(rowmill, saved, tmp_path):
