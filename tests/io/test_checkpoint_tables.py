@@ -218,7 +218,9 @@ def test_no_copy_of_a_table_or_its_state_is_made(tmp_path):
     tables(EVERY_ID).sum().backward()
     optimizer.step()
     [state] = optimizer.state.values()
-    addresses = {field: value.data_ptr() for field, value in state.items() if value.dim()}
+    addresses = {
+        field: value.data_ptr() for field, value in state.items() if torch.is_tensor(value)
+    }
     tracemalloc.start()
     try:
         with torch.profiler.profile(profile_memory=True) as profile:
@@ -232,7 +234,9 @@ def test_no_copy_of_a_table_or_its_state_is_made(tmp_path):
     assert sum(max(0, event.self_cpu_memory_usage) for event in profile.events()) < stamps + 1e5
     assert peak < 6e6
     [state] = optimizer.state.values()
-    assert addresses == {field: value.data_ptr() for field, value in state.items() if value.dim()}
+    assert addresses == {
+        field: value.data_ptr() for field, value in state.items() if torch.is_tensor(value)
+    }
 
 
 @pytest.mark.parametrize("mmap", [False, True])
