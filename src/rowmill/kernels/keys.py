@@ -75,7 +75,7 @@ def _columns(address: Value) -> list[Array]:
     return [Array(address + 8 * column, stride=RECORD_SIZE) for column in range(3)]
 
 
-class _Index:
+class Index:
     def __init__(self, address: Value, entries: Value, salt: Value) -> None:
         self._keys = Array(address, stride=SLOT_SIZE)
         self._numbers = Array(address + 8, I32, SLOT_SIZE)
@@ -106,6 +106,12 @@ class _Index:
         slot = self._slot(key)
         self._keys[slot], self._numbers[slot] = key, number + 1
 
+    def setdefault(self, key: Value, number: Value) -> Value:
+        slot = self._slot(key)
+        stored = select(self._numbers[slot] == 0, number + 1, self._numbers[slot])
+        self._keys[slot], self._numbers[slot] = key, stored
+        return stored - 1
+
     def remove(self, key: Value) -> None:
         """Later keys move back into the gap, so that no tombstones build up."""
         gap = Variable(self._slot(key))
@@ -133,7 +139,7 @@ def build(task: Task, jobs: Value, tables: Value, salt: Value) -> None:
             (job.records, job.rows, job.slots),
             (job.ring, job.ring_size, job.ring_slots),
         ):
-            (keys, counts, _), index = _columns(records), _Index(slots, count, salt)
+            (keys, counts, _), index = _columns(records), Index(slots, count, salt)
             with loop(0, count) as row:
                 with when(counts[row] > 0):
                     index.fetch(keys[minimum(row + _AHEAD, count - 1)])
@@ -149,7 +155,7 @@ def find(
     given, (low, high) = Array(keys), task.share(count)
     with loop(0, tables) as number:
         job = _job(jobs, number)
-        index, missed = _Index(job.slots, job.rows, salt), Variable(0)
+        index, missed = Index(job.slots, job.rows, salt), Variable(0)
         begin, end = maximum(job.begin, low), minimum(job.end, high)
         with loop(begin, minimum(begin + _AHEAD, end)) as position:
             index.fetch(given[position])
@@ -193,8 +199,8 @@ def plan(
             slots = scratch + job.begin * (3 * SLOT_SIZE)
             clear(slots, slot_count(job.missed) * SLOT_SIZE)
             seen, waiting = (
-                _Index(slots, job.missed, salt),
-                _Index(job.ring_slots, job.ring_size, salt),
+                Index(slots, job.missed, salt),
+                Index(job.ring_slots, job.ring_size, salt),
             )
             new_keys, totals, places = _columns(newcomers + job.begin * NEWCOMER_SIZE)
             found, due = Variable(0), Variable(0)
@@ -238,7 +244,7 @@ def touch(
 
 def _give_rows(job: Job, salt: Value, listed: Value, now: Value) -> None:
     """Enter the newcomers that are due. Of the others, only first arrivals stay ABSENT."""
-    index, waiting = _Index(job.slots, job.rows, salt), _Index(job.ring_slots, job.ring_size, salt)
+    index, waiting = Index(job.slots, job.rows, salt), Index(job.ring_slots, job.ring_size, salt)
     (keys, counts, dates), ring_counts = _columns(job.records), _columns(job.ring)[1]
     new_keys, totals, places = _columns(listed)
     targets, given = Array(job.targets), Variable(0)
@@ -265,7 +271,7 @@ def _give_rows(job: Job, salt: Value, listed: Value, now: Value) -> None:
 def _enqueue(job: Job, salt: Value, listed: Value) -> tuple[Value, Value]:
     """Put first-time arrivals in the ring, over the oldest. Returns its cursor and arrivals."""
     waiting, (keys, counts, numbers) = (
-        _Index(job.ring_slots, job.ring_size, salt),
+        Index(job.ring_slots, job.ring_size, salt),
         _columns(job.ring),
     )
     new_keys, totals, places = _columns(listed)

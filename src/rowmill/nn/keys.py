@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from rowmill.kernels import memory
 from rowmill.ops import backend, inputs, keymap
 from rowmill.ops.flat import FlatIds
-from rowmill.ops.key_index import Batch
+from rowmill.ops.key_index import COUNT, Batch
 from rowmill.ops.keymap import KeyedTable, KeyMap
 from rowmill.ops.layout import Layout
 from rowmill.ops.lookup import lookup
@@ -122,6 +122,9 @@ class KeyMaps(torch.nn.Module):
             for kind, tensor in zip(("keys", "waiting", "seed"), stored, strict=True)
             if len(tensor)
         }
+
+    def has_keys(self) -> bool:
+        return bool(self.records[:, COUNT].any() or self.waiting[:, COUNT].any())
 
     def load_entries(self, given: dict[str, Tensor]) -> None:
         if self.records.is_meta:

@@ -67,7 +67,7 @@ class Tables(torch.nn.Module):
     """
 
     key_maps: KeyMaps | None
-    _remote: Any = None  # what answers lookups once `rm.distribute` has spread the rows over ranks
+    _remote: Any = None  # answers lookups once `rm.distribute` has spread the rows over ranks
 
     def __init__(
         self, tables: Mapping[str, Table], dtype: torch.dtype = torch.float32, device: Any = None
@@ -101,6 +101,7 @@ class Tables(torch.nn.Module):
         }
         self._origins = origins if meta else {}  # for `rm.distribute`, which makes the rows
         self._initialise(origins)
+        self._untouched = [weight._version for weight in self._weights() if meta]
 
     def _new_key_maps(
         self, tables: Mapping[str, Table], seeds: Mapping[str, int], meta: bool
@@ -216,6 +217,7 @@ class Tables(torch.nn.Module):
         stack: Any
         for number, stack in enumerate(self.stacks):
             names = [name for name, table in self._tables.items() if table.stack == number]
+            names.sort(key=lambda name: self._tables[name].base)
             if metadata.get("assign_to_params_buffers") and any(name in given for name in names):
                 decay.settle(stack.weight)
                 joined = torch.cat([given.get(name, self.weight(name)) for name in names])

@@ -22,12 +22,14 @@ _DETACH = aten.detach.default
 class _Cell:
     """The value that a gradient and its detached aliases share."""
 
-    __slots__ = ("dense", "everywhere", "rows")
+    __slots__ = ("dense", "everywhere", "rows", "whole_norm")
 
     def __init__(self, rows: RowGradient, dense: Tensor | None = None, everywhere: bool = False):
         self.rows = rows
         self.dense = dense  # once set it holds the values, and `rows` only which were looked up
         self.everywhere = everywhere  # a dense gradient was added, and that touches every row
+        # For one rank's rows of a table: gives the norm over all ranks, for an order.
+        self.whole_norm: Callable[[RowGradient | Tensor, float], Tensor] | None = None
 
     def expanded(self, keep: bool) -> Tensor:
         if self.dense is not None:
@@ -293,13 +295,15 @@ def _add(left: Any, right: Any, alpha: float = 1) -> Any:
 
 @_handles(aten.linalg_vector_norm.default)
 def _norm(
-    gradient: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+    gradient: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Any:
     rows = _rows(gradient)
     whole = not dim or sorted(axis % 2 for axis in dim) == [0, 1]
-    if rows is None or ord <= 0 or keepdim or not whole:
+    if ord <= 0 or keepdim or not whole:
         return NotImplemented
-    return rows.norm(ord).to(dtype or gradient.dtype)
+    if (whole_norm := gradient._cell.whole_norm) is not None:
+        return whole_norm(gradient.resolve(), ord).to(dtype or gradient.dtype)
+    return NotImplemented if rows is None else rows.norm(ord).to(dtype or gradient.dtype)
 
 
 @_handles(aten._to_sparse.sparse_dim)

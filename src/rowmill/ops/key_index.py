@@ -5,17 +5,21 @@ changes nothing and says how many rows each table needs, and `admit` is given th
 """
 
 import collections
+import itertools
 import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from rowmill.kernels import key_lists, memory
 from rowmill.kernels import keys as kernels
-from rowmill.kernels import memory
 from rowmill.kernels.keys import PADDING, Job
 from rowmill.kernels.launch import task_count
 from rowmill.kernels.lookup import ABSENT
+from rowmill.ops import backend
+from rowmill.ops.unique import number_values
 
 KEY, COUNT, DATE = range(3)  # the columns of a table's records
 _JOB = np.dtype([(name, np.int64) for name in Job._fields])
@@ -109,6 +113,32 @@ class Compiled:
 
 def _times(batch: Batch) -> int:
     return 0 if batch.times is None else batch.times.ctypes.data
+
+
+class Distinct(NamedTuple):
+    keys: np.ndarray  # table by table
+    counts: np.ndarray
+    sizes: np.ndarray  # how many each table has
+    inverse: np.ndarray  # for each given key, its number within its table
+
+
+def distinct(keys: np.ndarray, bounds: np.ndarray) -> Distinct:
+    """The distinct keys of each table, in order of first appearance."""
+    listed, counts, inverse = (np.empty(len(keys), np.int64) for _ in range(3))
+    sizes = np.zeros(len(bounds) - 1, np.int64)
+    if backend.forced_portable or len(keys) > kernels.MAX_ROWS // 2:
+        for table, (begin, end) in enumerate(itertools.pairwise(bounds)):
+            own = torch.from_numpy(keys[begin:end])
+            firsts, inverse[begin:end], times = (part.numpy() for part in number_values(own))
+            place = slice(sizes.sum(), sizes.sum() + len(firsts))
+            listed[place], counts[place], sizes[table] = keys[begin + firsts], times, len(firsts)
+    else:
+        scratch = memory.Scratch(key_lists.scratch_size(int(np.diff(bounds).max())))
+        key_lists.number_distinct()(
+            *(1, bounds.ctypes.data, len(sizes), _SALT, keys.ctypes.data, scratch.address),
+            *(array.ctypes.data for array in (inverse, listed, counts, sizes)),
+        )
+    return Distinct(listed[: sizes.sum()], counts[: sizes.sum()], sizes, inverse)
 
 
 class _Directory(dict[int, int]):
