@@ -31,8 +31,11 @@ class _OneTable(HoldsTable):
     padding_idx: int | None
     scale_grad_by_freq: bool
     sparse: bool
+    _remote: Any = None  # answers lookups once `rm.distribute` has spread the rows over ranks
 
     def reset_parameters(self) -> None:
+        if self._remote is not None:
+            raise RuntimeError("reset the parameters before rm.distribute")
         backend.use_huge_pages(self.weight, populated=False)
         super().reset_parameters()  # type: ignore[misc]
 
@@ -63,6 +66,8 @@ class _OneTable(HoldsTable):
         if weight.dim() != 2:
             raise ValueError(f"the weight must be [rows, dim], not {list(weight.shape)}")
         rows, width = weight.shape
+        if self._remote is not None:
+            rows = self._remote.placement.tables[0].rows
         return single_table(
             "EmbeddingBag" if mode else "Embedding",
             *(rows, self.embedding_dim if self._bits else width, mode or "sum", self.padding_idx),
@@ -74,6 +79,10 @@ class _OneTable(HoldsTable):
     ) -> Tensor:
         weight = self.weight
         layout = self._layout(weight, mode, closed)
+        if self._remote is not None:
+            return self._remote.lookup(
+                layout, (weight,), ids, offsets, sample_weights, self.training
+            )
         if self.max_norm is not None:
             limit_norms(layout, weight, ids, offsets, sample_weights, self.max_norm, self.norm_type)
         return lookup(layout, (weight,), ids, offsets, sample_weights, self.training)

@@ -1,6 +1,7 @@
 """The engine under every optimizer: gradients, state, clocks, decay, rounding and checks."""
 
 import operator
+import os
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -35,12 +36,14 @@ class RowOptimizer(torch.optim.Optimizer):
     - `max_norm`: after its update, a row is scaled down to at most this 2-norm.
     - `nonfinite`: on a gradient with NaN or infinity, "raise" or "skip" the whole step, with
       nothing changed; or "ignore" it and do not check.
-    - `stochastic_rounding` and `seed`, for 16-bit weights. The default seed is torch's initial one.
+    - `stochastic_rounding` and `seed`, for 16-bit weights. The default seed is torch's initial
+      one, or 0 among several ranks, whose copies of a parameter must round alike.
     """
 
     _limits: ClassVar[Mapping[str, options.Limit]] = {}
     _rule_decays: ClassVar[bool] = False  # the rule sees to all weight decay but the exact kind
     _vector_is_one_row: ClassVar[bool] = False
+    _ranks: Any = None  # set once it trains a distributed table
 
     def __init__(
         self,
@@ -60,7 +63,7 @@ class RowOptimizer(torch.optim.Optimizer):
             "max_norm": max_norm,
             "nonfinite": nonfinite,
             "stochastic_rounding": stochastic_rounding,
-            "seed": torch.initial_seed() % 2**32 if seed is None else seed,
+            "seed": _default_seed() if seed is None else seed,
         }
         if "lr" not in defaults:
             raise ValueError(f"the defaults of {type(self).__name__} must include 'lr'")
@@ -233,6 +236,9 @@ class RowOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if self._ranks is not None and not self._ranks.may_step(self):
+            self.skipped_steps += 1
+            return loss
         writes, position = [], 0
         for number, group in enumerate(self.param_groups):
             kinds, last = self._current_kinds(number, group), None
@@ -298,6 +304,11 @@ class RowOptimizer(torch.optim.Optimizer):
             name = repr(names[index]) if names else f"{index} in group {number}"
             place = f"row {row} of parameter {name}, of shape {list(param.shape)}"
         return f"the gradient is {value} in column {column} of {place}; nothing was updated"
+
+
+def _default_seed() -> int:
+    joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return 0 if joined or os.environ.get("WORLD_SIZE", "1") != "1" else torch.initial_seed() % 2**32
 
 
 def _hyperparameters(group: Group) -> Names:

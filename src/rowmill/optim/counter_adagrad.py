@@ -79,8 +79,9 @@ class CounterAdagrad(RowOptimizer):
         tallies = super()._tallies(state, group, touched)
         if group["lr_mode"] != "equal":
             tallies["max_counter"] = float(state.get("max_counter", 1))
-            if tallies["iter"] % group["max_counter_every"] == 0 and "row_counter" in state:
-                tallies["max_counter"] = 1 + float(state["row_counter"].max())
+            if tallies["iter"] % group["max_counter_every"] == 0:
+                largest = float(state["row_counter"].max()) if "row_counter" in state else 0.0
+                tallies["max_counter"] = 1 + (self._ranks.max(largest) if self._ranks else largest)
         return tallies
 
     def declare_state(self, h: Names) -> dict[str, str]:
