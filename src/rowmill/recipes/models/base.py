@@ -35,6 +35,7 @@ class TableModel(nn.Module):
         self.fields = tuple(fields)
         self.width = sum(field.dim for field in fields)
         self._plain = sum(not field.text for field in fields)
+        self.text_start = sum(field.dim for field in fields if not field.text)
         if any(field.text for field in fields[: self._plain]):
             raise ValueError("text fields must come after all the others")
         self.tables = rm.Tables({f.name: rm.Table(f.rows, f.dim, freeze=f.freeze) for f in fields})
@@ -59,8 +60,7 @@ class TableModel(nn.Module):
             return self.head(numbers, self.tables(ids, offsets, weights))
         weights = torch.ones(len(ids)) if weights is None else weights
         weights = _drop_tail(weights, int(offsets[self._plain * len(numbers)]), _WORD_DROPOUT)
-        first_text = sum(field.dim for field in self.fields[: self._plain])
-        embedded = _drop_tail(self.tables(ids, offsets, weights), first_text, _TEXT_DROPOUT)
+        embedded = _drop_tail(self.tables(ids, offsets, weights), self.text_start, _TEXT_DROPOUT)
         return self.head(numbers, embedded)
 
 

@@ -13,6 +13,7 @@ class DLRM(TableModel):
     """A network on the dot products of all pairs of vectors, one of them made from the numbers.
 
     Without numbers, that vector is made from the fields, or a lone field would have no partner.
+    A few dot products cannot carry a text, so texts' vectors also go to the network as they are.
     """
 
     def __init__(
@@ -27,12 +28,14 @@ class DLRM(TableModel):
         self.stack = Stack(fields)
         self.bottom = mlp(numbers or self.width, [*bottom, self.stack.dim])
         pairs = (len(fields) + 1) * len(fields) // 2
-        self.top = mlp(self.stack.dim + pairs, hidden).append(nn.Linear(hidden[-1], outputs))
+        inputs = self.stack.dim + pairs + self.width - self.text_start
+        self.top = mlp(inputs, hidden).append(nn.Linear(hidden[-1], outputs))
 
     def head(self, numbers: Tensor, embedded: Tensor) -> Tensor:
         own = self.bottom(numbers if numbers.shape[1] else embedded)
         vectors = torch.cat([own.unsqueeze(1), self.stack(embedded).to(own.dtype)], 1)
-        return self.top(dense_input(own, PairwiseDots.apply(vectors)))
+        texts = embedded[:, self.text_start :]
+        return self.top(dense_input(own, PairwiseDots.apply(vectors), texts))
 
 
 class PairwiseDots(torch.autograd.Function):
@@ -58,7 +61,7 @@ class PairwiseDots(torch.autograd.Function):
 
 
 def _pick(matrix: Tensor, columns: Tensor) -> Tensor:
-    # On a CPU, `index_select` has a fast path for float32 and is slower than `gather` without it.
-    if matrix.dtype == torch.float32:
+    # On a CPU `index_select` is slow for 16-bit floats, and `gather` widens them unless disguised.
+    if matrix.element_size() != 2:
         return matrix.index_select(1, columns)
-    return matrix.gather(1, columns.expand(len(matrix), -1))
+    return matrix.view(torch.int16).gather(1, columns.expand(len(matrix), -1)).view(matrix.dtype)
