@@ -41,7 +41,7 @@ class Predictor:
     def load(cls, path: FilePath, *, mmap: bool = False) -> "Predictor":
         description = folder.read(Path(path))
         # Built without memory: a mapped or quantised model must not need room for float32 tables.
-        with torch.device("meta"), _Undrawn():
+        with torch.random.fork_rng(devices=[]), torch.device("meta"), _Undrawn():
             module = description.architecture.build(description.schema)
         if description.bits is not None:
             module = rm.quantize(module, description.bits)
