@@ -121,6 +121,8 @@ def test_data_written_another_way_gets_a_warning(rowmill, trained, clicks, tmp_p
         ("--label clicked --lr nan", "--lr must be a number above 0"),
         ("--label clicked --valid x --valid-fraction 0.2", "not both"),
         ("--label clicked --encoding rot13", "not a text encoding"),
+        ("--label clicked --columns clicked,user_id,price,a,b", "names its own columns"),
+        ("--label clicked --optimizer ftrl --weight-decay 0.1", "weight_decay"),
         ("--format criteo", "5 fields, but .* 40 columns"),
     ],
 )

@@ -33,7 +33,9 @@ def written(rows=(NAMES, *ROWS), **dialect):
 
 def chunks(path, names=NAMES, **reading):
     reading = Reading(**reading)
-    source = Source(path, reading, names[:1], [reading.names] if reading.names else [])
+    source = Source(
+        path, reading, reading.names or names[:1], [reading.names] if reading.names else []
+    )
     return list(source.chunks(names))
 
 
@@ -201,6 +203,9 @@ def numbers(save, *columns, **reading):
         ([["1.250", "999"], ["2,5", "3"]], [1250, 999]),
         ([["1,250", "999"], ["2.5", "3"]], [1250, 999]),
         ([["1.5", "1.250"], ["2,5", "3"]], [1.5, 1.25]),
+        ([["7", "1.250", "1.250.000"]], [7, 1250, 1250000]),
+        ([["7.000", "1.250"]], [7, 1.25]),
+        ([["7", "1.250"], ["2.5", "3"]], [7, 1.25]),
     ],
 )
 def test_numbers_as_people_write_them(save, columns, expected):
@@ -212,6 +217,9 @@ def test_an_ambiguous_number_needs_the_decimal_option(save):
         numbers(save, ["7", "1,250"])
     assert numbers(save, ["7", "1,250"], decimal=",") == [7, 1.25]
     assert numbers(save, ["7", "1,250"], decimal=".") == [7, 1250]
+    with pytest.raises(ValueError, match=r"line 3: the point in '1.250'.*--decimal"):
+        numbers(save, ["7", "1.250"])
+    assert numbers(save, ["7", "1.250"], decimal=",") == [7, 1250]
 
 
 @pytest.mark.parametrize("value", ["about 3", "3 kg", "1.2.3", "2,5", "e5", "1 2"])

@@ -13,12 +13,15 @@ from rowmill.cli.output import JsonFlag, print_json, print_table
 
 def demo(
     out: Annotated[Path | None, typer.Option(help="Keep the model, in this folder.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model there.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Predict late flights with a DeepFM, trained with AdagradW on a year of New York's."""
     from rowmill.kernels.host import vector_instructions
     from rowmill.recipes import flights
 
+    if overwrite and out is None:
+        raise ValueError("--overwrite needs --out")
     data = flights.read()
     say(f"Learning from {len(data):,} flights which will arrive over 15 minutes late.")
     training, test = flights.split(data, seed=0)
@@ -29,6 +32,7 @@ def demo(
             categorical=flights.FEATURES,
             test=test,
             out=out or scratch,
+            overwrite=overwrite,
             monitor=monitor,
         )
     report = {

@@ -1,11 +1,13 @@
 """Column names as people vary them, and values as messages quote them."""
 
 import difflib
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def key(name: str) -> str:
     """What spellings of one column share: `User ID`, `user-id ` and `user_id` are the same."""
     folded = unicodedata.normalize("NFKC", name).casefold().replace("\ufeff", "")

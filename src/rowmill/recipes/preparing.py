@@ -9,7 +9,7 @@ from rowmill.recipes.architecture import Architecture
 from rowmill.recipes.folder import Description
 from rowmill.recipes.inference import choose_columns
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.names import find, shown
+from rowmill.recipes.names import find, key, listed, shown
 from rowmill.recipes.predictor import labelled_rows
 from rowmill.recipes.pretrained import Pretrained
 from rowmill.recipes.reading.source import Data, Source
@@ -81,7 +81,14 @@ def _open(inputs: Inputs, settings: Settings) -> tuple[Source, str]:
     label = settings.label or ("label" if reading.format == "criteo" else None)
     if label is None:
         raise ValueError("name the column to predict with --label")
-    source = Source(inputs.data, reading, [label], [reading.names] if reading.names else [])
+    source = Source(
+        inputs.data, reading, reading.names or [label], [reading.names] if reading.names else []
+    )
+    if reading.names and set(map(key, reading.names)) != set(map(key, source.names)):
+        raise ValueError(
+            f"{source.origin}: the file names its own columns, {listed(source.names)}; "
+            f"leave out --{'format' if reading.format else 'columns'}"
+        )
     return source, find(label, source.names, source.origin)
 
 

@@ -47,6 +47,7 @@ def run(
         if finished:
             predictor = Predictor.load(out)
             _check_same(predictor.description.training, identity, out, also=("epochs", "patience"))
+            folder.discard(work)  # a kill may have come while it was being removed
             log.warning(f"the training of {out} has finished already")
         else:
             fit = _start(data, settings, work, identity, monitor, resume=resume and under_way)

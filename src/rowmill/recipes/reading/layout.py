@@ -56,13 +56,13 @@ def detect(
     if (width := plainest.usual_width()[0]) > MAX_COLUMNS:
         raise ValueError(f"{path} has {width:,} columns, past the limit of {MAX_COLUMNS:,}")
 
-    keys = {key(name) for name in (positional[0] if positional else wanted)} | set(map(key, wanted))
+    keys = set(map(key, wanted))
     hits, reading, row = max(
         (_best_header(reading, keys) for reading in readings),
         key=lambda c: (c[0], len(c[1].rows[c[2]]) > 1, c[1].usual_width(c[2])[::-1]),
     )
     # Where there may be no header, one value that happens to be a name does not make one.
-    if hits >= (min(len(wanted), len(keys) // 2) + 1 if positional else 1):
+    if hits >= (len(wanted) // 2 + 1 if positional else 1):
         layout = _with_header(reading, row)
     elif positional:
         reading, row, layout = _without_header(readings, positional, path, plainest)

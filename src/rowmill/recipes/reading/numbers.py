@@ -48,20 +48,27 @@ def _evident_mark(cells: pl.Series) -> str | None:
 
 
 class NumberReader:
-    """Reads the numeric columns of one file, and remembers each column's decimal mark."""
+    """Reads the numeric columns of one file, and remembers each column's decimal mark.
 
-    def __init__(self, decimal: str | None) -> None:
-        self.decimal = decimal
+    Semicolons between fields hint at a decimal comma, so there even `1.250` is in doubt.
+    """
+
+    def __init__(self, decimal: str | None, *, semicolons: bool = False) -> None:
+        self.decimal, self.semicolons = decimal, semicolons
         self.marks: dict[str, str] = {}
 
     def read(self, cells: pl.DataFrame, where: Callable[[int], str]) -> np.ndarray:
         """[rows, columns] of float64, with NaN for what is missing."""
         plain = cells.select(pl.all().cast(pl.Float64, strict=False))
-        odd = [c.name for c in cells if (plain[c.name].is_null() & (c != "")).any()]
-        if not self.decimal and any(cells[n].str.contains(",", literal=True).any() for n in odd):
+        odd = {c.name for c in cells if (plain[c.name].is_null() & (c != "")).any()}
+        in_doubt = self.semicolons or any(cells[n].str.contains(r",|\..*\.").any() for n in odd)
+        if in_doubt and not self.decimal:
             for column in cells:
                 if column.name not in self.marks and (mark := _evident_mark(column)):
                     self.marks[column.name] = mark
+            for column in cells:
+                if not self._mark(column.name):
+                    self._refuse_ambiguous(column, where)
         careful = [c for c in cells if c.name in odd or self._mark(c.name) == ","]
         return plain.with_columns(self._read_column(c, where) for c in careful).to_numpy()
 
@@ -70,15 +77,21 @@ class NumberReader:
         others = set(self.marks.values())
         return self.decimal or self.marks.get(name) or (others.pop() if len(others) == 1 else None)
 
-    def _read_column(self, cells: pl.Series, where: Callable[[int], str]) -> pl.Series:
-        mark = self._mark(cells.name)
-        numbers = _read(cells, mark or ".")
-        if mark is None and (unsure := cells.str.contains(",") & numbers.is_not_null()).any():
+    def _refuse_ambiguous(self, cells: pl.Series, where: Callable[[int], str]) -> None:
+        # Who writes three decimals writes 7.000, so a bare 7 beside 1.250 hints at thousands.
+        points = self.semicolons and cells.str.contains(r"^-?[1-9][0-9]{0,2}$").any()
+        unsure = cells.str.contains("[.,]" if points else ",")
+        if unsure.any() and (unsure := unsure & is_number(cells)).any():
             row = unsure.arg_true()[0]
             raise ValueError(
-                f"{where(row)}: the comma in {shown(cells[row])}, column {shown(cells.name)}, may "
-                "mark decimals or thousands; say which with --decimal , or --decimal ."
+                f"{where(row)}: the {'comma' if ',' in cells[row] else 'point'} in "
+                f"{shown(cells[row])}, column {shown(cells.name)}, may mark decimals or thousands; "
+                "name the file's decimal mark with --decimal , or --decimal ."
             )
+
+    def _read_column(self, cells: pl.Series, where: Callable[[int], str]) -> pl.Series:
+        mark = self._mark(cells.name) or "."
+        numbers = _read(cells, mark)
         if (bad := numbers.is_null() & ~is_missing(cells)).any():
             row = bad.arg_true()[0]
             cause = (
