@@ -72,3 +72,10 @@ def stepper(module, optimizer, batches, gradient):
             optimizer.zero_grad()
 
     return step
+
+
+def check_outputs(calls, tolerance=1e-5):
+    """Times compare only if every contestant gives what the first one does."""
+    expected, *others = (call(0) for call in calls.values())
+    for other in others:
+        torch.testing.assert_close(other, expected, rtol=tolerance, atol=10 * tolerance)

@@ -107,6 +107,7 @@ class Kernel:
     """Compiled code. Call it with the number of tasks, then its integers and addresses."""
 
     def __init__(self, name: str, body: Callable[..., None]) -> None:
+        self.name = name
         self._arity = len(inspect.signature(body).parameters) - 1
         self._address = compiler.build(name, functools.partial(_emit_worker, body, self._arity), 3)
         self._serial = _Entry(self._address)
