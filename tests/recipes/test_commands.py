@@ -91,6 +91,22 @@ def test_predictions_are_written_whole_or_not_at_all(rowmill, trained, tmp_path)
     assert rowmill("predict", trained.model, bad).out == "probability\n"
 
 
+def test_truth_values_are_the_same_in_any_case(tmp_path):
+    data = pl.DataFrame({"y": [1, 0] * 50, "member": [True, False] * 50})
+    recipes.train(data, label="y", out=tmp_path / "m", epochs=3)
+    new = pl.DataFrame({"member": ["true", "True", "TRUE", "false", "False", "FALSE"]})
+    chances = recipes.load(tmp_path / "m").predict(new)["probability"].to_list()
+    assert chances == pytest.approx([chances[0]] * 3 + [chances[3]] * 3)
+    assert chances[0] > 0.5 > chances[3]
+
+
+@pytest.mark.parametrize("name", ["user_id", "price", "tags", "note"])
+def test_a_column_that_lost_its_values_gets_a_warning(rowmill, trained, clicks, tmp_path, name):
+    clicks.with_columns(pl.lit(None).alias(name)).write_csv(tmp_path / "new.csv")
+    (warning,) = rowmill("predict", trained.model, tmp_path / "new.csv").err.splitlines()
+    assert f"the column '{name}' is empty" in warning
+
+
 def test_data_written_another_way_gets_a_warning(rowmill, trained, clicks, tmp_path):
     changed = clicks.with_columns(pl.col("user_id").cast(int), pl.col("price") * 1000)
     changed.write_csv(tmp_path / "new.csv")

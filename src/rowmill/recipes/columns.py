@@ -21,6 +21,7 @@ class Column:
     kind: Kind
     separator: str = "|"  # between a bag's items
     bigrams: bool = False  # whether a text's pairs of words are tokens too
+    caseless: bool = False  # whether a categorical column's values are read in lower case
 
     @property
     def is_pooled(self) -> bool:
@@ -29,7 +30,8 @@ class Column:
     def tokens(self, cells: pl.Series) -> tuple[pl.Series, np.ndarray]:
         """All the cells' tokens, and the row that each is from, in order."""
         if not self.is_pooled:
-            return whole_numbers(cells), np.arange(len(cells))
+            tokens = cells.str.to_lowercase() if self.caseless else whole_numbers(cells)
+            return tokens, np.arange(len(cells))
         if self.kind == "bag":
             items, rows = _flat(cells.str.strip_chars("[]").str.split(self.separator))
             items = items.str.strip_chars(" \t\n'\"")

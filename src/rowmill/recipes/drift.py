@@ -1,7 +1,9 @@
 """Noticing new data that is written otherwise than the training data was."""
 
 import numpy as np
+import polars as pl
 
+from rowmill.recipes.features import TokenFeature
 from rowmill.recipes.monitor import log
 from rowmill.recipes.names import shown
 from rowmill.recipes.reading.source import Chunk
@@ -17,6 +19,9 @@ def warn_of_drift(schema: Schema, chunk: Chunk) -> None:
         return
     for feature in schema.tokens:
         cells = chunk.cells[feature.column.name]
+        if (cells == "").all() and _is_seldom_empty(feature):
+            _warn_of_emptiness(chunk, cells.name)
+            continue
         ids = feature.encode(cells).ids
         if feature.rare_share < 0.5 and len(ids) and (share := np.mean(ids == RARE)) > 0.9:
             log.warning(
@@ -26,6 +31,8 @@ def warn_of_drift(schema: Schema, chunk: Chunk) -> None:
             )
     for number, values in zip(schema.numbers, schema.values(chunk).T, strict=True):
         values = values[np.isfinite(values)]
+        if not len(values) and number.counts[0] < number.counts.sum() / 100:
+            _warn_of_emptiness(chunk, number.column.name)
         if len(number.edges) < 2 or len(values) < _ENOUGH_ROWS:
             continue
         low, high, middle = number.edges[0], number.edges[-1], np.median(values)
@@ -35,3 +42,17 @@ def warn_of_drift(schema: Schema, chunk: Chunk) -> None:
                 f"{middle:.6g}, and ran from {low:.6g} to {high:.6g} in training; is it in "
                 "another unit?"
             )
+
+
+def _is_seldom_empty(feature: TokenFeature) -> bool:
+    """Training keeps no count of a bag's or a text's empty cells, so any token must do."""
+    if feature.column.is_pooled:
+        return len(feature.vocabulary) > 1
+    (row,) = feature.vocabulary.rows(pl.Series([""]))
+    return row == RARE or feature.counts[row] < feature.counts.sum() / 100
+
+
+def _warn_of_emptiness(chunk: Chunk, name: str) -> None:
+    log.warning(
+        f"{chunk.where(0)} onward: the column {shown(name)} is empty, and had values in training"
+    )

@@ -43,7 +43,9 @@ def choose_columns(
         kind = next((kind for kind in KINDS if kind == stated.get(name)), None)
         kind = kind or infer_kind(name, values)
         separator = _bag_separator(values) if kind == "bag" else "|"
-        columns.append(Column(name, kind, separator, bigrams=settings.bigrams and kind == "text"))
+        bigrams = settings.bigrams and kind == "text"
+        caseless = kind == "categorical" and _are_truths(values)
+        columns.append(Column(name, kind, separator, bigrams, caseless))
     for option in ("bigrams", "vectors"):
         if getattr(settings, option) and all(column.kind != "text" for column in columns):
             raise ValueError(f"--{option} needs a text column; name one with --text")
@@ -119,6 +121,13 @@ def _are_ids(name: str, numbers: pl.Series, rows: int) -> bool:
     integers = numbers.cast(pl.Int64).to_numpy()
     span = integers.max() - integers.min() + 1
     return bool(200 < len(integers) <= rows / 10 and len(integers) >= 0.8 * span)
+
+
+def _are_truths(values: pl.Series) -> bool:
+    """Parquet, pandas and spreadsheets spell these `true`, `True` and `TRUE`."""
+    distinct = values.unique()
+    words = distinct.filter(~is_missing(distinct)).str.to_lowercase()
+    return len(words) > 0 and words.is_in(["true", "false", "yes", "no"]).all()
 
 
 def _bag_separator(values: pl.Series) -> str:
