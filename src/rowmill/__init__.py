@@ -11,6 +11,7 @@ import rowmill.cpu.fork  # noqa: F401  (must see a fork that comes before the fi
 
 if TYPE_CHECKING:
     from rowmill import optim as optim
+    from rowmill.distributed import distribute as distribute
     from rowmill.io.checkpoint import load as load
     from rowmill.io.checkpoint import save as save
     from rowmill.io.vectors import read_vectors as read_vectors
@@ -39,6 +40,7 @@ _HOMES = {
     "convert": "rowmill.nn.convert",
     "quantize": "rowmill.nn.serving",
     "precompile": "rowmill.nn.serving",
+    "distribute": "rowmill.distributed",
     "unique": "rowmill.ops.unique",
     "reset_arrays": "rowmill.ops.zero",
     "zero_grad": "rowmill.ops.zero",

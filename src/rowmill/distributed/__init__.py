@@ -1,1 +1,9 @@
-"""Tables sharded by row over torch.distributed."""
+"""Training on several ranks: tables sharded by row, and the rest data-parallel.
+
+`setup` converts a model, and `placement` says who holds which rows. `remote` is one module's side
+of a lookup, `gradients` its way back, and `rounds` keeps all ranks in step over `peers`.
+"""
+
+from rowmill.distributed.setup import distribute
+
+__all__ = ["distribute"]

@@ -1,7 +1,7 @@
 """The layer in front of a lookup that turns raw keys into rows, for all of a module's tables."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -83,8 +83,13 @@ class KeyMap:
         self.find(batch)
         return None
 
-    def learn(self, batch: Batch, weights: Sequence[Tensor]) -> Ticket:
-        """Count the keys, and give rows to those that are due. If this raises, nothing changed."""
+    def learn(
+        self, batch: Batch, weights: Sequence[Tensor], agree: Callable[[], object] | None = None
+    ) -> Ticket:
+        """Count the keys, and give rows to those that are due. If this raises, nothing changed.
+
+        `agree` is called once all is known to fit, and may still raise.
+        """
         with self._lock:
             if not self._supplies:
                 self._start_learning()
@@ -100,6 +105,8 @@ class KeyMap:
             }
             for number, (count, floor) in needs.items():
                 self._check_room(number, count, floor, batch)
+            if agree is not None:
+                agree()
 
             self._date = now
             self._index.touch(batch, found, now)

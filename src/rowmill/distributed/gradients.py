@@ -1,0 +1,162 @@
+"""The way back: gradients of fetched rows are collected during a backward pass, then sent.
+
+A row of a large table goes to its owner, and a row of a small one to every rank. Each rank then has
+an ordinary sparse gradient for what it holds, averaged over ranks as DDP averages the dense ones.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowmill.distributed.peers import Doing, Peers, Received, as_array
+from rowmill.distributed.stepping import Ranks
+from rowmill.ops import backend, decay, ledger
+from rowmill.ops.deferred import DeferredGradient, _Cell
+from rowmill.ops.gradient import RowGradient, Table
+
+if TYPE_CHECKING:
+    from rowmill.distributed.remote import Remote, Request
+
+_UNUSED = -1  # in place of a count of rows
+
+
+class _Parcel(NamedTuple):
+    """The summed gradients of one lookup's rows in one stack."""
+
+    targets: np.ndarray  # a rank; the number of ranks for all of them; one more for nobody
+    rows: np.ndarray
+    values: Tensor
+
+
+class _Fetched(torch.autograd.Function):
+    """Makes fetched rows depend on the weight, whose gradient `Collector.deliver` then sets."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, rows: list[Tensor], collect: Any) -> Tensor:
+        ctx.collect = collect
+        return rows[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("a distributed table's gradient cannot be made with create_graph")
+        ctx.collect(gradient)
+        return None, None, None
+
+
+class Collector:
+    """Of one module."""
+
+    def __init__(self, remote: "Remote") -> None:
+        self._remote, self._placement = remote, remote.placement
+        self._parcels: list[list[_Parcel]] = []
+        self.clear()
+
+    def clear(self) -> None:
+        self._parcels = [[] for _ in self._placement.widths]
+
+    def attach(
+        self, stack: int, weight: Tensor, rows: Tensor, request: "Request", places: np.ndarray
+    ) -> Tensor:
+        if not (weight.requires_grad and torch.is_grad_enabled()):
+            return rows
+        collect = functools.partial(self._collect, stack, request, places)
+        return _Fetched.apply(weight, [rows], collect)
+
+    def _collect(
+        self, stack: int, request: "Request", places: np.ndarray, gradient: Tensor
+    ) -> None:
+        self._remote.rounds.expect_gradients()
+        placement = self._placement
+        own = np.flatnonzero(placement.stacks[request.tables] == stack)
+        entries = np.empty(len(gradient), np.int64)
+        entries[places[own]] = own
+        entries = entries[gradient._indices()[0].numpy()]
+        everyone, rows = placement.small[request.tables[entries]], request.rows[entries]
+        targets = np.where(everyone, placement.size, request.owners[entries])
+        targets[rows < 0] = placement.size + 1
+        self._parcels[stack].append(_Parcel(targets, rows, gradient._values()))
+
+    def messages(self) -> list[list[np.ndarray]]:
+        """For each rank and stack: a count, that many rows, and their gradients; twice."""
+        size = self._placement.size
+        messages: list[list[np.ndarray]] = [[] for _ in range(size)]
+        for parcels in self._parcels:
+            groups = _group(parcels, size) if parcels else [[np.array([_UNUSED])]] * (size + 1)
+            for message, own in zip(messages, groups[:size], strict=True):
+                message += own + groups[size]
+        self.clear()
+        return messages
+
+    def deliver(self, received: Sequence[Received]) -> None:
+        """Add what all ranks sent to the weights' gradients. If nobody used one, it gets none."""
+        for stack, weight in enumerate(self._remote.weights()):
+            rows, values, dtype = [], [], backend.compute_dtype(weight.dtype)
+            for message in received:
+                for _ in range(2):
+                    if (count := int(message.integers(1)[0])) != _UNUSED:
+                        rows.append(message.integers(count))
+                        values.append(message.rows(count, weight.shape[1], dtype))
+            if rows:
+                numbers = torch.from_numpy(np.concatenate(rows))
+                gradient = RowGradient.of_rows(Table.of(weight), numbers, torch.cat(values))
+                self._accumulate(stack, weight, gradient.times(1 / len(received)))
+
+    def _accumulate(self, stack: int, weight: Tensor, gradient: RowGradient) -> None:
+        found, peers = ledger.of(weight), self._remote.rounds.peers
+        for optimizer in found.optimizers:
+            optimizer._ranks = Ranks(peers)
+        if not found.optimizers:
+            decay.settle(weight)  # whatever trains it will not know of pending decay
+        new: Tensor
+        if not getattr(self._remote.module, "sparse", True):
+            cell = _Cell(RowGradient(gradient.table), gradient.to_dense(), everywhere=True)
+            new = DeferredGradient.wrap(cell)
+        else:
+            new = DeferredGradient.wrap(gradient) if found.optimizers else gradient.to_sparse()
+        old = weight.grad
+        weight.grad = new if old is None else old.add_(new) if type(old) is type(new) else old + new
+        small_rows = self._placement.small_rows[stack]
+        if isinstance(weight.grad, DeferredGradient) and small_rows < len(weight):
+            weight.grad._cell.whole_norm = functools.partial(_whole_norm, peers, small_rows)
+
+
+def _group(parcels: Sequence[_Parcel], size: int) -> list[list[np.ndarray]]:
+    """The count, rows and gradients for each target."""
+    targets, rows, values = parcels[0]
+    if len(parcels) > 1:
+        targets, rows = (np.concatenate([parcel[field] for parcel in parcels]) for field in (0, 1))
+        values = torch.cat([parcel.values for parcel in parcels])
+    order = targets.astype(np.min_scalar_type(size + 1)).argsort(kind="stable")
+    ends = np.bincount(targets, minlength=size + 1)[: size + 1].cumsum()
+    return [
+        [np.array([len(own)]), rows[own], as_array(values.index_select(0, torch.from_numpy(own)))]
+        for own in np.split(order, ends)[:-1]
+    ]
+
+
+def _whole_norm(peers: Peers, small_rows: int, own: RowGradient | Tensor, order: float) -> Tensor:
+    """The norm over all ranks, in which the first rank alone counts the small tables."""
+    skipped = small_rows if peers.rank else 0
+    if isinstance(own, RowGradient) and not skipped:
+        norm = float(own.norm(order))
+    else:
+        if isinstance(own, RowGradient):
+            numbers, own = own.coalesce()
+            skipped = int(torch.searchsorted(numbers, skipped))
+        norm = float(torch.linalg.vector_norm(own[skipped:], order)) if skipped < len(own) else 0.0
+    norms = torch.tensor(peers.gather(Doing.TAKING_A_NORM, norm), dtype=torch.float64, device="cpu")
+    return torch.linalg.vector_norm(norms, order)
+
+
+def refuse_direct_use(gradient: Tensor | None) -> None:
+    """A hook for a distributed weight, which gets a gradient from autograd only by this route."""
+    if gradient is not None:
+        raise RuntimeError(
+            "the loss uses a distributed table's weight directly, but each rank has only its own "
+            "rows; look rows up instead, or use the optimizer's weight decay"
+        )

@@ -1,0 +1,199 @@
+"""The one way in which ranks talk: each sends a message to each, on torch's `all_to_all_single`.
+
+Every exchange says what its sender is doing. So an error on one rank reaches the others wherever
+they are waiting, and ranks that have fallen out of step are told so.
+"""
+
+import atexit
+import builtins
+import contextlib
+import enum
+import json
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Message = Sequence[np.ndarray]  # contiguous arrays
+
+
+class Doing(enum.IntEnum):
+    FAILING = 0
+    LOOKING_UP = 1
+    ANSWERING = 2
+    ENDING_A_FORWARD_PASS = 3
+    ENDING_A_BACKWARD_PASS = 4
+    TAKING_A_NORM = 5
+    STEPPING = 6
+    SAVING = 7
+    LOADING = 8
+    SETTING_UP = 9
+    ADMITTING_KEYS = 10
+
+
+_ABLE_TO_ANSWER = {Doing.LOOKING_UP, Doing.ENDING_A_FORWARD_PASS, Doing.ENDING_A_BACKWARD_PASS}
+
+
+def join() -> int:
+    """The number of ranks. Under `torchrun`, this starts torch.distributed unless that is done."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return 1
+    store, rank, size = next(dist.rendezvous("env://"))
+    store.set_timeout(dist.constants.default_pg_timeout)
+    # torchrun's store outlives a restart, and still holds the addresses of the ranks that died.
+    store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return size
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """The bytes of a contiguous tensor of any type."""
+    return tensor.detach().reshape(-1).view(torch.uint8).numpy()
+
+
+class Received:
+    """A message, to be read in the order in which it was put together."""
+
+    def __init__(self, data: np.ndarray) -> None:
+        self._data = data
+
+    def _take(self, size: int) -> np.ndarray:
+        part, self._data = self._data[:size], self._data[_padded(size) :]
+        return part
+
+    def integers(self, count: int) -> np.ndarray:
+        return self._take(8 * count).view(np.int64)
+
+    def rows(self, count: int, width: int, dtype: torch.dtype) -> Tensor:
+        if count == 0:
+            return torch.empty(0, width, dtype=dtype, device="cpu")
+        data = self._take(count * width * dtype.itemsize)
+        return torch.from_numpy(data).view(dtype).view(count, width)
+
+    def value(self) -> Any:
+        return json.loads(self._take(int(self.integers(1)[0])).tobytes())
+
+
+def _padded(size: int) -> int:
+    return -(-size // 8) * 8
+
+
+def _encode(value: Any) -> Message:
+    data = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    return [np.array([len(data)]), data]
+
+
+def _pack(messages: Sequence[Message], size: int) -> np.ndarray:
+    packed, place = np.empty(size, np.uint8), 0
+    for part in (part for message in messages for part in message):
+        packed[place : place + part.nbytes] = part.reshape(-1).view(np.uint8)
+        packed[place + part.nbytes : place + _padded(part.nbytes)] = 0
+        place += _padded(part.nbytes)
+    return packed
+
+
+class Peers:
+    """All ranks, on a process group of their own, so that DDP's traffic cannot get in between."""
+
+    def __init__(self) -> None:
+        timeout = dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout  # type: ignore[union-attr]
+        self.group: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.bytes_sent = 0
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a distributed model cannot be copied, pickled or quantised, since each rank has only "
+            "its own rows; use rm.save, and rm.load it into a model in one process"
+        )
+
+    def _swap(self, data: np.ndarray, sent: list[int], expected: list[int]) -> np.ndarray:
+        result = np.empty(sum(expected), data.dtype)
+        tensors = torch.from_numpy(result), torch.from_numpy(data)
+        try:
+            self.group.alltoall_base(*tensors, expected, sent).wait()
+        except RuntimeError as error:  # a rank has gone, and nobody is left to tell
+            raise _known_to_all(error) from None
+        return result
+
+    @torch._disable_dynamo
+    def exchange(
+        self, doing: Doing, messages: Sequence[Message] | None = None
+    ) -> tuple[list[Doing], list[Received]]:
+        """Send `messages[r]` to rank r. Returns what each rank is doing, and its message."""
+        messages = messages or [()] * self.size
+        sizes = [sum(_padded(part.nbytes) for part in message) for message in messages]
+        own, sizes[self.rank] = _pack([messages[self.rank]], sizes[self.rank]), 0
+        header = np.array([(doing, size, any(sizes)) for size in sizes], np.int64)
+        fields = [header.shape[1]] * self.size
+        doings, expected, busy = self._swap(header.reshape(-1), fields, fields).reshape(-1, 3).T
+        parts = [own] * self.size
+        if busy.any():
+            others = [message for rank, message in enumerate(messages) if rank != self.rank]
+            data = self._swap(_pack(others, sum(sizes)), sizes, expected.tolist())
+            parts = np.split(data, expected.cumsum()[:-1])
+            parts[self.rank] = own
+        self.bytes_sent += sum(sizes) + header[1:].nbytes
+        result = [Doing(number) for number in doings.tolist()], [Received(part) for part in parts]
+        if doing != Doing.FAILING:
+            _check(*result)
+        return result
+
+    def gather(self, doing: Doing, value: Any = None) -> list[Any]:
+        """Every rank's value, which must suit JSON."""
+        _, received = self.exchange(doing, [_encode(value)] * self.size)
+        return [message.value() for message in received]
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """An error in the block is raised on the other ranks too, from their next exchange.
+
+        So the block must end with an exchange, or be followed by one.
+        """
+        try:
+            yield
+        except Exception as error:
+            if not getattr(error, "_known_to_all", False):
+                kind = next(k for k in type(error).__mro__ if _can_rebuild(k))
+                self.exchange(Doing.FAILING, [_encode([kind.__name__, str(error)])] * self.size)
+                _known_to_all(error)
+            raise
+
+    def copy_from_first(self, tensor: Tensor) -> None:
+        if tensor.numel():
+            dist.broadcast(torch.from_numpy(as_array(tensor)), 0, self.group)
+
+
+def _can_rebuild(kind: type) -> bool:
+    plain = not issubclass(kind, UnicodeError | BaseExceptionGroup)  # those take more than a text
+    return plain and getattr(builtins, kind.__name__, None) is kind
+
+
+def _known_to_all(error: Exception) -> Exception:
+    error._known_to_all = True  # type: ignore[attr-defined]
+    return error
+
+
+def _check(doings: list[Doing], received: list[Received]) -> None:
+    if Doing.FAILING in doings:
+        rank = doings.index(Doing.FAILING)
+        kind, text = received[rank].value()
+        raise _known_to_all(getattr(builtins, kind)(f"on rank {rank}: {text}"))
+    kinds = set(doings)
+    if len(kinds) > 1 and not (
+        len(kinds) == 2 and Doing.LOOKING_UP in kinds and kinds <= _ABLE_TO_ANSWER
+    ):
+        told = (f"rank {doings.index(k)} is {k.name.lower().replace('_', ' ')}" for k in kinds)
+        raise _known_to_all(
+            RuntimeError(
+                f"the ranks are out of step: {' and '.join(sorted(told))}. All must make the same "
+                "calls; one that has run out of data passes an empty batch"
+            )
+        )

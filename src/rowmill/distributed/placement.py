@@ -1,0 +1,109 @@
+"""Which rank holds which rows.
+
+A large table is cut into equal ranges of rows; with raw keys, a hash of the key picks the rank. A
+small table is whole on every rank. A rank stacks what it holds as `Tables` does, the small first.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rowmill.ops.key_rows import mix
+from rowmill.ops.layout import Feature, Stack
+
+
+class Shard(NamedTuple):
+    """Rows `first` to `end` of `total`."""
+
+    first: int
+    end: int
+    total: int
+
+    @classmethod
+    def of(cls, total: int, rank: int, size: int) -> "Shard":
+        return cls(-(-total * rank // size), -(-total * (rank + 1) // size), total)
+
+    @property
+    def rows(self) -> int:
+        return self.end - self.first
+
+
+def key_owners(keys: np.ndarray, size: int) -> np.ndarray:
+    return ((mix(keys) >> np.uint64(32)) * np.uint64(size) >> np.uint64(32)).view(np.int64)
+
+
+class Placement:
+    """Of one module's tables, which are numbered in the order of their ids.
+
+    `waiting` is the room for waiting keys in each table that has raw keys.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[Feature],
+        waiting: Mapping[str, int],
+        small: Sequence[bool],
+        rank: int,
+        size: int,
+    ) -> None:
+        self.tables, self.rank, self.size = list(tables), rank, size
+        self.small = np.array(small, bool)
+        self.keyed = np.array([table.allows_absent for table in tables])
+        self.rows = np.array([table.rows for table in tables])
+        self.stacks = np.array([table.stack for table in tables])
+        self.widths = [tables[self.stacks.tolist().index(s)].width for s in np.unique(self.stacks)]
+        self.small_rows = [
+            int(self.rows[self.small & (self.stacks == stack)].sum())
+            for stack in range(len(self.widths))
+        ]
+        self.local = self._held_by(rank)
+        self.waiting = {
+            name: Shard(0, total, total) if small[number] else Shard.of(total, rank, size)
+            for number, name in enumerate(table.table for table in tables)
+            if (total := waiting.get(name)) is not None
+        }
+        # What turns a fixed table's id into a row of its owner's stack, by owner and table.
+        self.shifts = np.array(
+            [
+                [own.base - self.shard(number, owner).first for number, own in enumerate(held)]
+                for owner, held in enumerate(map(self._held_by, range(size)))
+            ]
+        )
+        self.shifts[:, self.keyed] = 0
+
+    def shard(self, table: int, rank: int) -> Shard:
+        rows = self.tables[table].rows
+        return Shard(0, rows, rows) if self.small[table] else Shard.of(rows, rank, self.size)
+
+    def _held_by(self, rank: int) -> list[Feature]:
+        held, ends = {}, [0] * len(self.widths)
+        for number in np.argsort(~self.small, kind="stable").tolist():
+            table, rows = self.tables[number], self.shard(number, rank).rows
+            held[number] = table._replace(base=ends[table.stack], rows=rows)
+            ends[table.stack] += rows
+        return [held[number] for number in range(len(held))]
+
+    def owners(self, ids: np.ndarray, tables: np.ndarray) -> np.ndarray:
+        """Whom this rank asks for each id."""
+        owners = np.full(len(ids), self.rank)
+        ranged, hashed = ~self.small & ~self.keyed, ~self.small & self.keyed
+        if ranged.any():
+            owners = np.where(ranged[tables], ids * self.size // self.rows[tables], owners)
+        if hashed.any():
+            owners = np.where(hashed[tables], key_owners(ids, self.size), owners)
+        return owners
+
+
+class LocalStack(Stack):
+    """A rank's part of a stack, for an optimizer's messages to name rows as the user does."""
+
+    def __init__(self, placement: Placement, number: int) -> None:
+        super().__init__(tuple(placement.local), number)
+        self._placement = placement
+
+    def describe_row(self, row: int) -> str:
+        tables = zip(self.positions, self.features, strict=True)
+        number, table = next((n, t) for n, t in tables if t.base <= row < t.base + t.rows)
+        first = self._placement.shard(number, self._placement.rank).first
+        return f"row {row - table.base + first} of table {table.table!r}"

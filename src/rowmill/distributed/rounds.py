@@ -1,0 +1,121 @@
+"""Keeps the ranks of one model in step, though they may make different lookups.
+
+A lookup is a round: every rank sends its requests, if any, and answers the others'. A rank that has
+finished its forward or backward pass goes on answering until all have finished.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.nn.parallel.distributed import _find_tensors
+
+from rowmill.distributed.peers import Doing, Message, Peers, Received
+from rowmill.distributed.remote import Question, Remote
+from rowmill.ops.key_rows import Ticket
+from rowmill.ops.keymap import is_recomputing
+
+
+class Rounds:
+    def __init__(self, peers: Peers) -> None:
+        self.peers = peers
+        self.remotes: list[Remote] = []
+        self._tickets: list[Ticket] | None = None  # of the forward pass that is running
+        self._due: list[Ticket] | None = None  # of the backward pass that is running
+        self._aligned = False
+
+    def __reduce__(self) -> Any:
+        return self.peers.__reduce__()
+
+    @contextlib.contextmanager
+    def forward_pass(self) -> Iterator[list[Any]]:
+        """Around a model's forward, or a lone lookup. The block adds its outputs to the list."""
+        outputs: list[Any] = []
+        if self._tickets is not None or is_recomputing():
+            yield outputs
+            return
+        self._tickets, self._due = [], None
+        try:
+            with self.peers.failing_together():
+                self._begin()
+                yield outputs
+                self._meet(Doing.ENDING_A_FORWARD_PASS)
+            self._follow(outputs, self._tickets)
+        finally:
+            self._tickets = None
+
+    @torch._disable_dynamo
+    def _begin(self) -> None:
+        for remote in self.remotes:
+            remote.collector.clear()  # of a backward pass that failed
+        if not self._aligned:
+            self.align()
+
+    def align(self) -> None:
+        """Make small tables equal, which may have been initialised after `distribute`."""
+        self.peers.exchange(Doing.SETTING_UP)
+        for remote in self.remotes:
+            for weight, rows in zip(remote.weights(), remote.placement.small_rows, strict=True):
+                self.peers.copy_from_first(weight.detach()[:rows])
+        self._aligned = True
+
+    @torch._disable_dynamo
+    def _follow(self, outputs: list[Any], tickets: list[Ticket]) -> None:
+        """Any backward pass must end with an exchange, also if it reaches no table on this rank."""
+        tensors = [tensor for tensor in _find_tensors(outputs) if tensor.grad_fn is not None]
+        for tensor in tensors:
+            tensor.register_hook(lambda _: self.expect_gradients(tickets))
+        for ticket in () if tensors else tickets:
+            ticket.hold()
+
+    def ask(self, requests: Sequence[Message]) -> list[Received]:
+        return self._meet(Doing.LOOKING_UP, requests)
+
+    @torch._disable_dynamo
+    def _meet(self, doing: Doing, messages: Sequence[Message] | None = None) -> list[Received]:
+        """The answers to a lookup; otherwise the others' messages, once all are doing this."""
+        while True:
+            doings, received = self.peers.exchange(doing, messages)
+            asking = {r: received[r] for r, other in enumerate(doings) if other == Doing.LOOKING_UP}
+            if not asking:
+                return received
+            with self.peers.failing_together():
+                _, answers = self.peers.exchange(Doing.ANSWERING, self._answer(asking))
+            if doing == Doing.LOOKING_UP:
+                return answers
+
+    def _answer(self, asking: dict[int, Received]) -> list[Message]:
+        by_module: dict[int, list[Question]] = {}
+        for source, message in asking.items():
+            module, learns = message.integers(2).tolist()
+            tables = len(self.remotes[module].placement.tables)
+            by_module.setdefault(module, []).append(Question(source, bool(learns), message, tables))
+        answers: list[Message] = [()] * self.peers.size
+        for module, questions in by_module.items():
+            replies, tickets = self.remotes[module].answer(questions)
+            for question, reply in zip(questions, replies, strict=True):
+                answers[question.source] = reply
+            if self._tickets is not None:
+                self._tickets += tickets
+        return answers
+
+    def expect_gradients(self, tickets: Sequence[Ticket] = ()) -> None:
+        """Call this from a backward pass. The exchange is queued before DDP's wait for its own."""
+        if self._due is None:
+            self._due, again = [], torch._C._autograd._get_current_graph_task_keep_graph()
+            engine = torch.autograd.Variable._execution_engine
+            engine.queue_callback(lambda: self._end_backward(again))
+        self._due += tickets
+
+    @torch.no_grad()
+    def _end_backward(self, again: bool) -> None:
+        tickets, self._due = self._due or [], None
+        parts = zip(*(remote.collector.messages() for remote in self.remotes), strict=True)
+        messages = [list(itertools.chain(*own)) for own in parts]
+        received = self._meet(Doing.ENDING_A_BACKWARD_PASS, messages)
+        for ticket in tickets:
+            ticket.redeem(again)
+        for remote in self.remotes:
+            remote.collector.deliver(received)

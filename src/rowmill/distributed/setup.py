@@ -1,0 +1,177 @@
+"""`distribute`."""
+
+import collections
+import contextlib
+import itertools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from rowmill.distributed import gradients, splitting
+from rowmill.distributed.peers import Doing, Peers, join
+from rowmill.distributed.placement import Placement
+from rowmill.distributed.remote import Remote
+from rowmill.distributed.rounds import Rounds
+from rowmill.distributed.splitting import Lookup
+from rowmill.nn.keys import as_integer
+from rowmill.nn.tables import Tables
+from rowmill.ops import decay
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_NO_LIMIT = 2**63
+
+
+class _Plan(NamedTuple):
+    name: str
+    module: Lookup
+    placement: Placement
+    remote: bool  # otherwise DDP looks after it, whole
+
+
+def distribute(model: Model, *, replicate_bytes: int = 1 << 20, **ddp_options: Any) -> Model:
+    """Spread `model` over the ranks of `torchrun`, in place, and return it.
+
+    Rowmill's tables are sharded by row, but those of at most `replicate_bytes` are copied to every
+    rank. The rest runs under DistributedDataParallel, which gets `ddp_options`, and whose `no_sync`
+    the model gains. Gradients are averaged over ranks. Tables that were built with `device="meta"`
+    get their values here, each rank making only its own rows. In a single process, that is all.
+    """
+    if not isinstance(model, nn.Module) or isinstance(model, DistributedDataParallel):
+        raise TypeError(f"model must be a plain torch.nn.Module, not {type(model).__name__}")
+    if as_integer("replicate_bytes", replicate_bytes) < 0:
+        raise ValueError(f"replicate_bytes must not be negative, not {replicate_bytes}")
+    if any(rounds_of(module) for module in model.modules()):
+        raise ValueError("the model is already distributed")
+    model_: Any = model
+    if join() == 1:
+        for plan in _plan(model, _NO_LIMIT, 0, 1):
+            if splitting.weights_of(plan.module)[0].is_meta:
+                splitting.check(plan.name, plan.module)
+                splitting.split(plan.module, plan.placement, None)
+        model_.no_sync = contextlib.nullcontext
+        return model
+
+    rounds = Rounds(peers := Peers())
+    with peers.failing_together():
+        plans = _plan(model, replicate_bytes, peers.rank, peers.size)
+        for plan in plans:
+            splitting.check(plan.name, plan.module)
+        _compare(peers, plans)
+    for _, module, placement, remote in plans:
+        if remote or splitting.weights_of(module)[0].is_meta:
+            splitting.split(module, placement, peers)
+        if remote:
+            _connect(rounds, module, placement)
+    model_.forward, model_.no_sync = _data_parallel(model, rounds, ddp_options)
+    model_._rounds = rounds
+    return model
+
+
+def rounds_of(module: nn.Module) -> Rounds | None:
+    """Those of a distributed model, or of one of its tables."""
+    remote = vars(module).get("_remote")
+    return remote.rounds if remote else vars(module).get("_rounds")
+
+
+def _plan(model: nn.Module, limit: int, rank: int, size: int) -> list[_Plan]:
+    uses = collections.Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
+    plans = []
+    for name, module in model.named_modules():
+        if not isinstance(module, Lookup) or splitting.weights_of(module)[0].dtype == torch.uint8:
+            continue
+        name, remote = name or "the model", True
+        placement = splitting.place(module, limit, rank, size)
+        if not isinstance(module, Tables):
+            if module.max_norm is not None and size > 1:
+                raise ValueError(
+                    f"{name} has a max_norm, which each rank would apply to other rows; give the "
+                    "optimizer max_norm instead"
+                )
+            remote = module.sparse or not placement.small.all()
+        if any(uses[id(weight)] != 1 for weight in splitting.weights_of(module)):
+            if not placement.small.all():
+                warnings.warn(f"{name} is tied or parametrized, so it is not sharded", stacklevel=3)
+            placement, remote = splitting.place(module, _NO_LIMIT, rank, size), False
+        plans.append(_Plan(name, module, placement, remote))
+    made = {
+        tensor for plan in plans for tensor in (*plan.module.parameters(), *plan.module.buffers())
+    }
+    for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+        if tensor.is_meta and tensor not in made:
+            raise ValueError(f"{name} is on the meta device, where only rowmill's tables may be")
+    return plans
+
+
+def _compare(peers: Peers, plans: list[_Plan]) -> None:
+    def describe(plan: _Plan) -> list[Any]:
+        weights = [(w.dtype, w.requires_grad, w.is_meta) for w in splitting.weights_of(plan.module)]
+        keys = getattr(getattr(plan.module, "key_maps", None), "tables", ())
+        return [plan.name, plan.placement.tables, plan.placement.small.tolist(), weights, keys]
+
+    found = peers.gather(Doing.SETTING_UP, [repr(describe(plan)) for plan in plans])
+    for rank, other in enumerate(found):
+        for first, second in itertools.zip_longest(found[0], other):
+            if first != second:
+                raise ValueError(f"the tables differ: {first} on rank 0, {second} on rank {rank}")
+
+
+def _connect(rounds: Rounds, module: Lookup, placement: Placement) -> None:
+    module._remote = Remote(rounds, module, placement)
+    if not placement.small.all():
+        module.register_state_dict_pre_hook(_refuse_state_dict)
+    for weight in splitting.weights_of(module):
+        frozen = not weight.requires_grad
+        weight.requires_grad_().register_hook(gradients.refuse_direct_use)
+        weight.requires_grad_(not frozen)
+
+
+def _refuse_state_dict(*_: Any) -> None:
+    """Saving the first rank's, as is usual under DDP, would lose all other rows."""
+    if not decay._stored.get():
+        raise RuntimeError(
+            "a sharded table has no state_dict, since each rank has only its own rows; call "
+            "rm.save and rm.load on every rank"
+        )
+
+
+class _InStep(nn.Module):
+    """The model's own forward, as one pass of the rounds. DDP wraps this."""
+
+    def __init__(self, model: nn.Module, rounds: Rounds) -> None:
+        super().__init__()
+        self.model, self._forward, self._rounds = model, model.forward, rounds
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self._rounds.forward_pass() as outputs:
+            outputs.append(self._forward(*args, **kwargs))
+        return outputs[0]
+
+
+def _data_parallel(
+    model: nn.Module, rounds: Rounds, options: dict[str, Any]
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The model's new `forward` and `no_sync`."""
+    inner = _InStep(model, rounds)
+    ours = {t for r in rounds.remotes for t in (*r.module.parameters(), *r.module.buffers())}
+    tensors = [
+        *inner.named_parameters(remove_duplicate=False),
+        *inner.named_buffers(remove_duplicate=False),
+    ]
+    if not any(tensor.requires_grad and tensor not in ours for _, tensor in tensors):
+        if options:
+            raise ValueError(f"the model has no dense parameter to train, so {options} do nothing")
+        for tensor in {tensor: None for _, tensor in tensors if tensor not in ours}:
+            rounds.peers.copy_from_first(values := tensor.detach().contiguous())
+            tensor.detach().copy_(values)
+        return inner.forward, contextlib.nullcontext
+    ignored = [name for name, tensor in tensors if tensor in ours]
+    inner._ddp_params_and_buffers_to_ignore = ignored  # type: ignore[assignment]
+    # Without this, a layer that only some ranks use would leave the others waiting.
+    options = {"find_unused_parameters": not options.get("static_graph")} | options
+    parallel = DistributedDataParallel(inner, **options)
+    return parallel.forward, parallel.no_sync
