@@ -263,12 +263,14 @@ def test_increments_drop_and_add_keys_and_need_each_other(tmp_path):
         rm.load(tmp_path, keyed(300))
 
 
-def test_a_grown_table_uses_its_new_rows(tmp_path):
+def test_a_table_with_keys_cannot_grow(tmp_path):
     small, large = keyed(2), keyed(3)
     small(column(1, 2))
     rm.save(tmp_path, small)
-    rm.load(tmp_path, large, grow=True)
-    close(large(column(1, 2, 3)), first_values(1, 2, 3))
+    large(column(7, 8, 1))
+    with pytest.raises(ValueError, match="raw keys cannot grow"):
+        rm.load(tmp_path, large, grow=True)
+    assert held(large) == {7: 1, 8: 1, 1: 1}
 
 
 def test_weights_without_their_keys_are_refused():

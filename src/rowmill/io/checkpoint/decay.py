@@ -13,6 +13,7 @@ import torch
 from rowmill.io.checkpoint import mapping, values
 from rowmill.io.checkpoint.layout import Layout
 from rowmill.io.checkpoint.reader import Reader
+from rowmill.io.checkpoint.rows import Rows
 from rowmill.io.tensorfile import Spec
 from rowmill.nn.base import HoldsTable
 from rowmill.ops import decay, ledger
@@ -30,7 +31,7 @@ def describe(layout: Layout, entries: dict[str, Any], encoder: values.Encoder) -
                 "call optimizer.settle() before saving"
             )
         for key, slot in tiles.items():
-            stamps = encoder.add(f"decay/{key}", slot.of(pending.stamps), 8 * slot.start)
+            stamps = slot.store(encoder, f"decay/{key}", pending.stamps)
             records[entries[key]["$tensor"]] = {"stamps": stamps, "product": pending.product}
     return records
 
@@ -56,8 +57,8 @@ def forget(layout: Layout) -> None:
 class DecayLoad:
     """A load in two phases. Making this checks and maps, and changes nothing."""
 
-    def __init__(self, layout: Layout, reader: Reader, mmap: bool) -> None:
-        self.layout, self.reader = layout, reader
+    def __init__(self, layout: Layout, reader: Reader, rows: Rows, mmap: bool) -> None:
+        self.layout, self.reader, self.rows = layout, reader, rows
         entries, records = reader.content["model"], reader.content["decay"]
         self.records = {
             key: self._checked(name, records[name])
@@ -111,7 +112,7 @@ class DecayLoad:
         for key, slot in self.layout.tiles(holder).items():
             if key in self.records:
                 name, own_product = self.records[key]
-                stamps = slot.of(pending.stamps)[: self.reader.spec(name).rows]
-                self.reader.read_into(name, stamps)
+                stamps = slot.of(pending.stamps)
+                stamps = stamps[: self.rows.read(name, slot, stamps)]
                 if own_product != product:  # It was saved in another stack.
                     stamps.div_(own_product).mul_(product)

@@ -2,13 +2,15 @@
 
 import collections
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from rowmill.io.checkpoint.values import holds_memory
+from rowmill.io.checkpoint.shares import Share, peers_of, shares_of
+from rowmill.io.checkpoint.values import Encoder, holds_memory
 from rowmill.io.tensorfile import Spec
 from rowmill.ops import decay
 
@@ -20,6 +22,7 @@ class Slot:
     holder: torch.Tensor
     start: int
     stop: int
+    share: Share | None = None  # in a distributed model
 
     @property
     def place(self) -> tuple[int, int, int]:
@@ -30,12 +33,20 @@ class Slot:
     def spec(self) -> Spec:
         return Spec.of(self.holder).with_rows(self.stop - self.start)
 
+    @property
+    def whole(self) -> Spec:
+        """With the rows of all ranks."""
+        return self.spec.with_rows(self.share.shard.total) if self.share else self.spec
+
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         """These rows of the holder, or of anything else that has a row for each of its rows."""
         return tensor.detach()[self.start : self.stop] if tensor.dim() else tensor.detach()
 
-    def origin(self, tensor: torch.Tensor) -> int:
-        return self.start * Spec.of(tensor).row_bytes
+    def store(self, encoder: Encoder, name: str, tensor: torch.Tensor, mapped: bool = True) -> str:
+        """Set aside these rows of `tensor`, if `mapped` so that their stack can be mapped."""
+        first, base = (self.share.shard.first, self.share.base) if self.share else (0, self.start)
+        origin = (base + first) * Spec.of(tensor).row_bytes if mapped else 0
+        return encoder.add(name, self.of(tensor), origin, first, self.whole.rows)
 
 
 class Layout:
@@ -44,8 +55,8 @@ class Layout:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-        # torch.compile's wrapper would put its own prefix on every name.
-        self.model: nn.Module = getattr(model, "_orig_mod", model)
+        self.model = _unwrapped(model)
+        self.peers, shares = peers_of(self.model), shares_of(self.model)
         self.holders = dict(
             itertools.chain(self.model.named_parameters(), self.model.named_buffers())
         )
@@ -64,9 +75,12 @@ class Layout:
         for key, value in entries.items():
             plain = isinstance(value, torch.Tensor) and holds_memory(value)
             if plain and (slot := _locate(value, by_storage[_storage(value)])):
+                slot = replace(slot, share=shares.get(slot.place[:2]))
                 self.slots[key] = self._by_holder[id(slot.holder)][key] = slot
             else:
                 self.others[key] = value
+        if shares.keys() - {slot.place[:2] for slot in self.slots.values() if slot.share}:
+            raise ValueError("a state_dict hook rewrites a distributed table, or leaves it out")
 
     def tiles(self, holder: torch.Tensor) -> dict[str, Slot]:
         """The entries that make up `holder`, in row order, or none if they do not make it up.
@@ -86,6 +100,13 @@ class Layout:
         entries.update((key, slot.of(slot.holder)) for key, slot in self.slots.items())
         entries._metadata = self._versions
         self.model.load_state_dict(entries)
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """The wrappers of torch.compile and DDP would put their own prefix on every name."""
+    inner = model.module if isinstance(model, DistributedDataParallel) else model
+    inner = getattr(inner, "_orig_mod", inner)
+    return model if inner is model else _unwrapped(inner)
 
 
 def _storage(tensor: torch.Tensor) -> int:

@@ -8,11 +8,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from rowmill.distributed.peers import Doing, Peers
 from rowmill.io.checkpoint import values
 from rowmill.io.checkpoint.layout import Layout
 from rowmill.io.checkpoint.model import ModelLoad
 from rowmill.io.checkpoint.optimizer import OptimizerLoad, check_type
 from rowmill.io.checkpoint.reader import Reader
+from rowmill.io.checkpoint.shares import peers_of
 
 
 def load(
@@ -25,32 +27,58 @@ def load(
 ) -> Any:
     """Load the checkpoint in the folder `path` in place, and return its `extra`.
 
-    Every file is verified, and every name and shape compared, before anything is changed.
+    Every file is verified, and every name and shape compared, before anything is changed. For a
+    distributed model, call this on every rank; any number of ranks may have saved it.
 
     Args:
         mmap: serve tables from the files, whose pages all processes share. Writes stay private.
         grow: let a tensor have more rows than were saved. Its further rows keep their values.
     """
+    if (peers := peers_of(model)) is None:
+        return _load(Path(path), model, optimizer, mmap, grow)
+    with peers.failing_together():
+        if mmap:
+            raise ValueError("mmap=True serves from one process, not from a distributed model")
+        extra = _load(Path(path), model, optimizer, mmap, grow)
+        peers.exchange(Doing.LOADING)
+    return extra
+
+
+def _load(path: Path, model: nn.Module, optimizer: Optimizer | None, mmap: bool, grow: bool) -> Any:
     if mmap and grow:
         raise ValueError("mmap=True cannot serve new rows, so it does not combine with grow=True")
     check_type(optimizer)
     layout = Layout(model)
     # Tensors made in inference mode could not be trained, and only there can they be written.
     inference = any(holder.is_inference() for holder in layout.holders.values())
-    with Reader(Path(path)) as reader, torch.inference_mode(inference):
-        reader.verify()
+    with Reader(path) as reader, torch.inference_mode(inference):
+        _verify(reader, layout.peers)
         try:
             extra = values.decode(reader.content["extra"], reader.tensor)
             weights = ModelLoad(layout, reader, mmap=mmap, grow=grow)
             state = None if optimizer is None else OptimizerLoad(optimizer, weights)
         except ValueError as error:
-            raise ValueError(f"cannot load {path}: {error}") from None
+            error.args = (f"cannot load {path}: {error}",)
+            raise
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(
                 f"cannot load {path}: the manifest is not valid ({error!r})"
             ) from error
         weights.try_others()
+        if layout.peers is not None:
+            layout.peers.exchange(Doing.LOADING)  # no rank changes anything unless all can
         weights.apply()
         if state is not None:
             state.apply()
     return extra
+
+
+def _verify(reader: Reader, peers: Peers | None) -> None:
+    """Ranks share out the files, largest first, so that the checkpoint is hashed once."""
+    if peers is None:
+        return reader.verify()
+    files = sorted(reader.index.files, key=lambda name: (-reader.index.files[name].bytes, name))
+    reader.verify(files[peers.rank :: peers.size])
+    if len(set(peers.gather(Doing.LOADING, reader.content["checksum"]))) > 1:
+        raise ValueError(f"{reader.folder} does not hold the same checkpoint on every rank")
+    return reader.verify(checksums=False)

@@ -56,6 +56,23 @@ class Index:
     files: dict[str, File]
     tensors: dict[str, Stored]
 
+    def as_json(self) -> dict[str, Any]:
+        tensors = {
+            name: {
+                "dtype": DTYPE_NAMES[stored.spec.dtype],
+                "shape": stored.spec.shape,
+                "parts": [dataclasses.asdict(part) for part in stored.parts],
+            }
+            for name, stored in self.tensors.items()
+        }
+        files = {name: dataclasses.asdict(file) for name, file in self.files.items()}
+        return {"files": files, "tensors": tensors}
+
+    @classmethod
+    def of_json(cls, document: Mapping[str, Any]) -> "Index":
+        files = {name: File(f["bytes"], f["checksum"]) for name, f in document["files"].items()}
+        return cls(files, {name: _stored(entry) for name, entry in document["tensors"].items()})
+
 
 def merge(indexes: Iterable[Index]) -> Index:
     """Join the indexes of writers that each stored their own rows."""
@@ -78,15 +95,7 @@ def encode(index: Index, content: Mapping[str, Any]) -> bytes:
         "format": FORMAT,
         "version": VERSION,
         "checksum": _BLANK,
-        "files": {name: dataclasses.asdict(file) for name, file in index.files.items()},
-        "tensors": {
-            name: {
-                "dtype": DTYPE_NAMES[stored.spec.dtype],
-                "shape": stored.spec.shape,
-                "parts": [dataclasses.asdict(part) for part in stored.parts],
-            }
-            for name, stored in index.tensors.items()
-        },
+        **index.as_json(),
         **content,
     }
     fields = (f'"{key}": {json.dumps(value, allow_nan=False)}' for key, value in document.items())
@@ -112,8 +121,7 @@ def decode(data: bytes, path: Path) -> tuple[Index, dict[str, Any]]:
     if version != VERSION or xxhash.xxh3_128_hexdigest(blanked) != checksum:
         raise ValueError(f"{path} is damaged: its checksum does not match")
     try:
-        files = {name: File(f["bytes"], f["checksum"]) for name, f in document["files"].items()}
-        index = Index(files, {name: _stored(t) for name, t in document["tensors"].items()})
+        index = Index.of_json(document)
         _check(index)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is not a valid manifest: {error}") from None

@@ -10,7 +10,9 @@ from torch import nn
 from rowmill.io.checkpoint import decay, mapping, values
 from rowmill.io.checkpoint.layout import Layout
 from rowmill.io.checkpoint.reader import Reader
+from rowmill.io.checkpoint.rows import Rows
 from rowmill.io.tensorfile import Spec
+from rowmill.nn.keys import KeyMaps
 from rowmill.ops import backend
 
 
@@ -21,8 +23,7 @@ def describe(layout: Layout, encoder: values.Encoder) -> dict[str, Any]:
     tiles = [tile for holder in layout.holders.values() for tile in layout.tiles(holder).items()]
     for key, slot in [*tiles, *layout.slots.items()]:
         if slot.place not in names:
-            rows = slot.of(slot.holder)
-            names[slot.place] = encoder.add(f"model/{key}", rows, slot.origin(slot.holder))
+            names[slot.place] = slot.store(encoder, f"model/{key}", slot.holder)
     entries = {key: {"$tensor": names[slot.place]} for key, slot in layout.slots.items()}
     return entries | {k: encoder.encode(value, f"model/{k}") for k, value in layout.others.items()}
 
@@ -37,7 +38,8 @@ class ModelLoad:
         self.names = {key: self._stored_name(key, entries[key], grow) for key in layout.slots}
         self._check_ties()
         self.others = {key: values.decode(entries[key], reader.tensor) for key in layout.others}
-        self.decay = decay.DecayLoad(layout, reader, mmap)
+        self.rows = Rows(layout, reader, self.names)
+        self.decay = decay.DecayLoad(layout, reader, self.rows, mmap)
         self.fresh: dict[int, torch.Tensor] = {}  # New memory for a holder, by the holder's id.
         self.mapped: set[int] = set()
         tables = _tables(layout) if mmap else set()
@@ -72,7 +74,7 @@ class ModelLoad:
         slots = {slot.place: (key, slot) for key, slot in self.layout.slots.items()}
         for key, slot in slots.values():
             if id(slot.holder) not in self.mapped:
-                read_rows(self.reader, self.names[key], slot.of(slot.holder))
+                self.rows.read_entry(self.names[key], slot)
         self.layout.announce(self.others)
         self.decay.apply()
 
@@ -81,8 +83,13 @@ class ModelLoad:
         if name is None:
             raise ValueError(f"{key} is a tensor in the model, but not in the checkpoint")
         slot = self.layout.slots[key]
-        saved, wanted = self.reader.spec(name), slot.spec
+        saved, wanted = self.reader.spec(name), slot.whole
         gained = saved.rows < wanted.rows and saved.with_rows(wanted.rows) == wanted
+        if gained and self._holds_keys(slot.holder):
+            raise ValueError(
+                f"{key} is {wanted} in the model, but {saved} in the checkpoint, and a table with "
+                "raw keys cannot grow"
+            )
         if saved != wanted and not (gained and grow):
             hint = "; pass grow=True to load the rows that it has" if gained else ""
             if saved.dtype == torch.uint8 != wanted.dtype:
@@ -91,6 +98,10 @@ class ModelLoad:
         if gained and slot.holder.is_meta:
             raise ValueError(f"{key} is on the meta device, so its new rows have no values")
         return name
+
+    def _holds_keys(self, holder: torch.Tensor) -> bool:
+        maps = (module for module in self.layout.model.modules() if isinstance(module, KeyMaps))
+        return any(holder is buffer for module in maps for buffer in module.buffers())
 
     def _check_ties(self) -> None:
         first: dict[tuple[int, int, int], str] = {}
@@ -127,11 +138,6 @@ def check_names(what: str, saved: Iterable[str], wanted: Iterable[str]) -> None:
         faults.append(f"only the checkpoint has {some(surplus)}")
     if faults:
         raise ValueError(f"{what} does not fit: {'; '.join(faults)}")
-
-
-def read_rows(reader: Reader, name: str, out: torch.Tensor) -> None:
-    """Fill `out`, or its first rows if it has gained some."""
-    reader.read_into(name, out[: reader.spec(name).rows] if out.dim() else out)
 
 
 def _tables(layout: Layout) -> set[int]:

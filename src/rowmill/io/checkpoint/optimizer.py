@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from rowmill.io.checkpoint import values
 from rowmill.io.checkpoint.layout import Layout, Slot
-from rowmill.io.checkpoint.model import ModelLoad, check_names, read_rows
+from rowmill.io.checkpoint.model import ModelLoad, check_names
 from rowmill.io.tensorfile import Spec
 from rowmill.optim import RowOptimizer
 
@@ -34,6 +34,8 @@ def describe(optimizer: Optimizer, layout: Layout, encoder: values.Encoder) -> d
     ):
         for param, index in zip(group["params"], saved["params"], strict=True):
             if state := packed_state.pop(index, None):
+                if layout.peers is not None:
+                    state = _as_on_all_ranks(state, optimizer, param, group, tiles[param])
                 states |= _describe_state(state, param, tiles[param], encoder)
         settings = {k: v for k, v in saved.items() if k not in ("params", "param_names")}
         groups.append(
@@ -56,6 +58,23 @@ def _state_dict(optimizer: Optimizer) -> dict[str, Any]:
     return stateless.state_dict() | {"state": dict(enumerate(map(optimizer.state.get, params)))}
 
 
+def _as_on_all_ranks(
+    state: State, optimizer: Optimizer, param: torch.Tensor, group: Any, tiles: dict[str, Slot]
+) -> State:
+    """A rank whose rows have had no gradient yet lacks state that the others have."""
+    if not (partial := [key for key, slot in tiles.items() if slot.whole != slot.spec]):
+        return state
+    if isinstance(optimizer, RowOptimizer):
+        return optimizer._allocate_state(param, group) | state
+    for field, value in state.items():
+        if isinstance(value, torch.Tensor) and value.dim() and not _is_by_row(field, value, param):
+            raise TypeError(
+                f"cannot save {type(optimizer).__name__}'s {field!r} of {partial[0]}, which is "
+                "sharded, since it is not a dense tensor by row; use one of rm.optim"
+            )
+    return state
+
+
 def _describe_state(
     state: State, param: torch.Tensor, tiles: dict[str, Slot], encoder: values.Encoder
 ) -> dict[str, Any]:
@@ -64,7 +83,10 @@ def _describe_state(
     shared = encoder.encode(rest, f"optimizer/{next(iter(tiles))}")
     return {
         key: {
-            "rows": {f: encoder.add(f"optimizer/{key}/{f}", slot.of(v)) for f, v in by_row.items()},
+            "rows": {
+                field: slot.store(encoder, f"optimizer/{key}/{field}", value, mapped=False)
+                for field, value in by_row.items()
+            },
             "shared": shared,
         }
         for key, slot in tiles.items()
@@ -110,7 +132,7 @@ class OptimizerLoad:
             check_names(f"parameter group {number}", saved["groups"][number]["params"], keys)
         self.settings = [self._decode(group["settings"]) for group in saved["groups"]]
         self.rest = self._decode(saved["rest"])
-        self.reads: list[tuple[str | None, torch.Tensor]] = []
+        self.reads: list[tuple[str | None, Slot, torch.Tensor]] = []
         self.states = {
             param: self._plan(param, tiles[param], group | settings)
             for group, settings in zip(optimizer.param_groups, self.settings, strict=True)
@@ -119,11 +141,10 @@ class OptimizerLoad:
 
     def apply(self) -> None:
         ours = isinstance(self.optimizer, RowOptimizer)
-        for name, out in self.reads:
-            if name is not None:
-                read_rows(self.reader, name, out)
+        for name, slot, out in self.reads:
+            count = 0 if name is None else self.model.rows.read(name, slot, out)
             if ours:  # New rows start afresh: a step that they remember may not have come yet.
-                out[self.reader.spec(name).rows if name else 0 :].zero_()
+                out[count:].zero_()
         numbers = {param: number for number, param in enumerate(self.states)}
         groups = [
             settings | {"params": [numbers[param] for param in group["params"]]}
@@ -158,11 +179,11 @@ class OptimizerLoad:
                 names.setdefault(field, {})[key] = name
         for field, by_table in names.items():
             specs = {self.reader.spec(name).with_rows(len(param)) for name in by_table.values()}
-            long = (self.reader.spec(n).rows > tiles[k].spec.rows for k, n in by_table.items())
+            long = (self.reader.spec(n).rows > tiles[k].whole.rows for k, n in by_table.items())
             if len(specs) != 1 or any(long):
                 raise ValueError(f"the state {field!r} of {min(by_table)} has another shape")
             state[field] = room = self._room(param, field, specs.pop(), fresh)
-            self.reads += [(by_table.get(key), slot.of(room)) for key, slot in tiles.items()]
+            self.reads += [(by_table.get(k), slot, slot.of(room)) for k, slot in tiles.items()]
         return state
 
     def _shared(self, saved: dict[str, Any]) -> State:

@@ -49,10 +49,13 @@ class Reader:
         while self._files:
             self._files.popitem()[1].close()
 
-    def verify(self, files: Iterable[str] | None = None) -> None:
-        """Check these files, by default all. Only verified files can be read."""
+    def verify(self, files: Iterable[str] | None = None, checksums: bool = True) -> None:
+        """Check these files, by default all. Only verified files can be read.
+
+        `checksums` may be left out for files whose checksums another rank has compared.
+        """
         names = set(self.index.files if files is None else files) - self._headers.keys()
-        headers = {name: self._verified_header(name) for name in sorted(names)}
+        headers = {name: self._verified_header(name, checksums) for name in sorted(names)}
         self._headers |= headers
         for name, stored in self.index.tensors.items():
             for part in stored.parts:
@@ -164,16 +167,12 @@ class Reader:
             self.close()
             raise
 
-    def _verified_header(self, name: str) -> Header:
+    def _verified_header(self, name: str, checksum: bool) -> Header:
         file, listed, path = self._files[name], self.index.files[name], self.folder / name
         size = os.fstat(file.fileno()).st_size
         if size != listed.bytes:
             raise ValueError(f"{path} is damaged: it has {size} bytes, not {listed.bytes}")
-        digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(min(size, 1 << 18)))
-        file.seek(0)
-        while count := file.readinto(buffer):
-            digest.update(buffer[:count])
-        if digest.hexdigest() != listed.checksum:
+        if checksum and _checksum(file, size) != listed.checksum:
             raise ValueError(f"{path} is damaged: its checksum does not match")
         file.seek(0)
         return read_header(file.read, str(path), size)
@@ -189,6 +188,14 @@ class Reader:
             if rows[0] <= before or rows[-1] >= part.stop or (rows[1:] <= rows[:-1]).any():
                 raise ValueError(f"{self.folder / patch} has invalid row numbers for {name}")
             before = int(rows[-1])
+
+
+def _checksum(file: io.FileIO, size: int) -> str:
+    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(min(size, 1 << 18)))
+    file.seek(0)
+    while count := file.readinto(buffer):
+        digest.update(buffer[:count])
+    return digest.hexdigest()
 
 
 def _manifest_bytes(folder: Path) -> bytes:

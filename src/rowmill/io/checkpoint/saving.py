@@ -1,5 +1,6 @@
 """`save`."""
 
+import contextlib
 import os
 import warnings
 from pathlib import Path
@@ -8,12 +9,14 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from rowmill.distributed.peers import Doing, Peers
 from rowmill.io.checkpoint import decay, manifest, writer
 from rowmill.io.checkpoint import folder as folders
 from rowmill.io.checkpoint import model as models
 from rowmill.io.checkpoint import optimizer as optimizers
 from rowmill.io.checkpoint.layout import Layout
 from rowmill.io.checkpoint.reader import Reader
+from rowmill.io.checkpoint.shares import peers_of
 from rowmill.io.checkpoint.values import Encoder
 
 
@@ -27,21 +30,56 @@ def save(
 ) -> None:
     """Write a checkpoint to the folder `path`. Whatever happens, the old or the new one is whole.
 
+    For a distributed model, call this on every rank. Each writes its own rows, and the first
+    rank writes the rest, `extra` included.
+
     Args:
         extra: anything else to keep, which `load` returns: numbers, strings, bytes, tensors,
             numeric arrays, and lists, tuples, sets and dicts of them.
         incremental: write only the rows that differ from the checkpoint that is in the folder.
     """
     folder = Path(path)
+    if (peers := peers_of(model)) is not None:
+        return _save_together(peers, folder, (model, optimizer, extra), incremental)
     content, pieces = snapshot(model, optimizer, extra)
     with folders.claimed(folder):
-        previous = open_previous(folder) if incremental else None
-        try:
-            index = writer.write(folder, pieces, previous)
-        finally:
-            if previous is not None:
-                previous.close()
-        folders.commit(folder, index, content)
+        return folders.commit(folder, _write(folder, pieces, incremental, 1), content)
+
+
+def _save_together(peers: Peers, folder: Path, objects: tuple[Any, ...], incremental: bool) -> None:
+    """The first rank holds the folder. After a failure it clears up, once all have stopped."""
+    with contextlib.ExitStack() as claim, peers.failing_together():
+        content, pieces = snapshot(*objects)
+        if peers.rank == 0:
+            claim.enter_context(folders.claimed(folder))
+        else:
+            pieces = [piece for piece in pieces if piece.rows < piece.spec.rows]
+        peers.exchange(Doing.SAVING)
+        if not folder.is_dir():
+            raise _not_shared(folder)
+        own = _write(folder, pieces, incremental, peers.size)
+        indexes = peers.gather(Doing.SAVING, own.as_json())
+        if peers.rank == 0:
+            index = manifest.merge(map(manifest.Index.of_json, indexes))
+            if not all((folder / name).exists() for name in index.files):
+                raise _not_shared(folder)
+            folders.commit(folder, index, content)
+            claim.close()
+        peers.exchange(Doing.SAVING)
+
+
+def _not_shared(folder: Path) -> FileNotFoundError:
+    return FileNotFoundError(
+        f"{folder} is not the same folder on every rank; save to a file system that all share"
+    )
+
+
+def _write(
+    folder: Path, pieces: list[writer.Piece], incremental: bool, ranks: int
+) -> manifest.Index:
+    previous = _open_previous(folder, pieces) if incremental else None
+    with previous or contextlib.nullcontext():
+        return writer.write(folder, pieces, previous, ranks)
 
 
 def snapshot(
@@ -60,17 +98,23 @@ def snapshot(
     return content, list(encoder.pieces.values())
 
 
-def open_previous(folder: Path) -> Reader | None:
-    """The folder's checkpoint, if it has one that is fit to build on."""
+def _open_previous(folder: Path, pieces: list[writer.Piece]) -> Reader | None:
+    """The folder's checkpoint, if it has one whose rows of these pieces are fit to build on."""
     if not (folder / manifest.NAME).exists():
         return None
     reader = None
     try:
         reader = Reader(folder)
-        reader.verify()
+        reader.verify(
+            file
+            for piece in pieces
+            if piece.name in reader.index.tensors
+            for part in reader.parts(piece.name, piece.start, piece.start + piece.rows)
+            for file in part.files
+        )
     except (ValueError, OSError) as error:
         if reader is not None:
             reader.close()
-        warnings.warn(f"saving in full, not incrementally: {error}", stacklevel=3)
+        warnings.warn(f"saving in full, not incrementally: {error}", stacklevel=4)
         return None
     return reader

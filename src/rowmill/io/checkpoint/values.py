@@ -24,14 +24,20 @@ class Encoder:
     def __init__(self) -> None:
         self.pieces: dict[str, Piece] = {}
 
-    def add(self, name: str, tensor: torch.Tensor, origin: int = 0) -> str:
-        """Set a tensor aside, and return the name that it will be stored under."""
+    def add(
+        self, name: str, tensor: torch.Tensor, origin: int = 0, first: int = 0, total: int = 0
+    ) -> str:
+        """Set a tensor aside, and return the name that it will be stored under.
+
+        With `total`, it is the rows from `first` on of a tensor that has so many.
+        """
         _check_storable(name, tensor)
         name = name.encode("utf-8", "backslashreplace").decode()
         while name in self.pieces:
             name += "'"
         tensor = tensor.detach().resolve_conj().resolve_neg()
-        self.pieces[name] = Piece(name, Spec.of(tensor), tensor, origin=origin)
+        spec = Spec.of(tensor).with_rows(total) if total else Spec.of(tensor)
+        self.pieces[name] = Piece(name, spec, tensor, first, origin)
         return name
 
     def encode(self, value: Any, where: str) -> Any:

@@ -20,6 +20,7 @@ _PAGE = 4096
 _CACHE_LINE = 64
 # Each file of a chain costs a reader a descriptor, and a search for every chunk of rows.
 MOST_FILES = 32
+MOST_FILES_OF_ALL_RANKS = 512
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,9 @@ class _Job:
         return self.count * (row_bytes + 8) if self.base else self.piece.rows * row_bytes
 
 
-def write(folder: Path, pieces: Iterable[Piece], previous: Reader | None = None) -> Index:
+def write(
+    folder: Path, pieces: Iterable[Piece], previous: Reader | None = None, ranks: int = 1
+) -> Index:
     """Write and sync a data file, and return the index of these pieces.
 
     With `previous`, which must have been verified, rows that it holds already are left out.
@@ -71,7 +74,8 @@ def write(folder: Path, pieces: Iterable[Piece], previous: Reader | None = None)
         patches = [_difference(job.piece, previous) for job in jobs]
         kept = {n: previous.index.files[n] for job in patches if job.base for n in job.base.files}
         total = sum(file.bytes for file in kept.values()) + sum(job.nbytes for job in patches)
-        if len(kept) < MOST_FILES and total <= 2 * sum(job.nbytes for job in jobs):
+        most = min(MOST_FILES, MOST_FILES_OF_ALL_RANKS // ranks)
+        if len(kept) < most and total <= 2 * sum(job.nbytes for job in jobs):
             jobs, files = patches, kept
     name = new_data_file()
     if any(job.nbytes for job in jobs):

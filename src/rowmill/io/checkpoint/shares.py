@@ -1,0 +1,63 @@
+"""Which rows of a stored table are this rank's. A checkpoint always holds whole tables."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from rowmill.distributed.peers import Peers
+from rowmill.distributed.placement import Shard
+from rowmill.distributed.remote import Remote
+from rowmill.distributed.setup import rounds_of
+from rowmill.ops.keymap import KeyedTable
+
+Start = tuple[int, int]  # the id of a parameter or buffer, and a row of it
+
+
+class Share(NamedTuple):
+    """This rank's rows of a table, of its keys, or of its waiting keys."""
+
+    shard: Shard
+    base: int  # the whole table's first row in the stack that a single process has
+    keys: Start | None = None  # the records whose keys decide on which rank a row belongs
+    keyed: KeyedTable | None = None
+
+    @property
+    def is_partial(self) -> bool:
+        return self.shard.rows < self.shard.total
+
+
+def peers_of(model: object) -> Peers | None:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return next((rounds.peers for rounds in map(rounds_of, modules) if rounds), None)
+
+
+def shares_of(model: nn.Module) -> dict[Start, Share]:
+    remotes = filter(None, (vars(module).get("_remote") for module in model.modules()))
+    return dict(share for remote in remotes for share in _shares(remote))
+
+
+def _shares(remote: Remote) -> Iterator[tuple[Start, Share]]:
+    placement, weights, maps = remote.placement, remote.weights(), remote.key_maps
+    shards = {t.table: placement.shard(n, placement.rank) for n, t in enumerate(placement.tables)}
+    records: dict[str, Share] = {}
+    if maps is not None:
+        own = [shards[table.name] for table in maps.tables]
+        for table, (start, share) in zip(maps.tables, _stacked(maps.records, own), strict=True):
+            records[table.name] = share._replace(keys=start, keyed=table)
+            yield start, records[table.name]
+        rings = [placement.waiting[table.name] for table in maps.tables]
+        for start, share in _stacked(maps.waiting, [ring for ring in rings if ring.total]):
+            yield start, share._replace(keys=start)
+    for whole, local in zip(placement.tables, placement.local, strict=True):
+        share = records.get(whole.table, Share(shards[whole.table], 0))
+        yield (id(weights[local.stack]), local.base), share._replace(base=whole.base)
+
+
+def _stacked(holder: torch.Tensor, shards: list[Shard]) -> Iterator[tuple[Start, Share]]:
+    starts = itertools.accumulate((shard.rows for shard in shards), initial=0)
+    bases = itertools.accumulate((shard.total for shard in shards), initial=0)
+    for shard, start, base in zip(shards, starts, bases, strict=False):
+        yield (id(holder), start), Share(shard, base)

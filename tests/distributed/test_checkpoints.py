@@ -1,0 +1,172 @@
+"""Saving on some ranks, and resuming on others."""
+
+import errno
+import json
+import os
+import shutil
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+import rowmill as rm
+from rowmill.distributed.placement import key_owners
+from tests.distributed import support
+from tests.distributed.support import assert_all_close, build, place, train, values
+
+
+def first_half(name, folder):
+    model, optimizer = build(name)
+    train(model, optimizer, range(14))
+    rm.save(folder, model, optimizer)
+    train(model, optimizer, [14])
+    rm.save(folder, model, optimizer, extra={"step": 15}, incremental=True)
+
+
+def second_half(name, folder):
+    model, optimizer = build(name, "meta", seed=1)
+    train(model, optimizer, range(rm.load(folder, model, optimizer)["step"], 30))
+    return values(model)
+
+
+def unbroken(name):
+    model, optimizer = build(name)
+    train(model, optimizer, range(30))
+    return values(model)
+
+
+@pytest.mark.parametrize("name", ["AdagradW", "AdamW", "exact", "torch Adagrad"])
+def test_saved_on_two_ranks_and_resumed_on_one_and_three(on_ranks, tmp_path, name):
+    on_ranks(2, first_half, name, tmp_path)
+    model = support.Model(seed=1)
+    optimizer = support.OPTIMIZERS[name]([p for p in model.parameters() if p.requires_grad])
+    train(model, optimizer, range(rm.load(tmp_path, model, optimizer)["step"], 30))
+    resumed = on_ranks(3, second_half, name, tmp_path)
+    assert_all_close([values(model), *resumed], unbroken(name))
+
+
+def test_the_same_ranks_resume_bit_for_bit(on_ranks, tmp_path):
+    on_ranks(2, first_half, "exact", tmp_path)
+    resumed = on_ranks(2, second_half, "exact", tmp_path)
+    assert_all_close(resumed, on_ranks(2, unbroken, "exact")[0], 0)
+
+
+def test_saved_by_one_process_and_resumed_on_two_ranks(on_ranks, tmp_path):
+    first_half("AdagradW", tmp_path)
+    assert_all_close(on_ranks(2, second_half, "AdagradW", tmp_path), unbroken("AdagradW"))
+
+
+def large(rows=30_000, **options):
+    torch.manual_seed(0)
+    return rm.Tables({"a": rm.Table(rows, 7), "b": rm.Table(5, 7)}, **options)
+
+
+def save_twice(folder):
+    """Only the first rank's rows ever get a gradient."""
+    model = rm.distribute(large(device="meta"), replicate_bytes=1000)
+    optimizer = rm.optim.SGD(model.parameters(), lr=1, momentum=0.5)
+    rm.save(folder / "full", model)
+    for _ in range(2):
+        model(torch.tensor([[1, 2]])).sum().backward()
+        optimizer.step()
+        rm.save(folder / "steps", model, optimizer, incremental=True)
+
+
+def test_each_rank_writes_its_own_rows_and_one_process_maps_them(on_ranks, tmp_path):
+    on_ranks(3, save_twice, tmp_path)
+    parts = json.loads((tmp_path / "steps/manifest.json").read_text())["tensors"]["model/a.weight"]
+    found = [(part["start"], len(part["patches"])) for part in parts["parts"]]
+    assert found == [(0, 1), (10_000, 0), (20_000, 0)]
+    assert len({part["file"] for part in parts["parts"]}) == 3
+    with warnings.catch_warnings(action="error"):
+        rm.load(tmp_path / "full", model := large(device="meta"), mmap=True)
+    torch.testing.assert_close(model.state_dict(), large().state_dict(), rtol=0, atol=0)
+
+
+def grown(folder):
+    model = rm.distribute(large(90), replicate_bytes=0)
+    with pytest.raises(ValueError, match="mmap=True serves from one process"):
+        rm.load(folder, model, mmap=True)
+    rm.load(folder, model, grow=True)
+    return model.weight("a").tolist()
+
+
+def test_a_sharded_table_can_grow(on_ranks, tmp_path):
+    saved = large(40)
+    torch.nn.init.ones_(saved.weight("a"))
+    rm.save(tmp_path, saved)
+    rows = [row for result in on_ranks(3, grown, tmp_path) for row in result]
+    assert rows == [[1] * 7] * 40 + large(90).weight("a")[40:].tolist()
+
+
+def failing(folder):
+    rank, _ = place()
+    model, optimizer = build("AdagradW")
+    rm.save(folder / "run", model, optimizer)
+    before, files = values(model), sorted(os.listdir(folder / "run"))
+    train(model, optimizer, range(2))
+    full = OSError(errno.ENOSPC, "No space left on device")
+    for victim, call in ((1, "os.fsync"), (0, "os.replace")):
+        fault = full if rank == victim else getattr(os, call[3:])
+        with mock.patch(call, side_effect=fault), pytest.raises(OSError, match="No space left"):
+            rm.save(folder / "run", model, optimizer)
+        assert rank or sorted(os.listdir(folder / "run")) == files
+    with pytest.raises(FileNotFoundError, match="not the same folder on every rank"):
+        rm.save(folder / f"own {rank}", model)
+
+    after = values(model)
+    for name in files[:-1]:
+        if rank == 0:
+            shutil.copytree(folder / "run", folder / name)
+            with open(folder / name / name, "r+b") as file:
+                file.seek(-8, os.SEEK_END)
+                file.write(b"damaged!")
+        torch.distributed.barrier()
+        with pytest.raises(ValueError, match=f"{name} is damaged"):
+            rm.load(folder / name, model, optimizer)
+    assert_all_close([values(model)], after, 0)
+    rm.load(folder / "run", model, optimizer)
+    assert_all_close([values(model)], before, 0)
+    return len(files)
+
+
+def test_a_failed_save_or_load_changes_nothing_on_any_rank(on_ranks, tmp_path):
+    assert on_ranks(2, failing, tmp_path) == [3, 3]
+
+
+def keyed(evict):
+    return rm.Tables({"t": rm.Table(20, 4, keys=rm.Keys(evict=evict, seed=0))})
+
+
+def load_too_many(folder):
+    with pytest.raises(ValueError, match="13 keys that belong on rank 0 of 2, which has 10 rows"):
+        rm.load(folder, rm.distribute(keyed(None), replicate_bytes=0))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        rm.load(folder, model := rm.distribute(keyed("lru"), replicate_bytes=0))
+    found = model.eval()(torch.arange(100)[:, None]).any(1).nonzero()[:, 0]
+    return found.tolist(), [str(warning.message)[-13:] for warning in caught]
+
+
+def test_keys_that_overflow_their_new_rank_are_evicted_oldest_first_or_refused(on_ranks, tmp_path):
+    owners = torch.from_numpy(key_owners(torch.arange(100).numpy(), 2))
+    keys = [*torch.where(owners == 0)[0][:13].flip(0), *torch.where(owners == 1)[0][:7]]
+    model = keyed("lru")
+    for key in keys:
+        model(key.view(1, 1))
+    rm.save(tmp_path, model)
+    kept = sorted(map(int, keys[3:]))
+    assert on_ranks(2, load_too_many, tmp_path) == [(kept, ["3 are evicted"]), (kept, [])]
+
+
+def save_under_ddp(folder):
+    wrapped = DistributedDataParallel(large(10))
+    if place()[0] == 0:
+        rm.save(folder, wrapped)
+
+
+def test_ddps_prefix_is_not_saved(on_ranks, tmp_path):
+    on_ranks(2, save_under_ddp, tmp_path)
+    rm.load(tmp_path, model := large(10, device="meta"))
+    torch.testing.assert_close(model.state_dict(), large(10).state_dict())
