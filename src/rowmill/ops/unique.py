@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from rowmill.kernels import unique as kernels
-from rowmill.kernels.launch import address_of, task_count
+from rowmill.kernels.launch import address_of, task_count, threads
 from rowmill.kernels.memory import Scratch
 from rowmill.ops import backend
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_SALT = secrets.randbits(
-    63
-)  # so that no input is slow in every process; results do not depend on it
+_ORDERED_AS_KEYS = (*_INTEGER_OF_SIZE.values(), torch.bool, torch.uint8, torch.uint16)
+# So that no input is slow in every process. Results do not depend on it.
+_SALT = secrets.randbits(63)
+_WORDS_PER_KEY = 4  # a bitmap any emptier than this is slower than hashing
+_MAX_MARKERS = 8  # each has a bitmap and tallies of its own
 
 Numbering = tuple[Tensor, Tensor, Tensor]  # first positions, inverse, counts
 
@@ -32,10 +34,38 @@ def _as_keys(values: Tensor) -> Tensor:
     return values.view(_INTEGER_OF_SIZE[values.element_size()])
 
 
+def _new_numbers(count: int) -> Tensor:
+    numbers = torch.empty(count, dtype=torch.int64, device=backend.CPU)
+    backend.use_huge_pages(numbers, populated=False)
+    return numbers
+
+
+def _mark_keys(keys: Tensor) -> Numbering | None:
+    """Number the keys in ascending order, unless they lie too far apart for a bitmap."""
+    count, size = len(keys), keys.element_size()
+    low, high = map(int, keys.aminmax())
+    words = (high - low) // 32 + 1
+    if words > _WORDS_PER_KEY * count or count > kernels.MAX_MARKED:
+        return None
+    tasks = min(task_count(count // 8), threads(), _MAX_MARKERS)
+    given = (keys.data_ptr(), count, low, words)
+    maps, index = Scratch(4 * tasks * words), Scratch(8 * words)
+    kernels.mark_keys(size)(tasks, *given, maps.address)
+    found = kernels.join_marks()(1, maps.address, tasks, words, index.address)
+    firsts, inverse, counts = map(_new_numbers, (found, count, found))
+    tallies = Scratch(8 * tasks * found)
+    kernels.rank_keys(size)(
+        tasks, *given, index.address, found, inverse.data_ptr(), tallies.address
+    )
+    kernels.join_tallies()(
+        task_count(found // 4), tallies.address, tasks, found, firsts.data_ptr(), counts.data_ptr()
+    )
+    return firsts, inverse, counts
+
+
 def _hash_keys(keys: Tensor) -> Numbering:
-    count = len(keys)
-    inverse = torch.empty(count, dtype=torch.int64, device=backend.CPU)
-    backend.use_huge_pages(inverse, populated=False)
+    """Number the keys in order of first appearance."""
+    count, inverse = len(keys), _new_numbers(len(keys))
     firsts, counts = Scratch(8 * count + 8), Scratch(8 * count + 8)
     progress, bits = array("q", (0, 0)), min(count.bit_length() + 2, 16)
     while True:
@@ -55,30 +85,43 @@ def _hash_keys(keys: Tensor) -> Numbering:
     return first_copy, inverse, count_copy
 
 
+def _on_kernels(values: Tensor) -> bool:
+    return backend.in_memory(values) and backend.kernels_allowed() and not backend.is_transformed()
+
+
+def _select(values: Tensor, dim: int, index: Tensor, reuse_index: bool = False) -> Tensor:
+    """`index_select` for an index made here. Torch's lacks the wider unsigned types."""
+    size, count = values.element_size(), len(index)
+    if size >= 4 and values.stride() == (1,) and _on_kernels(values):
+        out = index if reuse_index else values.new_empty(count)
+        places = (values.data_ptr(), index.data_ptr(), count, out.data_ptr())
+        kernels.gather(size)(task_count(count // 4), *places)
+        return out
+    bits = values.resolve_neg().view(_INTEGER_OF_SIZE[size])
+    return bits.index_select(dim, index).view(values.dtype)
+
+
 def _reorder(numbering: Numbering, order: Tensor) -> Numbering:
     firsts, inverse, counts = numbering
     ranks = torch.empty_like(order).scatter_(
         0, order, torch.arange(len(order), device=order.device)
     )
-    if backend.in_memory(inverse) and backend.kernels_allowed():
-        tasks = task_count(len(inverse) // 4)
-        kernels.renumber()(tasks, inverse.data_ptr(), len(inverse), ranks.data_ptr())
-    else:
-        inverse = ranks[inverse]
-    return firsts.index_select(0, order), inverse, counts.index_select(0, order)
+    inverse = _select(ranks, 0, inverse, reuse_index=True)
+    return _select(firsts, 0, order), inverse, _select(counts, 0, order)
 
 
 def _argsort(values: Tensor) -> Tensor:
-    if backend.in_memory(values) and backend.kernels_allowed():
-        values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
-        return torch.from_numpy(np.argsort(values.numpy()))  # vectorised, unlike torch's
-    return values.argsort()
+    if values.is_floating_point() and values.itemsize < 4:
+        values = values.float()
+    return values.argsort(stable=True)
 
 
 def number_values(values: Tensor, ascending: bool = False) -> Numbering:
     """Number the distinct values of a flat tensor, ascending or in order of first appearance."""
-    keys = _as_keys(values).contiguous()
-    if backend.in_memory(keys) and backend.kernels_allowed() and len(keys):
+    keys = _as_keys(values.resolve_neg()).contiguous()
+    if _on_kernels(keys) and len(keys):
+        if ascending and values.dtype in _ORDERED_AS_KEYS and (marked := _mark_keys(keys)):
+            return marked
         numbering = _hash_keys(keys)
     else:
         _, inverse, counts = keys.unique(return_inverse=True, return_counts=True)
@@ -92,12 +135,6 @@ def number_values(values: Tensor, ascending: bool = False) -> Numbering:
     return (
         _reorder(numbering, _argsort(_select(values, 0, numbering[0]))) if ascending else numbering
     )
-
-
-def _select(values: Tensor, dim: int, index: Tensor) -> Tensor:
-    """`index_select`, which torch lacks for the wider unsigned types."""
-    bits = values.view(_INTEGER_OF_SIZE[values.element_size()])
-    return bits.index_select(dim, index).view(values.dtype)
 
 
 def _number_slices(slices: Tensor, ascending: bool) -> Numbering:
@@ -162,6 +199,8 @@ def unique(
     if torch.compiler.is_compiling():  # the result's size depends on the values
         options = (return_index, return_inverse, return_counts, dim, sorted, grad)
         return torch.compiler.disable(unique)(x, *options)
+    if not backend.has_values(x):
+        raise ValueError(f"x is on {x.device} and has no values to compare")
 
     if dim is None or x.dim() == 1:
         source, axis = x.reshape(-1), 0

@@ -16,7 +16,9 @@ def reset_arrays(tensors: Iterable[Tensor] | Tensor) -> None:
     if not tensors:
         return
     try:
-        with torch.no_grad():
+        # Unlike `no_grad`, this skips autograd's work on each tensor. Versions still advance.
+        compiling = torch.compiler.is_compiling()
+        with torch.no_grad() if compiling else torch._C._AutoDispatchBelowAutograd():
             torch._foreach_zero_(tensors)
     except TypeError:
         for position, value in enumerate(tensors):
@@ -34,7 +36,8 @@ def zero_grad(module_or_params: torch.nn.Module | Iterable[Tensor] | Tensor) -> 
     elif isinstance(params, Tensor):
         params = [params]
     gradients = [gradient for param in params if (gradient := param.grad) is not None]
-    for gradient in gradients:
-        if gradient.requires_grad:  # left by `create_graph`
-            gradient.detach_()
+    if torch._C._any_requires_grad(gradients):  # left by `create_graph`
+        for gradient in gradients:
+            if gradient.requires_grad:
+                gradient.detach_()
     reset_arrays(gradients)
