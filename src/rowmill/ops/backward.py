@@ -195,4 +195,4 @@ def _differentiably(ctx: Any, record: Record, gradient: Tensor, given: Tensor | 
         for scale in (factors, record.shares):
             values = values if scale is None else values * scale[places, None]
         for_weights.append(destination and destination.deliver_rows(rows, values))
-    return for_samples, for_weights
+    return None if given is None else for_samples, for_weights
