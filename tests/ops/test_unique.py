@@ -17,14 +17,20 @@ FLOATS = [0.0, -0.0, 1.5, -2.0, 3.0, np.inf, -np.inf, np.nan, -np.nan]
 def check(array, dim=None, x=None):
     x = torch.from_numpy(array) if x is None else x
     before = x.clone()
+    if array.dtype == np.float16:  # NumPy sorts slices with NaN first in this type alone
+        array = array.astype(np.float32)
     expected = np.unique(array, axis=dim, **EVERYTHING)
     for found, right in zip(rm.unique(x, dim=dim, **EVERYTHING), expected, strict=True):
-        np.testing.assert_array_equal(found.numpy(), right, strict=True)
+        np.testing.assert_array_equal(found.numpy(), right)
+        assert found.shape == right.shape
+        assert found.dtype == (x.dtype if right is expected[0] else torch.int64)
 
     values, firsts, inverse, counts = expected
     order = np.argsort(firsts)
     expected = values.take(order, dim), firsts[order], np.argsort(order)[inverse], counts[order]
-    for found, right in zip(rm.unique(x, dim=dim, sorted=False, **EVERYTHING), expected, strict=True):
+    for found, right in zip(
+        rm.unique(x, dim=dim, sorted=False, **EVERYTHING), expected, strict=True
+    ):
         np.testing.assert_array_equal(found.numpy(), right)
     assert x.numpy().tobytes() == before.numpy().tobytes()
 

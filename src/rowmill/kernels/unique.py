@@ -91,9 +91,7 @@ def number_keys(
 
 
 @kernel
-def gather(
-    size: int, /, task: Task, source: Value, index: Value, count: Value, out: Value
-) -> None:
+def gather(size: int, /, task: Task, source: Value, index: Value, count: Value, out: Value) -> None:
     """`out = source[index]`, where `out` may be `index` itself."""
     given, (begin, end) = Array(source, INDEX_TYPES[size]), task.share(count)
     with loop(begin, end) as at:

@@ -1,10 +1,10 @@
 """Turning a model's own torch embeddings into rowmill's."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
-from torch.nn.utils import parametrize
 
 from rowmill.nn.embedding import Embedding, EmbeddingBag
 from rowmill.nn.tables import _Stack
@@ -25,18 +25,19 @@ def _converted_class(original: type) -> type:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _blank, (original,), self.__getstate__()  # pickle cannot find this class by name
 
-    return type(original.__name__, (original, ours), {"__reduce_ex__": reduce})
+    members = {"__reduce_ex__": reduce, "__module__": original.__module__}
+    return type(original.__name__, (original, ours), members)
 
 
 def _blank(original: type) -> Any:
     return object.__new__(_converted_class(original))
 
 
-def _is_plain(module: torch.nn.Module) -> bool:
+def _is_plain(module: torch.nn.Module, kinds: Iterable[Any]) -> bool:
     return (
-        any(isinstance(module, kind) and type(module).forward is kind.forward for kind in _OURS)
+        any(isinstance(module, kind) and type(module).forward is kind.forward for kind in kinds)
         and "forward" not in vars(module)
-        and not parametrize.is_parametrized(module)
+        and "weight" in module._parameters  # not computed, as under pruning or a parametrization
         and not isinstance(module, _Stack)
     )
 
@@ -45,15 +46,16 @@ def convert(model: Model, sparse: bool = True) -> Model:
     """Make every `torch.nn.Embedding` and `EmbeddingBag` in `model` rowmill's, in place.
 
     The modules stay the same objects, so parameters, ties and hooks survive; each gets this
-    `sparse`. One with its own `forward`, or with a parametrization, is left alone.
+    `sparse`. One with its own `forward`, or whose weight is computed from others, is left alone.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    module: Any
     for module in model.modules():
-        if _is_plain(module):
+        if _is_plain(module, _OURS):
             original: Any = type(module)
             module.__class__ = _converted_class(original)
-        if isinstance(module, Embedding | EmbeddingBag):
+        if _is_plain(module, _OURS.values()):
             module.sparse = sparse
             module._adopt_weight()
             backend.use_huge_pages(module.weight)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rowmill.nn.base import HoldsTable, as_matrix
-from rowmill.ops import backend, inputs, packed
+from rowmill.ops import backend, decay, inputs, packed
 from rowmill.ops.layout import Layout, single_table
 from rowmill.ops.lookup import limit_norms, lookup
 
@@ -36,6 +36,7 @@ class _OneTable(HoldsTable):
     def reset_parameters(self) -> None:
         if self._remote is not None:
             raise RuntimeError("reset the parameters before rm.distribute")
+        decay.settle(self.weight)  # or it would be taken from the new values
         backend.use_huge_pages(self.weight, populated=False)
         super().reset_parameters()  # type: ignore[misc]
 
@@ -84,7 +85,12 @@ class _OneTable(HoldsTable):
                 layout, (weight,), ids, offsets, sample_weights, self.training
             )
         if self.max_norm is not None:
-            limit_norms(layout, weight, ids, offsets, sample_weights, self.max_norm, self.norm_type)
+            limit: Any = limit_norms
+            if torch.compiler.is_compiling():
+                from rowmill.ops import tracing  # loads torch's compiler
+
+                limit = tracing.norm_limiter(layout, weight, self.training)
+            limit(layout, weight, ids, offsets, sample_weights, self.max_norm, self.norm_type)
         return lookup(layout, (weight,), ids, offsets, sample_weights, self.training)
 
     def extra_repr(self) -> str:

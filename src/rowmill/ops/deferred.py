@@ -6,6 +6,7 @@ operation writes to it or returns a view.
 """
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 from rowmill.ops.gradient import RowGradient, Table
 
 aten = torch.ops.aten
-_DETACH = aten.detach.default
+_DETACH, _inferring = aten.detach.default, torch.is_inference_mode_enabled
 
 
 class _Cell:
@@ -39,6 +40,19 @@ class _Cell:
         if keep:
             self.dense = dense
         return dense
+
+    def clear(self) -> None:
+        self.rows, self.everywhere = RowGradient(self.rows.table), False
+        if self.dense is None:
+            return
+        # The dense copy goes, unless a view that was handed out still has to follow the gradient.
+        memory, offset = weakref.ref(self.dense.untyped_storage()), self.dense.storage_offset()
+        self.dense = None
+        if (shared := memory()) is not None:
+            shape, dtype, device = self.rows.table
+            with torch.inference_mode(False):
+                dense = torch.empty(0, dtype=dtype, device=device)
+                self.dense = dense.set_(shared, offset, shape, (shape[1], 1)).zero_()
 
 
 class DeferredGradient(Tensor):
@@ -69,7 +83,7 @@ class DeferredGradient(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if func is _DETACH:  # autograd does this to every gradient that it stores
+        if func is _DETACH and not _inferring():  # autograd does this to all that it stores
             return cls.wrap(args[0]._cell)
         kwargs = kwargs or {}
         handler = _HANDLERS.get(func)
@@ -85,7 +99,13 @@ class DeferredGradient(Tensor):
     @data.setter
     def data(self, new: Tensor) -> None:
         if not isinstance(new, DeferredGradient):
-            new = self.wrap(_Cell(RowGradient(Table.of(new)), new.detach(), everywhere=True))
+            if new.dim() != 2:
+                raise ValueError(f"a table's gradient must be [rows, dim], not {list(new.shape)}")
+            table, new = Table.of(new), new.detach()
+            if new.layout is torch.strided:
+                new = self.wrap(_Cell(RowGradient(table), new.contiguous(), everywhere=True))
+            else:
+                new = self.wrap(RowGradient.of_sparse(table, new.clone()))
         torch._C.TensorBase.data.__set__(self, new)  # type: ignore[attr-defined]
         self._cell = new._cell
 
@@ -123,12 +143,18 @@ class DeferredGradient(Tensor):
 
 def _run_densely(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run any operation on dense values, keeping those that it may write to or return a view of."""
+    if torch.Tag.inplace_view in func.tags and isinstance(args[0], DeferredGradient):
+        raise RuntimeError(f"a deferred gradient keeps its shape and memory, so not {func}")
     wrappers: dict[int, Tensor] = {}
+    written: list[tuple[_Cell, Tensor]] = []
 
     def unwrap(value: Any, argument: Any) -> Any:
         def expand(gradient: DeferredGradient) -> Tensor:
             dense = gradient._cell.expanded(keep=argument.alias_info is not None)
-            wrappers[id(dense)] = gradient if argument.is_write else dense
+            if argument.is_write:
+                dense = dense.detach()  # which `out=` may resize
+                wrappers[id(dense)] = gradient
+                written.append((gradient._cell, dense))
             return dense
 
         return tree_map_only(DeferredGradient, expand, value)
@@ -137,6 +163,9 @@ def _run_densely(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     named = {argument.name: argument for argument in schema}
     args = tuple(unwrap(value, argument) for value, argument in zip(args, schema, strict=False))
     result = func(*args, **{key: unwrap(value, named[key]) for key, value in kwargs.items()})
+    for cell, dense in written:
+        if dense.shape != cell.rows.table.shape:
+            raise RuntimeError(f"a deferred gradient cannot take the shape {list(dense.shape)}")
     return tree_map_only(Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)
 
 
@@ -158,9 +187,10 @@ def _rows(value: Any) -> RowGradient | None:
     return value._cell.rows if sparse else None
 
 
-def _number(value: Any) -> float | None:
+def _number(value: Any, like: Table) -> float | None:
+    """An operand that scales the whole gradient, and changes neither its shape nor its type."""
     if type(value) is Tensor and value.numel() == 1 and value.dim() <= 2 and not value.is_sparse:
-        value = value.item()
+        value = value.item() if value.dim() == 0 or value.dtype == like.dtype else None
     return value if isinstance(value, int | float) else None
 
 
@@ -189,9 +219,10 @@ def _transforms(new: Any, in_place: Any) -> Callable[[Callable[..., Any]], Calla
     return register
 
 
-@_handles(aten.alias.default)
+@_handles(aten.alias.default, _DETACH)
 def _alias(gradient: DeferredGradient) -> Tensor:
-    return gradient.wrap(gradient._cell)
+    with torch.inference_mode(gradient.is_inference()):  # a view shares its base's version
+        return gradient.wrap(gradient._cell)
 
 
 @_handles(aten.clone.default)
@@ -206,6 +237,8 @@ def _convert(gradient: DeferredGradient, dtype: Any = None, device: Any = None, 
     rows, dtype = gradient.resolve(), dtype or gradient.dtype
     if not isinstance(rows, RowGradient) or not dtype.is_floating_point:
         return NotImplemented
+    if device is not None and device.type == "meta":
+        return torch.empty(gradient.shape, dtype=dtype, device=device)
     numbers, values = (part.to(device) for part in rows.coalesce())
     table = Table(rows.table.shape, dtype, values.device)
     return gradient.wrap(RowGradient.of_rows(table, numbers, values))
@@ -213,21 +246,18 @@ def _convert(gradient: DeferredGradient, dtype: Any = None, device: Any = None, 
 
 @_handles(aten.zero_.default)
 def _zero(gradient: DeferredGradient) -> Tensor:
-    cell = gradient._cell
-    if cell.dense is not None:
-        cell.dense.zero_()  # for the views that were handed out
-    cell.rows, cell.dense, cell.everywhere = RowGradient(cell.rows.table), None, False
+    gradient._cell.clear()
     return gradient
 
 
 @_transforms((aten.mul.Tensor, aten.mul.Scalar), (aten.mul_.Tensor, aten.mul_.Scalar))
 def _multiply(rows: RowGradient, other: Any) -> RowGradient | None:
-    return None if (factor := _number(other)) is None else rows.times(factor)
+    return None if (factor := _number(other, rows.table)) is None else rows.times(factor)
 
 
 @_transforms((aten.div.Tensor, aten.div.Scalar), (aten.div_.Tensor, aten.div_.Scalar))
 def _divide(rows: RowGradient, other: Any) -> RowGradient | None:
-    return rows.times(1 / divisor) if (divisor := _number(other)) else None
+    return rows.times(1 / divisor) if (divisor := _number(other, rows.table)) else None
 
 
 @_transforms((aten.neg.default,), (aten.neg_.default,))
@@ -293,6 +323,16 @@ def _add(left: Any, right: Any, alpha: float = 1) -> Any:
     return DeferredGradient.wrap(first.plus(second.times(alpha)))
 
 
+@_handles(aten.sub_.Tensor)
+def _take_away(target: Tensor, other: Any, alpha: float = 1) -> Any:
+    return _accumulate(target, other, -alpha)
+
+
+@_handles(aten.sub.Tensor)
+def _subtract(left: Any, right: Any, alpha: float = 1) -> Any:
+    return _add(left, right, -alpha)
+
+
 @_handles(aten.linalg_vector_norm.default)
 def _norm(
     gradient: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
@@ -335,12 +375,15 @@ def _zero_all(tensors: list[Tensor]) -> None:
     for tensor in tensors:
         if type(tensor) is DeferredGradient:
             _zero(tensor)
+    torch._C._increment_version(tensors)
 
 
 def _one_by_one(single: Callable[..., Any], returns: bool = False) -> Callable[..., Any]:
     def handler(tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
         results = [single(tensor, *args, **kwargs) for tensor in tensors]
-        return results if returns else None
+        if returns:
+            return results
+        return torch._C._increment_version(tensors)  # torch leaves that to a foreach kernel
 
     return handler
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from rowmill.ops import decay, ledger
+from rowmill.ops import coo, decay, ledger
 from rowmill.ops.deferred import DeferredGradient
 from rowmill.ops.gradient import RowGradient, Table
 from rowmill.ops.layout import Stack
@@ -35,7 +35,10 @@ class Destination:
             # Whatever trains it next will not know of pending decay. No true value changes.
             with torch.autograd._unsafe_preserve_version_counter(self._weight):
                 decay.settle(self._weight)
-        return gradient.to_sparse() if self._sparse else gradient.to_dense()
+        if not self._sparse:
+            return gradient.to_dense()
+        coo.allow_clipping()
+        return gradient.to_sparse()
 
     def deliver_rows(self, numbers: Tensor, values: Tensor) -> Tensor:
         """Under `create_graph`, the result is made of ordinary differentiable operations."""

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weakref.ref(weight)
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # the rowmill ones that own it
         self.is_table = False  # a rowmill module holds it, and its lookups apply pending decay
         self.stack: Stack | None = None  # the names of its tables, once a lookup has trained it
@@ -31,9 +32,15 @@ def find(weight: Tensor) -> Ledger | None:
     return _ledgers.get(id(weight))
 
 
+def decaying() -> list[Tensor]:
+    """Every weight that has decay pending."""
+    weights = (found.weight() for found in list(_ledgers.values()) if found.decay is not None)
+    return [weight for weight in weights if weight is not None]
+
+
 def of(weight: Tensor) -> Ledger:
     ledger = _ledgers.get(id(weight))
     if ledger is None:
-        ledger = _ledgers.setdefault(id(weight), Ledger())
+        ledger = _ledgers.setdefault(id(weight), Ledger(weight))
         weakref.finalize(weight, _ledgers.pop, id(weight), None)
     return ledger
