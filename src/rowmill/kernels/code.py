@@ -316,6 +316,19 @@ def loop(begin: Operand, end: Operand, step: Operand = 1) -> Iterator[Value]:
         counter.value = index + step
 
 
+def in_groups(begin: Operand, end: Value, size: int) -> Iterator[list[Value]]:
+    """Loop over indices `size` at a time, then singly. The caller's loop body is emitted twice.
+
+    A processor may hold a load back until it knows where all earlier stores go. So a loop whose
+    stores go where its loads say is quicker if it does a group's loads first.
+    """
+    whole = end - (end - begin) % size
+    with loop(begin, whole, size) as first:
+        yield [first + step for step in range(size)]
+    with loop(whole, end) as index:
+        yield [index]
+
+
 def when(condition: Value, likely: bool | None = None) -> Any:
     """`if condition:`"""
     return builder().if_then(condition.ir, likely=likely)

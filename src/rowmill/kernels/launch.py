@@ -62,12 +62,16 @@ def task_count(lines: int) -> int:
 class Task:
     """What a kernel's body knows of the task that it is running."""
 
-    def __init__(self, index: Value, count: Value, result: Value) -> None:
-        self.index, self.count, self._result = index, count, result
+    def __init__(self, index: Value, count: Value, result: Value, mirrored: Value) -> None:
+        self.index, self.count, self._result, self._mirrored = index, count, result, mirrored
 
     def share(self, total: Value) -> tuple[Value, Value]:
         """This task's part of `range(total)`."""
         return total * self.index // self.count, total * (self.index + 1) // self.count
+
+    def backwards(self) -> "Task":
+        """The same tasks, with each worker starting on what an earlier kernel's did last."""
+        return Task(self._mirrored, self.count, self._result, self.index)
 
     def report(self, number: Operand) -> None:
         """A launch returns the largest number that any task reported, or 0."""
@@ -100,7 +104,7 @@ def _emit_worker(
             return current.value < end
 
         with repeat(claim):
-            body(Task(current.value, tasks, context), *arguments)
+            body(Task(current.value, tasks, context, first + end - 1 - current.value), *arguments)
 
 
 class Kernel:

@@ -51,11 +51,14 @@ class FeatureRecord(NamedTuple):
     has_absent: Any
 
 
+def feature_at(features: Value, slot: Value) -> FeatureRecord:
+    return FeatureRecord(*record(features, slot, len(FeatureRecord._fields)))
+
+
 class Variant(NamedTuple):
     rows: RowFormat
     id_size: int
     has_offsets: bool  # of the same size; otherwise all bags have one length
-    single: bool  # that length is 1
     weighted: bool
     maximum: bool
     skips: bool  # some feature has a padding id, or allows ABSENT
@@ -75,7 +78,7 @@ class _Input:
     def start(self, bag: Value) -> Value:
         """The first position of a bag, not yet checked."""
         if not self._variant.has_offsets:
-            return bag if self._variant.single else bag * self._arguments["offset_count"]
+            return bag * self._arguments["offset_count"]
         offsets = Array(self._arguments["offsets"], INDEX_TYPES[self._variant.id_size])
         count = self._arguments["offset_count"]
         return select(bag < count, offsets[minimum(bag, count - 1)], self.id_count)
@@ -185,13 +188,13 @@ class _Run:
             if self.variant.has_offsets:
                 task.fail_if((stop < first) | (stop > end))
             for block in self.variant.rows.blocks(self.width):
-                self._pool_bag(sample, first, first + 1 if self.variant.single else stop, block)
+                self._pool_bag(sample, first, stop, block)
             cursor.value = stop
 
     def _lookahead(self, block: list[Tile]) -> int:
         """How many ids ahead to prefetch: enough lines in flight to cover the wait for memory."""
         _, size = self.variant.rows.span(self.table.address, block)
-        return max(4, min(TUNE("FMAX", 48), TUNE("FL", 128) * LINE // size))
+        return max(4, min(TUNE("FMAX", 96), TUNE("FL", 256) * LINE // size))
 
     def _prefetch(self, position: Value, block: list[Tile]) -> None:
         row = self.ids[position]
@@ -205,20 +208,7 @@ class _Run:
         length = Variable(stop - first)
         if TUNE("OUTP", 8):
             prefetch(*self.output.span(self.out.at(sample + TUNE("OUTP", 8)), block), write=True)
-        if TUNE("IDP", 128):
-            prefetch(self.ids.at(first + TUNE("IDP", 128)))
-            if variant.has_offsets:
-                prefetch(
-                    self.arguments["offsets"]
-                    + (self.first_bag + sample + TUNE("IDP", 128)) * variant.id_size
-                )
         with loop(first, stop) as position:
-            if TUNE("IDQ", 0):
-                prefetch(self.ids.at(position + TUNE("IDQ", 0)))
-            if TUNE("ENP", 64) and variant.records:
-                prefetch(
-                    Array(self.arguments["entries"]).at(position + TUNE("ENP", 64)), write=True
-                )
             self._prefetch(minimum(position + self._lookahead(block), self.last), block)
             row = self.ids[position]
             entry = Variable(((row + self.feature.base) << 32) | source)
@@ -311,24 +301,21 @@ def lookup(
     arguments = dict(locals())
     given = _Input(variant, task, arguments)
 
-    def feature_at(slot: Value) -> FeatureRecord:
-        return FeatureRecord(*record(features, slot, len(FeatureRecord._fields)))
-
     # Outputs narrower than a cache line share lines, so there each task takes whole samples.
     if 0 < variant.rows.unrolled * max(variant.rows.bits, 16) < LINE * TUNE("NARROW", 8):
         low, high = task.share(batch)
         with when(low < high):
             with loop(0, feature_count) as slot:
-                _Run(variant, given, arguments, feature_at(slot), slot).pool(low, high)
+                _Run(variant, given, arguments, feature_at(features, slot), slot).pool(low, high)
         return
 
     total = Variable(0)
     with loop(0, feature_count) as slot:
-        total.value += given.cost(feature_at(slot), batch)
+        total.value += given.cost(feature_at(features, slot), batch)
     begin, end = task.share(total.value)
     passed = Variable(0)
     with loop(0, feature_count) as slot:
-        feature = feature_at(slot)
+        feature = feature_at(features, slot)
         low = given.samples_within(feature, begin - passed.value)
         high = given.samples_within(feature, end - passed.value)
         passed.value += given.cost(feature, batch)

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import sys
+from collections import deque
 
 import numpy as np
 
@@ -47,7 +48,9 @@ class Scratch:
     """
 
     __slots__ = ("_free", "address", "block")
-    _pool: tuple[list[tuple[np.ndarray, int]], ...] = tuple([] for _ in range(64))
+    _pool: tuple[deque[tuple[np.ndarray, int]], ...] = tuple(
+        deque(maxlen=min(_KEPT_BLOCKS, _KEPT_BYTES >> bits)) for bits in range(64)
+    )
 
     def __init__(self, size: int) -> None:
         bits = (size | 4095).bit_length()
@@ -60,6 +63,7 @@ class Scratch:
         self._free = free
 
     def __del__(self) -> None:
-        free = getattr(self, "_free", None)  # absent if the allocation failed
-        if free is not None and len(free) < min(_KEPT_BLOCKS, _KEPT_BYTES // self.block.size):
-            free.append((self.block, self.address))
+        try:  # noqa: SIM105  (on the hot path)
+            self._free.append((self.block, self.address))
+        except AttributeError:
+            pass  # the allocation failed

@@ -78,6 +78,12 @@ class RowFormat(NamedTuple):
     def quantised(self) -> bool:
         return self.bits <= 8
 
+    @property
+    def leading_bytes(self) -> int:
+        """How much of a row to prefetch. The processor's own prefetcher follows wide rows."""
+        trailer = (8 if self.bits == 8 else 4) if self.quantised else 0
+        return -(-self.unrolled * self.bits // 8) + trailer if self.unrolled else 16 * self.bits
+
     def width(self, at_run_time: Value) -> Value:
         return as_value(self.unrolled or at_run_time)
 

@@ -17,6 +17,7 @@ from rowmill.kernels.code import (
     Value,
     Variable,
     as_value,
+    in_groups,
     load,
     loop,
     minimum,
@@ -73,11 +74,11 @@ class Segments:
         previous, found = Variable(-1), Variable(0)
         with when(low > 0):
             previous.value = self._row_at(low - 1)
-        with loop(low, high) as position:
-            row = self._row_at(position)
-            self._starts[found.value] = position
-            found.value += (row != previous.value).to(I64)
-            previous.value = row
+        for group in in_groups(low, high, 4):
+            for position, row in [(position, self._row_at(position)) for position in group]:
+                self._starts[found.value] = position
+                found.value += (row != previous.value).to(I64)
+                previous.value = row
         end = Variable(high)
         with when(found.value > 0):
             last = count - 1
@@ -142,7 +143,7 @@ class Segments:
 
         `prepare` prefetches the `lines` cache lines that a row will need, some rows before.
         """
-        ahead = max(2, min(TUNE("UMAX", 24), TUNE("UL", 96) // lines))
+        ahead = max(2, min(TUNE("UMAX", 48), TUNE("UL", 96) // lines))
         if prepare:
             with loop(0, minimum(self.count, ahead)) as index:
                 prepare(self.row(index))

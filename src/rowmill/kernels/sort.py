@@ -9,12 +9,16 @@ from typing import Any, NamedTuple
 
 from rowmill.kernels.code import (
     I32,
+    I64,
     Array,
     Value,
     Variable,
+    as_value,
     bit_length,
     clear,
     either,
+    in_groups,
+    load,
     local_array,
     loop,
     maximum,
@@ -22,13 +26,17 @@ from rowmill.kernels.code import (
     prefetch,
     record,
     select,
+    store,
+    vector,
     when,
 )
 from rowmill.kernels.launch import Task, address_of, kernel, task_count, threads
 from rowmill.kernels.lookup import TUNE
 from rowmill.kernels.memory import Scratch
 
-_DIGIT_BITS = TUNE("DIG", 11)
+_DIGIT_BITS = 11
+_GROUP = 4
+_FEW = 128  # entries that are quicker to rank than to sort by digits
 # A table with more ids than this, and more than a thread's share, is sorted by all threads.
 _SHARED_FROM = 1 << 17
 
@@ -56,23 +64,44 @@ def _digit(entry: Value, base: Value, shift: Value, bits: Value) -> Value:
     return (((entry >> 32) - base) >> shift) & ((1 << bits) - 1)
 
 
-def _move(entry: Value, digit: Value, places: Array, target: Value) -> None:
-    place = places[digit]
-    places[digit] = place + 1
-    Array(target)[place] = entry
+def _move(
+    entries: list[Value], base: Value, shift: Value, bits: Value, places: Array, target: Value
+) -> None:
+    found = []
+    for entry in entries:
+        digit = _digit(entry, base, shift, bits)
+        found.append(places[digit])
+        places[digit] = found[-1] + 1
+    for entry, place in zip(entries, found, strict=True):
+        Array(target)[place] = entry
 
 
-def _sort_one(source: Value, count: Value, table: TableRecord, out: Value, spare: Value) -> None:
+def _sort_few(source: Value, count: Value, out: Value) -> None:
+    """An entry's place is the number of smaller ones, with its position to break ties."""
+    keys, ranks = (local_array(I64, _FEW + 8) for _ in range(2))
+    with loop(0, count) as index:
+        keys[index] = ((Array(source)[index] >> 32) << 8) | index
+    store(keys.at(count), as_value(2**62, vector(I64, 8)))
+    with loop(0, count, 8) as first:
+        own, places = load(keys.at(first), vector(I64, 8)), Variable(0, vector(I64, 8))
+        with loop(0, count) as other:
+            places.value += (own > keys[other]).to(I64)
+        store(ranks.at(first), places.value)
+    with loop(0, count) as index:
+        Array(out)[ranks[index]] = Array(source)[index]
+
+
+def _sort_many(source: Value, count: Value, table: TableRecord, out: Value, spare: Value) -> None:
     widest = minimum(maximum(bit_length(count), 4), _DIGIT_BITS)  # few entries get few buckets
     passes = (table.bits + widest - 1) // widest
     bits = (table.bits + passes - 1) // passes
     counts, places = (local_array(I32, 1 << _DIGIT_BITS) for _ in range(2))
     clear(counts.address, 4 << bits)
-    with loop(0, count) as index:
-        counts[_digit(Array(source)[index], table.base, bits * 0, bits)] += 1
-        if TUNE("SP", 1):
-            prefetch(out + index * 8, write=True)
-            prefetch(spare + index * 8, write=True)
+    for group in in_groups(0, count, _GROUP):
+        for entry in [Array(source)[index] for index in group]:
+            counts[_digit(entry, table.base, bits * 0, bits)] += 1
+        prefetch(out + group[0] * 8, write=True)
+        prefetch(spare + group[0] * 8, write=True)
 
     current = Variable(source)
     with loop(0, passes) as done:
@@ -84,15 +113,15 @@ def _sort_one(source: Value, count: Value, table: TableRecord, out: Value, spare
         shift = done * bits
         with either(done + 1 == passes) as (last, earlier):
             with last:
-                with loop(0, count) as index:
-                    entry = entries[index]
-                    _move(entry, _digit(entry, table.base, shift, bits), places, target)
+                for group in in_groups(0, count, _GROUP):
+                    _move([entries[index] for index in group], table.base, shift, bits, places, target)
             with earlier:  # count the next digit on the way
                 clear(counts.address, 4 << bits)
-                with loop(0, count) as index:
-                    entry = entries[index]
-                    _move(entry, _digit(entry, table.base, shift, bits), places, target)
-                    counts[_digit(entry, table.base, shift + bits, bits)] += 1
+                for group in in_groups(0, count, _GROUP):
+                    taken = [entries[index] for index in group]
+                    for entry in taken:
+                        counts[_digit(entry, table.base, shift + bits, bits)] += 1
+                    _move(taken, table.base, shift, bits, places, target)
         current.value = target
 
 
@@ -120,9 +149,12 @@ def _sort_tables(
         with when((middle >= low) & (middle < high) & (count > 0) & (count <= limit)):
             # A task's tables are adjacent, so they can share the spare room from the first one on.
             own.value = select(own.value < 0, passed.value, own.value)
-            _sort_one(
-                entries + begin * 8, count, table, out + passed.value * 8, spare + own.value * 8
-            )
+            source, target = entries + begin * 8, out + passed.value * 8
+            with either(count <= TUNE("FEW", _FEW)) as (few, many):
+                with few:
+                    _sort_few(source, count, target)
+                with many:
+                    _sort_many(source, count, table, target, spare + own.value * 8)
         passed.value += count
 
 
@@ -160,9 +192,8 @@ def _move_digits(
     target: Value,
 ) -> None:
     own = Array(places + (task.index << bits) * 4, I32)
-    with loop(*task.share(count)) as index:
-        entry = Array(source)[index]
-        _move(entry, _digit(entry, base, shift, bits), own, target)
+    for group in in_groups(*task.share(count), _GROUP):
+        _move([Array(source)[index] for index in group], base, shift, bits, own, target)
 
 
 def _sort_together(source: int, count: int, table: TableRecord, out: int, spare: int) -> None:
@@ -180,12 +211,12 @@ def _sort_together(source: int, count: int, table: TableRecord, out: int, spare:
 
 def sort(tables: array, bounds: int, entries: int, most: int) -> tuple[Scratch, int]:
     """Sort up to `most` entries, table by table. Returns them, without gaps, and their number."""
-    out, spare = Scratch(8 * most), Scratch(8 * most)
-    table_count = len(tables) // _FIELDS
+    memory, table_count = Scratch(16 * most), len(tables) // _FIELDS
+    out, spare = memory.address, memory.address + 8 * most
     limit = max(_SHARED_FROM, most * 5 // (4 * threads())) if most > _SHARED_FROM else most
     tasks = min(task_count(most), table_count)
     count = _sort_tables()(
-        tasks, address_of(tables), table_count, bounds, entries, limit, out.address, spare.address
+        tasks, address_of(tables), table_count, bounds, entries, limit, out, spare
     )
     if count > limit:
         passed, starts = 0, ctypes.cast(bounds, ctypes.POINTER(ctypes.c_int64))
@@ -193,7 +224,7 @@ def sort(tables: array, bounds: int, entries: int, most: int) -> tuple[Scratch, 
             table = TableRecord(*tables[at : at + _FIELDS])
             begin, size = starts[table.first], starts[table.end] - starts[table.first]
             if size > limit:
-                target = out.address + 8 * passed
-                _sort_together(entries + 8 * begin, size, table, target, spare.address)
+                target = out + 8 * passed
+                _sort_together(entries + 8 * begin, size, table, target, spare)
             passed += size
-    return out, count
+    return memory, count

@@ -106,6 +106,8 @@ def update_rows(
 ) -> None:
     """Update each row among the sorted entries, once, with the sum of its gradients."""
     table = _Table(variant, width, layout, numbers)
+    if TUNE("REV", 1):
+        task = task.backwards()  # the rows that were looked up last may still be in the cache
     segments = Segments(
         variant.rows, sources, task, entries, count, gradients, scale, width, workspace
     )

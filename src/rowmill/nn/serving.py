@@ -110,13 +110,14 @@ def precompile(model: torch.nn.Module) -> None:
         features, device = len(layout.features), weights[0].device
         forms: list[tuple[tuple[int, ...], bool]] = [((1, features), False)]
         if not isinstance(module, Embedding):
-            forms += [((features,), True)] + [((1, 2), False)] * isinstance(module, EmbeddingBag)
+            forms += [((features,), True), ((features + 1,), True)]
+            forms += [((1, 2), False)] * isinstance(module, EmbeddingBag)
         weighted = (False,) if isinstance(module, Embedding) else (False, True)
         for (shape, jagged), dtype, weigh in itertools.product(
             forms, (torch.int64, torch.int32), weighted
         ):
             ids = torch.zeros(shape, dtype=dtype, device=device)
-            offsets = torch.arange(features + 1, dtype=dtype, device=device) if jagged else None
+            offsets = ids.new_tensor([*range(features), len(ids)]) if jagged else None
             lookup(
                 layout,
                 weights,

@@ -4,14 +4,15 @@ After a kernel has swept the caches, each line of Python costs several times wha
 So all that follows from the form of a call is worked out once, as a `Plan`.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rowmill.kernels import lookup
-from rowmill.kernels.launch import address_of, task_count
+from rowmill.kernels import gather, lookup
+from rowmill.kernels.launch import Kernel, address_of, task_count
 from rowmill.kernels.memory import Scratch
 from rowmill.kernels.rows import RowFormat
 from rowmill.ops import backend, inputs
@@ -76,6 +77,22 @@ class Record:
         return torch.from_numpy(part).view(dtype)
 
 
+class _Launch:
+    """One stack's kernels, each compiled on first use, and the arguments that never change."""
+
+    def __init__(self, stack: Stack, variant: lookup.Variant, fixed: tuple[int, ...]) -> None:
+        self.stack, self._variant, self.fixed = stack, variant, fixed
+        self.lines = len(stack.positions) * stack.lines
+
+    @functools.cached_property
+    def single(self) -> Kernel:
+        return gather.gather(self._variant)
+
+    @functools.cached_property
+    def pooled(self) -> Kernel:
+        return lookup.lookup(self._variant)
+
+
 class Plan:
     """How to run every call whose tensors have the types, shapes and strides of these.
 
@@ -115,7 +132,6 @@ class Plan:
                 rows=RowFormat.of(name, stack.width),
                 id_size=size,
                 has_offsets=offsets is not None,
-                single=offsets is None and place[2] == 1,
                 weighted=weighted,
                 maximum=stack.maximum,
                 skips=stack.skips,
@@ -123,13 +139,12 @@ class Plan:
                 decays=pending is not None,
                 records=records,
             )
-            own = len(stack.positions)
             fixed = (
-                *(address_of(stack.feature_records), own, stack.width),
+                *(address_of(stack.feature_records), len(stack.positions), stack.width),
                 *(weight.stride(0) * weight.element_size(), *place, batch, self.bags),
                 layout.width * self.dtype.itemsize,
             )
-            self._launches.append((stack, lookup.lookup(variant), own * stack.lines, fixed))
+            self._launches.append(_Launch(stack, variant, fixed))
 
     def run(
         self,
@@ -148,24 +163,27 @@ class Plan:
         out = torch.empty(self.batch, self.layout.width, dtype=self.dtype, device=backend.CPU)
         if self._large:
             backend.use_huge_pages(out, populated=False)
-        given = (ids.data_ptr(), count, 0 if offsets is None else offsets.data_ptr(), factors)
+        starts = 0 if offsets is None else offsets.data_ptr()
         notes = (0, 0, 0) if record is None else (record.entries, record.bounds, record.factors)
+        given = (ids.data_ptr(), count, starts, factors, out.data_ptr(), *notes)
 
-        for number, (stack, kernel, lines, fixed) in enumerate(self._launches):
-            winners = 0
+        for number, launch in enumerate(self._launches):
+            stack, winners, pending = launch.stack, 0, decays[number]
             if stack.maximum and record is not None:
                 record.winners[stack] = Scratch(4 * len(stack.positions) * self.batch * stack.width)
                 winners = record.winners[stack].address
-            if kernel(
-                task_count((count // self.features + self.batch) * lines),
-                *fixed,
+            arguments = (
+                task_count((count // self.features + self.batch) * launch.lines),
+                *launch.fixed,
                 weights[number].data_ptr(),
-                *decay_arguments(decays[number]),
+                *((0, 0) if pending is None else decay_arguments(pending)),
                 *given,
-                out.data_ptr(),
-                *notes,
                 winners,
-            ):
+            )
+            # Even with as many ids as bags, some bags may hold more than one and others none.
+            if count == self.bags and not stack.maximum and not launch.single(*arguments):
+                continue
+            if launch.pooled(*arguments):
                 inputs.check_values(self.layout, ids, offsets, self.batch)
                 raise ValueError("the ids or offsets changed while they were being looked up")
 

@@ -1,0 +1,165 @@
+"""The forward kernel for bags of exactly one id. It takes and notes what `lookup` does.
+
+Such a lookup is mostly the writing of its output, which is quickest sample by sample, while ids
+and entries lie feature by feature. So it works in patches: one pass checks a patch's ids and lists
+their rows, and a second copies those rows out.
+"""
+
+from rowmill.kernels.code import (
+    F32,
+    F64,
+    I64,
+    INDEX_TYPES,
+    Array,
+    Value,
+    Variable,
+    as_value,
+    local_array,
+    loop,
+    maximum,
+    minimum,
+    prefetch,
+    select,
+    when,
+)
+from rowmill.kernels.launch import Task, kernel
+from rowmill.kernels.lookup import ABSENT, NO_ENTRY, TUNE, Variant, feature_at
+from rowmill.kernels.rows import RowFormat
+
+_NO_ROW = -1
+
+
+class _Patch:
+    """Some samples of some features."""
+
+    def __init__(self, variant: Variant, task: Task, arguments: dict[str, Value]) -> None:
+        self.variant, self.task, self.arguments = variant, task, arguments
+        self.size = TUNE("PATCH", 2048)
+        self.rows = local_array(I64, self.size)
+        self.table = Array(arguments["weight"], stride=arguments["row_stride"])
+        self.stamps = Array(arguments["stamps"], F64)
+        self.width = variant.rows.width(arguments["width"])
+
+    def list_rows(self, slots: tuple[Value, Value], samples: tuple[Value, Value]) -> None:
+        variant, arguments, batch = self.variant, self.arguments, self.arguments["batch"]
+        across, ahead = slots[1] - slots[0], samples[1] - samples[0]
+        offsets = Array(arguments["offsets"], INDEX_TYPES[variant.id_size])
+        with loop(*slots) as slot:
+            feature = feature_at(arguments["features"], slot)
+            address = arguments["ids"] + feature.position * arguments["feature_shift"]
+            ids = Array(address, INDEX_TYPES[variant.id_size], arguments["id_stride"])
+            first, place = feature.position * batch, Variable(slot - slots[0])
+            if variant.has_offsets:
+                end = minimum(first + samples[1], arguments["offset_count"] - 1)
+                self.task.fail_if(offsets[end] != end)
+            with loop(*samples) as sample:
+                position = first + sample
+                prefetch(ids.at(position + ahead))
+                if variant.has_offsets:
+                    prefetch(offsets.at(position + ahead))
+                    self.task.fail_if(offsets[position] != position)
+                given = ids[position]
+                row = given + feature.base
+                entry, bad = (row << 32) | (slot * batch + sample), given.outside(feature.rows)
+                if variant.skips:
+                    padding = (given == feature.padding) & (feature.has_padding != 0)
+                    skipped = (given == ABSENT) & (feature.has_absent != 0)
+                    entry = select(padding | skipped, NO_ENTRY, entry)
+                    skipped = skipped if variant.reads_padding else skipped | padding
+                    row, bad = select(skipped, _NO_ROW, row), bad & ~skipped
+                self.task.fail_if(bad)
+                if variant.records:
+                    prefetch(Array(arguments["entries"]).at(position + ahead), write=True)
+                    Array(arguments["entries"])[position] = entry
+                if TUNE("BURST", 0):
+                    self._prefetch(row, TUNE("BURST", 0))
+                self.rows[place.value] = row
+                place.value += across
+            if variant.records:
+                with when(feature.mean != 0):
+                    with loop(*samples) as sample:
+                        Array(arguments["factors"], F32)[first + sample] = 1
+                with when(samples[0] == 0):
+                    bounds = Array(arguments["bounds"])
+                    bounds[feature.position], bounds[feature.position + 1] = first, first + batch
+
+    def _prefetch(self, row: Value, locality: int = 3) -> None:
+        prefetch(self.table.at(row), self.variant.rows.leading_bytes, locality=locality)
+        if self.variant.decays:
+            prefetch(self.stamps.at(row))
+
+    def copy_rows(self, slots: tuple[Value, Value], samples: tuple[Value, Value]) -> None:
+        variant, arguments, rows = self.variant, self.arguments, self.variant.rows
+        output = RowFormat("float32", 0) if rows.quantised else rows
+        ahead = max(4, min(TUNE("GA", 96), TUNE("GLN", 256) * 64 // rows.leading_bytes))
+        count, place = (slots[1] - slots[0]) * (samples[1] - samples[0]), Variable(0)
+        if ahead > 4:
+            with loop(0, minimum(count, ahead)) as index:
+                self._prefetch(self.rows[index])
+        with loop(*samples) as sample:
+            with loop(*slots) as slot:
+                feature = feature_at(arguments["features"], slot)
+                if ahead > 4:
+                    self._prefetch(self.rows[minimum(place.value + ahead, count - 1)])
+                row = self.rows[place.value]
+                place.value += 1
+                out = arguments["out"] + sample * arguments["out_stride"]
+                out += feature.column * (output.bits // 8)
+                found = row != _NO_ROW
+                row = maximum(row, 0) if variant.skips else row
+                scale, bias = as_value(1, F32), as_value(-0.0, F32)
+                if variant.weighted:
+                    position = feature.position * arguments["batch"] + sample
+                    scale = Array(arguments["sample_weights"], F32)[position]
+                if variant.decays:
+                    scale *= (arguments["product"].view(F64) / self.stamps[row]).to(F32)
+                if rows.quantised:
+                    own_scale, own_bias = rows.scale_and_bias(self.table.at(row), self.width)
+                    scale, bias = scale * own_scale, scale * own_bias
+                for tile in rows.tiles(self.width):
+                    value = rows.load(self.table.at(row), tile) * scale + bias
+                    output.store(out, tile, select(found, value, 0) if variant.skips else value)
+
+
+@kernel
+def gather(
+    variant: Variant,
+    /,
+    task: Task,
+    features: Value,
+    feature_count: Value,
+    width: Value,
+    row_stride: Value,
+    id_stride: Value,
+    feature_shift: Value,
+    offset_count: Value,
+    batch: Value,
+    bags: Value,
+    out_stride: Value,
+    weight: Value,
+    stamps: Value,
+    product: Value,
+    ids: Value,
+    id_count: Value,
+    offsets: Value,
+    sample_weights: Value,
+    out: Value,
+    entries: Value,
+    bounds: Value,
+    factors: Value,
+    winners: Value,
+) -> None:
+    """Returns 1, with the output unfinished, if an id is bad or a bag does not hold just one.
+
+    There must be as many ids as bags, and an offset, if any, for each bag.
+    """
+    patch = _Patch(variant, task, dict(locals()))
+    low, high = task.share(batch)
+    across = minimum(feature_count, 64)
+    down = (as_value(patch.size) // across) & -8
+    with loop(low, high, down) as sample:
+        with loop(0, feature_count, across) as slot:
+            slots = slot, minimum(slot + across, feature_count)
+            samples = sample, minimum(sample + down, high)
+            patch.list_rows(slots, samples)
+            patch.copy_rows(slots, samples)
