@@ -1,5 +1,6 @@
 """`rowmill train`."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,7 +8,7 @@ import typer
 
 from rowmill import recipes
 from rowmill.cli.data import Columns, Decimal, Encoding, Files, Format, describe, display, say
-from rowmill.cli.output import JsonFlag, print_json, printable
+from rowmill.cli.output import JsonFlag, print_json, printable, stderr
 from rowmill.recipes.settings import MODELS, OPTIMIZERS, Settings
 
 
@@ -67,12 +68,16 @@ def train(
     del options["files"], options["json"]
     if hidden is not None:
         options["hidden"] = _widths(hidden)
+    # Under torchrun the first rank reports, and the others speak only of an error.
+    stderr.quiet = int(os.environ.get("WORLD_SIZE", 1)) > 1 and os.environ.get("RANK") != "0"
     try:
         with display() as monitor:
             result = recipes.train(files, monitor=monitor, **options)
     except KeyboardInterrupt:
         say("Interrupted. The same command with --resume goes on from the last checkpoint.")
         raise typer.Exit(130) from None
+    if stderr.quiet:
+        return None
     if json:
         return print_json(result)
     print(printable(f"Saved {out}, as it was after epoch {result['best_epoch']}."))

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 import rowmill as rm
-from rowmill.recipes import folder, interrupts, metrics
+from rowmill.recipes import folder, interrupts
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.predictor import score
+from rowmill.recipes.ranks import Ranks
 from rowmill.recipes.rows import Rows, regroup
 from rowmill.recipes.settings import OPTIMIZERS, Settings
 from rowmill.recipes.spool import Spool
@@ -76,9 +76,10 @@ class Fit:
         settings: Settings,
         work: Path,
         monitor: Monitor,
+        ranks: Ranks,
     ) -> None:
         self.model, self.training, self.validation = model, training, validation
-        self.settings, self.work, self.monitor = settings, work, monitor
+        self.settings, self.work, self.monitor, self.ranks = settings, work, monitor, ranks
         self.table_optimizer = table_optimizer(model, settings)
         self.dense_optimizer = dense_optimizer(model, settings)
         self.batch_size = settings.batch_size or default_batch_size(len(training))
@@ -101,9 +102,12 @@ class Fit:
                 self.model.train()
                 for rows in self._batches():
                     self._step(rows)
-                    if interrupted or time.monotonic() - self.saved_at > CHECKPOINT_SECONDS:
+                    due = time.monotonic() - self.saved_at > CHECKPOINT_SECONDS
+                    stops, dues = zip(*self.ranks.gather([interrupted[:1], due]), strict=True)
+                    if any(stops) or any(dues):
                         self._checkpoint()
-                    if interrupted:
+                    if any(stops):
+                        interrupted[:] = interrupted or max(stops)  # another rank's signal
                         return
                 self._end_epoch()
                 self._checkpoint()
@@ -117,17 +121,18 @@ class Fit:
         return itertools.islice(batches, self.progress.step, None)
 
     def _step(self, rows: Rows) -> None:
-        progress, start = self.progress, time.perf_counter()
+        progress, ranks, start = self.progress, self.ranks, time.perf_counter()
         # Dropout depends on the step alone, so a resumed run draws what an unbroken one would.
-        torch.default_generator.manual_seed(hash((self.settings.seed, progress.rows)))
+        torch.default_generator.manual_seed(hash((self.settings.seed, progress.rows)) ^ ranks.rank)
+        own = ranks.share(rows)
         with torch.autocast("cpu", torch.bfloat16, enabled=self.bf16):
-            outputs = self.model(*rows.batch())
-        loss = metrics.loss(outputs.float(), torch.from_numpy(rows.labels))
+            outputs = self.model(*own.batch())
+        loss = ranks.loss(outputs.float(), own, len(rows))
         loss.backward()
         for optimizer in (self.table_optimizer, self.dense_optimizer):
             optimizer.step()
             optimizer.zero_grad()
-        self._record(loss.item(), len(rows))
+        self._record(sum(ranks.gather(loss.item())) / ranks.size, len(rows))
         progress.seconds += time.perf_counter() - start
         self.monitor.advance(len(rows), progress.step / self.steps)
 
@@ -148,7 +153,7 @@ class Fit:
         loss = sum(total for epoch, total, _ in progress.curve if epoch > progress.epoch)
         progress.epoch, progress.step = progress.epoch + 1, 0
         record = {"epoch": progress.epoch, "train_logloss": loss / len(self.training)}
-        record |= score(self.model, self.validation.in_order())
+        record |= self.ranks.score(self.model, self.validation.in_order())
         progress.history.append(record)
         self.monitor.checked(record)
         best = progress.best["logloss"] if progress.best else math.inf

@@ -142,6 +142,13 @@ def check_target(folder: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{folder} holds a model already; pass --overwrite to replace it")
 
 
+def vacate(folder: Path) -> None:
+    """Call this before saving weights, which must never be read with an old vocabulary."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / DESCRIPTION).unlink(missing_ok=True)
+    (folder / CURVE).unlink(missing_ok=True)
+
+
 def _is_model(folder: Path) -> bool:
     path = folder / DESCRIPTION
     return path.is_file() and f'"{FORMAT}"'.encode() in path.read_bytes()

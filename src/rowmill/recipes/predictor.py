@@ -20,10 +20,10 @@ from rowmill.recipes.reading.source import Chunk, Data, FilePath, Source
 from rowmill.recipes.rows import Rows, regroup
 from rowmill.recipes.settings import Reading
 
-_BATCH_ROWS = 4096
+BATCH_ROWS = 4096
 
 
-class _Undrawn(torch.overrides.TorchFunctionMode):
+class Undrawn(torch.overrides.TorchFunctionMode):
     """Skips `normal_`, which on the meta device spends a second importing torch's compiler."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -41,7 +41,7 @@ class Predictor:
     def load(cls, path: FilePath, *, mmap: bool = False) -> "Predictor":
         description = folder.read(Path(path))
         # Built without memory: a mapped or quantised model must not need room for float32 tables.
-        with torch.random.fork_rng(devices=[]), torch.device("meta"), _Undrawn():
+        with torch.random.fork_rng(devices=[]), torch.device("meta"), Undrawn():
             module = description.architecture.build(description.schema)
         if description.bits is not None:
             module = rm.quantize(module, description.bits)
@@ -56,10 +56,7 @@ class Predictor:
     def save(self, path: FilePath, *, overwrite: bool = False) -> None:
         path = Path(path)
         folder.check_target(path, overwrite)
-        path.mkdir(parents=True, exist_ok=True)
-        # New weights must never be read with an old vocabulary.
-        (path / folder.DESCRIPTION).unlink(missing_ok=True)
-        (path / folder.CURVE).unlink(missing_ok=True)
+        folder.vacate(path)
         rm.save(path / folder.WEIGHTS, self.module)
         folder.write(path, self.description)
 
@@ -150,12 +147,16 @@ def labelled_rows(
 def logits(module: nn.Module, parts: Iterable[Rows]) -> Iterator[tuple[Rows, Tensor]]:
     """Batches and the model's outputs for them, always in float32."""
     module.eval()
-    for rows in regroup(parts, _BATCH_ROWS):
+    for rows in regroup(parts, BATCH_ROWS):
         with torch.no_grad():
             outputs = module(*rows.batch())
-        if not np.isfinite(outputs.numpy()).all():
-            raise FloatingPointError("the model's output is not finite")
-        yield rows, outputs
+        yield rows, finite(outputs)
+
+
+def finite(outputs: Tensor) -> Tensor:
+    if not np.isfinite(outputs.numpy()).all():
+        raise FloatingPointError("the model's output is not finite")
+    return outputs
 
 
 def score(module: nn.Module, parts: Iterable[Rows]) -> dict[str, Any]:

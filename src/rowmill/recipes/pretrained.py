@@ -6,6 +6,7 @@ import torch
 import rowmill as rm
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.monitor import log
+from rowmill.recipes.ranks import Ranks
 from rowmill.recipes.schema import Schema
 
 
@@ -24,13 +25,13 @@ class Pretrained:
         if len(self.rows) < len(words) / 5:
             log.warning(f"{path} has vectors for only {len(self.rows):,} of {len(words):,} words")
 
-    def copy_into(self, model: TableModel, schema: Schema) -> None:
+    def copy_into(self, model: TableModel, schema: Schema, ranks: Ranks) -> None:
         """Words without a vector, and pairs of words, keep their small random start."""
         for feature in schema.tokens:
             if feature.column.kind == "text":
-                source = np.array([self.rows.get(t, -1) for t in feature.vocabulary.tokens], int)
+                held = model.tables.weight(feature.column.name)
+                source = np.array([-1, *(self.rows.get(t, -1) for t in feature.vocabulary.tokens)])
+                source = source[ranks.first_row(held, len(source)) :][: len(held)]
                 found = np.flatnonzero(source >= 0)
                 with torch.no_grad():
-                    model.tables.weight(feature.column.name)[found + 1] = self.weights[
-                        source[found]
-                    ]
+                    held[found] = self.weights[source[found]]

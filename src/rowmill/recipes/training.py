@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
+import rowmill as rm
 from rowmill.recipes import curve, folder
 from rowmill.recipes.fitting import Fit
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.predictor import Predictor, score
 from rowmill.recipes.preparing import Inputs, Prepared, prepare
+from rowmill.recipes.ranks import Ranks
 from rowmill.recipes.settings import Settings
 
 # What may change when a run is resumed: when it stops, and where the vectors, now copied, lay.
@@ -30,30 +31,36 @@ def run(
     overwrite: bool,
 ) -> dict[str, Any]:
     """Train in `out/unfinished`, so that a model in `out` stays whole until the new one is."""
-    work = out / folder.UNFINISHED
+    work, ranks = out / folder.UNFINISHED, Ranks.join()
     under_way = (work / folder.DESCRIPTION).exists()
     finished = resume and not under_way and not overwrite and (out / folder.DESCRIPTION).exists()
+    seen = [under_way, finished, resume and (work / folder.CHECKPOINT).exists()]
+    if any(other != seen for other in ranks.gather(seen)):
+        raise FileNotFoundError(f"{out} is not the same folder on every rank; use a shared one")
     if finished and (bits := folder.read(out).bits):
         raise ValueError(
             f"{out} is quantised to {bits} bits and cannot be trained; train its original"
         )
-    _check_folder(out, under_way, resume=resume, overwrite=overwrite or finished)
-    with (
-        _made(out),
-        prepare(inputs, settings, out, monitor) as data,
-        torch.random.fork_rng(devices=[]),
-    ):
+    with ranks.together():
+        _check_folder(out, under_way, resume=resume, overwrite=overwrite or finished)
+    with _made(out), contextlib.ExitStack() as stack, torch.random.fork_rng(devices=[]):
+        with ranks.together():
+            data = stack.enter_context(prepare(inputs, settings, out, monitor))
         identity = _identity(settings, data)
+        if any(other != identity for other in ranks.gather(identity)):
+            raise ValueError("every rank must be given the same data and the same options")
         if finished:
-            predictor = Predictor.load(out)
-            _check_same(predictor.description.training, identity, out, also=("epochs", "patience"))
-            folder.discard(work)  # a kill may have come while it was being removed
+            description = folder.read(out)
+            _check_same(description.training, identity, out, also=("epochs", "patience"))
+            rm.load(out / folder.WEIGHTS, model := ranks.build(description))
+            ranks.once(folder.discard, work)  # a kill may have come while it was being removed
             log.warning(f"the training of {out} has finished already")
         else:
-            fit = _start(data, settings, work, identity, monitor, resume=resume and under_way)
-            predictor = _finish(fit, replace(data.description, training=identity), out)
-        summary = predictor.description.training["summary"]
-        scored = score(predictor.module, data.test.in_order()) if len(data.test) else {}
+            fit = _start(data, settings, work, identity, monitor, ranks, resume and under_way)
+            description = _finish(fit, replace(data.description, training=identity), out)
+            model = fit.model
+        summary = description.training["summary"]
+        scored = ranks.score(model, data.test.in_order()) if len(data.test) else {}
     return (scored or summary["validation"]) | summary
 
 
@@ -77,8 +84,9 @@ def _made(out: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        if not existed and not any(out.iterdir()):
-            out.rmdir()
+        if not existed:
+            with contextlib.suppress(OSError):  # it is not empty
+                out.rmdir()
 
 
 def _identity(settings: Settings, data: Prepared) -> dict[str, Any]:
@@ -107,32 +115,36 @@ def _start(
     work: Path,
     identity: dict[str, Any],
     monitor: Monitor,
-    *,
+    ranks: Ranks,
     resume: bool,
 ) -> Fit:
     description = data.description
     torch.default_generator.manual_seed(settings.seed)
-    model = description.architecture.build(description.schema)
+    model = ranks.build(description)
     if data.pretrained:
-        data.pretrained.copy_into(model, description.schema)
-    fit = Fit(model, data.training, data.validation, settings, work, monitor)
+        data.pretrained.copy_into(model, description.schema, ranks)
+    fit = Fit(model, data.training, data.validation, settings, work, monitor, ranks)
     if resume:
         _check_same(folder.read(work).training, identity, work.parent)
     if resume and (work / folder.CHECKPOINT).exists():
         fit.resume()
     else:
-        folder.discard(work)
-        work.mkdir()
-        folder.write(work, replace(description, training=identity))
+        ranks.once(_begin, work, replace(description, training=identity))
     return fit
 
 
-def _finish(fit: Fit, description: folder.Description, out: Path) -> Predictor:
+def _begin(work: Path, description: folder.Description) -> None:
+    folder.discard(work)
+    work.mkdir()
+    folder.write(work, description)
+
+
+def _finish(fit: Fit, description: folder.Description, out: Path) -> folder.Description:
     try:
         fit.run()
     except FloatingPointError as error:
         if fit.progress.best is None:
-            folder.discard(fit.work)
+            fit.ranks.once(folder.discard, fit.work)
         raise FloatingPointError(
             f"training diverged in epoch {fit.progress.epoch + 1}; try a lower --lr or --dense-lr "
             f"({error})"
@@ -150,8 +162,11 @@ def _finish(fit: Fit, description: folder.Description, out: Path) -> Predictor:
         "precision": "bf16" if fit.bf16 else "fp32",
     }
     record = description.training | {"summary": summary, "history": progress.history}
-    predictor = Predictor(replace(description, training=record), fit.model.eval())
-    predictor.save(out, overwrite=True)
-    curve.draw(progress, out / folder.CURVE)
-    folder.discard(fit.work)
-    return predictor
+    description, once = replace(description, training=record), fit.ranks.once
+    once(folder.check_target, out, True)
+    once(folder.vacate, out)
+    rm.save(out / folder.WEIGHTS, fit.model)
+    once(folder.write, out, description)
+    once(curve.draw, progress, out / folder.CURVE)
+    once(folder.discard, fit.work)
+    return description

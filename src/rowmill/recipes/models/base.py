@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import rowmill as rm
 
-_INITIAL_SCALE = 0.1
+INITIAL_SCALE = 0.1
 # A text has many more parameters than a category, and overfits without these.
 _WORD_DROPOUT = 0.1
 _TEXT_DROPOUT = 0.3
@@ -41,7 +41,7 @@ class TableModel(nn.Module):
         self.tables = rm.Tables({f.name: rm.Table(f.rows, f.dim, freeze=f.freeze) for f in fields})
         with torch.no_grad():
             for field in fields:
-                self.tables.weight(field.name).normal_(std=_INITIAL_SCALE)
+                self.tables.weight(field.name).normal_(std=INITIAL_SCALE)
 
     def head(self, numbers: Tensor, embedded: Tensor) -> Tensor:
         """Logits from the numbers [B, N] and the fields' vectors side by side [B, width]."""

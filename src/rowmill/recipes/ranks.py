@@ -1,0 +1,107 @@
+"""What training does differently under `torchrun`: each rank takes its share of every batch."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import rowmill as rm
+from rowmill.distributed.peers import Doing, Peers, as_array, join
+from rowmill.distributed.placement import Shard
+from rowmill.recipes import metrics, predictor
+from rowmill.recipes.folder import Description
+from rowmill.recipes.models.base import INITIAL_SCALE, TableModel
+from rowmill.recipes.rows import Rows, regroup
+
+
+class Ranks:
+    """The processes that train one model. This class is for a single one."""
+
+    rank, size = 0, 1
+
+    @staticmethod
+    def join() -> "Ranks":
+        return Ranks() if join() == 1 else _Several()
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """All ranks wait at the end of the block, and an error in it is raised on all."""
+        return contextlib.nullcontext()
+
+    def once(self, function: Callable[..., object], *args: Any) -> None:
+        """Let the first rank change the shared files, while no other reads them."""
+        self.gather(None)
+        with self.together():
+            if self.rank == 0:
+                function(*args)
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+    def build(self, description: Description) -> TableModel:
+        return description.architecture.build(description.schema)
+
+    def first_row(self, held: Tensor, rows: int) -> int:
+        """Where this rank's part of a table of `rows` rows begins."""
+        return 0 if len(held) == rows else Shard.of(rows, self.rank, self.size).first
+
+    def share(self, rows: Rows) -> Rows:
+        return rows
+
+    def loss(self, outputs: Tensor, own: Rows, total: int) -> Tensor:
+        """Its mean over the ranks is the mean loss of a batch of `total` rows."""
+        return metrics.loss(outputs, torch.from_numpy(own.labels))
+
+    def score(self, model: nn.Module, parts: Iterable[Rows]) -> dict[str, Any]:
+        return predictor.score(model, parts)
+
+
+class _Several(Ranks):
+    def __init__(self) -> None:
+        self._peers = Peers()
+        self.rank, self.size = self._peers.rank, self._peers.size
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        with self._peers.failing_together():
+            yield
+            self._peers.exchange(Doing.SETTING_UP)
+
+    def gather(self, value: Any) -> list[Any]:
+        return self._peers.gather(Doing.STEPPING, value)
+
+    @torch.no_grad()
+    def build(self, description: Description) -> TableModel:
+        """Each rank makes only its own rows, whose values do not depend on the number of ranks."""
+        with torch.device("meta"), predictor.Undrawn():
+            model = super().build(description)
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear):
+                layer.to_empty(device="cpu").reset_parameters()
+        rm.distribute(model)
+        for stack in model.tables.parameters():
+            stack.mul_(INITIAL_SCALE)
+        return model
+
+    def share(self, rows: Rows) -> Rows:
+        return rows[slice(*Shard.of(len(rows), self.rank, self.size)[:2])]
+
+    def loss(self, outputs: Tensor, own: Rows, total: int) -> Tensor:
+        mean = super().loss(outputs, own, total) if len(own) else outputs.sum()
+        return mean * (len(own) * self.size / total)
+
+    def score(self, model: nn.Module, parts: Iterable[Rows]) -> dict[str, Any]:
+        """Every rank gets all outputs, so that all come to the same decisions."""
+        model.eval()
+        scores = metrics.Scores()
+        for rows in regroup(parts, predictor.BATCH_ROWS * self.size):
+            with torch.no_grad():
+                own = model(*self.share(rows).batch())
+            _, received = self._peers.exchange(Doing.STEPPING, [[as_array(own)]] * self.size)
+            outputs = [
+                message.rows(Shard.of(len(rows), rank, self.size).rows, own.shape[1], own.dtype)
+                for rank, message in enumerate(received)
+            ]
+            scores.add(predictor.finite(torch.cat(outputs)), rows.labels)
+        return scores.result()
