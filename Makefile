@@ -17,8 +17,14 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # `make bench SUITES="step lookup"` runs only those.
-bench: .venv/.dev
+bench: .venv/.dev build/peers/.installed
 	$(BIN)/python -m benchmarks $(SUITES)
+
+# Only the sharding suite sees these. TorchRec's own requirements would bring FBGEMM's GPU build.
+build/peers/.installed: benchmarks/peers.txt | $(BIN)/python
+	rm -rf $(@D)
+	$(INSTALL) --no-deps --target $(@D) --requirement $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

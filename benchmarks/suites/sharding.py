@@ -1,0 +1,123 @@
+"""A step on two ranks beside TorchRec's, and each rank's memory, over loopback.
+
+Each rank has one thread and a whole batch of the workload, and both libraries run row-wise Adagrad.
+TorchRec is timed with its planner's own choice, by table and by column (it offers no row-wise
+sharding on CPUs), and its fastest counts. Memory
+is the rise of a rank's peak resident size while it builds the criteo tables and loads them.
+"""
+
+import logging
+import os
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import rowmill as rm
+from benchmarks.contestants import LR, stepper
+from benchmarks.footprint import footprint
+from benchmarks.timing import race
+from benchmarks.workloads import BATCHES, WORKLOADS
+
+PEERS = Path(__file__).parents[2] / "build" / "peers"
+PLANS = {"planned": None, "by table": ["table_wise"], "by column": ["column_wise"]}
+
+
+def on_ranks(size, function, *args):
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(serve, (size, Path(folder), function, args), size)
+        return [torch.load(Path(folder, str(rank))) for rank in range(size)]
+
+
+def serve(rank, size, folder, function, args):
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": str(size)}
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder / 'store'}", rank=rank, world_size=size)
+    torch.save(function(*args), folder / str(rank))
+    dist.destroy_process_group()
+
+
+def sharded_tables(workload):
+    specs = {f"t{n}": rm.Table(rows, workload.width) for n, rows in enumerate(workload.rows)}
+    return rm.distribute(rm.Tables(specs, device="meta"))
+
+
+def torchrec_step(workload, batches, kinds):
+    sys.path.append(str(PEERS))
+    import torchrec
+    from torch.distributed.optim import _apply_optimizer_in_backward
+    from torchrec.distributed import DistributedModelParallel, planner
+    from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+
+    names = [f"t{number}" for number in range(len(workload.rows))]
+    configs = [
+        torchrec.EmbeddingBagConfig(rows, workload.width, name, feature_names=[name])
+        for name, rows in zip(names, workload.rows, strict=True)
+    ]
+    bags = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
+    _apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, bags.parameters(), {"lr": LR})
+    limits = planner.ParameterConstraints(kinds, ["fused"], pooling_factors=[workload.bag])
+    sharders = [EmbeddingBagCollectionSharder()]
+    plan = planner.EmbeddingShardingPlanner(
+        planner.Topology(dist.get_world_size(), "cpu"),
+        batch_size=workload.batch,
+        constraints=dict.fromkeys(names, limits),
+    ).collective_plan(bags, sharders, dist.group.WORLD)
+    model = DistributedModelParallel(bags, None, torch.device("cpu"), plan, sharders)
+    jagged = [
+        torchrec.KeyedJaggedTensor(names, ids, offsets=offsets, lengths=offsets.diff()).sync()
+        for ids, offsets in batches
+    ]
+    gradient = workload.gradient()
+    return lambda number: model(jagged[number]).wait().values().backward(gradient)
+
+
+def timed(name):
+    warnings.simplefilter("ignore")  # TorchRec's
+    logging.disable()
+    workload = WORKLOADS[name]
+    batches = workload.batches(2 * BATCHES)[dist.get_rank() :: 2]
+    tables = sharded_tables(workload)
+    optimizer = rm.optim.RowwiseAdagrad(tables.parameters(), lr=LR)
+    steps = {"rowmill": stepper(tables, optimizer, batches, workload.gradient())}
+    steps |= {plan: torchrec_step(workload, batches, kinds) for plan, kinds in PLANS.items()}
+    times = race(steps, rounds=3, warmup=6)
+    peers = tables._rounds.peers
+    before = peers.bytes_sent
+    steps["rowmill"](0)
+    return times, peers.bytes_sent - before
+
+
+def built(folder):
+    sharded_tables(WORKLOADS["small"])  # loads the libraries
+    with footprint() as cost:
+        tables = sharded_tables(WORKLOADS["criteo"])
+        rm.load(folder, tables) if any(folder.iterdir()) else rm.save(folder, tables)
+    return cost.peak
+
+
+def run():
+    if not (PEERS / "torchrec").is_dir():
+        sys.exit("TorchRec is not installed; run `make bench SUITES=sharding`")
+    for name in ("criteo", "multihot", "uniform", "small"):
+        times, sent = on_ranks(2, timed, name)[0]
+        yield {
+            "workload": name,
+            "MB sent by a rank": sent / 1e6,
+            "rowmill ms": times["rowmill"],
+            **{f"TorchRec {plan} ms": times[plan] for plan in PLANS},
+            "speed-up": min(times[plan] for plan in PLANS) / times["rowmill"],
+        }
+    whole = 4 * WORKLOADS["criteo"].width * sum(WORKLOADS["criteo"].rows)
+    with tempfile.TemporaryDirectory() as folder:
+        for size, action in ((2, "save"), (1, "load"), (3, "load"), (4, "load")):
+            peak = max(on_ranks(size, built, Path(folder)))
+            yield {
+                "ranks": size,
+                "action": f"build and {action}",
+                "peak MB": peak / 1e6,
+                "of the tables": peak / whole,
+            }
