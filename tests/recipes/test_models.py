@@ -44,13 +44,16 @@ def test_dlrm(batch):
     model = DLRM(FIELDS, 2, 4)
     vectors = [model.bottom(batch[0]), *vectors_of(model, batch[1])]
     dots = [(vectors[i] * vectors[j]).sum(1, True) for i in range(4) for j in range(i)]
-    torch.testing.assert_close(model(*batch), model.top(torch.cat([vectors[0], *dots], 1)))
+    expected = model.top(torch.cat([vectors[0], *dots], 1))
+    with torch.inference_mode():
+        torch.testing.assert_close(model(*batch), expected)
+    torch.testing.assert_close(model(*batch), expected)
 
 
 @pytest.mark.parametrize("count", [2, 5])
 def test_the_gradient_of_the_pairwise_dots(count):
     vectors = torch.randn(3, count, 4, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(PairwiseDots.apply, vectors)
+    assert torch.autograd.gradcheck(PairwiseDots(count), vectors)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -60,7 +63,7 @@ def test_pairwise_dots_equal_plain_indexing(dtype):
     gradient = torch.randint(-2, 3, (9, 351)).to(dtype)
     rows, columns = torch.tril_indices(27, 27, -1)
     outputs = (
-        PairwiseDots.apply(ours.requires_grad_()),
+        PairwiseDots(27)(ours.requires_grad_()),
         (plain.requires_grad_() @ plain.mT)[:, rows, columns],
     )
     assert torch.equal(*outputs)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -27,40 +28,57 @@ class DLRM(TableModel):
         super().__init__(fields)
         self.stack = Stack(fields)
         self.bottom = mlp(numbers or self.width, [*bottom, self.stack.dim])
-        pairs = (len(fields) + 1) * len(fields) // 2
-        inputs = self.stack.dim + pairs + self.width - self.text_start
+        self.dots = PairwiseDots(len(fields) + 1)
+        inputs = self.stack.dim + len(self.dots.places) + self.width - self.text_start
         self.top = mlp(inputs, hidden).append(nn.Linear(hidden[-1], outputs))
 
     def head(self, numbers: Tensor, embedded: Tensor) -> Tensor:
         own = self.bottom(numbers if numbers.shape[1] else embedded)
         vectors = torch.cat([own.unsqueeze(1), self.stack(embedded).to(own.dtype)], 1)
-        texts = embedded[:, self.text_start :]
-        return self.top(dense_input(own, PairwiseDots.apply(vectors), texts))
+        texts = [embedded[:, self.text_start :]] if self.text_start < self.width else []
+        return self.top(dense_input(own, self.dots(vectors), *texts))
 
 
-class PairwiseDots(torch.autograd.Function):
-    """[B, F, D] to the F (F - 1) / 2 dot products below the diagonal."""
+class PairwiseDots(nn.Module):
+    """[B, count, D] to the count (count - 1) / 2 dot products below the diagonal."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        rows, columns = np.tril_indices(count, -1)
+        pairs = np.zeros((count, count), np.int64)
+        pairs[rows, columns] = pairs[columns, rows] = np.arange(len(rows))
+        # Each pair's place in the flat square, and each place's pair.
+        self.places, self.pairs = rows * count + columns, pairs.ravel()
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        if vectors.requires_grad:
+            return _SymmetricGradient.apply(vectors, self.places, self.pairs)
+        return _dots(vectors, self.places)
+
+
+class _SymmetricGradient(torch.autograd.Function):
+    """Autograd would scatter into zeros and multiply twice. Mirroring the gradient saves both."""
 
     @staticmethod
-    def forward(ctx: Any, vectors: Tensor) -> Tensor:
-        count = vectors.shape[1]
-        rows, columns = torch.tril_indices(count, count, -1)
+    def forward(ctx: Any, vectors: Tensor, places: np.ndarray, pairs: np.ndarray) -> Tensor:
         ctx.save_for_backward(vectors)
-        return _pick(torch.bmm(vectors, vectors.mT).flatten(1), rows * count + columns)
+        ctx.pairs = pairs
+        return _dots(vectors, places)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (vectors,) = ctx.saved_tensors
-        count = vectors.shape[1]
-        rows, columns = torch.tril_indices(count, count, -1)
-        index = torch.zeros(count, count, dtype=torch.int64)
-        index[rows, columns] = index[columns, rows] = torch.arange(len(rows))
-        square = _pick(gradient, index.flatten()).unflatten(1, (count, count))
+        square = _pick(gradient, ctx.pairs).unflatten(1, (vectors.shape[1], -1))
         square.diagonal(dim1=1, dim2=2).zero_()
-        return torch.bmm(square, vectors)
+        return torch.bmm(square, vectors), None, None
 
 
-def _pick(matrix: Tensor, columns: Tensor) -> Tensor:
+def _dots(vectors: Tensor, places: np.ndarray) -> Tensor:
+    return _pick(torch.bmm(vectors, vectors.mT).flatten(1), places)
+
+
+def _pick(matrix: Tensor, places: np.ndarray) -> Tensor:
+    columns = torch.from_numpy(places)
     # On a CPU `index_select` is slow for 16-bit floats, and `gather` widens them unless disguised.
     if matrix.element_size() != 2:
         return matrix.index_select(1, columns)
