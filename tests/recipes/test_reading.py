@@ -185,9 +185,10 @@ def test_a_named_encoding_is_used(save):
     assert rows_of(path, encoding="cp1251") == [("1", "2", "3", "Привет")]
 
 
-def numbers(save, *columns, **reading):
+def numbers(save, *columns, delimiter=";", **reading):
     names = [f"c{i}" for i in range(len(columns))]
-    path = save(written([["id", *names], *zip(range(99), *columns, strict=False)], delimiter=";"))
+    rows = [["id", *names], *zip(range(99), *columns, strict=False)]
+    path = save(written(rows, delimiter=delimiter))
     return chunks(path, names, **reading)[0].numbers(names)[:, 0].tolist()
 
 
@@ -217,9 +218,12 @@ def test_an_ambiguous_number_needs_the_decimal_option(save):
         numbers(save, ["7", "1,250"])
     assert numbers(save, ["7", "1,250"], decimal=",") == [7, 1.25]
     assert numbers(save, ["7", "1,250"], decimal=".") == [7, 1250]
-    with pytest.raises(ValueError, match=r"line 3: the point in '1.250'.*--decimal"):
-        numbers(save, ["7", "1.250"])
-    assert numbers(save, ["7", "1.250"], decimal=",") == [7, 1250]
+    for delimiter in ";\t|":
+        with pytest.raises(ValueError, match=r"line 3: the point in '1.250'.*--decimal"):
+            numbers(save, ["7", "1.250"], delimiter=delimiter)
+        assert numbers(save, ["7", "1.250"], delimiter=delimiter, decimal=",") == [7, 1250]
+        assert numbers(save, ["7", "1.250", "0.125"], delimiter=delimiter) == [7, 1.25, 0.125]
+    assert numbers(save, ["7", "1.250"], delimiter=",") == [7, 1.25]
 
 
 @pytest.mark.parametrize("value", ["about 3", "3 kg", "1.2.3", "2,5", "e5", "1 2"])

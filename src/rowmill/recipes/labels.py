@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
+from decimal import Decimal
 
 import numpy as np
 import polars as pl
@@ -19,7 +20,9 @@ _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
 
 
 def canonical(label: str) -> str:
-    """One spelling for `1`, `+1` and `1.0`, for `yes` and `Yes`, and for `>50K` and `>50K.`."""
+    """One spelling for `1`, `+1`, `1.0` and `1e+00`; `yes` and `Yes`; `>50K` and `>50K.`."""
+    if re.fullmatch(r"[+-]?[0-9](?:\.[0-9]+)?[eE]\+0[0-9]", label):  # as `numpy.savetxt` writes
+        label = f"{Decimal(label):f}"
     if whole := re.fullmatch(r"\+?(-?[0-9]+)(?:[.,]0*)?", label):
         return whole[1]
     if re.search(r"\w\.$", label):

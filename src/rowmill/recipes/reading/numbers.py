@@ -50,18 +50,21 @@ def _evident_mark(cells: pl.Series) -> str | None:
 class NumberReader:
     """Reads the numeric columns of one file, and remembers each column's decimal mark.
 
-    Semicolons between fields hint at a decimal comma, so there even `1.250` is in doubt.
+    Spreadsheets with a decimal comma put semicolons or tabs between fields. So unless commas stand
+    there, even `1.250` is in doubt.
     """
 
-    def __init__(self, decimal: str | None, *, semicolons: bool = False) -> None:
-        self.decimal, self.semicolons = decimal, semicolons
+    def __init__(self, decimal: str | None, *, doubt_points: bool = False) -> None:
+        self.decimal, self.doubt_points = decimal, doubt_points
         self.marks: dict[str, str] = {}
 
     def read(self, cells: pl.DataFrame, where: Callable[[int], str]) -> np.ndarray:
         """[rows, columns] of float64, with NaN for what is missing."""
         plain = cells.select(pl.all().cast(pl.Float64, strict=False))
         odd = {c.name for c in cells if (plain[c.name].is_null() & (c != "")).any()}
-        in_doubt = self.semicolons or any(cells[n].str.contains(r",|\..*\.").any() for n in odd)
+        in_doubt = any(cells[name].str.contains(r",|\..*\.").any() for name in odd) or (
+            self.doubt_points and any(c.str.contains(".", literal=True).any() for c in cells)
+        )
         if in_doubt and not self.decimal:
             for column in cells:
                 if column.name not in self.marks and (mark := _evident_mark(column)):
@@ -79,7 +82,7 @@ class NumberReader:
 
     def _refuse_ambiguous(self, cells: pl.Series, where: Callable[[int], str]) -> None:
         # Who writes three decimals writes 7.000, so a bare 7 beside 1.250 hints at thousands.
-        points = self.semicolons and cells.str.contains(r"^-?[1-9][0-9]{0,2}$").any()
+        points = self.doubt_points and cells.str.contains(r"^-?[1-9][0-9]{0,2}$").any()
         unsure = cells.str.contains("[.,]" if points else ",")
         if unsure.any() and (unsure := unsure & is_number(cells)).any():
             row = unsure.arg_true()[0]

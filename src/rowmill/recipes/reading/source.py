@@ -162,7 +162,7 @@ class _TextFile:
 
     def chunks(self, spellings: dict[str, str]) -> Iterator[Chunk]:
         positions = {name: str(position) for position, name in enumerate(self.names)}
-        numbers = NumberReader(self.reading.decimal, semicolons=self.layout.separator == ";")
+        numbers = NumberReader(self.reading.decimal, doubt_points=self.layout.separator != ",")
         blocks = decoding.blocks(self.path, self.reading.encoding, self._warn)
         for (cells, lines, text), done in records.parse(blocks, self.layout, self.path):
             # Most logs are bare ASCII, where cleaning would cost more than parsing.
