@@ -1,5 +1,6 @@
 """Rules that users write are compiled like the built-in ones."""
 
+import functools
 import math
 
 import numpy as np
@@ -126,3 +127,37 @@ def test_a_rule_that_cannot_be_compiled_says_why(rule, advice):
 def test_bad_declarations_are_refused(kinds):
     with pytest.raises(ValueError, match="cannot declare"):
         one_step(lambda w, *_: w, kinds)
+
+
+def test_a_subclass_of_a_built_in_rule_runs_at_every_step():
+    class Scaled(rm.optim.SGD):
+        size = 1.0
+
+        @functools.wraps(rm.optim.SGD.rule)
+        def rule(self, w, g, state, h):
+            return super().rule(w, g * self.size * h.iter, state, h)
+
+    weight = torch.nn.Parameter(torch.zeros(1))
+    optimizer, weight.grad = Scaled([weight], lr=1.0), torch.ones(1)
+    for optimizer.size in (1.0, 10.0, 100.0):
+        optimizer.step()
+    assert weight.item() == -321
+
+
+def test_an_option_that_is_a_tensor_may_change_in_place():
+    weight, rate = torch.nn.Parameter(torch.zeros(1)), torch.tensor(1.0)
+    optimizer, weight.grad = rm.optim.SGD([weight], lr=rate), torch.ones(1)
+    for _ in range(3):
+        optimizer.step()
+        rate.mul_(10)
+    assert weight.item() == -111
+
+
+def test_parameters_of_one_group_keep_their_own_clocks(path):
+    weights = [torch.nn.Parameter(torch.ones(2, 3)) for _ in range(2)]
+    optimizer = rm.optim.AdagradW(weights)
+    for frozen in (True, True, False):
+        weights[1].requires_grad_(not frozen)
+        sum(weight.sum() for weight in weights).backward()
+        optimizer.step()
+    assert [optimizer.state[w]["prev_iter"].tolist() for w in weights] == [[3, 3], [1, 1]]

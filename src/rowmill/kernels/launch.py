@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import inspect
+import struct
 from array import array
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -112,18 +113,19 @@ class Kernel:
 
     def __init__(self, name: str, body: Callable[..., None]) -> None:
         self.name = name
-        self._arity = len(inspect.signature(body).parameters) - 1
-        self._address = compiler.build(name, functools.partial(_emit_worker, body, self._arity), 3)
+        arity = len(inspect.signature(body).parameters) - 1
+        self._pack = struct.Struct(f"{_HEADER + arity}q8x").pack  # with one worker's counter
+        self._address = compiler.build(name, functools.partial(_emit_worker, body, arity), 3)
         self._serial = _Entry(self._address)
 
     def __call__(self, tasks: int, *arguments: int) -> int:
-        if len(arguments) != self._arity:
-            raise TypeError(f"the kernel takes {self._arity} arguments, not {len(arguments)}")
-        workers = min(tasks, threads()) if tasks > 1 else 1
-        context = array("q", (0, tasks, workers) + arguments + (0,) * workers)
-        if workers == 1:
+        if tasks <= 1 or (available := threads()) == 1:
+            context = array("q", self._pack(0, tasks, 1, *arguments))
             self._serial(0, 1, context.buffer_info()[0])
-        elif _parallel_for(0, workers, 1, self._address, context.buffer_info()[0]):
+            return context[0]
+        workers = tasks if tasks < available else available
+        context = array("q", self._pack(0, tasks, workers, *arguments) + bytes(8 * workers))
+        if _parallel_for(0, workers, 1, self._address, context.buffer_info()[0]):
             raise RuntimeError("torch's thread pool could not run a kernel")
         return context[0]
 

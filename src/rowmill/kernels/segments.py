@@ -19,6 +19,7 @@ from rowmill.kernels.code import (
     as_value,
     in_groups,
     load,
+    local_array,
     loop,
     minimum,
     prefetch,
@@ -31,6 +32,8 @@ from rowmill.kernels.lookup import SOURCE_MASK, TUNE
 from rowmill.kernels.merge import Link
 from rowmill.kernels.rows import Reduction, RowFormat, Tile
 
+_CHUNK = 4096  # entries whose rows are listed at a time
+
 
 class Sources(NamedTuple):
     """Fixed at compile time: how an entry leads to its gradient."""
@@ -40,7 +43,10 @@ class Sources(NamedTuple):
 
 
 class Segments:
-    """The rows of one task. The run-time arguments are those that each kernel here starts with."""
+    """The rows of one task. The run-time arguments are those that each kernel here starts with.
+
+    `spill` has room for a float32 row for each task, if rows are too wide for the registers.
+    """
 
     def __init__(
         self,
@@ -52,26 +58,21 @@ class Segments:
         gradients: Value,
         scale: Value,
         width: Value,
-        workspace: Value,
+        spill: Value,
     ) -> None:
         self._rows, self._sources = RowFormat("float32", rows.unrolled), sources
         self._entries, self._gradients = Array(entries), gradients
         self._scale, self._width = scale.view(F64).to(F32), rows.width(width)
-        low, high = task.share(count)
-        self._starts = Array(workspace + (low + task.index) * 4, I32)
-        self._spill = workspace + (count + task.count + task.index * width) * 4
-        self.count = self._find_starts(low, high, count)
-
-    @staticmethod
-    def workspace_size(count: int, tasks: int, width: int) -> int:
-        return 4 * (count + tasks * (1 + width))
+        self._share, self._count = task.share(count), count
+        self._starts = local_array(I32, _CHUNK + 1)
+        self._spill = spill + task.index * width * 4
 
     def _row_at(self, position: Value) -> Value:
         return self._entries[position] >> 32
 
-    def _find_starts(self, low: Value, high: Value, count: Value) -> Value:
+    def _find_starts(self, low: Value, high: Value) -> Value:
         """List where each row begins, without branches, and where the last one ends."""
-        previous, found = Variable(-1), Variable(0)
+        previous, found, count = Variable(-1), Variable(0), self._count
         with when(low > 0):
             previous.value = self._row_at(low - 1)
         for group in in_groups(low, high, 4):
@@ -92,7 +93,7 @@ class Segments:
         self._last = end.value - 1
         return found.value
 
-    def row(self, index: Value) -> Value:
+    def _row(self, index: Value) -> Value:
         return self._row_at(self._starts[index])
 
     def _link(self, position: Value) -> Link:
@@ -139,18 +140,20 @@ class Segments:
     def each(
         self, prepare: Callable[[Value], None] | None = None, lines: int = 1
     ) -> Iterator[tuple[Value, Callable[[Tile], Value]]]:
-        """Loop over the rows, giving each one's index in this task and its summed gradient.
+        """Loop over the rows, giving each one's number and its summed gradient.
 
         `prepare` prefetches the `lines` cache lines that a row will need, some rows before.
         """
         ahead = max(2, min(TUNE("UMAX", 48), TUNE("UL", 96) // lines))
-        if prepare:
-            with loop(0, minimum(self.count, ahead)) as index:
-                prepare(self.row(index))
-        with loop(0, self.count) as index:
+        with loop(*self._share, _CHUNK) as low:
+            rows = self._find_starts(low, minimum(low + _CHUNK, self._share[1]))
             if prepare:
-                prepare(self.row(minimum(index + ahead, self.count - 1)))
-            yield index, self._sum(index)
+                with loop(0, minimum(rows, ahead)) as index:
+                    prepare(self._row(index))
+            with loop(0, rows) as index:
+                if prepare:
+                    prepare(self._row(minimum(index + ahead, rows - 1)))
+                yield self._row(index), self._sum(index)
 
 
 @kernel
@@ -176,21 +179,22 @@ def write_sums(
     gradients: Value,
     scale: Value,
     width: Value,
-    workspace: Value,
+    spill: Value,
     values: Value,
     counts: Value,
     row_numbers: Value,
 ) -> None:
     """Write each row's gradient: at its place in a whole table, or `compact` with its number."""
-    segments = Segments(rows, sources, task, entries, count, gradients, scale, width, workspace)
-    first = Variable(0)
+    segments = Segments(rows, sources, task, entries, count, gradients, scale, width, spill)
+    written = Variable(0)
     if compact:
         with loop(0, task.index) as earlier:
-            first.value += Array(counts)[earlier]
-    with segments.each() as (index, gradient):
-        place = first.value + index if compact else segments.row(index)
+            written.value += Array(counts)[earlier]
+    with segments.each() as (row, gradient):
+        place = written.value if compact else row
         if compact:
-            Array(row_numbers)[place] = segments.row(index)
+            Array(row_numbers)[place] = row
+            written.value += 1
         for tile in rows.tiles(width):
             rows.store(values + place * rows.width(width) * (rows.bits // 8), tile, gradient(tile))
 
@@ -206,11 +210,11 @@ def sum_squares(
     gradients: Value,
     scale: Value,
     width: Value,
-    workspace: Value,
+    spill: Value,
     totals: Value,
 ) -> None:
     """Each task's part of the squared norm of the gradient, as a float64."""
-    segments = Segments(rows, sources, task, entries, count, gradients, scale, width, workspace)
+    segments = Segments(rows, sources, task, entries, count, gradients, scale, width, spill)
     total = Variable(0, F64)
     with segments.each() as (_, gradient):
         squares = Reduction()

@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 
 from rowmill.kernels.code import (
     I32,
-    I64,
     Array,
     Value,
     Variable,
-    as_value,
     bit_length,
     clear,
     either,
@@ -36,7 +34,7 @@ from rowmill.kernels.memory import Scratch
 
 _DIGIT_BITS = 11
 _GROUP = 4
-_FEW = 128  # entries that are quicker to rank than to sort by digits
+_FEW_BITS = 7  # up to 128 entries are quicker to rank than to sort by digits
 # A table with more ids than this, and more than a thread's share, is sorted by all threads.
 _SHARED_FROM = 1 << 17
 
@@ -76,17 +74,18 @@ def _move(
         Array(target)[place] = entry
 
 
-def _sort_few(source: Value, count: Value, out: Value) -> None:
+def _sort_few(source: Value, count: Value, table: TableRecord, out: Value) -> None:
     """An entry's place is the number of smaller ones, with its position to break ties."""
-    keys, ranks = (local_array(I64, _FEW + 8) for _ in range(2))
+    keys, ranks = (local_array(I32, 1 << _FEW_BITS) for _ in range(2))
+    clear(keys.address, 4 << _FEW_BITS)
     with loop(0, count) as index:
-        keys[index] = ((Array(source)[index] >> 32) << 8) | index
-    store(keys.at(count), as_value(2**62, vector(I64, 8)))
-    with loop(0, count, 8) as first:
-        own, places = load(keys.at(first), vector(I64, 8)), Variable(0, vector(I64, 8))
+        keys[index] = (((Array(source)[index] >> 32) - table.base) << _FEW_BITS) | index
+    lanes = vector(I32, 64)
+    with loop(0, count, 64) as first:
+        own, smaller = load(keys.at(first), lanes), Variable(0, lanes)
         with loop(0, count) as other:
-            places.value += (own > keys[other]).to(I64)
-        store(ranks.at(first), places.value)
+            smaller.value += (own > load(keys.at(other), I32)).to(I32)
+        store(ranks.at(first), smaller.value)
     with loop(0, count) as index:
         Array(out)[ranks[index]] = Array(source)[index]
 
@@ -114,7 +113,9 @@ def _sort_many(source: Value, count: Value, table: TableRecord, out: Value, spar
         with either(done + 1 == passes) as (last, earlier):
             with last:
                 for group in in_groups(0, count, _GROUP):
-                    _move([entries[index] for index in group], table.base, shift, bits, places, target)
+                    _move(
+                        [entries[index] for index in group], table.base, shift, bits, places, target
+                    )
             with earlier:  # count the next digit on the way
                 clear(counts.address, 4 << bits)
                 for group in in_groups(0, count, _GROUP):
@@ -150,9 +151,12 @@ def _sort_tables(
             # A task's tables are adjacent, so they can share the spare room from the first one on.
             own.value = select(own.value < 0, passed.value, own.value)
             source, target = entries + begin * 8, out + passed.value * 8
-            with either(count <= TUNE("FEW", _FEW)) as (few, many):
+            with either((count <= TUNE("FEW", 1 << _FEW_BITS)) & (table.bits + _FEW_BITS < 32)) as (
+                few,
+                many,
+            ):
                 with few:
-                    _sort_few(source, count, target)
+                    _sort_few(source, count, table, target)
                 with many:
                     _sort_many(source, count, table, target, spare + own.value * 8)
         passed.value += count

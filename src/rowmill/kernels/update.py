@@ -100,7 +100,7 @@ def update_rows(
     gradients: Value,
     scale: Value,
     width: Value,
-    workspace: Value,
+    spill: Value,
     layout: Value,
     numbers: Value,
 ) -> None:
@@ -108,11 +108,9 @@ def update_rows(
     table = _Table(variant, width, layout, numbers)
     if TUNE("REV", 1):
         task = task.backwards()  # the rows that were looked up last may still be in the cache
-    segments = Segments(
-        variant.rows, sources, task, entries, count, gradients, scale, width, workspace
-    )
-    with segments.each(table.prefetch, table.lines) as (index, gradient):
-        table.update(segments.row(index), gradient)
+    segments = Segments(variant.rows, sources, task, entries, count, gradients, scale, width, spill)
+    with segments.each(table.prefetch, table.lines) as (row, gradient):
+        table.update(row, gradient)
 
 
 @kernel

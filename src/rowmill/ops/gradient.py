@@ -72,18 +72,20 @@ class RowGradient:
 
     def grouped(self) -> Grouped | None:
         """The entries sorted by row, or None if the kernels cannot take this gradient."""
-        if self._grouped is None and self.parts and self._suits_kernels():
-            rows = self.table.shape[0]
+        parts, shape = self.parts, self.table.shape
+        if self._grouped is not None or not parts:
+            return self._grouped
+        if len(parts) == 1 and type(parts[0][0]) is Staged:
+            self._grouped = Grouped(parts, shape)  # type: ignore[arg-type]
+        elif self._suits_kernels():
             staged = [
-                (part if isinstance(part, Staged) else stage_rows(*part, rows), factor)
-                for part, factor in self.parts
+                (part if isinstance(part, Staged) else stage_rows(*part, shape[0]), factor)
+                for part, factor in parts
             ]
-            self._grouped = Grouped(staged, self.table.shape)
+            self._grouped = Grouped(staged, shape)
         return self._grouped
 
     def _suits_kernels(self) -> bool:
-        if len(self.parts) == 1 and isinstance(self.parts[0][0], Staged):
-            return True
         count = 0
         for part, _ in self.parts:
             if isinstance(part, Rows) and not (

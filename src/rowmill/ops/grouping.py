@@ -12,7 +12,7 @@ from torch import Tensor
 from rowmill.kernels import backward, merge, segments, sort
 from rowmill.kernels.launch import address_of, task_count
 from rowmill.kernels.memory import Scratch
-from rowmill.kernels.rows import RowFormat
+from rowmill.kernels.rows import MAX_UNROLLED, RowFormat
 from rowmill.ops import backend
 from rowmill.ops.layout import renumber_bounds, table_record
 
@@ -105,19 +105,26 @@ class Grouped:
         self._owners.append(links)  # type: ignore[arg-type]
         return tables, bounds, entries
 
-    def workspace(self, tasks: int) -> Scratch:
-        return Scratch(segments.Segments.workspace_size(self.count, tasks, self.shape[1]))
-
-    def arguments(self, scale: float, workspace: Scratch) -> tuple[int, ...]:
-        """What every kernel that walks the rows takes first."""
+    def arguments(self, tasks: int, scale: float) -> tuple[tuple[int, ...], Scratch | None]:
+        """What every kernel that walks the rows takes first, and memory to hold while it runs."""
         bits, width = backend.float64_bits(scale), self.shape[1]
-        return self._entries.address, self.count, self._gradients, bits, width, workspace.address
+        spill = Scratch(4 * tasks * width) if width > MAX_UNROLLED else None
+        where = 0 if spill is None else spill.address
+        return (
+            tasks,
+            self._entries.address,
+            self.count,
+            self._gradients,
+            bits,
+            width,
+            where,
+        ), spill
 
     def _write_sums(self, scale: float, tasks: int, values: Tensor, *compact: int) -> None:
         rows = RowFormat.of(backend.DTYPE_NAMES[values.dtype], self.shape[1])
-        workspace = self.workspace(tasks)
+        arguments, _held = self.arguments(tasks, scale)
         segments.write_sums(rows, self.sources, bool(compact))(
-            tasks, *self.arguments(scale, workspace), values.data_ptr(), *(compact or (0, 0))
+            *arguments, values.data_ptr(), *(compact or (0, 0))
         )
 
     def coalesce(self, scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -139,8 +146,8 @@ class Grouped:
     def norm(self, scale: float) -> float:
         # The sum's rounding follows the tasks, so their number must not follow the threads.
         tasks = min(1 + self.lines // 8000, 256)
-        totals, workspace = np.empty(tasks), self.workspace(tasks)
+        totals, (arguments, _held) = np.empty(tasks), self.arguments(tasks, scale)
         segments.sum_squares(RowFormat.of("float32", self.shape[1]), self.sources)(
-            tasks, *self.arguments(scale, workspace), totals.ctypes.data
+            *arguments, totals.ctypes.data
         )
         return math.sqrt(totals.sum())

@@ -1,7 +1,7 @@
 """The values that an optimizer's rule computes with. They record what is done to them.
 
-A rule runs at every step, on real hyperparameters and these stand-ins for a row, so it may branch
-on its settings and never goes stale. Its record is a `Program`, which either path carries out.
+A rule runs on real hyperparameters and these stand-ins for a row, so it may branch on its
+settings. Its record is a `Program`, which either path carries out.
 """
 
 import math

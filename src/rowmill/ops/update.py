@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rowmill.kernels import update as kernels
-from rowmill.kernels.launch import Kernel, address_of, task_count
+from rowmill.kernels.launch import Kernel, task_count
 from rowmill.kernels.program import INPUTS, OPERATORS, Program, vector_steps
 from rowmill.kernels.rows import RowFormat
 from rowmill.kernels.segments import Sources
@@ -93,12 +93,12 @@ class Updater:
     ) -> Apply:
         """Do all that can fail, and return what writes. A tensor as gradient touches every row."""
         weight, (rows, width), launch = self._weight, self._shape, None
+        memory: Any
         if self._places and backend.kernels_allowed():
             if isinstance(gradient, RowGradient):
                 if (grouped := gradient.grouped()) is not None:
                     tasks, sources = task_count(2 * grouped.lines), grouped.sources
-                    memory: Any = grouped.workspace(tasks)
-                    launch = (tasks, *grouped.arguments(gradient.scale, memory))
+                    launch, memory = grouped.arguments(tasks, gradient.scale)
             elif backend.in_memory(gradient) and gradient.dtype == weight.dtype:
                 memory, sources = gradient.contiguous(), None
                 launch = (task_count(rows * (1 + width // 8)), memory.data_ptr(), rows, width)
@@ -107,7 +107,7 @@ class Updater:
                 device := (gradient.table if isinstance(gradient, RowGradient) else gradient).device
             ) != weight.device:
                 raise ValueError(f"a parameter on {weight.device} has a gradient on {device}")
-            program = (self._program(tape), tape.constants)
+            program = (self._program(tape), list(tape.constants))
             return functools.partial(
                 _apply_portably, weight, self._shape, gradient, *program, self._states, seed
             )
@@ -121,7 +121,7 @@ class Updater:
             if pending is not None:
                 layout[0] = pending.stamps.data_ptr()
                 numbers[0], numbers[1] = pending.product, product
-            kernel(*launch, address_of(layout), address_of(numbers))
+            kernel(*launch, layout.buffer_info()[0], numbers.buffer_info()[0])
             torch._C._increment_version([weight])
 
         return apply

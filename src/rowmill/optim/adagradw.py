@@ -39,7 +39,10 @@ class AdagradW(RowOptimizer):
         super().__init__(params, defaults, weight_decay=weight_decay, decay=decay, **shared)
 
     def _decay_rate(self, h: Names) -> float:
-        return h.lr * h.weight_decay if h.iter > h.start_step else 0.0
+        return 0.0 if h.start_step and h.iter <= h.start_step else h.lr * h.weight_decay
+
+    def _steady(self, h: Names) -> bool:
+        return not h.start_step
 
     def declare_state(self, h: Names) -> dict[str, str]:
         return formulas.counter_state(halflife=None)
@@ -48,7 +51,7 @@ class AdagradW(RowOptimizer):
         gap = formulas.steps_since_touch(state, h)
         count = formulas.count_touch(state, gap, halflife=None)
         state.sum += (g * g).mean()
-        if h.iter <= h.start_step:
+        if h.start_step and h.iter <= h.start_step:
             return w - h.lr / formulas.root(state.sum, h) * g
         rate = (
             h.lr * count.sqrt() if h.warmup_cap is None else (h.lr * count).clamp(max=h.warmup_cap)

@@ -14,14 +14,14 @@ from rowmill.ops import decay, ledger
 from rowmill.ops.zero import zero_grad
 from rowmill.optim import options
 from rowmill.optim import state as states
-from rowmill.optim.recording import record
+from rowmill.optim.recording import Recorder
 from rowmill.optim.stepping import Stepper, row_shape
 
 Row = Any  # a whole row, or one number that belongs to it; see `RowOptimizer.rule`
 Names = SimpleNamespace
 Group = dict[str, Any]
 
-_UNCHECKED: tuple[Group, dict[str, str]] = ({}, {})
+_UNCHECKED = Recorder({}, {})
 
 
 class RowOptimizer(torch.optim.Optimizer):
@@ -68,7 +68,7 @@ class RowOptimizer(torch.optim.Optimizer):
         if "lr" not in defaults:
             raise ValueError(f"the defaults of {type(self).__name__} must include 'lr'")
         self.skipped_steps = 0
-        self._checked: dict[int, tuple[Group, dict[str, str]]] = {}
+        self._recorders: dict[int, Recorder] = {}
         self._steppers: dict[int, Stepper] = {}
         super().__init__(params, shared | dict(defaults))
 
@@ -96,6 +96,10 @@ class RowOptimizer(torch.optim.Optimizer):
     def _decay_rate(self, h: Names) -> float:
         """The part of a row that "touched" and "exact" decay take in this step."""
         return h.lr * h.weight_decay
+
+    def _steady(self, h: Names) -> bool:
+        """Whether the rule reads no tally but `h.iter`, and only combines that with state."""
+        return False
 
     def _tallies(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
         """New values of the numbers that a whole parameter keeps. The rule finds them in `h`."""
@@ -129,7 +133,7 @@ class RowOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if not had:
             del self.defaults["differentiable"]  # which torch adds, and which is not honoured here
-        self._checked, self._steppers = {}, {}
+        self._recorders, self._steppers = {}, {}
         for param, _ in self._params():
             ledger.of(param).optimizers.add(self)
 
@@ -241,7 +245,7 @@ class RowOptimizer(torch.optim.Optimizer):
             return loss
         writes, position = [], 0
         for number, group in enumerate(self.param_groups):
-            kinds, last = self._current_kinds(number, group), None
+            recorder, last = self._recorder(number, group), None
             for param in group["params"]:
                 position += 1
                 stepper = self._steppers.get(id(param))
@@ -269,8 +273,10 @@ class RowOptimizer(torch.optim.Optimizer):
                             f"exact decay needs lr * weight_decay below 1, not {1 - kept}"
                         )
                 if tape is None and gradient is not None:
-                    tape = record(self, kinds, h)
-                arguments = stepper.prepare(gradient, state, h, kinds, tape, kept, position)
+                    tape = recorder.tape(self, h)
+                arguments = stepper.prepare(
+                    gradient, state, h, recorder.kinds, tape, kept, position
+                )
                 writes.append((stepper, arguments, state, tallies))
         for stepper, arguments, state, tallies in writes:
             stepper.write(*arguments)
@@ -278,19 +284,20 @@ class RowOptimizer(torch.optim.Optimizer):
             self.state[stepper.param] = state
         return loss
 
-    def _current_kinds(self, number: int, group: Group) -> dict[str, str]:
-        """A group's declared state. Schedulers and users edit groups, so changes are checked."""
-        last, kinds = self._checked.get(number, _UNCHECKED)
+    def _recorder(self, number: int, group: Group) -> Recorder:
+        """Schedulers and users edit groups. A change is checked, and gets a new recorder."""
+        recorder = self._recorders.get(number, _UNCHECKED)
+        last, kinds = recorder.group, recorder.kinds
         if len(last) == len(group) and all(map(operator.is_, last.values(), group.values())):
-            return kinds
+            return recorder
         changed = {key: value for key, value in group.items() if last.get(key, last) is not value}
         options.check(type(self).__name__, changed, self.defaults, self._limits)
         h = _hyperparameters(group)
         self._check_group(h)
         if list((declared := self._kinds(h)).items()) != list(kinds.items()):
             kinds = dict(declared)
-        self._checked[number] = dict(group), kinds
-        return kinds
+        recorder = self._recorders[number] = Recorder(group, kinds)
+        return recorder
 
     def _describe_nonfinite(
         self, param: Tensor, number: int, row: int, column: int, value: float

@@ -39,6 +39,9 @@ class Ftrl(RowOptimizer):
     ) -> None:
         super().__init__(params, {"lr": lr, "beta": beta, "l1": l1, "l2": l2}, **shared)
 
+    def _steady(self, h: Names) -> bool:
+        return True
+
     def declare_state(self, h: Names) -> dict[str, str]:
         return {"z": "vector", "n": "vector"}
 

@@ -1,15 +1,47 @@
 """Running an optimizer's rule on stand-ins for a row, with decay and `max_norm` around it."""
 
+import os
 import traceback
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
+from torch import Tensor
+
 from rowmill.ops.symbols import RuleError, Tape
 
+_FOLDER = os.path.join(os.path.dirname(__file__), "")
 
-def record(optimizer: Any, kinds: Mapping[str, str], h: SimpleNamespace) -> Tape:
-    tape, state = Tape(), SimpleNamespace()
+
+class Recorder:
+    """Gives each step's tape, for as long as a group's options stay what they are.
+
+    A rule runs at every step, because it may read anything. Only the built-in ones that call
+    themselves steady run once, with the clock as a constant that later steps fill in.
+    """
+
+    def __init__(self, group: Mapping[str, Any], kinds: dict[str, str]) -> None:
+        self.group, self.kinds = dict(group), kinds
+        self._tensors = any(isinstance(value, Tensor) for value in group.values())
+        self._code: Any = ...  # of the rule whose tape is kept
+        self._tape = Tape()
+
+    def tape(self, optimizer: Any, h: SimpleNamespace) -> Tape:
+        if (code := getattr(optimizer.rule, "__code__", None)) is not self._code:
+            # A tensor among the options may change in place, and a subclass may bring its own rule.
+            built_in = code is not None and code.co_filename.startswith(_FOLDER)
+            if self._tensors or not (built_in and optimizer._steady(h)):
+                return _record(Tape(), optimizer, self.kinds, h)
+            tape = Tape()
+            timeless = SimpleNamespace(**vars(h) | {"iter": tape.number(0)})
+            self._tape = _record(tape, optimizer, self.kinds, timeless)
+            self._code = code
+        self._tape.constants[0] = h.iter
+        return self._tape
+
+
+def _record(tape: Tape, optimizer: Any, kinds: Mapping[str, str], h: SimpleNamespace) -> Tape:
+    state = SimpleNamespace()
     w, g = tape.add(("weight", 0), True), tape.add(("gradient", 0), True)
     for number, (name, kind) in enumerate(kinds.items()):
         setattr(state, name, tape.add((kind, number), kind == "vector"))

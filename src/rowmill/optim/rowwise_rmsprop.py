@@ -33,6 +33,9 @@ class RowwiseRMSprop(RowOptimizer):
         defaults |= {"ar_alpha": ar_alpha, "min_shrinkage": min_shrinkage}
         super().__init__(params, defaults, **shared)
 
+    def _steady(self, h: Names) -> bool:
+        return True
+
     def declare_state(self, h: Names) -> dict[str, str]:
         return {"sum": "scalar"} | ({"prev_iter": "count"} if h.ar_alpha else {})
 

@@ -33,6 +33,9 @@ class SGD(RowOptimizer):
         if h.nesterov and not h.momentum:
             raise ValueError("nesterov needs a momentum above 0")
 
+    def _steady(self, h: Names) -> bool:
+        return True
+
     def declare_state(self, h: Names) -> dict[str, str]:
         return {"momentum_buffer": "vector"} if h.momentum else {}
 
