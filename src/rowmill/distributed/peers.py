@@ -8,8 +8,10 @@ import atexit
 import builtins
 import contextlib
 import enum
+import itertools
 import json
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -19,6 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 Message = Sequence[np.ndarray]  # contiguous arrays
+_FRAME = 8  # words that every exchange begins with; a short message fits in them
 
 
 class Doing(enum.IntEnum):
@@ -38,6 +41,26 @@ class Doing(enum.IntEnum):
 _ABLE_TO_ANSWER = {Doing.LOOKING_UP, Doing.ENDING_A_FORWARD_PASS, Doing.ENDING_A_BACKWARD_PASS}
 
 
+@contextlib.contextmanager
+def polite_threads() -> Iterator[None]:
+    """Threads that start in the block do not, on waking, push a running thread off its core.
+
+    Gloo's socket thread spins on a lock that the sending thread holds. If it has taken that
+    thread's core, the exchange stalls for a whole time slice.
+    """
+    changed = False
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 def join() -> int:
     """The number of ranks. Under `torchrun`, this starts torch.distributed unless that is done."""
     if dist.is_available() and dist.is_initialized():
@@ -48,7 +71,8 @@ def join() -> int:
     store.set_timeout(dist.constants.default_pg_timeout)
     # torchrun's store outlives a restart, and still holds the addresses of the ranks that died.
     store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    with polite_threads():
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return size
 
@@ -59,14 +83,19 @@ def as_array(tensor: Tensor) -> np.ndarray:
 
 
 class Received:
-    """A message, to be read in the order in which it was put together."""
+    """A message, to be read part by part, in the order in which it was put together."""
 
-    def __init__(self, data: np.ndarray) -> None:
-        self._data = data
+    def __init__(self, pieces: Message) -> None:
+        """The parts themselves, of a rank's message to itself; otherwise all in one piece."""
+        self._pieces = [_bytes(piece) for piece in reversed(pieces) if piece.size]
 
     def _take(self, size: int) -> np.ndarray:
-        part, self._data = self._data[:size], self._data[_padded(size) :]
-        return part
+        if size == 0:
+            return np.empty(0, np.uint8)
+        piece = self._pieces.pop()
+        if len(piece) > _padded(size):
+            self._pieces.append(piece[_padded(size) :])
+        return piece[:size]
 
     def integers(self, count: int) -> np.ndarray:
         return self._take(8 * count).view(np.int64)
@@ -81,6 +110,10 @@ class Received:
         return json.loads(self._take(int(self.integers(1)[0])).tobytes())
 
 
+def _bytes(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
+
+
 def _padded(size: int) -> int:
     return -(-size // 8) * 8
 
@@ -90,13 +123,13 @@ def _encode(value: Any) -> Message:
     return [np.array([len(data)]), data]
 
 
-def _pack(messages: Sequence[Message], size: int) -> np.ndarray:
-    packed, place = np.empty(size, np.uint8), 0
+def _pack(messages: Sequence[Message]) -> np.ndarray:
+    pieces = []
     for part in (part for message in messages for part in message):
-        packed[place : place + part.nbytes] = part.reshape(-1).view(np.uint8)
-        packed[place + part.nbytes : place + _padded(part.nbytes)] = 0
-        place += _padded(part.nbytes)
-    return packed
+        pieces.append(_bytes(part))
+        if part.nbytes % 8:
+            pieces.append(np.zeros(-part.nbytes % 8, np.uint8))
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces or [np.empty(0, np.uint8)])
 
 
 class Peers:
@@ -104,7 +137,8 @@ class Peers:
 
     def __init__(self) -> None:
         timeout = dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout  # type: ignore[union-attr]
-        self.group: Any = dist.new_group(backend="gloo", timeout=timeout)
+        with polite_threads():
+            self.group: Any = dist.new_group(backend="gloo", timeout=timeout)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.bytes_sent = 0
 
@@ -128,20 +162,29 @@ class Peers:
         self, doing: Doing, messages: Sequence[Message] | None = None
     ) -> tuple[list[Doing], list[Received]]:
         """Send `messages[r]` to rank r. Returns what each rank is doing, and its message."""
-        messages = messages or [()] * self.size
-        sizes = [sum(_padded(part.nbytes) for part in message) for message in messages]
-        own, sizes[self.rank] = _pack([messages[self.rank]], sizes[self.rank]), 0
-        header = np.array([(doing, size, any(sizes)) for size in sizes], np.int64)
-        fields = [header.shape[1]] * self.size
-        doings, expected, busy = self._swap(header.reshape(-1), fields, fields).reshape(-1, 3).T
-        parts = [own] * self.size
-        if busy.any():
-            others = [message for rank, message in enumerate(messages) if rank != self.rank]
-            data = self._swap(_pack(others, sum(sizes)), sizes, expected.tolist())
-            parts = np.split(data, expected.cumsum()[:-1])
-            parts[self.rank] = own
-        self.bytes_sent += sum(sizes) + header[1:].nbytes
-        result = [Doing(number) for number in doings.tolist()], [Received(part) for part in parts]
+        others = list(messages or [()] * self.size)
+        own, others[self.rank] = others[self.rank], ()
+        sizes = [sum(_padded(part.nbytes) for part in message) for message in others]
+        # A frame says what its sender is doing, how much it sends, and whether that comes later.
+        frames = np.zeros((self.size, _FRAME), np.int64)
+        later = [size if size > 8 * (_FRAME - 3) else 0 for size in sizes]
+        for frame, message, size, late in zip(frames, others, sizes, later, strict=True):
+            frame[:3] = doing, size, any(later)
+            if size and not late:
+                frame[3 : 3 + size // 8] = _pack([message]).view(np.int64)
+        fields = [_FRAME] * self.size
+        frames = self._swap(frames.reshape(-1), fields, fields).reshape(-1, _FRAME)
+        doings, expected, busy = frames[:, :3].T.tolist()
+        pieces = [frame[3:] for frame in frames]
+        if any(busy):
+            expected = [size if size > 8 * (_FRAME - 3) else 0 for size in expected]
+            data = self._swap(_pack(list(itertools.compress(others, later))), later, expected)
+            for rank, end in enumerate(itertools.accumulate(expected)):
+                if expected[rank]:
+                    pieces[rank] = data[end - expected[rank] : end]
+        self.bytes_sent += sum(later) + frames[1:].nbytes
+        received = [Received(own if r == self.rank else [p]) for r, p in enumerate(pieces)]
+        result = [Doing(number) for number in doings], received
         if doing != Doing.FAILING:
             _check(*result)
         return result
