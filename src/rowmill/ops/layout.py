@@ -115,6 +115,7 @@ def _single_table(
         raise ValueError(f"mode must be 'sum', 'mean' or 'max', not {pooling!r}")
     if padding is not None and not -rows <= padding < rows:
         raise ValueError(f"padding_idx {padding} is outside a table of {rows} rows")
+    rows, width = int(rows), int(width)  # `jit.trace` gives sizes as tensors
     name = f"{kind}({rows}, {width})"
     padding = None if padding is None else padding % rows
     return Layout((Feature(name, name, 0, 0, rows, width, pooling, padding),), Options(*options))

@@ -111,6 +111,8 @@ def limit_norms(
 ) -> None:
     """Shrink the looked-up rows of one table in place, as torch's `max_norm` does."""
     batch = inputs.batch_size(layout, ids, offsets, sample_weights)
+    if ids.device != weight.device:
+        return  # the lookup refuses these
     if torch.compiler.is_compiling() or backend.is_transformed() or not backend.has_values(ids):
         torch.embedding_renorm_(weight, ids.contiguous(), limit, order)
         return
