@@ -194,3 +194,19 @@ def test_nested_ids():
     ids, offsets = torch.tensor([0, 1, 2, 4]), torch.tensor([0, 1, 4])
     nested = torch.nested.nested_tensor_from_jagged(ids, offsets)
     close(rm.EmbeddingBag.from_pretrained(weight)(nested), pool(weight, ids, offsets, "mean"))
+
+
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_embedding_of_nested_ids_is_nested(layout):
+    parts = [torch.tensor([0, 1, 1]), torch.tensor([4])]
+    nested = torch.nested.nested_tensor(parts, layout=layout)
+    ours = rm.Embedding(5, 6, sparse=True)
+    theirs = torch.nn.Embedding.from_pretrained(ours.weight.detach(), freeze=False)
+    actual = ours(nested)
+    for found, right in zip(actual.unbind(), theirs(nested).unbind(), strict=True):
+        close(found, right)
+    assert layout is torch.strided or actual.shape == theirs(nested).shape
+    torch.nested.to_padded_tensor(actual, 0).square().sum().backward()
+    theirs(torch.cat(parts)).square().sum().backward()
+    close(ours.weight.grad, theirs.weight.grad)

@@ -1,5 +1,7 @@
 """What every module that holds a table's weight does when it is saved, loaded, copied or moved."""
 
+import copy
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +26,29 @@ def as_matrix(values: Any, name: str) -> Tensor:
     if values.dim() != 2:
         raise ValueError(f"{name} must be [rows, dim], not {list(values.shape)}")
     return values
+
+
+class _SettlesCopy:
+    """Stands in a module's state, to settle the decay of a deep copy that has no optimizer.
+
+    Such a copy, an average of the weights for one, is written to directly and has no `settle()`.
+    Whether an optimizer is copied too is known only at the end, when the memo is dropped.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight = weight
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # an unpickled weight may share its memory with the original
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        if (copied := copy.deepcopy(self._weight, memo)) is not self._weight:
+            weakref.finalize(self, _settle_unowned, copied)  # the memo alone keeps `self`
+
+
+def _settle_unowned(weight: Tensor) -> None:
+    if not ledger.of(weight).optimizers:
+        decay.settle(weight)
 
 
 class HoldsTable(torch.nn.Module):
@@ -74,10 +99,12 @@ class HoldsTable(torch.nn.Module):
         state, weight = super().__getstate__(), self._own_weight()
         if weight is not None and (pending := decay.pending(weight)) is not None:
             state["_pending_decay"] = (pending.stamps, pending.product)
+            state["_settles_copy"] = _SettlesCopy(weight)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         pending = state.pop("_pending_decay", None)
+        state.pop("_settles_copy", None)
         super().__setstate__(state)
         self._adopt_weight()
         if (weight := self._own_weight()) is not None:

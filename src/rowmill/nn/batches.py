@@ -16,12 +16,27 @@ def flatten(batch: Any, features: Sequence[str]) -> Flat:
     if isinstance(batch, Mapping):
         if unknown := [name for name in batch if name not in features]:
             raise ValueError(f"the features are {list(features)}, not {unknown}")
-        return _from_mapping(batch, features)
+        try:
+            return _from_mapping(batch, features)
+        except RuntimeError:
+            _check_joinable(batch)
+            raise
     if hasattr(batch, "weights_or_none"):
         return _from_jagged(batch, features)
     raise TypeError(
         f"ids must be a tensor, a dict or a KeyedJaggedTensor, not {type(batch).__name__}"
     )
+
+
+def _check_joinable(batch: Mapping[str, Any]) -> None:
+    devices = {}
+    for name, given in batch.items():
+        for part in given if isinstance(given, tuple | list) else (given,):
+            inputs.check_dense(f"each part of feature {name!r}", part)
+            if isinstance(part, Tensor):
+                devices[str(part.device)] = name
+    if len(devices) > 1:
+        raise ValueError(f"a batch must be on one device, not on {devices}") from None
 
 
 def _from_jagged(batch: Any, features: Sequence[str]) -> Flat:

@@ -107,9 +107,45 @@ class Embedding(_OneTable, torch.nn.Embedding):
     from_pretrained = _taking_arrays(torch.nn.Embedding.from_pretrained)
 
     def forward(self, input: Tensor) -> Tensor:
-        inputs.check_integers("ids", input)
-        rows = self._lookup(None, True, input.reshape(-1, 1), None, None)
+        try:
+            ids = input.reshape(-1, 1)
+        except (AttributeError, RuntimeError):
+            ids = None
+        if ids is None:
+            return self._forward_nested(input)
+        try:
+            rows = self._lookup(None, True, ids, None, None)
+        except IndexError:
+            layout = self._layout(self.weight, None, True)
+            inputs.check_values(layout, ids, None, len(ids), input.shape)
+            raise
         return rows.view(*input.shape, rows.shape[1])
+
+    def _forward_nested(self, ids: Any) -> Tensor:
+        inputs.check_integers("ids", ids)
+        if not ids.is_nested:
+            raise TypeError(f"ids must be a dense or a nested tensor, not {ids.layout}")
+        if ids.layout is torch.jagged:
+            rows = Embedding.forward(self, ids.values())
+            return torch.nested.nested_tensor_from_jagged(
+                rows, ids.offsets(), ids.lengths(), ids._ragged_idx
+            )
+        parts = ids.unbind()
+        rows = Embedding.forward(self, torch.cat([part.flatten() for part in parts]))
+        pieces = zip(parts, rows.split([part.numel() for part in parts]), strict=True)
+        return torch.nested.as_nested_tensor([r.view(*p.shape, rows.shape[1]) for p, r in pieces])
+
+
+def _unnest(ids: Any, offsets: Any, sample_weights: Any) -> tuple[Tensor, Tensor, Any]:
+    if offsets is not None:
+        raise ValueError("nested ids carry their own offsets")
+    if ids.layout is not torch.jagged or not ids.is_contiguous():
+        raise TypeError("nested ids must be contiguous and have the jagged layout")
+    if getattr(sample_weights, "layout", None) is torch.jagged:
+        if sample_weights.shape != ids.shape:
+            raise ValueError("nested sample weights must share the offsets of the ids")
+        sample_weights = sample_weights.values()
+    return ids.values(), ids.offsets(), sample_weights
 
 
 class EmbeddingBag(_OneTable, torch.nn.EmbeddingBag):
@@ -126,9 +162,6 @@ class EmbeddingBag(_OneTable, torch.nn.EmbeddingBag):
     ) -> Tensor:
         closed = self.include_last_offset
         if isinstance(input, Tensor) and input.is_nested:
-            if offsets is not None:
-                raise ValueError("nested ids carry their own offsets")
-            if per_sample_weights is not None and per_sample_weights.is_nested:
-                per_sample_weights = per_sample_weights.values()
-            input, offsets, closed = input.values(), input.offsets(), True  # type: ignore[attr-defined]
+            input, offsets, per_sample_weights = _unnest(input, offsets, per_sample_weights)
+            closed = True
         return self._lookup(self.mode, closed, input, offsets, per_sample_weights)

@@ -4,6 +4,9 @@ Without offsets, ids are [batch, length] for one feature and [batch, features] f
 offsets they are flat, feature by feature.
 """
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +21,12 @@ def check_integers(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
     if value.dtype not in _INDEX_DTYPES:
         raise TypeError(f"{name} must be int32 or int64, not {value.dtype}")
+
+
+def check_dense(name: str, value: object) -> None:
+    if isinstance(value, Tensor) and (value.is_nested or value.layout is not torch.strided):
+        kind = "nested" if value.is_nested else value.layout
+        raise TypeError(f"{name} must be a dense tensor, not {kind}") from None
 
 
 def check_sample_weights(ids: Tensor, sample_weights: object) -> None:
@@ -35,6 +44,8 @@ def batch_size(
     layout: Layout, ids: Tensor, offsets: Tensor | None, sample_weights: Tensor | None
 ) -> int:
     """The number of samples, after checking all that can be checked without reading values."""
+    for name, value in (("ids", ids), ("offsets", offsets), ("sample weights", sample_weights)):
+        check_dense(name, value)
     check_integers("ids", ids)
     if sample_weights is not None:
         check_sample_weights(ids, sample_weights)
@@ -108,8 +119,17 @@ class Classified:
         self.rows = torch.where(inside, ids + base, base)
 
 
-def check_values(layout: Layout, ids: Tensor, offsets: Tensor | None, batch: int) -> None:
-    """Raise for the first bad offset or id. Kernels only find that there is one."""
+def check_values(
+    layout: Layout,
+    ids: Tensor,
+    offsets: Tensor | None,
+    batch: int,
+    shape: Sequence[int] | None = None,
+) -> None:
+    """Raise for the first bad offset or id. Kernels only find that there is one.
+
+    `shape` is that of the caller's ids, if these have been reshaped.
+    """
     if offsets is not None and (bad := bad_offsets(layout, ids, offsets)).any():
         at = int(bad.nonzero()[0])
         bag = min(at // max(batch, 1), len(layout.features) - 1)
@@ -125,11 +145,12 @@ def check_values(layout: Layout, ids: Tensor, offsets: Tensor | None, batch: int
         at = int(bad.nonzero()[0])
         feature = layout.features[int(positions[at])]
         place: object = at
-        if ids.dim() == 2 and ids.shape[1] > 1:
-            several = len(layout.features) > 1
-            place = list(divmod(at, batch)[::-1] if several else divmod(at, ids.shape[1]))
+        if ids.dim() == 2 and len(layout.features) > 1:
+            place = list(divmod(at, batch)[::-1])
+        elif len(shape := shape or ids.squeeze(-1).shape) > 1:
+            place = [int(index) for index in np.unravel_index(at, shape)]
         through = "" if feature.name == feature.table else f" (feature {feature.name!r})"
         raise IndexError(
             f"id {int(flat[at])} at position {place}{through} is outside table "
             f"{feature.table!r}, which has {feature.rows} rows"
-        )
+        ) from None

@@ -70,7 +70,7 @@ class _Lookup:
     ) -> None:
         self.layout, self.batch, self.static = layout, batch, static
         self.bags = inputs.bag_numbers(layout, ids, offsets, batch)
-        self.positions = self.bags // torch.sym_max(batch, 1)
+        self.positions = self.bags // self.bags.new_full((), batch).clamp(min=1)
         self.ids = inputs.Classified(layout, inputs.by_feature(layout, ids).long(), self.positions)
         self.sample_weights = None
         if sample_weights is not None:

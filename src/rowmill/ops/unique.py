@@ -12,7 +12,7 @@ from torch import Tensor
 from rowmill.kernels import unique as kernels
 from rowmill.kernels.launch import address_of, task_count, threads
 from rowmill.kernels.memory import Scratch
-from rowmill.ops import backend
+from rowmill.ops import backend, inputs
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ORDERED_AS_KEYS = (*_INTEGER_OF_SIZE.values(), torch.bool, torch.uint8, torch.uint16)
@@ -189,8 +189,9 @@ def unique(
     appearance. `grad` is what flows back through the values: nothing ("zero"), all to each one's
     first occurrence ("first"), or an equal part to every occurrence ("mean").
     """
-    if not isinstance(x, Tensor) or x.is_complex() or x.layout is not torch.strided:
-        kind = f"{x.layout} {x.dtype}" if isinstance(x, Tensor) else type(x).__name__
+    inputs.check_dense("x", x)
+    if not isinstance(x, Tensor) or x.is_complex():
+        kind = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(f"x must be a dense tensor of integers or floats, not {kind}")
     if grad not in ("zero", "first", "mean"):
         raise ValueError(f"grad must be 'zero', 'first' or 'mean', not {grad!r}")
