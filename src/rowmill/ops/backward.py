@@ -64,7 +64,7 @@ class Lookup(torch.autograd.Function):
 
 # `Lookup.apply` without its Python wrapper, whose only job is torch.func; that never comes here.
 apply_lookup = super(torch.autograd.Function, Lookup).apply
-Lookup._backward_cls.apply = Lookup.backward  # type: ignore[attr-defined]  # likewise
+Lookup._backward_cls.apply = Lookup.backward  # likewise
 
 
 def _on_kernels(ctx: Any, record: Record, gradient: Tensor, given: Tensor | None) -> Gradients:

@@ -1,0 +1,61 @@
+"""The public interface is a promise: `interface.txt` may gain lines and arguments, and lose none.
+
+After adding to it, run `python -m tests.test_interface > tests/interface.txt`.
+"""
+
+import importlib
+import inspect
+from pathlib import Path
+
+import typer
+
+from rowmill.cli import app
+
+MODULES = ("rowmill", "rowmill.optim", "rowmill.recipes", "rowmill.recipes.models")
+# Classes that users get as results, and do not import.
+RESULTS = (
+    "rowmill.io.vectors.read.Vectors",
+    "rowmill.recipes.latency_report.LatencyReport",
+    "rowmill.recipes.predictor.Predictor",
+)
+
+
+def signature(function):
+    found = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def members(name, kind):
+    for attribute in dir(kind):
+        owner = next(base for base in kind.__mro__ if attribute in vars(base))
+        if owner.__module__.startswith("rowmill") and not attribute.startswith("_"):
+            value = getattr(kind, attribute)
+            yield f"{name}.{attribute}{signature(value) if callable(value) else ''}"
+
+
+def python_names():
+    for module in map(importlib.import_module, MODULES):
+        for name in sorted(module.__all__):
+            if callable(value := getattr(module, name)):
+                yield f"{module.__name__}.{name}{signature(value)}"
+            if inspect.isclass(value):
+                yield from members(f"{module.__name__}.{name}", value)
+    for module, _, name in (path.rpartition(".") for path in RESULTS):
+        yield from members(name, getattr(importlib.import_module(module), name))
+
+
+def flags():
+    for name, command in sorted(typer.main.get_command(app).commands.items()):
+        for option in command.params:
+            default = "required" if option.required else f"= {option.default!r}"
+            yield f"rowmill {name} {'/'.join(option.opts + option.secondary_opts)} {default}"
+
+
+def test_the_interface_is_the_pinned_one():
+    pinned = Path(__file__).with_name("interface.txt").read_text().splitlines()
+    assert [*python_names(), *flags()] == pinned
+
+
+if __name__ == "__main__":
+    print(*python_names(), *flags(), sep="\n")
