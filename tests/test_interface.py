@@ -10,11 +10,11 @@ from pathlib import Path
 import typer
 
 from rowmill.cli import app
+from rowmill.optim import RowOptimizer
 
 MODULES = ("rowmill", "rowmill.optim", "rowmill.recipes", "rowmill.recipes.models")
 # Classes that users get as results, and do not import.
 RESULTS = (
-    "rowmill.io.vectors.read.Vectors",
     "rowmill.recipes.latency_report.LatencyReport",
     "rowmill.recipes.predictor.Predictor",
 )
@@ -27,6 +27,9 @@ def signature(function):
 
 
 def members(name, kind):
+    if RowOptimizer in kind.__mro__[1:]:  # adds nothing but its constructor
+        assert {a for a in dir(kind) if not a.startswith("_")} <= set(dir(RowOptimizer))
+        return
     for attribute in dir(kind):
         owner = next(base for base in kind.__mro__ if attribute in vars(base))
         if owner.__module__.startswith("rowmill") and not attribute.startswith("_"):
@@ -48,7 +51,7 @@ def python_names():
 def flags():
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         for option in command.params:
-            default = "required" if option.required else f"= {option.default!r}"
+            default = "required" if option.required else f"= {option.default}"
             yield f"rowmill {name} {'/'.join(option.opts + option.secondary_opts)} {default}"
 
 
