@@ -14,10 +14,13 @@ def serve(rank, size, store, pipe):
     import torch
     import torch.distributed as dist
 
+    from rowmill.distributed.peers import polite_threads
+
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=PATIENCE)
-    dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
+    with polite_threads():
+        dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
     while True:
         function, args = pipe.recv()
         try:

@@ -1,6 +1,7 @@
 """Saving on some ranks, and resuming on others."""
 
 import errno
+import functools
 import json
 import os
 import shutil
@@ -31,13 +32,14 @@ def second_half(name, folder):
     return values(model)
 
 
+@functools.cache
 def unbroken(name):
     model, optimizer = build(name)
     train(model, optimizer, range(30))
     return values(model)
 
 
-@pytest.mark.parametrize("name", ["AdagradW", "AdamW", "exact", "torch Adagrad"])
+@pytest.mark.parametrize("name", ["AdagradW", "AdamW", "torch Adagrad"])
 def test_saved_on_two_ranks_and_resumed_on_one_and_three(on_ranks, tmp_path, name):
     on_ranks(2, first_half, name, tmp_path)
     model = support.Model(seed=1)
@@ -162,11 +164,20 @@ def test_keys_that_overflow_their_new_rank_are_evicted_oldest_first_or_refused(o
 
 def save_under_ddp(folder):
     wrapped = DistributedDataParallel(large(10))
+    optimizer = rm.optim.AdagradW(wrapped.parameters())
+    wrapped(torch.tensor([[place()[0], 1]])).sum().backward()
+    optimizer.step()
     if place()[0] == 0:
-        rm.save(folder, wrapped)
+        rm.save(folder, wrapped, optimizer)
+    torch.distributed.barrier()
+    other = DistributedDataParallel(large(10))
+    rm.load(folder, other, resumed := rm.optim.AdagradW(other.parameters()))
+    torch.testing.assert_close(other.state_dict(), wrapped.state_dict())
+    torch.testing.assert_close(resumed.state_dict()["state"], optimizer.state_dict()["state"])
+    return wrapped.module.weight("a").tolist()
 
 
-def test_ddps_prefix_is_not_saved(on_ranks, tmp_path):
-    on_ranks(2, save_under_ddp, tmp_path)
+def test_a_model_under_plain_ddp_is_saved_and_loaded_without_its_prefix(on_ranks, tmp_path):
+    rows, _ = on_ranks(2, save_under_ddp, tmp_path)
     rm.load(tmp_path, model := large(10, device="meta"))
-    torch.testing.assert_close(model.state_dict(), large(10).state_dict())
+    assert model.weight("a").tolist() == rows

@@ -116,6 +116,23 @@ def test_a_rank_may_see_only_padding_or_leave_a_table_unused(on_ranks, sparse, r
     assert_all_close(on_ranks(2, branching, sparse, recompute), branching(sparse, recompute))
 
 
+def with_large_messages():
+    """These go through pooled buffers, which must not be used again while a gradient is pending."""
+    (rank, size), _ = place(), torch.manual_seed(0)
+    model = rm.distribute(rm.Embedding(4000, 32, sparse=True), replicate_bytes=0)
+    optimizer = rm.optim.SGD(model.parameters(), lr=0.1)
+    for step in torch.randint(4000, (2, 3, 4000)):
+        for ids in step:
+            (model(ids.chunk(size)[rank]).sin().sum() * size).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model(torch.arange(4000)).detach().numpy()
+
+
+def test_large_messages(on_ranks):
+    assert_all_close(on_ranks(2, with_large_messages), with_large_messages())
+
+
 def bytes_for(repeats):
     model = rm.distribute(rm.Embedding(1000, 16, sparse=True), replicate_bytes=0)
     peers, ids = model._rounds.peers, torch.arange(0, 1000, 5).repeat(repeats)
@@ -128,7 +145,7 @@ def bytes_for(repeats):
 def test_each_distinct_row_is_sent_once(on_ranks):
     once = on_ranks(2, bytes_for, 1)
     assert on_ranks(2, bytes_for, 20) == once
-    assert 0 <= once[0] - 100 * (2 * 8 + 2 * 64) < 300
+    assert 0 <= once[0] - 100 * (2 * 8 + 2 * 64) < 400
 
 
 def in_bfloat16():

@@ -177,6 +177,13 @@ def test_bad_input_admits_nothing(batch, error, message, training):
     assert_unchanged(tables, before)
 
 
+def test_a_weight_that_was_replaced_by_a_shorter_one_is_not_written_past_its_end():
+    tables = rm.Tables({"t": rm.Table(50, 4, keys=rm.Keys())})
+    next(tables.parameters()).data = torch.zeros(2, 4)
+    with pytest.raises(IndexError, match="row 8 of a tensor that has 2 rows"):
+        tables(torch.arange(9)[:, None])
+
+
 def test_the_callers_keys_are_not_written():
     ids = torch.tensor([10**15, 3])
     keyed()(ids, torch.tensor([0, 2]))

@@ -5,6 +5,7 @@ an ordinary sparse gradient for what it holds, averaged over ranks as DDP averag
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rowmill.distributed.buffers import empty_rows
 from rowmill.distributed.peers import Doing, Peers, Received, as_array
 from rowmill.distributed.stepping import Ranks
 from rowmill.ops import backend, decay, ledger
@@ -103,7 +105,8 @@ class Collector:
                         values.append(message.rows(count, weight.shape[1], dtype))
             if rows:
                 numbers = torch.from_numpy(np.concatenate(rows))
-                gradient = RowGradient.of_rows(Table.of(weight), numbers, torch.cat(values))
+                joined = torch.cat(values, out=empty_rows(len(numbers), weight.shape[1], dtype))
+                gradient = RowGradient.of_rows(Table.of(weight), numbers, joined)
                 self._accumulate(stack, weight, gradient.times(1 / len(received)))
 
     def _accumulate(self, stack: int, weight: Tensor, gradient: RowGradient) -> None:
@@ -133,9 +136,11 @@ def _group(parcels: Sequence[_Parcel], size: int) -> list[list[np.ndarray]]:
         values = torch.cat([parcel.values for parcel in parcels])
     order = targets.astype(np.min_scalar_type(size + 1)).argsort(kind="stable")
     ends = np.bincount(targets, minlength=size + 1)[: size + 1].cumsum()
+    room = empty_rows(*values.shape, values.dtype)
+    values, rows = torch.index_select(values, 0, torch.from_numpy(order), out=room), rows[order]
     return [
-        [np.array([len(own)]), rows[own], as_array(values.index_select(0, torch.from_numpy(own)))]
-        for own in np.split(order, ends)[:-1]
+        [np.array([end - first]), rows[first:end], as_array(values[first:end])]
+        for first, end in itertools.pairwise([0, *ends.tolist()])
     ]
 
 

@@ -20,6 +20,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rowmill.distributed.buffers import empty_bytes
+
 Message = Sequence[np.ndarray]  # contiguous arrays
 _FRAME = 8  # words that every exchange begins with; a short message fits in them
 
@@ -129,7 +131,10 @@ def _pack(messages: Sequence[Message]) -> np.ndarray:
         pieces.append(_bytes(part))
         if part.nbytes % 8:
             pieces.append(np.zeros(-part.nbytes % 8, np.uint8))
-    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces or [np.empty(0, np.uint8)])
+    if len(pieces) == 1:
+        return pieces[0]
+    packed = empty_bytes(sum(map(len, pieces)))
+    return np.concatenate(pieces, out=packed) if pieces else packed
 
 
 class Peers:
@@ -149,7 +154,7 @@ class Peers:
         )
 
     def _swap(self, data: np.ndarray, sent: list[int], expected: list[int]) -> np.ndarray:
-        result = np.empty(sum(expected), data.dtype)
+        result = empty_bytes(sum(expected) * data.itemsize).view(data.dtype)
         tensors = torch.from_numpy(result), torch.from_numpy(data)
         try:
             self.group.alltoall_base(*tensors, expected, sent).wait()

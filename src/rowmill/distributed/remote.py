@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rowmill.distributed import gradients
+from rowmill.distributed.buffers import empty_rows
 from rowmill.distributed.peers import Doing, Message, Received, as_array
 from rowmill.distributed.placement import LocalStack, Placement
 from rowmill.kernels.keys import PADDING
@@ -20,7 +21,7 @@ from rowmill.kernels.lookup import ABSENT
 from rowmill.nn.tables import Tables
 from rowmill.ops import backend, inputs, key_index, ledger
 from rowmill.ops.flat import FlatIds
-from rowmill.ops.key_rows import Ticket
+from rowmill.ops.key_rows import Ticket, put_rows
 from rowmill.ops.layout import Feature, Layout, Options
 from rowmill.ops.lookup import lookup
 
@@ -145,7 +146,7 @@ class Remote:
         replies: Sequence[Received],
     ) -> list[Tensor]:
         dtype = backend.compute_dtype(weights[0].dtype)
-        buffers = [torch.empty(stack.shape, dtype=dtype, device="cpu") for stack in small.stacks]
+        buffers = [empty_rows(*stack.shape, dtype) for stack in small.stacks]
         for asked, reply in zip(request.asked, replies, strict=True):
             if self.key_maps is not None:
                 request.rows[asked] = reply.integers(len(asked))
@@ -153,7 +154,7 @@ class Remote:
                 self._by_stack(asked, request.tables[asked]), buffers, strict=True
             ):
                 values = reply.rows(len(own), buffer.shape[1], weights[0].dtype)
-                buffer.index_copy_(0, torch.from_numpy(places[own]), values.to(dtype))
+                put_rows(buffer, torch.from_numpy(places[own]), values)
         return buffers
 
     def _by_stack(self, values: np.ndarray, tables: np.ndarray) -> list[np.ndarray]:

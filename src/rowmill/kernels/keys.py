@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from rowmill.kernels.code import (
     I32,
+    I64,
     Array,
     Value,
     Variable,
@@ -34,6 +35,7 @@ RECORD_SIZE = 24  # the key; how often it was seen, 0 in a free record; when
 NEWCOMER_SIZE = 24  # the key; how often it was seen; its place in the waiting ring, later its row
 _FIRST_NEWCOMER = -3  # from `plan` to `admit`, newcomer n stands as -3 - n in place of a row
 _AHEAD = 32
+_NEAR = 3  # slots
 
 
 class Job(NamedTuple):
@@ -71,7 +73,7 @@ def _field(jobs: Value, name: str) -> Array:
     return Array(jobs + 8 * Job._fields.index(name), stride=8 * len(Job._fields))
 
 
-def _columns(address: Value) -> list[Array]:
+def record_columns(address: Value) -> list[Array]:
     return [Array(address + 8 * column, stride=RECORD_SIZE) for column in range(3)]
 
 
@@ -81,7 +83,7 @@ class Index:
         self._numbers = Array(address + 8, I32, SLOT_SIZE)
         self._size, self._salt = slot_count(entries), salt
 
-    def _home(self, key: Value) -> Value:
+    def home(self, key: Value) -> Value:
         mixed = (key ^ self._salt) * 0x2545F4914F6CDD1D
         return ((mixed ^ (mixed >> 32)) * 0x61C8864680B583EB >> 32) * self._size >> 32
 
@@ -90,13 +92,27 @@ class Index:
 
     def _slot(self, key: Value) -> Value:
         """The slot that holds `key`, or the free one where it belongs."""
-        slot = Variable(self._home(key))
+        slot = Variable(self.home(key))
         with repeat(lambda: (self._numbers[slot.value] != 0) & (self._keys[slot.value] != key)):
             slot.value = self._next(slot.value)
         return slot.value
 
     def fetch(self, key: Value) -> None:
-        prefetch(self._keys.at(self._home(key)), 3 * SLOT_SIZE)
+        self.fetch_slot(self.home(key))
+
+    def fetch_slot(self, slot: Value) -> None:
+        prefetch(self._keys.at(slot), _NEAR * SLOT_SIZE)
+
+    def get_near(self, key: Value, home: Value) -> Value:
+        """As `get`. Most keys lie near their home, and are found without a branch to mispredict."""
+        near = as_value(0)
+        for step in range(_NEAR):
+            slot = minimum(home + step, self._size - 1)
+            near = near | (self._numbers[slot] & 0 - (self._keys[slot] == key).to(I64))
+        number = Variable(near - 1)
+        with when(near == 0, likely=False):
+            number.value = self.get(key)
+        return number.value
 
     def get(self, key: Value) -> Value:
         """The key's number, or ABSENT."""
@@ -122,7 +138,7 @@ class Index:
 
         with repeat(lambda: self._numbers[slot.value] != 0):
             other = self._keys[slot.value]
-            with when(distance(self._home(other)) >= distance(gap.value)):
+            with when(distance(self.home(other)) >= distance(gap.value)):
                 self._keys[gap.value] = other
                 self._numbers[gap.value] = self._numbers[slot.value]
                 gap.value = slot.value
@@ -139,7 +155,7 @@ def build(task: Task, jobs: Value, tables: Value, salt: Value) -> None:
             (job.records, job.rows, job.slots),
             (job.ring, job.ring_size, job.ring_slots),
         ):
-            (keys, counts, _), index = _columns(records), Index(slots, count, salt)
+            (keys, counts, _), index = record_columns(records), Index(slots, count, salt)
             with loop(0, count) as row:
                 with when(counts[row] > 0):
                     index.fetch(keys[minimum(row + _AHEAD, count - 1)])
@@ -157,12 +173,13 @@ def find(
         job = _job(jobs, number)
         index, missed = Index(job.slots, job.rows, salt), Variable(0)
         begin, end = maximum(job.begin, low), minimum(job.end, high)
-        with loop(begin, minimum(begin + _AHEAD, end)) as position:
-            index.fetch(given[position])
         with loop(begin, end) as position:
-            index.fetch(given[minimum(position + _AHEAD, end - 1)])
+            Array(out)[position] = index.home(given[position])
+        with loop(begin, end) as position:
+            index.fetch_slot(Array(out)[minimum(position + 2 * _AHEAD, end - 1)])
             key = given[position]
-            row = select((key == job.padding) & (job.has_padding != 0), PADDING, index.get(key))
+            row = index.get_near(key, Array(out)[position])
+            row = select((key == job.padding) & (job.has_padding != 0), PADDING, row)
             Array(out)[position] = row
             missed.value = select(row == ABSENT, missed.value + 1, missed.value)
         with when(missed.value > 0):
@@ -202,7 +219,7 @@ def plan(
                 Index(slots, job.missed, salt),
                 Index(job.ring_slots, job.ring_size, salt),
             )
-            new_keys, totals, places = _columns(newcomers + job.begin * NEWCOMER_SIZE)
+            new_keys, totals, places = record_columns(newcomers + job.begin * NEWCOMER_SIZE)
             found, due = Variable(0), Variable(0)
             with loop(job.begin, job.end) as position:
                 with when(rows[position] == ABSENT):
@@ -219,7 +236,7 @@ def plan(
             with loop(0, found.value) as at:
                 places[at] = place = waiting.get(new_keys[at])
                 with when(place != ABSENT):
-                    totals[at] += _columns(job.ring)[1][place]
+                    totals[at] += record_columns(job.ring)[1][place]
                 due.value = select(totals[at] >= job.min_count, due.value + 1, due.value)
             _field(jobs, "newcomers")[number] = found.value
             _field(jobs, "due")[number] = due.value
@@ -233,7 +250,7 @@ def touch(
     rows = Array(out)
     with loop(*task.share(tables)) as number:
         job = _job(jobs, number)
-        _, counts, dates = _columns(job.records)
+        _, counts, dates = record_columns(job.records)
         with loop(job.begin, select(job.learns != 0, job.end, job.begin)) as position:
             prefetch(counts.at(rows[minimum(position + _AHEAD, job.end - 1)]), 16, write=True)
             row = rows[position]
@@ -245,15 +262,16 @@ def touch(
 def _give_rows(job: Job, salt: Value, listed: Value, now: Value) -> None:
     """Enter the newcomers that are due. Of the others, only first arrivals stay ABSENT."""
     index, waiting = Index(job.slots, job.rows, salt), Index(job.ring_slots, job.ring_size, salt)
-    (keys, counts, dates), ring_counts = _columns(job.records), _columns(job.ring)[1]
-    new_keys, totals, places = _columns(listed)
+    (keys, counts, dates), ring_counts = record_columns(job.records), record_columns(job.ring)[1]
+    new_keys, totals, places = record_columns(listed)
     targets, given = Array(job.targets), Variable(0)
     with loop(0, job.newcomers) as at:
         key, total, place = new_keys[at], totals[at], places[at]
         with either(total >= job.min_count) as (due, not_yet):
             with due:
-                prefetch(keys.at(targets[minimum(given.value + 16, job.due - 1)]), RECORD_SIZE)
-                index.fetch(keys[targets[minimum(given.value + 8, job.due - 1)]])
+                prefetch(keys.at(targets[minimum(given.value + 24, job.due - 1)]), RECORD_SIZE)
+                index.fetch(keys[targets[minimum(given.value + 12, job.due - 1)]])
+                index.fetch(new_keys[minimum(at + 12, job.newcomers - 1)])
                 row = targets[given.value]
                 with when(counts[row] > 0):
                     index.remove(keys[row])
@@ -272,9 +290,9 @@ def _enqueue(job: Job, salt: Value, listed: Value) -> tuple[Value, Value]:
     """Put first-time arrivals in the ring, over the oldest. Returns its cursor and arrivals."""
     waiting, (keys, counts, numbers) = (
         Index(job.ring_slots, job.ring_size, salt),
-        _columns(job.ring),
+        record_columns(job.ring),
     )
-    new_keys, totals, places = _columns(listed)
+    new_keys, totals, places = record_columns(listed)
     cursor, arrivals = Variable(job.cursor), Variable(job.arrivals)
     with loop(0, job.newcomers) as at:
         with when(places[at] == ABSENT):
@@ -304,5 +322,5 @@ def admit(
             _field(jobs, "cursor")[number], _field(jobs, "arrivals")[number] = cursor, arrivals
             with loop(job.begin, job.end) as position:
                 with when(rows[position] <= _FIRST_NEWCOMER):
-                    row = _columns(listed)[2][_FIRST_NEWCOMER - rows[position]]
+                    row = record_columns(listed)[2][_FIRST_NEWCOMER - rows[position]]
                     rows[position] = maximum(row, ABSENT)

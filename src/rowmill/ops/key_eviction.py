@@ -5,9 +5,10 @@ Ties go to the smaller key, so the choice does not depend on how rows happen to 
 
 import numpy as np
 
+from rowmill.kernels.key_rows import DATE_BITS, MOST_COUNTED, find_ready
+from rowmill.ops import backend
 from rowmill.ops.key_index import COUNT, DATE, KEY
 
-_DATE_BITS = 40
 _NONE = np.empty(0, np.int64)
 
 
@@ -15,9 +16,7 @@ def priorities(records: np.ndarray, evict: str | None) -> np.ndarray:
     """The lowest goes first. A row's priority only rises while its key stays."""
     if evict != "lfu":
         return records[:, DATE]
-    return (
-        np.minimum(records[:, COUNT], 2 ** (63 - _DATE_BITS) - 1) << _DATE_BITS | records[:, DATE]
-    )
+    return np.minimum(records[:, COUNT], MOST_COUNTED) << DATE_BITS | records[:, DATE]
 
 
 class Supply:
@@ -63,16 +62,17 @@ class Supply:
 
     def _ready(self, count: int, floor: int) -> np.ndarray | None:
         """The first `count` places in the queue whose rows are as they were, and may go."""
-        window = 2 * count
-        while True:
-            records = self._records.take(self._queue[:window], 0)
-            same = priorities(records, self._evict) == self._queued[:window]
-            ready = np.flatnonzero(same & (records[:, DATE] < floor))
-            if len(ready) >= count:
-                return ready[:count]
-            if window >= len(self._queue):
-                return None
-            window *= 4
+        if backend.forced_portable:
+            records = self._records.take(self._queue, 0)
+            same = priorities(records, self._evict) == self._queued
+            ready = np.flatnonzero(same & (records[:, DATE] < floor))[:count]
+            return ready if len(ready) == count else None
+        ready = np.empty(count, np.int64)
+        found = find_ready(self._evict == "lfu")(
+            *(1, self._records.ctypes.data, self._queue.ctypes.data, self._queued.ctypes.data),
+            *(len(self._queue), floor, count, ready.ctypes.data),
+        )
+        return ready if found == count else None
 
     def _merge_aside(self, ready: np.ndarray, floor: int) -> tuple[np.ndarray, int]:
         """The lowest of the queue's head and the rows aside, and how much of the queue is done."""

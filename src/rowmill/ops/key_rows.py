@@ -1,6 +1,7 @@
 """The life of a keyed row: how it starts afresh, and for how long its gradient is pending."""
 
 import functools
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import optimizer as torch_optimizers
 
-from rowmill.ops import decay, ledger
+from rowmill.kernels import key_rows as kernels
+from rowmill.kernels.launch import task_count
+from rowmill.ops import backend, decay, ledger
 from rowmill.ops.deferred import DeferredGradient
 from rowmill.ops.gradient import RowGradient
 
@@ -20,8 +23,8 @@ _TORCH_OPTIMIZERS = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAda
 
 def mix(numbers: np.ndarray) -> np.ndarray:
     """SplitMix64's one-to-one scrambling of int64, as uint64. Checkpoints depend on it."""
-    mixed = numbers.view(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+    mixed = numbers.view(np.uint64) + np.uint64(kernels.MIX_START)
+    for shift, factor in kernels.MIX_ROUNDS:
         mixed ^= mixed >> np.uint64(shift)
         mixed *= np.uint64(factor)
     mixed ^= mixed >> np.uint64(31)
@@ -36,8 +39,34 @@ def _normal_quantiles() -> Tensor:
 
 def initial_values(keys: np.ndarray, seeds: np.ndarray, width: int) -> np.ndarray:
     """N(0, 1) in float32, from nothing but each key and its seed."""
-    words = mix((mix(keys) ^ mix(seeds))[:, None] + np.arange(-(-width // 4), dtype=np.uint64))
-    return _normal_quantiles().numpy().take(words.view(np.uint16)[:, :width], mode="wrap")
+    count, quantiles = -(-width // 4), _normal_quantiles().numpy()
+    if backend.forced_portable:
+        words = mix((mix(keys) ^ mix(seeds))[:, None] + np.arange(count, dtype=np.uint64))
+        return quantiles.take(words.view(np.uint16)[:, :width])
+    keys, seeds = (np.ascontiguousarray(numbers, np.int64) for numbers in (keys, seeds))
+    values = np.empty((len(keys), 4 * count), np.float32)
+    kernels.draw()(
+        *(task_count(values.size // 16), keys.ctypes.data, seeds.ctypes.data, len(keys), count),
+        *(quantiles.ctypes.data, values.ctypes.data),
+    )
+    return values[:, :width]
+
+
+def put_rows(target: Tensor, rows: Tensor, values: Tensor) -> None:
+    """`target[rows] = values`, for distinct int64 rows. `values` may be one row for all."""
+    values = values.to(target.device, target.dtype).expand(len(rows), *target.shape[1:])
+    compiled = not backend.forced_portable and backend.in_memory(target) and values.numel()
+    if not (compiled and target[0].is_contiguous() and values[0].is_contiguous()):
+        target.index_copy_(0, rows.to(target.device), values)
+        return
+    rows, size, item = rows.contiguous(), values[0].nbytes, target.element_size()
+    if (last := int(rows.numpy().view(np.uint64).max())) >= len(target):
+        raise IndexError(f"cannot write row {last} of a tensor that has {len(target)} rows")
+    kernels.put_rows(math.gcd(size, 64))(
+        task_count(len(rows) * (2 + size // 64)),
+        *(target.data_ptr(), target.stride(0) * item, rows.data_ptr(), len(rows)),
+        *(values.data_ptr(), values.stride(0) * item, size),
+    )
 
 
 class Guard:
@@ -108,15 +137,15 @@ def _is_empty(gradient: Tensor | None) -> bool:
 
 def renew(weight: Tensor, rows: Tensor, values: Tensor) -> None:
     """Give rows new values and no history. No pending backward pass reads them."""
-    rows, found = rows.to(weight.device), ledger.of(weight)
-    weight.data.index_copy_(0, rows, values.to(weight.device, weight.dtype))
+    found = ledger.of(weight)
+    put_rows(weight.data, rows, values)
     if (pending := decay.pending(weight)) is not None:
-        pending.stamps.index_fill_(0, rows, pending.product)
+        put_rows(pending.stamps, rows, pending.stamps.new_full((), pending.product))
     for optimizer in found.optimizers:
         for _, state in _row_states(optimizer, weight):
-            state.index_fill_(0, rows.to(state.device), 0)
+            put_rows(state, rows, state.new_zeros(state.shape[1:]))
     renewed = Guard.of(weight).renewed
-    renewed.append(rows)
+    renewed.append(rows.to(weight.device))
     if len(renewed) > 64:  # perhaps no optimizer ever steps
         renewed[:] = [torch.cat(renewed).unique()]
 

@@ -1,0 +1,27 @@
+"""Pooled memory for the rows of a step. Fresh pages would cost more than sending them does."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowmill.kernels.memory import Scratch
+
+_POOLED_FROM = 1 << 16
+
+
+class _Loan:
+    """An array's base, which returns the memory once the last view of it has gone."""
+
+    def __init__(self, size: int) -> None:
+        self._scratch = Scratch(size)
+        self.__array_interface__ = self._scratch.block[:size].__array_interface__
+
+
+def empty_bytes(size: int) -> np.ndarray:
+    return np.empty(size, np.uint8) if size < _POOLED_FROM else np.asarray(_Loan(size))
+
+
+def empty_rows(count: int, width: int, dtype: torch.dtype) -> Tensor:
+    if (size := count * width * dtype.itemsize) < _POOLED_FROM:
+        return torch.empty(count, width, dtype=dtype, device="cpu")
+    return torch.from_numpy(empty_bytes(size)).view(dtype).view(count, width)
