@@ -136,7 +136,7 @@ def _group(parcels: Sequence[_Parcel], size: int) -> list[list[np.ndarray]]:
         values = torch.cat([parcel.values for parcel in parcels])
     order = targets.astype(np.min_scalar_type(size + 1)).argsort(kind="stable")
     ends = np.bincount(targets, minlength=size + 1)[: size + 1].cumsum()
-    room = empty_rows(*values.shape, values.dtype)
+    room = empty_rows(len(values), values.shape[1], values.dtype)
     values, rows = torch.index_select(values, 0, torch.from_numpy(order), out=room), rows[order]
     return [
         [np.array([end - first]), rows[first:end], as_array(values[first:end])]
