@@ -1,7 +1,8 @@
 """Each optimizer's accuracy on three real data sets, with `rowmill train`'s other defaults.
 
 ROWMILL_DATA names the folder of the data sets. `python -m benchmarks.suites.accuracy NAME LR...`
-tries other learning rates for one optimizer; that is how the defaults were chosen.
+tries other learning rates for one optimizer. Each default had the lowest validation loss of two to
+four rates, a factor of about 3 apart, so a wider search may find better ones.
 """
 
 import os

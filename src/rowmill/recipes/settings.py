@@ -10,13 +10,13 @@ CRITEO_COLUMNS = ("label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in 
 MODELS = ("deepfm", "dcn", "dlrm", "linear")
 
 
-# Each one's class in `rowmill.optim`, and the learning rate that the accuracy benchmark chose.
+# Each one's class in `rowmill.optim`, and its best learning rate in the accuracy benchmark.
 OPTIMIZERS = {
-    "adagradw": ("AdagradW", 0.02),
-    "rowwise-adagrad": ("RowwiseAdagrad", 0.1),
-    "adagrad": ("Adagrad", 0.1),
-    "adam": ("Adam", 0.01),
-    "adamw": ("AdamW", 0.01),
+    "adagradw": ("AdagradW", 0.06),
+    "rowwise-adagrad": ("RowwiseAdagrad", 0.3),
+    "adagrad": ("Adagrad", 0.3),
+    "adam": ("Adam", 0.03),
+    "adamw": ("AdamW", 0.03),
     "sgd": ("SGD", 3.0),
     "lamb": ("Lamb", 0.01),
     "lars": ("Lars", 3.0),
