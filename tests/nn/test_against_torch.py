@@ -210,3 +210,13 @@ def test_an_embedding_of_nested_ids_is_nested(layout):
     torch.nested.to_padded_tensor(actual, 0).square().sum().backward()
     theirs(torch.cat(parts)).square().sum().backward()
     close(ours.weight.grad, theirs.weight.grad)
+
+
+@pytest.mark.parametrize("row", [[2**40 + 1, -3], [True, False], [1 + 2j, -1j]])
+def test_an_embedding_of_other_numbers_is_exact_and_a_bag_is_refused(row):
+    weight, ids = torch.tensor([row, row[::-1]]), torch.tensor([[1, 0]])
+    table, bag = rm.Embedding.from_pretrained(weight), rm.EmbeddingBag(2, 2)
+    torch.testing.assert_close(table(ids), weight[ids], rtol=0, atol=0)
+    bag.weight = table.weight
+    with pytest.raises(TypeError, match="need floats"):
+        bag(ids)

@@ -3,6 +3,7 @@
 import copy
 import io
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -63,13 +64,27 @@ def test_training(sparse, training, max_norm):
     torch.testing.assert_close(actual.state_dict(), expected.state_dict())
 
 
-def test_training_with_torchs_sparse_optimizer():
-    theirs = torch.nn.Embedding(7, 6, sparse=True)
+@pytest.mark.parametrize("kind", [rm.optim.SGD, torch.optim.SGD])
+def test_a_whole_step_compiles_around_the_kernels(kind):
+    theirs, traced = torch.nn.Embedding(7, 6), set()
     ours = rm.convert(copy.deepcopy(theirs))
-    for module in (theirs, torch.compile(ours, backend="aot_eager")):
-        module(IDS).square().sum().backward()
-        torch.optim.SparseAdam(module.parameters()).step()
+
+    def backend(graph, _):
+        traced.add(graph.compile_subgraph_reason.user_stack[0].filename)
+        return graph
+
+    def step(module, optimizer, ids):
+        optimizer.zero_grad()
+        module(ids).square().sum().backward()
+        torch.nn.utils.clip_grad_norm_(module.parameters(), 0.5)
+        optimizer.step()
+
+    for ids in (IDS[:2], IDS[2:]):
+        step(theirs, torch.optim.SGD(theirs.parameters(), lr=0.1), ids)
+        torch.compile(step, backend=backend)(ours, kind(ours.parameters(), lr=0.1), ids)
     close(ours.weight, theirs.weight)
+    assert traced
+    assert not [name for name in traced if Path(name).is_relative_to(Path(rm.ops.__file__).parent)]
 
 
 @pytest.mark.parametrize("max_norm", [None, 1.0])

@@ -43,6 +43,7 @@ class _Fetched(torch.autograd.Function):
         return rows[0]
 
     @staticmethod
+    @backend.never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("a distributed table's gradient cannot be made with create_graph")

@@ -2,9 +2,12 @@
 
 import os
 import struct
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 
@@ -13,6 +16,8 @@ from rowmill.kernels import memory
 DTYPE_NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 CPU = torch.device("cpu")
 _ORDINARY = (Tensor, torch.nn.Parameter)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 forced_portable = os.environ.get("ROWMILL_PORTABLE", "") not in ("", "0")
 
@@ -29,6 +34,16 @@ def is_transformed() -> bool:
         or torch._C._is_tracing()
         or forward_ad._current_level >= 0
     )
+
+
+def never_compiled(function: Function) -> Function:
+    """Keep `torch.compile` out of a function that torch calls back, and out of all that it calls.
+
+    Unlike `torch.compiler.disable`, this costs a call nothing and does not load the compiler.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
 
 
 def has_values(tensor: Tensor) -> bool:

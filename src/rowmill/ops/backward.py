@@ -42,6 +42,7 @@ class Lookup(torch.autograd.Function):
         return plan.run(weights, decays, ids, offsets, sample_weights, record)
 
     @staticmethod
+    @backend.never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         record = ctx.record
         if record is None:

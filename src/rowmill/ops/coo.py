@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rowmill.ops import backend
+
 _registering = threading.Lock()
 
 
@@ -48,4 +50,4 @@ def allow_clipping() -> None:
         for name, kernel in _KERNELS.items():
             for key in ("SparseCPU", "SparseCUDA"):
                 if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key):
-                    torch.library.impl(f"aten::{name}", key, kernel)
+                    torch.library.impl(f"aten::{name}", key, backend.never_compiled(kernel))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from rowmill.ops import backend
 from rowmill.ops.gradient import RowGradient, Table
 
 aten = torch.ops.aten
@@ -32,6 +33,7 @@ class _Cell:
         # For one rank's rows of a table: gives the norm over all ranks, for an order.
         self.whole_norm: Callable[[RowGradient | Tensor, float], Tensor] | None = None
 
+    @backend.never_compiled
     def expanded(self, keep: bool) -> Tensor:
         if self.dense is not None:
             return self.dense
@@ -80,6 +82,7 @@ class DeferredGradient(Tensor):
         return RowGradient.of_rows(cell.rows.table, numbers, cell.dense[numbers])
 
     @classmethod
+    @backend.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from rowmill.ops import coo, decay, ledger
+from rowmill.ops import backend, coo, decay, ledger
 from rowmill.ops.deferred import DeferredGradient
 from rowmill.ops.gradient import RowGradient, Table
 from rowmill.ops.layout import Stack
@@ -61,6 +61,7 @@ class TableView(torch.autograd.Function):
         return weight[first:end].detach()
 
     @staticmethod
+    @backend.never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         numbers = torch.arange(*ctx.rows, device=gradient.device)
         destination = Destination(ctx.weight, Table.of(ctx.weight), None, sparse=True)

@@ -24,6 +24,7 @@ class _Gather(torch.autograd.Function):
         return read_rows(weight, rows, decay.pending(weight))
 
     @staticmethod
+    @backend.never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, trained = ctx.saved_tensors
         rows, gradient = rows[trained], gradient[trained]
@@ -36,7 +37,7 @@ class _Gather(torch.autograd.Function):
 def read_rows(
     weight: Tensor, rows: Tensor, pending: decay.PendingDecay | None, **options: Any
 ) -> Tensor:
-    dtype = backend.compute_dtype(weight.dtype)
+    dtype = backend.compute_dtype(weight.dtype) if weight.is_floating_point() else weight.dtype
     vectors = torch.nn.functional.embedding(rows, weight, **options).to(dtype)
     if pending is None:
         return vectors
@@ -117,7 +118,7 @@ class _Lookup:
         if features[0].pooling == "max":
             pooled = _pool_maximum(vectors, sources, used, bags)
         else:
-            vectors = torch.where(used[:, None], vectors, 0)
+            vectors = vectors.masked_fill(~used[:, None], 0)
             pooled = vectors.new_zeros(bags, vectors.shape[1]).index_add(0, sources, vectors)
         pooled = pooled.view(len(features), self.batch, vectors.shape[1])
         if any([f.pooling == "mean" for f in features]):  # noqa: C419  (torch.compile wants a list)
@@ -144,6 +145,10 @@ def lookup(
                 f"the ids are on {ids.device}, but table {layout.features[0].table!r} "
                 f"or another input is on {tensor.device}"
             )
+    if not (weights[0].is_floating_point() or layout.options.reads_padding or layout.options.bits):
+        raise TypeError(
+            f"the bags of table {layout.features[0].table!r} need floats, not {weights[0].dtype}"
+        )
     if not static:
         inputs.check_values(layout, ids, offsets, batch)
     call = _Lookup(layout, ids, offsets, sample_weights, batch, static)
