@@ -135,3 +135,10 @@ def test_clipping_sums_a_repeated_row_first(kind, micro_batches):
     close(bag.weight.grad, [[0], [1], [0]])
     optimizer.step()
     close(bag.weight, [[2], [3], [12]])
+
+
+def test_sparse_ids_are_refused_after_expanded_ones_of_their_shape():
+    bag, ids = bag_of(W), tensor([1]).expand(2)
+    close(bag(ids, tensor([0])), [[8]])
+    with pytest.raises(TypeError, match="ids must be a dense tensor"):
+        bag(ids.to_sparse(), tensor([0]))

@@ -90,7 +90,9 @@ def run(
         ids, offsets = forward.tidy(layout, ids, offsets)
         weighted = sample_weights is not None
         plan = forward.Plan(layout, weights, decays, ids, offsets, weighted, records, batch)
-        if ids is call[0] and offsets is call[1]:
+        # A sparse tensor reports strides of zero, and must not find a plan.
+        strided = any(ids.stride()) and (offsets is None or any(offsets.stride()))
+        if strided and ids is call[0] and offsets is call[1]:
             if len(layout.plans) >= _MAX_PLANS:
                 layout.plans.clear()
             layout.plans[form] = plan
