@@ -1,9 +1,9 @@
 """A step on two ranks beside TorchRec's, and each rank's memory, over loopback.
 
-Each rank has one thread and a whole batch of the workload, and both libraries run row-wise Adagrad.
-TorchRec is timed with its planner's own choice, by table and by column (it offers no row-wise
-sharding on CPUs), and its fastest counts. Memory
-is the rise of a rank's peak resident size while it builds the criteo tables and loads them.
+Each rank has one thread, its own cores and a whole batch, and both libraries run row-wise Adagrad.
+TorchRec is timed with three plans (on CPUs it has none by row), and its fastest counts.
+Memory is the rise of a rank's peak resident size while it builds the criteo tables and saves or
+loads them.
 """
 
 import logging
@@ -21,9 +21,15 @@ from benchmarks.contestants import LR, stepper
 from benchmarks.footprint import footprint
 from benchmarks.timing import race
 from benchmarks.workloads import BATCHES, WORKLOADS
+from rowmill.distributed.peers import polite_threads
 
 PEERS = Path(__file__).parents[2] / "build" / "peers"
-PLANS = {"planned": None, "by table": ["table_wise"], "by column": ["column_wise"]}
+# TorchRec's sharding types for the tables of more than 1 MB, and for the others.
+PLANS = {
+    "by table": ("table_wise", "table_wise"),
+    "by column": ("column_wise", "column_wise"),
+    "small ones copied": ("table_wise", "data_parallel"),
+}
 
 
 def on_ranks(size, function, *args):
@@ -35,7 +41,10 @@ def on_ranks(size, function, *args):
 def serve(rank, size, folder, function, args):
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": str(size)}
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder / 'store'}", rank=rank, world_size=size)
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[rank * len(cores) // size :][: max(1, len(cores) // size)])
+    with polite_threads():  # TorchRec gains by this as rowmill does
+        dist.init_process_group("gloo", f"file://{folder / 'store'}", rank=rank, world_size=size)
     torch.save(function(*args), folder / str(rank))
     dist.destroy_process_group()
 
@@ -59,12 +68,17 @@ def torchrec_step(workload, batches, kinds):
     ]
     bags = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
     _apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, bags.parameters(), {"lr": LR})
-    limits = planner.ParameterConstraints(kinds, ["fused"], pooling_factors=[workload.bag])
+    limits = {
+        name: planner.ParameterConstraints(
+            [kinds[4 * rows * workload.width <= 1 << 20]], pooling_factors=[workload.bag]
+        )
+        for name, rows in zip(names, workload.rows, strict=True)
+    }
     sharders = [EmbeddingBagCollectionSharder()]
     plan = planner.EmbeddingShardingPlanner(
         planner.Topology(dist.get_world_size(), "cpu"),
         batch_size=workload.batch,
-        constraints=dict.fromkeys(names, limits),
+        constraints=limits,
     ).collective_plan(bags, sharders, dist.group.WORLD)
     model = DistributedModelParallel(bags, None, torch.device("cpu"), plan, sharders)
     jagged = [
@@ -75,7 +89,7 @@ def torchrec_step(workload, batches, kinds):
     return lambda number: model(jagged[number]).wait().values().backward(gradient)
 
 
-def timed(name):
+def timed(name, rounds):
     warnings.simplefilter("ignore")  # TorchRec's
     logging.disable()
     workload = WORKLOADS[name]
@@ -84,7 +98,7 @@ def timed(name):
     optimizer = rm.optim.RowwiseAdagrad(tables.parameters(), lr=LR)
     steps = {"rowmill": stepper(tables, optimizer, batches, workload.gradient())}
     steps |= {plan: torchrec_step(workload, batches, kinds) for plan, kinds in PLANS.items()}
-    times = race(steps, rounds=3, warmup=6)
+    times = race(steps, rounds=rounds, warmup=6)
     peers = tables._rounds.peers
     before = peers.bytes_sent
     steps["rowmill"](0)
@@ -102,8 +116,8 @@ def built(folder):
 def run():
     if not (PEERS / "torchrec").is_dir():
         sys.exit("TorchRec is not installed; run `make bench SUITES=sharding`")
-    for name in ("criteo", "multihot", "uniform", "small"):
-        times, sent = on_ranks(2, timed, name)[0]
+    for name, rounds in (("criteo", 3), ("multihot", 1), ("uniform", 1), ("small", 5)):
+        times, sent = on_ranks(2, timed, name, rounds)[0]
         yield {
             "workload": name,
             "MB sent by a rank": sent / 1e6,

@@ -1,5 +1,7 @@
 """Several ranks against one plain process, on the same global batches."""
 
+import collections
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import rowmill as rm
+from rowmill.ops import key_index
 from tests.distributed import support
 from tests.distributed.support import (
     assert_all_close,
@@ -131,6 +134,19 @@ def with_large_messages():
 
 def test_large_messages(on_ranks):
     assert_all_close(on_ranks(2, with_large_messages), with_large_messages())
+
+
+def test_distinct_ids_by_hashing_and_by_direct_slots(path):
+    rng, largest = np.random.default_rng(0), np.array([5, 10**9, -1, 7, 299]).view(np.uint64)
+    parts = [rng.integers(6, size=40), rng.integers(9, size=40) * 10**8, rng.integers(-9, 9, 40)]
+    parts += [np.empty(0, np.int64), rng.integers(290, 300, 40)]
+    bounds = np.cumsum([0, *map(len, parts)])
+    found = key_index.distinct(np.concatenate(parts), bounds, largest)
+    counted = [collections.Counter(part.tolist()) for part in parts]
+    assert found.keys.tolist() == [key for own in counted for key in own]
+    assert found.counts.tolist() == [count for own in counted for count in own.values()]
+    places = [list(own).index(k) for own, part in zip(counted, parts, strict=True) for k in part]
+    assert found.inverse.tolist() == places
 
 
 def bytes_for(repeats):

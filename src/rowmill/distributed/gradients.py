@@ -75,12 +75,14 @@ class Collector:
     ) -> None:
         self._remote.rounds.expect_gradients()
         placement = self._placement
-        own = np.flatnonzero(placement.stacks[request.tables] == stack)
-        entries = np.empty(len(gradient), np.int64)
-        entries[places[own]] = own
-        entries = entries[gradient._indices()[0].numpy()]
-        everyone, rows = placement.small[request.tables[entries]], request.rows[entries]
-        targets = np.where(everyone, placement.size, request.owners[entries])
+        gradient = gradient.coalesce()
+        sizes, touched = request.distinct.sizes, gradient._indices()[0].numpy()
+        targets = np.where(placement.small.repeat(sizes), placement.size, request.owners)
+        rows = request.rows
+        if len(touched) < len(rows):  # otherwise every entry has a gradient, and they are in order
+            own = np.flatnonzero((placement.stacks == stack).repeat(sizes))
+            entries = own[places[own].searchsorted(touched)]
+            targets, rows = targets[entries], rows[entries]
         targets[rows < 0] = placement.size + 1
         self._parcels[stack].append(_Parcel(targets, rows, gradient._values()))
 

@@ -6,6 +6,7 @@ they are waiting, and ranks that have fallen out of step are told so.
 
 import atexit
 import builtins
+import collections
 import contextlib
 import enum
 import itertools
@@ -23,7 +24,8 @@ from torch import Tensor
 from rowmill.distributed.buffers import empty_bytes
 
 Message = Sequence[np.ndarray]  # contiguous arrays
-_FRAME = 8  # words that every exchange begins with; a short message fits in them
+_HEAD, _LEAST_ROOM, _MOST_ROOM = 24, 40, 2 << 20  # bytes of a frame
+_ZEROS = np.zeros(_MOST_ROOM, np.uint8)
 
 
 class Doing(enum.IntEnum):
@@ -137,6 +139,26 @@ def _pack(messages: Sequence[Message]) -> np.ndarray:
     return np.concatenate(pieces, out=packed) if pieces else packed
 
 
+class _Frames:
+    """The room for a message to or from each rank, at one point of a step.
+
+    A collective must know its sizes. Both ends derive the same from the last two messages, so in a
+    steady loop no exchange of sizes has to go first. What does not fit follows in a second one.
+    """
+
+    def __init__(self, ranks: int) -> None:
+        self.room = [_LEAST_ROOM] * ranks
+        self._last: Sequence[int] = [0] * ranks
+
+    def overflow(self, sizes: Sequence[int]) -> list[int]:
+        return [size if size > room else 0 for size, room in zip(sizes, self.room, strict=True)]
+
+    def learn(self, sizes: Sequence[int]) -> None:
+        wanted = (_padded(size + size // 16) + _LEAST_ROOM for size in map(min, sizes, self._last))
+        self.room = [room if room <= _MOST_ROOM else _LEAST_ROOM for room in wanted]
+        self._last = sizes
+
+
 class Peers:
     """All ranks, on a process group of their own, so that DDP's traffic cannot get in between."""
 
@@ -146,6 +168,10 @@ class Peers:
             self.group: Any = dist.new_group(backend="gloo", timeout=timeout)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.bytes_sent = 0
+        self._latest: tuple[frozenset[int], ...] = (frozenset(),) * 2  # doings, of two exchanges
+        self._frames: dict[Any, tuple[_Frames, _Frames]] = collections.defaultdict(
+            lambda: (_Frames(self.size), _Frames(self.size))
+        )
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -153,14 +179,15 @@ class Peers:
             "its own rows; use rm.save, and rm.load it into a model in one process"
         )
 
-    def _swap(self, data: np.ndarray, sent: list[int], expected: list[int]) -> np.ndarray:
-        result = empty_bytes(sum(expected) * data.itemsize).view(data.dtype)
+    def _swap(self, data: np.ndarray, sent: list[int], expected: list[int]) -> list[np.ndarray]:
+        result = empty_bytes(sum(expected))
         tensors = torch.from_numpy(result), torch.from_numpy(data)
         try:
             self.group.alltoall_base(*tensors, expected, sent).wait()
         except RuntimeError as error:  # a rank has gone, and nobody is left to tell
             raise _known_to_all(error) from None
-        return result
+        ends = itertools.accumulate(expected, initial=0)
+        return [result[first:end] for first, end in itertools.pairwise(ends)]
 
     @torch._disable_dynamo
     def exchange(
@@ -170,24 +197,27 @@ class Peers:
         others = list(messages or [()] * self.size)
         own, others[self.rank] = others[self.rank], ()
         sizes = [sum(_padded(part.nbytes) for part in message) for message in others]
-        # A frame says what its sender is doing, how much it sends, and whether that comes later.
-        frames = np.zeros((self.size, _FRAME), np.int64)
-        later = [size if size > 8 * (_FRAME - 3) else 0 for size in sizes]
-        for frame, message, size, late in zip(frames, others, sizes, later, strict=True):
-            frame[:3] = doing, size, any(later)
-            if size and not late:
-                frame[3 : 3 + size // 8] = _pack([message]).view(np.int64)
-        fields = [_FRAME] * self.size
-        frames = self._swap(frames.reshape(-1), fields, fields).reshape(-1, _FRAME)
-        doings, expected, busy = frames[:, :3].T.tolist()
-        pieces = [frame[3:] for frame in frames]
+        going, coming = self._frames[self._latest]
+        later = going.overflow(sizes)
+        framed = [
+            # What this rank is doing, how much it sends, and whether any of that comes later.
+            (np.array([doing, size, any(later)]), *(() if late else message), _ZEROS[:spare])
+            for message, size, late, room in zip(others, sizes, later, going.room, strict=True)
+            for spare in [room if late else room - size]
+        ]
+        sent, expected = ([_HEAD + room for room in way.room] for way in (going, coming))
+        frames = self._swap(_pack(framed), sent, expected)
+        heads = [frame[:_HEAD].view(np.int64).tolist() for frame in frames]
+        doings, arriving, busy = zip(*heads, strict=True)
+        pieces = [frame[_HEAD:] for frame in frames]
         if any(busy):
-            expected = [size if size > 8 * (_FRAME - 3) else 0 for size in expected]
-            data = self._swap(_pack(list(itertools.compress(others, later))), later, expected)
-            for rank, end in enumerate(itertools.accumulate(expected)):
-                if expected[rank]:
-                    pieces[rank] = data[end - expected[rank] : end]
-        self.bytes_sent += sum(later) + frames[1:].nbytes
+            rest = _pack(list(itertools.compress(others, later)))
+            late_pieces = self._swap(rest, later, coming.overflow(arriving))
+            pieces = [b if len(b) else a for a, b in zip(pieces, late_pieces, strict=True)]
+        going.learn(sizes)
+        coming.learn(arriving)
+        self._latest = self._latest[1], frozenset(doings)
+        self.bytes_sent += sum(later) + sum(sent) - sent[self.rank]
         received = [Received(own if r == self.rank else [p]) for r, p in enumerate(pieces)]
         result = [Doing(number) for number in doings], received
         if doing != Doing.FAILING:

@@ -84,14 +84,17 @@ class Placement:
             ends[table.stack] += rows
         return [held[number] for number in range(len(held))]
 
-    def owners(self, ids: np.ndarray, tables: np.ndarray) -> np.ndarray:
-        """Whom this rank asks for each id."""
-        owners = np.full(len(ids), self.rank)
-        ranged, hashed = ~self.small & ~self.keyed, ~self.small & self.keyed
-        if ranged.any():
-            owners = np.where(ranged[tables], ids * self.size // self.rows[tables], owners)
-        if hashed.any():
-            owners = np.where(hashed[tables], key_owners(ids, self.size), owners)
+    def owners(self, ids: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Whom this rank asks for each id. They come table by table, `sizes` of each."""
+        owners, end = np.full(len(ids), self.rank), 0
+        for table, small, size in zip(
+            self.tables, self.small.tolist(), sizes.tolist(), strict=True
+        ):
+            own, end = slice(end, end + size), end + size
+            if not small and table.allows_absent:
+                owners[own] = key_owners(ids[own], self.size)
+            elif not small:
+                owners[own] = ids[own] * self.size // table.rows
         return owners
 
 

@@ -5,6 +5,7 @@ own, and runs the ordinary lookup on those. So every pooling and form of input w
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -39,9 +40,9 @@ class Request:
 
     def __init__(self, placement: Placement, flat: FlatIds, learns: bool) -> None:
         self.placement, self.learns = placement, learns
-        self.distinct = key_index.distinct(flat.values, flat.bounds)
+        self.distinct = key_index.distinct(flat.values, flat.bounds, flat.tables.largest)
         self.tables = np.arange(len(placement.tables)).repeat(self.distinct.sizes)
-        self.owners = placement.owners(self.distinct.keys, self.tables)
+        self.owners = placement.owners(self.distinct.keys, self.distinct.sizes)
         # A row of the owner's stack; for a raw key, the key until the owner has answered.
         slots = self.owners * len(placement.tables) + self.tables
         self.rows = self.distinct.keys + placement.shifts.reshape(-1)[slots]
@@ -57,7 +58,9 @@ class Request:
             targets = np.concatenate([targets, others.repeat(len(copied))])
         slots = targets * tables + self.tables[entries]
         counts = np.bincount(slots, minlength=size * tables).reshape(size, tables)
-        parts = np.split(entries[_stable_order(slots, size * tables)], counts.sum(1).cumsum()[:-1])
+        entries = entries[_stable_order(slots, size * tables)]
+        ends = itertools.accumulate(counts.sum(1).tolist(), initial=0)
+        parts = [entries[first:end] for first, end in itertools.pairwise(ends)]
         self.asked = [p[self.owners[p] == r] if self.learns else p for r, p in enumerate(parts)]
         head = np.array([module, self.learns])
         return [
@@ -150,9 +153,8 @@ class Remote:
         for asked, reply in zip(request.asked, replies, strict=True):
             if self.key_maps is not None:
                 request.rows[asked] = reply.integers(len(asked))
-            for own, buffer in zip(
-                self._by_stack(asked, request.tables[asked]), buffers, strict=True
-            ):
+            by_stack = self._by_stack(asked, request.tables[asked])
+            for own, buffer in zip(by_stack, buffers, strict=True):
                 values = reply.rows(len(own), buffer.shape[1], weights[0].dtype)
                 put_rows(buffer, torch.from_numpy(places[own]), values)
         return buffers

@@ -2,7 +2,18 @@
 
 from typing import Any
 
-from rowmill.kernels.code import Array, Value, Variable, clear, loop, maximum, minimum
+from rowmill.kernels.code import (
+    I32,
+    Array,
+    Value,
+    Variable,
+    clear,
+    either,
+    loop,
+    maximum,
+    minimum,
+    select,
+)
 from rowmill.kernels.keys import SLOT_SIZE, Index, slot_count
 from rowmill.kernels.launch import Task, kernel
 
@@ -12,10 +23,42 @@ def scratch_size(longest: int | Value) -> Any:
     return slot_count(2 * longest) * SLOT_SIZE
 
 
+class _Direct:
+    """As an `Index`, with a slot for every id up to `last`."""
+
+    def __init__(self, address: Value, last: Value) -> None:
+        self._numbers, self._last = Array(address, I32), last
+
+    def fetch(self, key: Value) -> None:
+        pass
+
+    def setdefault(self, key: Value, number: Value) -> Value:
+        slot = select(key.outside(self._last), self._last, key)  # the caller may be changing them
+        self._numbers[slot] = stored = select(
+            self._numbers[slot] == 0, number + 1, self._numbers[slot]
+        )
+        return stored - 1
+
+
+def _number(
+    seen: Index | _Direct, begin: Value, end: Value, found: Variable, *arrays: Array
+) -> None:
+    given, inverse, distinct, counts = arrays
+    with loop(begin, end) as position:
+        seen.fetch(given[minimum(position + 16, end - 1)])
+        # New and known keys take the same instructions: a branch would be unpredictable.
+        key = given[position]
+        distinct[found.value], counts[found.value] = key, 0
+        inverse[position] = number = seen.setdefault(key, found.value)
+        counts[number] += 1
+        found.value = maximum(found.value, number + 1)
+
+
 @kernel
 def number_distinct(
     task: Task,
     bounds: Value,
+    largest: Value,
     tables: Value,
     salt: Value,
     keys: Value,
@@ -25,19 +68,21 @@ def number_distinct(
     counts: Value,
     sizes: Value,
 ) -> None:
-    """Number each table's keys by first appearance, and list the distinct ones table by table."""
+    """Number each table's keys by first appearance, and list the distinct ones table by table.
+
+    `largest` has each table's largest id, or -1. Ids of a short range need no hashing.
+    """
     given, listed = Array(keys), Variable(0)
     with loop(0, tables) as table:
-        begin, end = Array(bounds)[table], Array(bounds)[table + 1]
-        clear(scratch, scratch_size(end - begin))
-        seen, found = Index(scratch, 2 * (end - begin), salt), Variable(0)
+        begin, end, last = Array(bounds)[table], Array(bounds)[table + 1], Array(largest)[table]
         own_keys, own_counts = (Array(array + 8 * listed.value) for array in (distinct, counts))
-        with loop(begin, end) as position:
-            seen.fetch(given[minimum(position + 16, end - 1)])
-            # New and known keys take the same instructions: a branch would be unpredictable.
-            own_keys[found.value], own_counts[found.value] = given[position], 0
-            Array(inverse)[position] = number = seen.setdefault(given[position], found.value)
-            own_counts[number] += 1
-            found.value = maximum(found.value, number + 1)
+        found, arrays = Variable(0), (given, Array(inverse), own_keys, own_counts)
+        with either(last.outside(scratch_size(end - begin) // 4)) as (hashed, direct):
+            with hashed:
+                clear(scratch, scratch_size(end - begin))
+                _number(Index(scratch, 2 * (end - begin), salt), begin, end, found, *arrays)
+            with direct:
+                clear(scratch, 4 * (last + 1))
+                _number(_Direct(scratch, last), begin, end, found, *arrays)
         Array(sizes)[table] = found.value
         listed.value += found.value

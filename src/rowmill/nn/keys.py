@@ -178,8 +178,10 @@ class KeyMaps(torch.nn.Module):
             return lookup(layout, weights, ids, offsets, sample_weights, training)
         learns, ticket = training and self.learns(weights), None
         flat = FlatIds(layout, ids, offsets, size)
-        keys, spans = flat.values, flat.spans[flat.tables.keyed]
-        batch = Batch(keys, spans, np.empty_like(keys) if flat.tables.all_keyed else keys.copy())
+        if flat.tables.all_keyed:
+            batch = Batch(flat.values, flat.spans, np.empty(len(flat.values), np.int64))
+        else:
+            batch = Batch(flat.values, flat.spans[flat.tables.keyed], flat.values.copy())
         if learns:
             _refuse_copies(self.tables[0].name, weights)
             flat.check()

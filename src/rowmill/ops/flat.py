@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.ops import inputs
+from rowmill.ops import backend, inputs
 from rowmill.ops.layout import Feature, Layout
 
 
@@ -31,6 +31,10 @@ def tables_of(layout: Layout) -> TableList:
     return _lists.get(layout) or _lists.setdefault(layout, TableList(layout))
 
 
+def _array(integers: Tensor) -> np.ndarray:
+    return integers.numpy(force=not backend.in_memory(integers))
+
+
 class FlatIds:
     """`values` may be the caller's memory. Table t has `spans[t, 0]` to `spans[t, 1]` of them."""
 
@@ -38,16 +42,18 @@ class FlatIds:
         self._call = layout, ids, offsets, batch
         self.tables = tables_of(layout)
         flat = ids if offsets is not None else inputs.by_feature(layout, ids)
-        self.values = np.ascontiguousarray(flat.numpy(force=True), np.int64)
-        self._offsets = None if offsets is None else offsets.numpy(force=True)
+        self.values = np.ascontiguousarray(_array(flat), np.int64)
+        self._offsets = None if offsets is None else _array(offsets)
         if self._offsets is None:
             bounds = self.tables.bounds * (len(self.values) // len(layout.features))
         elif layout.options.closed:
-            bounds = self._offsets[self.tables.bounds * batch].astype(np.int64)
+            bounds = self._offsets[self.tables.bounds * batch].astype(np.int64, copy=False)
         else:  # only a single table has open offsets
             bounds = np.array([0, len(self.values)])
-        self.bounds, self.spans = bounds, np.stack([bounds[:-1], bounds[1:]], 1)
-        if bounds[0] != 0 or bounds[-1] != len(self.values) or (bounds[1:] < bounds[:-1]).any():
+        # After a kernel has swept the caches, lists are quicker than more of NumPy's functions.
+        self.bounds, listed = bounds, bounds.tolist()
+        self.spans = np.ndarray((len(listed) - 1, 2), np.int64, bounds, strides=(8, 8))
+        if listed[0] != 0 or listed[-1] != len(self.values) or listed != sorted(listed):
             self._explain()
 
     def check(self) -> None:
@@ -74,7 +80,10 @@ class FlatIds:
     def shaped(self, values: np.ndarray) -> Tensor:
         """Other values in the form of the ids."""
         layout, ids, _, batch = self._call
-        flat, features = torch.from_numpy(values).to(ids.device), len(layout.features)
+        flat, features = torch.from_numpy(values), len(layout.features)
+        flat = flat if ids.is_cpu else flat.to(ids.device)
+        if ids.dim() == 1:
+            return flat
         return (
             flat.view(features, batch).t() if ids.dim() == 2 and features > 1 else flat.view_as(ids)
         )

@@ -87,12 +87,13 @@ class Compiled:
         """How many rows each table needs. Until `admit`, keys without one have rows below 0."""
         jobs, newcomers = found
         jobs["learns"] = learns
-        if newcomers is not None:
-            scratch = memory.Scratch(3 * kernels.SLOT_SIZE * len(batch.keys))
-            kernels.plan(batch.times is not None)(
-                *(*self._launch(batch, jobs), _SALT, batch.keys.ctypes.data, _times(batch)),
-                *(batch.rows.ctypes.data, newcomers.address, scratch.address),
-            )
+        if newcomers is None:
+            return [0] * len(jobs)
+        scratch = memory.Scratch(3 * kernels.SLOT_SIZE * len(batch.keys))
+        kernels.plan(batch.times is not None)(
+            *(*self._launch(batch, jobs), _SALT, batch.keys.ctypes.data, _times(batch)),
+            *(batch.rows.ctypes.data, newcomers.address, scratch.address),
+        )
         return jobs["due"].tolist()
 
     def touch(self, batch: Batch, found: Any, now: int) -> None:
@@ -122,8 +123,8 @@ class Distinct(NamedTuple):
     inverse: np.ndarray  # for each given key, its number within its table
 
 
-def distinct(keys: np.ndarray, bounds: np.ndarray) -> Distinct:
-    """The distinct keys of each table, in order of first appearance."""
+def distinct(keys: np.ndarray, bounds: np.ndarray, largest: np.ndarray) -> Distinct:
+    """The distinct keys of each table, in order of first appearance. None exceeds `largest`."""
     listed, counts, inverse = (np.empty(len(keys), np.int64) for _ in range(3))
     sizes = np.zeros(len(bounds) - 1, np.int64)
     if backend.forced_portable or len(keys) > kernels.MAX_ROWS // 2:
@@ -135,7 +136,8 @@ def distinct(keys: np.ndarray, bounds: np.ndarray) -> Distinct:
     else:
         scratch = memory.Scratch(key_lists.scratch_size(int(np.diff(bounds).max())))
         key_lists.number_distinct()(
-            *(1, bounds.ctypes.data, len(sizes), _SALT, keys.ctypes.data, scratch.address),
+            *(1, bounds.ctypes.data, largest.ctypes.data, len(sizes), _SALT),
+            *(keys.ctypes.data, scratch.address),
             *(array.ctypes.data for array in (inverse, listed, counts, sizes)),
         )
     return Distinct(listed[: sizes.sum()], counts[: sizes.sum()], sizes, inverse)
