@@ -19,11 +19,11 @@ OPTIMIZERS = {
     "adamw": ("AdamW", 0.03),
     "sgd": ("SGD", 3.0),
     "lamb": ("Lamb", 0.01),
-    "lars": ("Lars", 3.0),
-    "ftrl": ("Ftrl", 0.1),
-    "rowwise-rmsprop": ("RowwiseRMSprop", 0.01),
-    "counter-adagrad": ("CounterAdagrad", 0.1),
-    "cowclip": ("CowClip", 0.1),
+    "lars": ("Lars", 1.0),
+    "ftrl": ("Ftrl", 0.3),
+    "rowwise-rmsprop": ("RowwiseRMSprop", 0.03),
+    "counter-adagrad": ("CounterAdagrad", 0.3),
+    "cowclip": ("CowClip", 0.3),
 }
 
 
