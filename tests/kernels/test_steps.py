@@ -1,5 +1,7 @@
 """Whole steps at the sizes and widths where the kernels change their ways."""
 
+from array import array
+
 import pytest
 import torch
 
@@ -126,3 +128,24 @@ def test_a_table_past_2_to_the_31_elements(rows, width, tmp_path):
     with pytest.raises(IndexError):
         bag(torch.tensor([[rows]]))
     file.unlink()
+
+
+@pytest.mark.parametrize(("features", "batch", "width"), [(1, 5000, 16), (70, 41, 4), (9, 70, 600)])
+def test_one_id_a_bag_across_patches(features, batch, width, set_threads):
+    set_threads(3)
+    specs = {f"t{number}": rm.Table(300, width) for number in range(features)}
+    ids = torch.randint(300, (features * batch,), generator=seeded())
+    check_step(specs, ids, torch.arange(len(ids) + 1))
+
+
+@pytest.mark.parametrize("count", [1, 63, 64, 65, 128, 129, 4097])
+@pytest.mark.parametrize("bits", [1, 24, 25, 32])
+def test_the_sort_is_stable_at_the_sizes_where_it_changes_its_way(count, bits):
+    generator = seeded(count)
+    choices = torch.randint(2**bits - (bits == 32), (max(2, count // 3),), generator=generator)
+    rows = choices[torch.randint(len(choices), (count,), generator=generator)]
+    entries = (rows << 32) | torch.randperm(count, generator=generator)
+    tables, bounds = array("q", (0, 1, 0, bits)), torch.tensor([0, count])
+    memory, found = sort.sort(tables, bounds.data_ptr(), entries.data_ptr(), count)
+    actual = torch.from_numpy(memory.block).view(torch.int64)[:found]
+    assert torch.equal(actual, entries[rows.argsort(stable=True)])

@@ -198,3 +198,25 @@ def test_an_empty_batch_and_a_batch_of_empty_bags():
 def test_bad_descriptions_are_refused(build, error, words):
     with pytest.raises(error, match=words):
         build()
+
+
+@given(st.integers(0, 2**31), st.integers(1, 70), st.booleans(), st.integers(0, 2))
+def test_bags_of_one_id_and_bags_that_only_average_one(seed, batch, weighted, moved):
+    specs, generator = mixed_specs(), seeded(seed)
+    tables = rm.Tables(specs)
+    before, optimizer = copies(tables, specs), rm.optim.SGD(tables.parameters(), lr=1.0)
+    bags = len(tables.features) * batch
+    ids, offsets = torch.randint(3, (bags,), generator=generator), torch.arange(bags + 1)
+    # Moving the start of a feature shows in one stack only as the end of its last bag.
+    offsets[torch.randint(1, 7, (moved,), generator=generator) * batch] += 1
+    factors = torch.randn(bags, generator=generator) if weighted else None
+
+    actual = tables(ids, offsets, factors)
+    expected = pool_tables(specs, before, ids, offsets, factors)
+    close(actual, expected)
+    upstream = torch.randn(actual.shape, generator=generator)
+    actual.backward(upstream)
+    expected.backward(upstream.double())
+    optimizer.step()
+    for name, spec in specs.items():
+        close(tables.weight(name), before[name] - (0 if spec.freeze else before[name].grad))

@@ -8,6 +8,7 @@ from rowmill.kernels.code import (
     F64,
     I32,
     I64,
+    LINE,
     Array,
     Value,
     Variable,
@@ -21,7 +22,7 @@ from rowmill.kernels.code import (
     when,
 )
 from rowmill.kernels.launch import Task, kernel
-from rowmill.kernels.lookup import NO_ENTRY, SOURCE_MASK, TUNE, FeatureRecord
+from rowmill.kernels.lookup import NO_ENTRY, SOURCE_MASK, feature_at
 from rowmill.kernels.rows import Reduction, RowFormat
 from rowmill.kernels.sort import TableRecord, table_at
 
@@ -47,10 +48,10 @@ def stage(
     """
     peak = Reduction("smax", 0, I32)
     low, high = task.share(batch)
-    samples = TUNE("STAGE", 16)
+    samples = 16
     with loop(low, high, samples) as first:
         with loop(0, feature_count) as slot:
-            feature = FeatureRecord(*record(features, slot, len(FeatureRecord._fields)))
+            feature = feature_at(features, slot)
             own_factors = Array(factors + feature.position * batch * 4, F32)
             with loop(first, minimum(first + samples, high)) as sample:
                 factor = select(feature.mean != 0, own_factors[sample], 1)
@@ -94,7 +95,7 @@ def sample_weight_gradient(
 ) -> None:
     """For each id of a stack, the dot product of its row and its bag's gradient."""
     with loop(0, feature_count) as slot:
-        feature = FeatureRecord(*record(features, slot, len(FeatureRecord._fields)))
+        feature = feature_at(features, slot)
         begin, end = record(bounds + feature.position * 8, 0, 2)
         low, high = task.share(end - begin)
         with loop(begin + low, begin + high) as position:
@@ -167,6 +168,7 @@ def condense(
     cache = local_array(I64, 1 << _RecentRows.BITS)
     clear(cache.address, 8 << _RecentRows.BITS)
     low, high = task.share(table_count)
+    ahead = max(4, min(128, 128 * LINE // rows.leading_bytes))  # bags
     slot = Variable(0)  # of the next feature
     with loop(0, high) as index:
         table, begin, _ = table_at(tables, bounds, index)
@@ -176,7 +178,7 @@ def condense(
             Array(new_bounds)[2 * index] = free.value
             recent = _RecentRows(table, cache)
             with loop(slot.value, slot.value + table.end - table.first) as own:
-                feature = FeatureRecord(*record(features, own, len(FeatureRecord._fields)))
+                feature = feature_at(features, own)
                 column = gradient + feature.column * (rows.bits // 8)
                 bags = Array(column - own * batch * gradient_stride, stride=gradient_stride)
                 means = Array(factors + (feature.position - own) * batch * 4, F32)
@@ -187,25 +189,12 @@ def condense(
                         factor = select(feature.mean != 0, means[source], 1)
                         if weighted:
                             factor *= Array(sample_weights, F32)[position]
-                        prefetch(Array(entries).at(position + TUNE("CE", 128)))
                         place, new = recent.slot(row, free.value)
                         Array(new_entries)[free.value] = (row << 32) | free.value
                         free.value += new.to(I64)
                         target = sums + place * rows.width(width) * 4
                         for block in rows.blocks(width):
-                            prefetch(
-                                *rows.span(bags.at(source + TUNE("CG", 32)), block),
-                                locality=TUNE("CL", 3),
-                            )
-                            if TUNE("CS", 16):
-                                prefetch(
-                                    *RowFormat("float32", 0).span(
-                                        sums
-                                        + (free.value + TUNE("CS", 16)) * rows.width(width) * 4,
-                                        block,
-                                    ),
-                                    write=True,
-                                )
+                            prefetch(*rows.span(bags.at(source + ahead), block))
                             for tile in block:
                                 term = rows.load(bags.at(source), tile) * factor
                                 largest.add(floats.magnitude_bits(term))

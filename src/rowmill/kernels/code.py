@@ -227,14 +227,14 @@ def clear(address: Value, size: Operand) -> None:
     builder().call(memset, [pointer(address, I8), I8(0), as_value(size).ir, I1(0)])
 
 
-def prefetch(address: Value, size: int = 1, write: bool = False, locality: int = 3) -> None:
+def prefetch(address: Value, size: int = 1, write: bool = False) -> None:
     """Ask for the cache lines of `size` bytes. Any address is safe: a prefetch never faults."""
     function = _declare("llvm.prefetch.p0", ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
     offsets = list(range(0, size, LINE))
     if size % LINE and LINE % size:  # such rows start anywhere, and may reach one line further
         offsets.append(size - 1)
     for offset in offsets:
-        arguments = [pointer(address + offset, I8), I32(int(write)), I32(locality), I32(1)]
+        arguments = [pointer(address + offset, I8), I32(int(write)), I32(3), I32(1)]
         builder().call(function, arguments)
 
 
@@ -319,8 +319,7 @@ def loop(begin: Operand, end: Operand, step: Operand = 1) -> Iterator[Value]:
 def in_groups(begin: Operand, end: Value, size: int) -> Iterator[list[Value]]:
     """Loop over indices `size` at a time, then singly. The caller's loop body is emitted twice.
 
-    A processor may hold a load back until it knows where all earlier stores go. So a loop whose
-    stores go where its loads say is quicker if it does a group's loads first.
+    A loop whose stores go where its loads say is quicker if it does a group's loads first.
     """
     whole = end - (end - begin) % size
     with loop(begin, whole, size) as first:

@@ -1,8 +1,8 @@
 """The forward kernel for bags of exactly one id. It takes and notes what `lookup` does.
 
 Such a lookup is mostly the writing of its output, which is quickest sample by sample, while ids
-and entries lie feature by feature. So it works in patches: one pass checks a patch's ids and lists
-their rows, and a second copies those rows out.
+and entries lie feature by feature. So it works in patches: one pass checks a patch's ids and
+prefetches their rows, and a second copies those rows out.
 """
 
 from rowmill.kernels.code import (
@@ -23,10 +23,11 @@ from rowmill.kernels.code import (
     when,
 )
 from rowmill.kernels.launch import Task, kernel
-from rowmill.kernels.lookup import ABSENT, NO_ENTRY, TUNE, Variant, feature_at
+from rowmill.kernels.lookup import ABSENT, NO_ENTRY, Variant, feature_at
 from rowmill.kernels.rows import RowFormat
 
 _NO_ROW = -1
+_PATCH_BYTES = 128 << 10  # of rows, which must stay in the cache from one pass to the next
 
 
 class _Patch:
@@ -34,7 +35,7 @@ class _Patch:
 
     def __init__(self, variant: Variant, task: Task, arguments: dict[str, Value]) -> None:
         self.variant, self.task, self.arguments = variant, task, arguments
-        self.size = TUNE("PATCH", 2048)
+        self.size = max(64, min(2048, _PATCH_BYTES // variant.rows.leading_bytes))
         self.rows = local_array(I64, self.size)
         self.table = Array(arguments["weight"], stride=arguments["row_stride"])
         self.stamps = Array(arguments["stamps"], F64)
@@ -71,8 +72,9 @@ class _Patch:
                 if variant.records:
                     prefetch(Array(arguments["entries"]).at(position + ahead), write=True)
                     Array(arguments["entries"])[position] = entry
-                if TUNE("BURST", 0):
-                    self._prefetch(row, TUNE("BURST", 0))
+                prefetch(self.table.at(row), variant.rows.leading_bytes)
+                if variant.decays:
+                    prefetch(self.stamps.at(row))
                 self.rows[place.value] = row
                 place.value += across
             if variant.records:
@@ -83,28 +85,19 @@ class _Patch:
                     bounds = Array(arguments["bounds"])
                     bounds[feature.position], bounds[feature.position + 1] = first, first + batch
 
-    def _prefetch(self, row: Value, locality: int = 3) -> None:
-        prefetch(self.table.at(row), self.variant.rows.leading_bytes, locality=locality)
-        if self.variant.decays:
-            prefetch(self.stamps.at(row))
-
     def copy_rows(self, slots: tuple[Value, Value], samples: tuple[Value, Value]) -> None:
         variant, arguments, rows = self.variant, self.arguments, self.variant.rows
         output = RowFormat("float32", 0) if rows.quantised else rows
-        ahead = max(4, min(TUNE("GA", 96), TUNE("GLN", 256) * 64 // rows.leading_bytes))
-        count, place = (slots[1] - slots[0]) * (samples[1] - samples[0]), Variable(0)
-        if ahead > 4:
-            with loop(0, minimum(count, ahead)) as index:
-                self._prefetch(self.rows[index])
+        soon = (as_value(self.size // 16) // (slots[1] - slots[0]) + 1) * arguments["out_stride"]
+        place = Variable(0)
         with loop(*samples) as sample:
             with loop(*slots) as slot:
                 feature = feature_at(arguments["features"], slot)
-                if ahead > 4:
-                    self._prefetch(self.rows[minimum(place.value + ahead, count - 1)])
                 row = self.rows[place.value]
                 place.value += 1
                 out = arguments["out"] + sample * arguments["out_stride"]
                 out += feature.column * (output.bits // 8)
+                prefetch(out + soon, rows.unrolled * output.bits // 8 or 1, write=True)
                 found = row != _NO_ROW
                 row = maximum(row, 0) if variant.skips else row
                 scale, bias = as_value(1, F32), as_value(-0.0, F32)
@@ -155,7 +148,7 @@ def gather(
     """
     patch = _Patch(variant, task, dict(locals()))
     low, high = task.share(batch)
-    across = minimum(feature_count, 64)
+    across = minimum(feature_count, min(64, patch.size // 8))
     down = (as_value(patch.size) // across) & -8
     with loop(low, high, down) as sample:
         with loop(0, feature_count, across) as slot:

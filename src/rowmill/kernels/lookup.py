@@ -194,11 +194,11 @@ class _Run:
     def _lookahead(self, block: list[Tile]) -> int:
         """How many ids ahead to prefetch: enough lines in flight to cover the wait for memory."""
         _, size = self.variant.rows.span(self.table.address, block)
-        return max(4, min(TUNE("FMAX", 96), TUNE("FL", 256) * LINE // size))
+        return max(4, min(96, 256 * LINE // size))
 
     def _prefetch(self, position: Value, block: list[Tile]) -> None:
         row = self.ids[position]
-        prefetch(*self.variant.rows.span(self.table.at(row), block), locality=TUNE("FLOC", 3))
+        prefetch(*self.variant.rows.span(self.table.at(row), block))
         if self.variant.decays:
             prefetch(self.stamps.at(row))
 
@@ -206,8 +206,7 @@ class _Run:
         variant, source = self.variant, self.first_source + sample
         pool = _Maximum(block) if variant.maximum else _Sum(block)
         length = Variable(stop - first)
-        if TUNE("OUTP", 8):
-            prefetch(*self.output.span(self.out.at(sample + TUNE("OUTP", 8)), block), write=True)
+        prefetch(*self.output.span(self.out.at(sample + 8), block), write=True)
         with loop(first, stop) as position:
             self._prefetch(minimum(position + self._lookahead(block), self.last), block)
             row = self.ids[position]
@@ -258,12 +257,6 @@ class _Run:
             self.output.store(self.out.at(sample), tile, value)
 
 
-def TUNE(name: str, default: int) -> int:
-    import os
-
-    return int(os.environ.get("T_" + name, default))
-
-
 @kernel
 def lookup(
     variant: Variant,
@@ -302,7 +295,7 @@ def lookup(
     given = _Input(variant, task, arguments)
 
     # Outputs narrower than a cache line share lines, so there each task takes whole samples.
-    if 0 < variant.rows.unrolled * max(variant.rows.bits, 16) < LINE * TUNE("NARROW", 8):
+    if 0 < variant.rows.unrolled * max(variant.rows.bits, 16) < LINE * 8:
         low, high = task.share(batch)
         with when(low < high):
             with loop(0, feature_count) as slot:

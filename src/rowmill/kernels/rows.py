@@ -1,5 +1,7 @@
 """A row as a kernel sees it: vectors of float32, whatever its width and however it is stored."""
 
+import functools
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -25,6 +27,7 @@ from rowmill.kernels.code import (
 # Up to this width a row is unrolled and held in registers. Wider rows share one general kernel.
 MAX_UNROLLED = 512
 _LANES = (16, 8, 4, 2, 1)
+_CHAINS = 3
 _BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "uint8": 8, "uint4": 4, "uint2": 2}
 
 
@@ -155,25 +158,31 @@ class RowFormat(NamedTuple):
 
 
 class Reduction:
-    """A sum or maximum over tiles of any number of lanes."""
+    """A sum or maximum over tiles of any number of lanes.
+
+    Full vectors take turns on a few partial results, so that none waits for the one before.
+    """
 
     def __init__(self, how: str = "fadd", initial: Operand = -0.0, element: object = F32) -> None:
-        self._how = how
-        self._partial = {lanes: Variable(initial, vector(element, lanes)) for lanes in _LANES}
-        self._used: set[int] = set()
+        self._how, self._turns = how, itertools.cycle(range(_CHAINS))
+        self._partial = {
+            (lanes, turn): Variable(initial, vector(element, lanes))
+            for lanes in _LANES
+            for turn in range(_CHAINS if lanes == _LANES[0] else 1)
+        }
+        self._used: set[tuple[int, int]] = set()
 
     def _combine(self, left: Value, right: Value) -> Value:
         return left + right if self._how == "fadd" else maximum(left, right)
 
     def add(self, value: Value) -> None:
-        partial = self._partial[value.lanes]
-        partial.value = self._combine(partial.value, value)
-        self._used.add(value.lanes)
+        key = value.lanes, next(self._turns) if value.lanes == _LANES[0] else 0
+        self._partial[key].value = self._combine(self._partial[key].value, value)
+        self._used.add(key)
 
     def result(self) -> Value:
-        total, *others = (
-            across_lanes(self._how, self._partial[n].value) for n in sorted(self._used)
-        )
-        for other in others:
-            total = self._combine(total, other)
-        return total
+        totals = []
+        for _, keys in itertools.groupby(sorted(self._used), lambda key: key[0]):
+            joined = functools.reduce(self._combine, (self._partial[key].value for key in keys))
+            totals.append(across_lanes(self._how, joined))
+        return functools.reduce(self._combine, totals)

@@ -28,7 +28,7 @@ from rowmill.kernels.code import (
     when,
 )
 from rowmill.kernels.launch import Task, kernel
-from rowmill.kernels.lookup import SOURCE_MASK, TUNE
+from rowmill.kernels.lookup import SOURCE_MASK
 from rowmill.kernels.merge import Link
 from rowmill.kernels.rows import Reduction, RowFormat, Tile
 
@@ -106,11 +106,11 @@ class Segments:
 
     def _add(self, position: Value, block: list[Tile], totals: list[Variable]) -> None:
         _, size = self._rows.span(self._gradients, block)
-        ahead = max(2, min(TUNE("GMAX", 16), TUNE("GL", 32) * LINE // size))
+        ahead = max(2, min(16, 32 * LINE // size))
         if self._sources.linked:
             prefetch(self._link(minimum(position + 2 * ahead, self._last)).gradient)
-        if size <= TUNE("GSIZE", 9999):
-            prefetch(*self._rows.span(self._gradient(minimum(position + ahead, self._last)), block))
+        later, _ = self._rows.span(self._gradient(minimum(position + ahead, self._last)), block)
+        prefetch(later, min(size, 8 * LINE))
 
         gradient, link = self._gradient(position), self._link(position)
         terms = [Variable(tile.load(gradient)) for tile in block]
@@ -144,7 +144,7 @@ class Segments:
 
         `prepare` prefetches the `lines` cache lines that a row will need, some rows before.
         """
-        ahead = max(2, min(TUNE("UMAX", 48), TUNE("UL", 96) // lines))
+        ahead = max(2, min(96, 160 // lines))
         with loop(*self._share, _CHUNK) as low:
             rows = self._find_starts(low, minimum(low + _CHUNK, self._share[1]))
             if prepare:

@@ -29,7 +29,6 @@ from rowmill.kernels.code import (
     when,
 )
 from rowmill.kernels.launch import Task, address_of, kernel, task_count, threads
-from rowmill.kernels.lookup import TUNE
 from rowmill.kernels.memory import Scratch
 
 _DIGIT_BITS = 11
@@ -151,7 +150,7 @@ def _sort_tables(
             # A task's tables are adjacent, so they can share the spare room from the first one on.
             own.value = select(own.value < 0, passed.value, own.value)
             source, target = entries + begin * 8, out + passed.value * 8
-            with either((count <= TUNE("FEW", 1 << _FEW_BITS)) & (table.bits + _FEW_BITS < 32)) as (
+            with either((count <= 1 << _FEW_BITS) & (table.bits + _FEW_BITS < 32)) as (
                 few,
                 many,
             ):
@@ -218,7 +217,8 @@ def sort(tables: array, bounds: int, entries: int, most: int) -> tuple[Scratch, 
     memory, table_count = Scratch(16 * most), len(tables) // _FIELDS
     out, spare = memory.address, memory.address + 8 * most
     limit = max(_SHARED_FROM, most * 5 // (4 * threads())) if most > _SHARED_FROM else most
-    tasks = min(task_count(most), table_count)
+    # One task a thread, so that its spare room stays in the cache from table to table.
+    tasks = 1 if (wanted := task_count(most)) == 1 else min(wanted, table_count, threads())
     count = _sort_tables()(
         tasks, address_of(tables), table_count, bounds, entries, limit, out, spare
     )

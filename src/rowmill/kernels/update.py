@@ -6,7 +6,6 @@ from typing import NamedTuple
 from rowmill.kernels import floats
 from rowmill.kernels.code import F32, F64, I32, I64, LINE, Array, Value, loop, prefetch, record
 from rowmill.kernels.launch import Task, kernel
-from rowmill.kernels.lookup import TUNE
 from rowmill.kernels.program import Program, RowCode
 from rowmill.kernels.rows import RowFormat, Tile
 from rowmill.kernels.segments import Segments, Sources
@@ -56,7 +55,7 @@ class _Table:
 
     def prefetch(self, row: Value) -> None:
         for memory, size in self._wanted:
-            prefetch(memory.at(row), size, write=bool(TUNE("UW", 1)), locality=TUNE("ULOC", 3))
+            prefetch(memory.at(row), size, write=True)
 
     def update(self, row: Value, gradient: Callable[[Tile], Value]) -> None:
         rows, program, dithers, decays = self._variant
@@ -106,8 +105,7 @@ def update_rows(
 ) -> None:
     """Update each row among the sorted entries, once, with the sum of its gradients."""
     table = _Table(variant, width, layout, numbers)
-    if TUNE("REV", 1):
-        task = task.backwards()  # the rows that were looked up last may still be in the cache
+    task = task.backwards()  # the rows that were looked up last may still be in the cache
     segments = Segments(variant.rows, sources, task, entries, count, gradients, scale, width, spill)
     with segments.each(table.prefetch, table.lines) as (row, gradient):
         table.update(row, gradient)
