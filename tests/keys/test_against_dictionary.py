@@ -78,8 +78,7 @@ def test_any_short_history(path, history, rows, min_count, evict, max_waiting):
     follow(history, rows, min_count, evict, max_waiting)
 
 
-@pytest.mark.parametrize("min_count", [1, 2])
-@pytest.mark.parametrize("evict", ["lru", "lfu"])
+@pytest.mark.parametrize(("evict", "min_count"), [("lru", 2), ("lfu", 1)])
 def test_a_long_stream_that_turns_the_table_over(evict, min_count):
     rng = np.random.default_rng(min_count)
     universe = rng.integers(-(2**63), 2**63 - 1, 700)

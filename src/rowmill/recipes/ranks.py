@@ -79,7 +79,7 @@ class _Several(Ranks):
         for layer in model.modules():
             if isinstance(layer, nn.Linear):
                 layer.to_empty(device="cpu").reset_parameters()
-        rm.distribute(model)
+        rm.distribute(model, find_unused_parameters=False)
         for stack in model.tables.parameters():
             stack.mul_(INITIAL_SCALE)
         return model
