@@ -20,6 +20,15 @@ class UsersAdagrad(rm.optim.RowOptimizer):
         return w - h.lr / (state.sum.sqrt() + h.eps) * g
 
 
+class UsersSteadyAdagrad(UsersAdagrad):
+    """A full copy of the built-in class, which also declares its rule steady."""
+
+    rule = UsersAdagrad.rule
+
+    def steady(self, h):
+        return True
+
+
 def ours(workload, kind=rm.optim.RowwiseAdagrad, dtype=torch.float32, **options):
     tables = c.tables_for(workload, dtype)
     optimizer = kind(tables.parameters(), **options)
@@ -44,7 +53,8 @@ def run():
         steps = {"torch SparseAdam": sparse_adam(load), "AdamW": ours(load, rm.optim.AdamW)}
         yield compare(load, steps, rounds=3)
     for load in WORKLOADS.values():
-        yield compare(load, {"user's rule": ours(load, UsersAdagrad), "built in": ours(load)})
+        for name, kind in (("user's copy", UsersSteadyAdagrad), ("without steady", UsersAdagrad)):
+            yield compare(load, {name: ours(load, kind), "built in": ours(load)})
     for load in WORKLOADS.values():
         decays = ("exact", "touched")
         yield compare(load, {d: ours(load, weight_decay=c.WEIGHT_DECAY, decay=d) for d in decays})

@@ -7,7 +7,7 @@ import torch
 
 import rowmill as rm
 from rowmill.kernels import sort
-from rowmill.ops import backward
+from rowmill.ops.staging import Stager
 from tests.reference import bag_of, close, random_bags, seeded
 
 
@@ -65,8 +65,8 @@ def test_half_precision(width, dtype):
 @pytest.mark.parametrize("width", [16, 31, 600])
 @pytest.mark.parametrize("plain", [True, False], ids=["plain", "weighted-and-padded"])
 def test_short_bags_summed_by_row_in_backward(width, plain, set_threads, monkeypatch):
-    calls, original = [], backward._condense
-    monkeypatch.setattr(backward, "_condense", lambda *args: calls.append(1) or original(*args))
+    calls, original = [], Stager.condense
+    monkeypatch.setattr(Stager, "condense", lambda *args: calls.append(1) or original(*args))
     specs = {
         "large": rm.Table(200_000 // width * 16, width),
         "other": rm.Table(9, 4),

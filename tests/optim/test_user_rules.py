@@ -161,3 +161,24 @@ def test_parameters_of_one_group_keep_their_own_clocks(path):
         sum(weight.sum() for weight in weights).backward()
         optimizer.step()
     assert [optimizer.state[w]["prev_iter"].tolist() for w in weights] == [[3, 3], [1, 1]]
+
+
+def test_a_steady_rule_runs_again_only_when_an_option_changes(path):
+    runs = []
+
+    class Fading(rm.optim.RowOptimizer):
+        def steady(self, h):
+            return True
+
+        def rule(self, w, g, state, h):
+            runs.append(h.lr)
+            return w - h.lr / h.iter * g
+
+    weight = torch.nn.Parameter(torch.zeros(1))
+    optimizer, weight.grad = Fading([weight], {"lr": 6.0}), torch.ones(1)
+    for _ in range(3):
+        optimizer.step()
+    optimizer.param_groups[0]["lr"] = 400.0
+    optimizer.step()
+    assert weight.item() == -(6 + 3 + 2 + 100)
+    assert runs == [6, 400]

@@ -144,7 +144,7 @@ class Segments:
 
         `prepare` prefetches the `lines` cache lines that a row will need, some rows before.
         """
-        ahead = max(2, min(96, 160 // lines))
+        ahead = max(2, min(96, 128 // lines))
         with loop(*self._share, _CHUNK) as low:
             rows = self._find_starts(low, minimum(low + _CHUNK, self._share[1]))
             if prepare:

@@ -8,20 +8,15 @@ from torch import Tensor
 from rowmill.kernels import backward as kernels
 from rowmill.kernels.launch import address_of, task_count
 from rowmill.kernels.lookup import NO_ENTRY, SOURCE_MASK
-from rowmill.kernels.memory import Scratch
 from rowmill.kernels.rows import RowFormat
 from rowmill.ops import backend, decay, inputs, portable
 from rowmill.ops.delivery import Destination
 from rowmill.ops.forward import Record, decay_arguments
-from rowmill.ops.gradient import RowGradient, magnitude
+from rowmill.ops.gradient import RowGradient
 from rowmill.ops.grouping import Staged
 from rowmill.ops.layout import Stack
 
 Gradients = tuple[Tensor | None, list[Tensor | None]]  # of the flat sample weights; of each stack
-
-# A copy of the gradient that is smaller than this stays in the cache, and is the quicker way.
-_CONDENSE_FROM_BYTES = 1 << 20
-_CONDENSE_FROM_TABLES = 4
 
 
 class Lookup(torch.autograd.Function):
@@ -33,10 +28,8 @@ class Lookup(torch.autograd.Function):
             place = (weight, plan.tables[number], layout.stacks[number], layout.options.sparse)
             ctx.destinations.append(Destination(*place) if weight.requires_grad else None)
         ctx.record = record = Record(plan, ids.numel())
-        ctx.weights, ctx.saved = (
-            weights,
-            sample_weights is not None and sample_weights.requires_grad,
-        )
+        ctx.weights = weights
+        ctx.saved = sample_weights is not None and sample_weights.requires_grad
         if ctx.saved:
             ctx.save_for_backward(sample_weights, *weights)
         return plan.run(weights, decays, ids, offsets, sample_weights, record)
@@ -69,86 +62,28 @@ Lookup._backward_cls.apply = Lookup.backward  # likewise
 
 
 def _on_kernels(ctx: Any, record: Record, gradient: Tensor, given: Tensor | None) -> Gradients:
-    if not (backend.in_memory(gradient) and gradient.stride(1) == 1):
-        copy = torch.empty(gradient.shape, dtype=gradient.dtype, device=backend.CPU)
+    dtype = record.plan.dtype
+    if not (backend.in_memory(gradient) and gradient.stride(1) == 1 and gradient.dtype is dtype):
+        copy = torch.empty(gradient.shape, dtype=dtype, device=backend.CPU)
         gradient = copy.copy_(gradient.to_dense())
     factors = record.sample_weights
     if record.shares is not None:
         factors = record.shares if factors is None else factors * record.shares
     for_samples = None if given is None else gradient.new_zeros(record.count, dtype=torch.float32)
     for_weights: list[Tensor | None] = []
-    for number, stack in enumerate(record.plan.layout.stacks):
+    for number, stager in enumerate(record.plan.stagers):
         destination = ctx.destinations[number]
         if for_samples is not None:
-            part = _stage(record, stack, gradient, factors)
+            stack, part = record.plan.layout.stacks[number], stager.copy(record, gradient, factors)
             _add_sample_weight_gradient(record, stack, ctx.weights[number], part, for_samples)
         elif destination is not None:
-            part = (_condense if _condenses(record, stack) else _stage)(
-                record, stack, gradient, factors
-            )
+            # Sums by row must be no larger than the copy by bag.
+            condenses = stager.may_condense and record.count <= record.plan.bags
+            part = (stager.condense if condenses else stager.copy)(record, gradient, factors)
         for_weights.append(
             destination and destination.deliver(RowGradient(destination.table, ((part, 1.0),)))
         )
     return for_samples, for_weights
-
-
-def _stage(record: Record, stack: Stack, gradient: Tensor, factors: Tensor | None) -> Staged:
-    """Keep a copy of each bag's gradient."""
-    own, batch, dtype = len(stack.positions), record.plan.batch, gradient.dtype
-    if dtype not in stack.stagers:
-        stack.stagers[dtype] = kernels.stage(RowFormat.of(backend.DTYPE_NAMES[dtype], stack.width))
-    copy = Scratch(4 * own * batch * stack.width)
-    peak = stack.stagers[dtype](
-        task_count(own * batch * stack.lines // 2),
-        *(address_of(stack.feature_records), own, stack.width, batch),
-        *(gradient.data_ptr(), gradient.stride(0) * dtype.itemsize, record.factors, copy.address),
-    )
-    bound = backend.from_float32_bits(peak) * record.count
-    return Staged(
-        stack.table_records,
-        record.bounds,
-        record.entries,
-        record.count,
-        copy.address,
-        bound if factors is None else bound * magnitude(factors),
-        (record, copy, factors),
-        0 if factors is None else factors.data_ptr(),
-        record.winners[stack].address if stack.maximum else 0,
-        stack.skips,
-    )
-
-
-def _condenses(record: Record, stack: Stack) -> bool:
-    """Whether sums by row would be no larger than a copy by bag, and worth the hashing.
-
-    The choice affects rounding under accumulation, so it must not depend on the threads.
-    """
-    return (
-        4 * len(stack.positions) * record.plan.batch * stack.width >= _CONDENSE_FROM_BYTES
-        and record.count <= record.plan.bags
-        and stack.table_count >= _CONDENSE_FROM_TABLES
-        and not stack.maximum
-    )
-
-
-def _condense(record: Record, stack: Stack, gradient: Tensor, factors: Tensor | None) -> Staged:
-    """Keep partial sums by row, of which there are far fewer than bags when ids repeat."""
-    count, dtype = record.count, gradient.dtype
-    rows = RowFormat.of(backend.DTYPE_NAMES[dtype], stack.width)
-    sums, notes = Scratch(4 * count * stack.width), Scratch(8 * count + 16 * stack.table_count)
-    bounds = notes.address + 8 * count
-    peak = kernels.condense(rows, factors is not None, stack.skips)(
-        min(task_count(count * stack.lines), stack.table_count),
-        *(address_of(stack.feature_records), address_of(stack.table_records), stack.table_count),
-        *(stack.width, record.plan.batch, gradient.data_ptr(), gradient.stride(0) * dtype.itemsize),
-        *(record.entries, record.bounds, record.factors),
-        0 if factors is None else factors.data_ptr(),
-        *(sums.address, notes.address, bounds),
-    )
-    bound = backend.from_float32_bits(peak) * count
-    return Staged(
-        stack.paired_records, bounds, notes.address, count, sums.address, bound, (sums, notes)
-    )
 
 
 def _add_sample_weight_gradient(

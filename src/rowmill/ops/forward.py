@@ -19,6 +19,7 @@ from rowmill.ops import backend, inputs
 from rowmill.ops.decay import PendingDecay
 from rowmill.ops.gradient import Table
 from rowmill.ops.layout import Layout, Stack
+from rowmill.ops.staging import Stager
 from rowmill.ops.unique import number_values
 
 
@@ -123,6 +124,7 @@ class Plan:
         else:
             down, across = ids.stride()
             place = (down * size, (across - down * batch) * size, 1)
+        self.stagers = [Stager(stack, batch, self.dtype) for stack in layout.stacks if records]
         self._large = backend.is_large(batch * layout.width * self.dtype.itemsize)
 
         name = f"uint{options.bits}" if options.bits else backend.DTYPE_NAMES[self.dtype]

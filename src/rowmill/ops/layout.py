@@ -55,7 +55,6 @@ class Stack:
 
         self.table_count = len(self.table_records) // len(TableRecord._fields)
         self.paired_records = renumber_bounds(self.table_records, step=2)
-        self.stagers: dict[torch.dtype, Any] = {}  # the backward kernels in use
 
     def describe_row(self, row: int) -> str:
         feature = next(f for f in self.features if f.base <= row < f.base + f.rows)

@@ -24,7 +24,7 @@ class Adagrad(RowOptimizer):
         defaults = {"lr": lr, "eps": eps}
         super().__init__(params, defaults, weight_decay=weight_decay, decay=decay, **shared)
 
-    def _steady(self, h: Names) -> bool:
+    def steady(self, h: Names) -> bool:
         return True
 
     def declare_state(self, h: Names) -> dict[str, str]:

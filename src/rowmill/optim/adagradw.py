@@ -41,7 +41,7 @@ class AdagradW(RowOptimizer):
     def _decay_rate(self, h: Names) -> float:
         return 0.0 if h.start_step and h.iter <= h.start_step else h.lr * h.weight_decay
 
-    def _steady(self, h: Names) -> bool:
+    def steady(self, h: Names) -> bool:
         return not h.start_step
 
     def declare_state(self, h: Names) -> dict[str, str]:

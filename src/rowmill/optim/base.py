@@ -14,7 +14,7 @@ from rowmill.ops import decay, ledger
 from rowmill.ops.zero import zero_grad
 from rowmill.optim import options
 from rowmill.optim import state as states
-from rowmill.optim.recording import Recorder
+from rowmill.optim.recording import Recorder, hyperparameters
 from rowmill.optim.stepping import Stepper, row_shape
 
 Row = Any  # a whole row, or one number that belongs to it; see `RowOptimizer.rule`
@@ -88,6 +88,14 @@ class RowOptimizer(torch.optim.Optimizer):
         """
         raise NotImplementedError(f"{type(self).__name__} must define rule(w, g, state, h)")
 
+    def steady(self, h: Names) -> bool:
+        """Return True to have `rule` run only when it or the group's options change.
+
+        It must then read nothing but its arguments, and treat `h.iter` like a row's own number.
+        This counts only in the class that defines the rule.
+        """
+        return False
+
     # What built-in optimizers may override besides.
 
     def _check_group(self, h: Names) -> None:
@@ -97,10 +105,6 @@ class RowOptimizer(torch.optim.Optimizer):
         """The part of a row that "touched" and "exact" decay take in this step."""
         return h.lr * h.weight_decay
 
-    def _steady(self, h: Names) -> bool:
-        """Whether the rule reads no tally but `h.iter`, and only combines that with state."""
-        return False
-
     def _tallies(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
         """New values of the numbers that a whole parameter keeps. The rule finds them in `h`."""
         return {"iter": int(state.get("iter", 0)) + 1}
@@ -109,7 +113,7 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def _check(self, group: Group) -> None:
         options.check(type(self).__name__, group, self.defaults, self._limits)
-        self._check_group(_hyperparameters(group))
+        self._check_group(hyperparameters(group))
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
@@ -160,7 +164,7 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def _allocate_state(self, param: Tensor, group: Group) -> dict[str, Tensor]:
         """Fresh per-row state for a parameter, in the layout that a step is quickest on."""
-        return states.allocate(param, self._rows(param), self._kinds(_hyperparameters(group)))
+        return states.allocate(param, self._rows(param), self._kinds(hyperparameters(group)))
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resumed run needs beside the model's own `state_dict`."""
@@ -183,7 +187,7 @@ class RowOptimizer(torch.optim.Optimizer):
                 self._check(saved_group)
                 for key, param in zip(saved_group["params"], group["params"], strict=True):
                     if saved := given["state"].get(key):
-                        kinds = self._kinds(_hyperparameters(saved_group))
+                        kinds = self._kinds(hyperparameters(saved_group))
                         loaded[param] = states.load(saved, param, self._rows(param), kinds)
             return {"state": {}, "param_groups": groups}
 
@@ -266,16 +270,13 @@ class RowOptimizer(torch.optim.Optimizer):
                 state = self.state.get(param) or {}
                 tallies = self._tallies(state, group, gradient is not None)
                 if tallies != last:  # parameters that have taken the same steps share the record
-                    last, h, tape = tallies, _hyperparameters(group | tallies), None
-                    kept = 1 - self._decay_rate(h) if h.decay == "exact" else 1
-                    if kept <= 0:
-                        raise ValueError(
-                            f"exact decay needs lr * weight_decay below 1, not {1 - kept}"
-                        )
+                    last, tape = tallies, None
+                    kept = self._kept(group | tallies) if group["decay"] == "exact" else 1
                 if tape is None and gradient is not None:
-                    tape = recorder.tape(self, h)
+                    tape = recorder.tape(self, tallies)
+                turn = position, tallies["iter"]
                 arguments = stepper.prepare(
-                    gradient, state, h, recorder.kinds, tape, kept, position
+                    gradient, state, group, recorder.kinds, tape, kept, turn
                 )
                 writes.append((stepper, arguments, state, tallies))
         for stepper, arguments, state, tallies in writes:
@@ -283,6 +284,12 @@ class RowOptimizer(torch.optim.Optimizer):
             state.update(tallies)
             self.state[stepper.param] = state
         return loss
+
+    def _kept(self, settings: Group) -> float:
+        """What exact decay leaves of a row in this step."""
+        if (rate := self._decay_rate(hyperparameters(settings))) >= 1:
+            raise ValueError(f"exact decay needs lr * weight_decay below 1, not {rate}")
+        return 1 - rate
 
     def _recorder(self, number: int, group: Group) -> Recorder:
         """Schedulers and users edit groups. A change is checked, and gets a new recorder."""
@@ -292,7 +299,7 @@ class RowOptimizer(torch.optim.Optimizer):
             return recorder
         changed = {key: value for key, value in group.items() if last.get(key, last) is not value}
         options.check(type(self).__name__, changed, self.defaults, self._limits)
-        h = _hyperparameters(group)
+        h = hyperparameters(group)
         self._check_group(h)
         if list((declared := self._kinds(h)).items()) != list(kinds.items()):
             kinds = dict(declared)
@@ -316,9 +323,3 @@ class RowOptimizer(torch.optim.Optimizer):
 def _default_seed() -> int:
     joined = torch.distributed.is_available() and torch.distributed.is_initialized()
     return 0 if joined or os.environ.get("WORLD_SIZE", "1") != "1" else torch.initial_seed() % 2**32
-
-
-def _hyperparameters(group: Group) -> Names:
-    h = Names(**group)
-    h.lr = float(h.lr)  # schedulers may keep it in a tensor
-    return h

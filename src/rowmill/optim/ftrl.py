@@ -39,7 +39,7 @@ class Ftrl(RowOptimizer):
     ) -> None:
         super().__init__(params, {"lr": lr, "beta": beta, "l1": l1, "l2": l2}, **shared)
 
-    def _steady(self, h: Names) -> bool:
+    def steady(self, h: Names) -> bool:
         return True
 
     def declare_state(self, h: Names) -> dict[str, str]:

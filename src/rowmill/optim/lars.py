@@ -35,7 +35,7 @@ class Lars(RowOptimizer):
         defaults = {"lr": lr, "momentum": momentum, "eta": eta}
         super().__init__(params, defaults, weight_decay=weight_decay, decay=decay, **shared)
 
-    def _steady(self, h: Names) -> bool:
+    def steady(self, h: Names) -> bool:
         return True
 
     def declare_state(self, h: Names) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """Running an optimizer's rule on stand-ins for a row, with decay and `max_norm` around it."""
 
-import os
 import traceback
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -10,34 +9,45 @@ from torch import Tensor
 
 from rowmill.ops.symbols import RuleError, Tape
 
-_FOLDER = os.path.join(os.path.dirname(__file__), "")
+
+def hyperparameters(group: Mapping[str, Any]) -> SimpleNamespace:
+    h = SimpleNamespace(**group)
+    h.lr = float(h.lr)  # schedulers may keep it in a tensor
+    return h
 
 
 class Recorder:
     """Gives each step's tape, for as long as a group's options stay what they are.
 
-    A rule runs at every step, because it may read anything. Only the built-in ones that call
-    themselves steady run once, with the clock as a constant that later steps fill in.
+    A rule runs at every step, because it may read anything. A steady one runs once, with the clock
+    as a constant that later steps fill in.
     """
 
     def __init__(self, group: Mapping[str, Any], kinds: dict[str, str]) -> None:
         self.group, self.kinds = dict(group), kinds
-        self._tensors = any(isinstance(value, Tensor) for value in group.values())
+        self._may_change = any(  # in place, and so unseen
+            isinstance(value, Tensor | list | dict)
+            for name, value in group.items()
+            if name not in ("params", "param_names")
+        )
         self._code: Any = ...  # of the rule whose tape is kept
         self._tape = Tape()
 
-    def tape(self, optimizer: Any, h: SimpleNamespace) -> Tape:
+    def tape(self, optimizer: Any, tallies: dict[str, Any]) -> Tape:
         if (code := getattr(optimizer.rule, "__code__", None)) is not self._code:
-            # A tensor among the options may change in place, and a subclass may bring its own rule.
-            built_in = code is not None and code.co_filename.startswith(_FOLDER)
-            if self._tensors or not (built_in and optimizer._steady(h)):
-                return _record(Tape(), optimizer, self.kinds, h)
-            tape = Tape()
-            timeless = SimpleNamespace(**vars(h) | {"iter": tape.number(0)})
-            self._tape = _record(tape, optimizer, self.kinds, timeless)
-            self._code = code
-        self._tape.constants[0] = h.iter
+            h, tape = hyperparameters(self.group | tallies), Tape()
+            if code is None or self._may_change or not _is_steady(optimizer, h):
+                return _record(tape, optimizer, self.kinds, h)
+            h.iter = tape.number(0)
+            self._tape, self._code = _record(tape, optimizer, self.kinds, h), code
+        self._tape.constants[0] = tallies["iter"]
         return self._tape
+
+
+def _is_steady(optimizer: Any, h: SimpleNamespace) -> bool:
+    """A class vouches only for the rule that it defines itself, not for a subclass's."""
+    owner = next(kind for kind in (optimizer, *type(optimizer).__mro__) if "rule" in vars(kind))
+    return "steady" in vars(owner) and optimizer.steady(h)
 
 
 def _record(tape: Tape, optimizer: Any, kinds: Mapping[str, str], h: SimpleNamespace) -> Tape:

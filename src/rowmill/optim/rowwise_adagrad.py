@@ -24,7 +24,7 @@ class RowwiseAdagrad(RowOptimizer):
         shared |= {"weight_decay": weight_decay, "decay": decay, "max_norm": max_norm}
         super().__init__(params, {"lr": lr, "eps": eps}, **shared)
 
-    def _steady(self, h: Names) -> bool:
+    def steady(self, h: Names) -> bool:
         return True
 
     def declare_state(self, h: Names) -> dict[str, str]:

@@ -33,7 +33,7 @@ class RowwiseRMSprop(RowOptimizer):
         defaults |= {"ar_alpha": ar_alpha, "min_shrinkage": min_shrinkage}
         super().__init__(params, defaults, **shared)
 
-    def _steady(self, h: Names) -> bool:
+    def steady(self, h: Names) -> bool:
         return True
 
     def declare_state(self, h: Names) -> dict[str, str]:

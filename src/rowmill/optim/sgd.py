@@ -33,7 +33,7 @@ class SGD(RowOptimizer):
         if h.nesterov and not h.momentum:
             raise ValueError("nesterov needs a momentum above 0")
 
-    def _steady(self, h: Names) -> bool:
+    def steady(self, h: Names) -> bool:
         return True
 
     def declare_state(self, h: Names) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """One parameter's part in an optimizer's steps."""
 
 import math
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -62,17 +61,20 @@ class Stepper:
         self,
         gradient: RowGradient | Tensor | None,
         state: dict[str, Any],
-        h: SimpleNamespace,
+        group: dict[str, Any],
         kinds: dict[str, str],
         tape: Tape | None,
         kept: float,
-        position: int,
+        turn: tuple[int, int],
     ) -> tuple[Any, ...]:
-        """`kept` is what exact decay leaves of a row. Returns the arguments of `write`."""
+        """Returns the arguments of `write`.
+
+        `kept` is what exact decay leaves of a row; `turn`, the parameter's and the step's number.
+        """
         param, seed, decays, lazy, apply = self.param, None, False, False, None
-        if param.dtype in HALF_DTYPES and h.stochastic_rounding:
-            seed = row_noise(row_noise(h.seed % 2**32, position), h.iter)
-        if h.decay == "exact" and not isinstance(gradient, Tensor):
+        if param.dtype in HALF_DTYPES and group["stochastic_rounding"]:
+            seed = row_noise(row_noise(group["seed"] % 2**32, turn[0]), turn[1])
+        if group["decay"] == "exact" and not isinstance(gradient, Tensor):
             # Only rowmill's lookups apply pending decay, so only their tables may keep any.
             lazy = self._ledger.is_table
             decays = param.dim() == 2 and (kept != 1 or (lazy and self._ledger.decay is not None))
