@@ -41,6 +41,8 @@ EXPRESSIONS = {
     "limits": lambda w, g: g.clamp(-0.5, 0.5) + torch.maximum(w, g) - torch.minimum(w, g),
     "reductions": lambda w, g: w / g.norm(**ROW) + g.amax(**ROW) * (w - w.mean(**ROW)).sum(**ROW),
     "two passes": lambda w, g: ((g - g.mean(**ROW)) ** 2).mean(**ROW).sqrt() * w,
+    "agreeing signs": lambda w, g: ((w > 0) == (g > 0)) * g + ((w > 1) != (g > 1)) * w,
+    "NaN in a maximum": lambda w, g: torch.where((g + 2).log().amax(**ROW) > 0, w, g),
     "comparisons as numbers": lambda w, g: (w > g) * w + np.float32(0.5) * g,
 }
 
@@ -86,6 +88,14 @@ def test_an_edit_takes_effect_in_the_same_optimizer():
     assert step() == -11
     type(optimizer).rule = lambda self, w, g, *_: w * g
     assert step() == -22
+
+
+@pytest.mark.parametrize("use", [lambda new, old: new & old, lambda new, old: new == old])
+def test_a_comparison_kept_from_an_earlier_step_is_refused(use):
+    kept = []
+    one_step(lambda w, g, *_: kept.append(g > 0) or w)
+    with pytest.raises(TypeError, match="earlier step"):
+        one_step(lambda w, g, *_: use(w > 0, kept[0]) * g)
 
 
 def set_state(name, value):

@@ -100,7 +100,10 @@ class RowCode:
         if name not in REDUCTIONS:
             return _EMITTERS[name](*(self._scalars[operand] for operand in operands))
         total = Reduction("fmax", float("-inf")) if name == "amax" else Reduction()
+        nans = Reduction() if name == "amax" else None  # which the processor's maximum drops
         for tile in self.tiles():
-            total.add(self.on_tile(operands[0], tile))
-        result = total.result().to(F64)
+            total.add(value := self.on_tile(operands[0], tile))
+            if nans:
+                nans.add(select(value != value, value, -0.0))
+        result = (total.result() + nans.result() if nans else total.result()).to(F64)
         return result * (1 / self._rows.width(self._width).to(F64)) if name == "mean" else result

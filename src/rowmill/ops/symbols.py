@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+_KEPT = "a value from an earlier step was kept; declare it as state"
+
 
 class RuleError(TypeError):
     """A rule did something that cannot be done row by row in a kernel."""
@@ -37,7 +39,7 @@ class Tape:
         kind = type(value)
         if kind is Symbol:
             if value.tape is not self:
-                raise RuleError("a value from an earlier step was kept; declare it as state")
+                raise RuleError(_KEPT)
             return value
         if kind is not float and kind is not int:
             if kind is Condition:
@@ -113,6 +115,9 @@ class _Recorded:
     __mul__ = __rmul__ = _binary("mul")
     __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
     __truediv__, __rtruediv__ = _binary("truediv"), _binary("truediv", reflected=True)
+    __lt__, __le__, __gt__, __ge__ = (_binary(n, condition=True) for n in ("lt", "le", "gt", "ge"))
+    __eq__: Any = _binary("eq", condition=True)
+    __ne__: Any = _binary("ne", condition=True)
 
     __bool__ = _refusal(
         "a row's values cannot steer `if`, `and`, `or`, min() or max(); "
@@ -144,6 +149,8 @@ class Condition(_Recorded):
     def _join(self, name: str, other: Any) -> "Condition":
         if type(other) is not Condition:
             raise RuleError("`&` and `|` join comparisons of a row or its state")
+        if other.tape is not self.tape:
+            raise RuleError(_KEPT)
         return self.tape.add((name, self.index, other.index), self.wide or other.wide, Condition)
 
     def __and__(self, other: Any) -> "Condition":
@@ -161,9 +168,6 @@ class Symbol(_Recorded):
 
     __slots__ = ()
 
-    __lt__, __le__, __gt__, __ge__ = (_binary(n, condition=True) for n in ("lt", "le", "gt", "ge"))
-    __eq__: Any = _binary("eq", condition=True)
-    __ne__: Any = _binary("ne", condition=True)
     __neg__, sqrt, log, exp2 = (_unary(name) for name in ("neg", "sqrt", "log", "exp2"))
     __abs__ = abs = _unary("abs")
     sum, mean, amax = (_reduction(name) for name in ("sum", "mean", "amax"))
