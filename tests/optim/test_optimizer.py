@@ -8,6 +8,7 @@ import torch
 from torch.optim import lr_scheduler
 
 import rowmill as rm
+from tests.optim.catalogue import FORMULAS
 from tests.reference import bag_of, close
 
 FIRST = torch.tensor([[0]])
@@ -154,6 +155,8 @@ def test_a_failed_load_changes_nothing(other, rows, message):
         ("AdagradW", {"start_step": 1.5}),
         ("Adam", {"betas": (0.9, 1.0)}),
         ("Adam", {"amsgrad": True}),
+        ("Adam", {"decoupled_weight_decay": True, "weight_decay": 0.1}),
+        ("RowwiseRMSprop", {"alpha": 0.5}),
         ("Lamb", {"decay": "exact"}),
         ("Ftrl", {"weight_decay": 0.1}),
         ("CounterAdagrad", {"adjustment": 2.0}),
@@ -171,3 +174,12 @@ def test_an_option_that_would_not_be_honoured_is_refused(name, options):
     optimizer.param_groups[0].update(options)
     with pytest.raises(ValueError, match=mention):
         optimizer.step()
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_group_refuses_the_options_of_other_optimizers(name):
+    params = [torch.nn.Parameter(torch.ones(2))]
+    defaults = {other: getattr(rm.optim, other)(params).defaults for other in FORMULAS}
+    for option in set().union(*defaults.values()) - defaults[name].keys():
+        with pytest.raises(ValueError, match=f"no option '{option}'"):
+            getattr(rm.optim, name)([{"params": params, option: 1}])

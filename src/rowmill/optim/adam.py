@@ -35,6 +35,13 @@ class Adam(RowOptimizer):
         defaults |= {"rowwise": rowwise, "row_bias_correction": row_bias_correction}
         super().__init__(params, defaults, weight_decay=weight_decay, decay=decay, **shared)
 
+    def _check_group(self, h: Names) -> None:
+        decoupled = h.decay != "l2"  # the saved groups of torch's Adam and AdamW say which they are
+        if h.weight_decay and getattr(h, "decoupled_weight_decay", decoupled) != decoupled:
+            raise ValueError(
+                f"decoupled_weight_decay={h.decoupled_weight_decay} contradicts decay={h.decay!r}"
+            )
+
     def _tallies(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
         return super()._tallies(state, group, touched) | {
             "step": int(state.get("step", 0)) + touched

@@ -48,8 +48,11 @@ COMMON: dict[str, Limit] = {
 # Torch lets a parameter group carry any key. These would look like settings that have an effect.
 _FOREIGN = frozenset(
     {
-        *("amsgrad", "centered", "dampening", "differentiable", "initial_accumulator_value"),
-        *("lr_decay", "maximize", "nesterov", "rowwise", "start_step", "warmup_cap", *COMMON),
+        *("alpha", "amsgrad", "centered", "dampening", "differentiable", "learning_rate"),
+        *("initial_accumulator_value", "lr_decay", "maximize", "nesterov", "rowwise", "start_step"),
+        *("adjustment", "ar_alpha", "beta", "eta", "halflife", "l1", "l2", "lower_bound"),
+        *("lr_mode", "max_counter_every", "min_shrinkage", "row_bias_correction", "tail_is_ratio"),
+        *("tail_threshold", "warmup_cap", "weight_norm_coefficient", *COMMON),
     }
 )
 
