@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch.optim import lr_scheduler
@@ -183,3 +184,33 @@ def test_a_group_refuses_the_options_of_other_optimizers(name):
     for option in set().union(*defaults.values()) - defaults[name].keys():
         with pytest.raises(ValueError, match=f"no option '{option}'"):
             getattr(rm.optim, name)([{"params": params, option: 1}])
+
+
+@pytest.mark.parametrize("number", [np.float32, torch.tensor])
+def test_options_of_narrow_types_are_computed_with_in_float64(number, path):
+    bag = bag_of(torch.ones(2, 4))
+    optimizer = rm.optim.SGD(bag.parameters(), lr=1e-4, weight_decay=number(1e-4), decay="exact")
+    for _ in range(300):
+        optimizer.step()
+    close(bag(FIRST), [[1 - 3e-6] * 4], 2e-7)
+
+
+def test_a_seed_may_be_numpys():
+    results = []
+    for seed in (3, np.int32(3)):
+        bag = bag_of(torch.ones(1, 19), dtype=torch.bfloat16)
+        optimizer = rm.optim.SGD(bag.parameters(), seed=seed)
+        bag(FIRST).sum().backward()
+        optimizer.step()
+        results.append(bag.weight)
+    assert torch.equal(*results)
+
+
+def test_an_option_that_is_changed_in_place_is_checked():
+    weight, rate = torch.nn.Parameter(torch.zeros(1)), torch.tensor(1.0)
+    optimizer, weight.grad = rm.optim.SGD([weight], lr=rate), torch.ones(1)
+    optimizer.step()
+    rate.fill_(float("nan"))
+    with pytest.raises(ValueError, match="lr must be"):
+        optimizer.step()
+    assert weight.item() == -1

@@ -192,3 +192,21 @@ def test_a_steady_rule_runs_again_only_when_an_option_changes(path):
     optimizer.step()
     assert weight.item() == -(6 + 3 + 2 + 100)
     assert runs == [6, 400]
+
+
+@pytest.mark.parametrize("sizes", [np.ones(2), (torch.tensor(1.0),)], ids=["array", "tuple"])
+def test_a_steady_rule_sees_options_that_change_in_place(sizes):
+    class Sized(rm.optim.RowOptimizer):
+        def steady(self, h):
+            return True
+
+        def rule(self, w, g, state, h):
+            return w - float(h.sizes[0]) * g
+
+    weight = torch.nn.Parameter(torch.zeros(1))
+    optimizer, weight.grad = Sized([weight], {"lr": 1.0, "sizes": sizes}), torch.ones(1)
+    changing = sizes[0] if isinstance(sizes, tuple) else sizes
+    for _ in range(3):
+        optimizer.step()
+        changing *= 10
+    assert weight.item() == -111

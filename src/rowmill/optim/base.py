@@ -250,6 +250,7 @@ class RowOptimizer(torch.optim.Optimizer):
         writes, position = [], 0
         for number, group in enumerate(self.param_groups):
             recorder, last = self._recorder(number, group), None
+            settings = recorder.options
             for param in group["params"]:
                 position += 1
                 stepper = self._steppers.get(id(param))
@@ -268,15 +269,15 @@ class RowOptimizer(torch.optim.Optimizer):
                     return loss
 
                 state = self.state.get(param) or {}
-                tallies = self._tallies(state, group, gradient is not None)
+                tallies = self._tallies(state, settings, gradient is not None)
                 if tallies != last:  # parameters that have taken the same steps share the record
                     last, tape = tallies, None
-                    kept = self._kept(group | tallies) if group["decay"] == "exact" else 1
+                    kept = self._kept(settings | tallies) if group["decay"] == "exact" else 1
                 if tape is None and gradient is not None:
                     tape = recorder.tape(self, tallies)
                 turn = position, tallies["iter"]
                 arguments = stepper.prepare(
-                    gradient, state, group, recorder.kinds, tape, kept, turn
+                    gradient, state, settings, recorder.kinds, tape, kept, turn
                 )
                 writes.append((stepper, arguments, state, tallies))
         for stepper, arguments, state, tallies in writes:
@@ -287,7 +288,7 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def _kept(self, settings: Group) -> float:
         """What exact decay leaves of a row in this step."""
-        if (rate := self._decay_rate(hyperparameters(settings))) >= 1:
+        if (rate := self._decay_rate(Names(**settings))) >= 1:
             raise ValueError(f"exact decay needs lr * weight_decay below 1, not {rate}")
         return 1 - rate
 
@@ -299,11 +300,12 @@ class RowOptimizer(torch.optim.Optimizer):
             return recorder
         changed = {key: value for key, value in group.items() if last.get(key, last) is not value}
         options.check(type(self).__name__, changed, self.defaults, self._limits)
-        h = hyperparameters(group)
+        recorder = Recorder(group, kinds)
+        h = Names(**recorder.options)
         self._check_group(h)
         if list((declared := self._kinds(h)).items()) != list(kinds.items()):
-            kinds = dict(declared)
-        recorder = self._recorders[number] = Recorder(group, kinds)
+            recorder.kinds = dict(declared)
+        self._recorders[number] = recorder
         return recorder
 
     def _describe_nonfinite(

@@ -5,15 +5,29 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from rowmill.ops.symbols import RuleError, Tape
 
+_FIXED = frozenset({float, int, bool, str, type(None)})
+
+
+def _plain(value: Any) -> Any:
+    """Python's number for torch's or NumPy's, whose arithmetic may be narrower."""
+    single = isinstance(value, np.generic) or (isinstance(value, Tensor) and value.numel() == 1)
+    return value.item() if single else value
+
+
+def _is_fixed(value: Any) -> bool:
+    """Whether a value cannot change in place."""
+    if isinstance(value, tuple):
+        return all(map(_is_fixed, value))
+    return type(value) in _FIXED or isinstance(value, np.generic)
+
 
 def hyperparameters(group: Mapping[str, Any]) -> SimpleNamespace:
-    h = SimpleNamespace(**group)
-    h.lr = float(h.lr)  # schedulers may keep it in a tensor
-    return h
+    return SimpleNamespace(**{name: _plain(value) for name, value in group.items()})
 
 
 class Recorder:
@@ -24,19 +38,19 @@ class Recorder:
     """
 
     def __init__(self, group: Mapping[str, Any], kinds: dict[str, str]) -> None:
-        self.group, self.kinds = dict(group), kinds
-        self._may_change = any(  # in place, and so unseen
-            isinstance(value, Tensor | list | dict)
-            for name, value in group.items()
-            if name not in ("params", "param_names")
-        )
+        self.group, self.options, self.kinds = dict(group), dict(group), kinds
+        for name, value in group.items():
+            if type(value) not in _FIXED and name not in ("params", "param_names"):
+                self.options[name] = _plain(value)
+                if not _is_fixed(value):
+                    self.group[name] = ...  # so that every step finds it changed
         self._code: Any = ...  # of the rule whose tape is kept
         self._tape = Tape()
 
     def tape(self, optimizer: Any, tallies: dict[str, Any]) -> Tape:
         if (code := getattr(optimizer.rule, "__code__", None)) is not self._code:
-            h, tape = hyperparameters(self.group | tallies), Tape()
-            if code is None or self._may_change or not _is_steady(optimizer, h):
+            h, tape = SimpleNamespace(**self.options | tallies), Tape()
+            if code is None or not _is_steady(optimizer, h):
                 return _record(tape, optimizer, self.kinds, h)
             h.iter = tape.number(0)
             self._tape, self._code = _record(tape, optimizer, self.kinds, h), code
