@@ -131,3 +131,12 @@ def test_decay_that_would_erase_the_table_is_refused():
     with pytest.raises(ValueError, match="below 1"):
         idle(bag, optimizer, 1)
     assert torch.equal(bag.state_dict()["weight"], start)
+
+
+@pytest.mark.parametrize("shape", [(2000,), (50, 40), (10, 10, 20)])
+def test_small_decay_of_an_unused_half_precision_parameter_adds_up(shape):
+    param = torch.nn.Parameter(torch.ones(shape, dtype=torch.bfloat16))
+    optimizer = rm.optim.SGD([param], lr=0.1, weight_decay=0.01, decay="exact", seed=0)
+    for _ in range(50):
+        optimizer.step()
+    close(param.float().mean(), 0.999**50, 2e-3)

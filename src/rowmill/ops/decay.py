@@ -107,6 +107,14 @@ def settle(weight: Tensor, seed: int | None = None) -> None:
 
 
 @torch.no_grad()
+def shrink(weight: Tensor, shape: tuple[int, int], kept: float, seed: int | None) -> None:
+    """Decay a parameter at once. `shape` is that of its rows, and `seed` is as in `settle`."""
+    values = weight.reshape(shape).to(backend.compute_dtype(weight.dtype)) * kept
+    numbers = torch.arange(shape[0], device=weight.device)
+    weight.copy_(rounding.narrow(values, weight.dtype, numbers, seed).reshape(weight.shape))
+
+
+@torch.no_grad()
 def restore_saved(weight: Tensor) -> None:
     """Split rows again into the stored value and stamp that a loaded optimizer remembers.
 

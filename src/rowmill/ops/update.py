@@ -33,6 +33,17 @@ def _row_stride(tensor: Tensor, width: int) -> int | None:
     return strides[0] * tensor.element_size() if rows_apart and len(tensor) > 1 else None
 
 
+def _check_writable(tensor: Tensor) -> None:
+    """Raise now what torch would raise when other parameters have already been updated."""
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        fault = "was made under inference_mode"
+    elif any(size > 1 and not by for size, by in zip(tensor.shape, tensor.stride(), strict=True)):
+        fault = "is expanded, so that its elements share memory"
+    else:
+        return
+    raise ValueError(f"a parameter or state of shape {list(tensor.shape)} {fault}; clone it")
+
+
 def _places(tensors: Sequence[Tensor]) -> list[Any]:
     places: list[Any] = []
     for tensor in tensors:
@@ -107,6 +118,8 @@ class Updater:
                 device := (gradient.table if isinstance(gradient, RowGradient) else gradient).device
             ) != weight.device:
                 raise ValueError(f"a parameter on {weight.device} has a gradient on {device}")
+            for tensor in (weight, *self._states):
+                _check_writable(tensor)
             program = (self._program(tape), list(tape.constants))
             return functools.partial(
                 _apply_portably, weight, self._shape, gradient, *program, self._states, seed

@@ -74,10 +74,11 @@ class Stepper:
         param, seed, decays, lazy, apply = self.param, None, False, False, None
         if param.dtype in HALF_DTYPES and group["stochastic_rounding"]:
             seed = row_noise(row_noise(group["seed"] % 2**32, turn[0]), turn[1])
+        pending = self._ledger.decay and decay.pending(param)
         if group["decay"] == "exact" and not isinstance(gradient, Tensor):
             # Only rowmill's lookups apply pending decay, so only their tables may keep any.
             lazy = self._ledger.is_table
-            decays = param.dim() == 2 and (kept != 1 or (lazy and self._ledger.decay is not None))
+            decays = param.dim() == 2 and (kept != 1 or (lazy and pending is not None))
             if kept != 1 and not decays and gradient is not None:
                 raise ValueError("exact decay with a sparse gradient needs a 2-D parameter")
         has_rows = isinstance(gradient, Tensor) or (gradient is not None and gradient.parts)
@@ -88,21 +89,20 @@ class Stepper:
                 states.bind(state, param, shape[0], kinds)
                 updater = self._updater = Updater(param, shape, state, kinds)
             apply = updater.prepare(gradient, tape, seed, decays)
-        return apply, seed, decays, lazy, kept if gradient is None or decays else 1
+        return apply, pending, seed, decays, lazy, kept if gradient is None or decays else 1
 
-    def write(self, apply: Any, seed: int | None, decays: bool, lazy: bool, kept: float) -> None:
-        param, found, pending = self.param, self._ledger, None
-        found.saved_decay = None
-        if found.decay is not None:
-            if decays and found.decay.product > decay.SMALLEST_PRODUCT:
-                pending = decay.pending(param)
-            else:
-                decay.settle(param, seed and seed ^ 1)
+    def write(
+        self, apply: Any, pending: Any, seed: int | None, decays: bool, lazy: bool, kept: float
+    ) -> None:
+        param, self._ledger.saved_decay = self.param, None
+        if pending is not None and not (decays and pending.product > decay.SMALLEST_PRODUCT):
+            decay.settle(param, seed and seed ^ 1)
+            pending = None
         if not decays:
             if apply is not None:
                 apply(None, 1.0)
             elif kept != 1:
-                param.detach().mul_(kept)
+                decay.shrink(param, self._shape(), kept, seed)
             return
         pending = pending or decay.begin(param)
         if apply is not None:
