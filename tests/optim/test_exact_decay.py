@@ -89,15 +89,25 @@ def test_a_frozen_table_does_not_decay():
 
 
 @pytest.mark.parametrize("successor", [rm.optim.SGD, torch.optim.SGD])
-def test_pending_decay_survives_a_change_of_optimizer(successor):
+@pytest.mark.parametrize("still_alive", [False, True])
+def test_pending_decay_survives_a_change_of_optimizer(successor, still_alive):
     bag, optimizer = exact()
     expected = 0.95**3 * bag.weight.detach().clone()
     idle(bag, optimizer, 3)
+    _held = optimizer if still_alive else None  # as its scheduler would
     optimizer = successor(bag.parameters(), lr=0.1)
     bag(FIRST + 1).sum().backward()
     optimizer.step()
     expected[1] -= 0.1
     close(bag.state_dict()["weight"], expected)
+
+
+def test_an_optimizer_of_other_parameters_leaves_decay_pending():
+    bag, optimizer = exact()
+    start = bag.weight.detach().clone()
+    idle(bag, optimizer, 3)
+    torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]).step()
+    assert torch.equal(bag.weight[1:], start[1:])
 
 
 def test_pending_decay_follows_the_module():

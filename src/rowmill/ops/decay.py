@@ -8,10 +8,11 @@ import contextlib
 import contextvars
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rowmill.ops import backend, ledger, rounding
 
@@ -20,12 +21,17 @@ SMALLEST_PRODUCT = 1e-200
 _CHUNK = 1 << 20
 
 _stored = contextvars.ContextVar("stored_values", default=False)
+own_hooks: set[int] = set()  # among those that torch runs before every optimizer's step
 
 
 @dataclass
 class PendingDecay:
     stamps: Tensor  # float64, contiguous, one for each row
     product: float
+
+    def __post_init__(self) -> None:
+        if not own_hooks:
+            own_hooks.add(register_optimizer_step_pre_hook(_settle_for_others).id)
 
     def factors(self, rows: Tensor | slice, dtype: torch.dtype) -> Tensor:
         """What the stored values of these rows are to be multiplied by, as a column."""
@@ -104,6 +110,17 @@ def settle(weight: Tensor, seed: int | None = None) -> None:
         numbers = torch.arange(rows.start, rows.stop, device=weight.device)
         weight[rows] = rounding.narrow(_true_rows(weight, decay, rows), weight.dtype, numbers, seed)
     ledger.of(weight).decay = None
+
+
+def _settle_for_others(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """An optimizer that is not rowmill's takes a table's stored values for the true ones."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_settle_for_others)(optimizer)
+    for weight in ledger.decaying():
+        params = (param for group in optimizer.param_groups for param in group["params"])
+        if optimizer not in ledger.of(weight).optimizers and any(p is weight for p in params):
+            settle(weight)
+    return None
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from rowmill.ops import decay, ledger
+from rowmill.ops.decay import own_hooks
 from rowmill.ops.zero import zero_grad
 from rowmill.optim import options
 from rowmill.optim import state as states
@@ -229,7 +230,7 @@ class RowOptimizer(torch.optim.Optimizer):
         observed = (
             self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
+            or (_global_optimizer_pre_hooks and _global_optimizer_pre_hooks.keys() != own_hooks)
             or _global_optimizer_post_hooks
             or torch.autograd._profiler_enabled()
         )
