@@ -43,7 +43,7 @@ class Tape:
             return value
         if kind is not float and kind is not int:
             if kind is Condition:
-                return _where(value, 1, 0)
+                return self.number(_where(value, 1, 0))
             if not isinstance(value, numbers.Real) and getattr(value, "ndim", None) != 0:
                 raise RuleError(f"rows combine with rows and numbers, not with {kind.__name__}")
         self.constants.append(float(value))
