@@ -22,7 +22,8 @@ from rowmill.kernels import launch
 from rowmill.ops import forward
 from rowmill.optim.stepping import Stepper
 
-PARTS = {"lookup": "lookup", "stage": "backward", "condense": "backward", "update_rows": "update"}
+PARTS = dict.fromkeys(("lookup", "gather"), "lookup") | {"update_rows": "update"}
+PARTS |= dict.fromkeys(("stage", "condense"), "backward")
 COLUMNS = ("checks", "lookup", "backward", "grouping", "update")
 THREADS = 64
 

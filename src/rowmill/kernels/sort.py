@@ -34,8 +34,7 @@ from rowmill.kernels.memory import Scratch
 _DIGIT_BITS = 11
 _GROUP = 4
 _FEW_BITS = 7  # up to 128 entries are quicker to rank than to sort by digits
-# A table with more ids than this, and more than a thread's share, is sorted by all threads.
-_SHARED_FROM = 1 << 17
+_SHARED_FROM = 1 << 15  # fewer entries are never worth the launches of a shared sort
 
 
 class TableRecord(NamedTuple):
@@ -201,7 +200,7 @@ def _move_digits(
 
 def _sort_together(source: int, count: int, table: TableRecord, out: int, spare: int) -> None:
     passes = -(-table.bits // _DIGIT_BITS)
-    bits, chunks = -(-table.bits // passes), threads()
+    bits, chunks = -(-table.bits // passes), min(threads(), 1 + count // 4096)
     counts = Scratch(4 * chunks << bits)
     for done in range(passes):
         target = out if (passes - done) % 2 else spare
@@ -212,11 +211,19 @@ def _sort_together(source: int, count: int, table: TableRecord, out: int, spare:
         source = target
 
 
+def _most_for_one_thread(total: int) -> int:
+    """Threads share a table that has most of the entries, or very many and more than its part."""
+    if (available := threads()) == 1:
+        return total
+    dominant, large = total * 5 // 8, max(4 * _SHARED_FROM, total * 5 // (4 * available))
+    return max(_SHARED_FROM, min(dominant, large))
+
+
 def sort(tables: array, bounds: int, entries: int, most: int) -> tuple[Scratch, int]:
     """Sort up to `most` entries, table by table. Returns them, without gaps, and their number."""
     memory, table_count = Scratch(16 * most), len(tables) // _FIELDS
     out, spare = memory.address, memory.address + 8 * most
-    limit = max(_SHARED_FROM, most * 5 // (4 * threads())) if most > _SHARED_FROM else most
+    limit = most if most <= _SHARED_FROM else _most_for_one_thread(most)
     # One task a thread, so that its spare room stays in the cache from table to table.
     tasks = 1 if (wanted := task_count(most)) == 1 else min(wanted, table_count, threads())
     count = _sort_tables()(
