@@ -32,6 +32,19 @@ def test_what_is_written_reads_back_to_the_bit(tmp_path, format, data):
     assert vectors.weights.numpy().tobytes() == weights.tobytes()
 
 
+@pytest.mark.parametrize(
+    "first",
+    [
+        *(b"\xfe\xff", b"\xff\xfe", b"\xef\xbb\xbf", b"\x1f\x8b", b"PK\x03\x04", b"\x93NUMPY"),
+        *(b"\x80\x04", b"abcd\0\0\0\0{", b"BZh91AY&SY", b"<!DOCTYPE html>"),
+    ],
+)
+def test_a_first_token_that_looks_like_another_format(tmp_path, first):
+    tokens = [first.decode("utf-8", "surrogateescape"), "b"]
+    rm.write_vectors(tmp_path / "v", tokens, torch.eye(2), "glove")
+    assert rm.read_vectors(tmp_path / "v").tokens == tokens
+
+
 def test_the_value_that_double_rounding_moves(tmp_path):
     weights = np.array([[0x15AE43FD]], np.uint32).view(np.float32)
     assert np.float32(float(str(weights[0, 0]))) != weights[0, 0]

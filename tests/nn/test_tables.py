@@ -24,6 +24,16 @@ def copies(tables, specs):
     return {name: tables.weight(name).detach().double().requires_grad_() for name in specs}
 
 
+def check_step(tables, before, optimizer, actual, expected):
+    close(actual, expected)
+    upstream = torch.randn(actual.shape, generator=seeded())
+    actual.backward(upstream)
+    expected.backward(upstream.double())
+    optimizer.step()
+    for name, spec in mixed_specs().items():
+        close(tables.weight(name), before[name] - (0 if spec.freeze else before[name].grad))
+
+
 @given(st.integers(0, 2**31), st.integers(1, 9), st.booleans(), st.booleans())
 def test_outputs_and_gradients_follow_the_formula(seed, batch, weighted, narrow_ids):
     specs, generator = mixed_specs(), seeded(seed)
@@ -37,13 +47,7 @@ def test_outputs_and_gradients_follow_the_formula(seed, batch, weighted, narrow_
     twin = factors.detach().clone().requires_grad_() if weighted else None
 
     actual, expected = tables(ids, offsets, factors), pool_tables(specs, before, ids, offsets, twin)
-    close(actual, expected)
-    upstream = torch.randn(actual.shape, generator=generator)
-    actual.backward(upstream)
-    expected.backward(upstream.double())
-    optimizer.step()
-    for name, spec in specs.items():
-        close(tables.weight(name), before[name] - (0 if spec.freeze else before[name].grad))
+    check_step(tables, before, optimizer, actual, expected)
     if weighted and twin.grad is not None:
         close(factors.grad, twin.grad)
 
@@ -213,10 +217,4 @@ def test_bags_of_one_id_and_bags_that_only_average_one(seed, batch, weighted, mo
 
     actual = tables(ids, offsets, factors)
     expected = pool_tables(specs, before, ids, offsets, factors)
-    close(actual, expected)
-    upstream = torch.randn(actual.shape, generator=generator)
-    actual.backward(upstream)
-    expected.backward(upstream.double())
-    optimizer.step()
-    for name, spec in specs.items():
-        close(tables.weight(name), before[name] - (0 if spec.freeze else before[name].grad))
+    check_step(tables, before, optimizer, actual, expected)

@@ -57,6 +57,12 @@ def read_blocks(source: Source, limit: int | None) -> Iterator[Block]:
     )
 
 
+def could_mislead(start: bytes) -> bool:
+    """Whether text that begins so could be taken for another format or encoding."""
+    not_text = re.search("[\0-\x08\x0e-\x1f\udc80-\udcff\ufeff]", decode(start))
+    return bool(not_text) or any(re.match(mark, start, re.DOTALL) for mark in _FOREIGN)
+
+
 def _counted(
     source: Source, blocks: Iterator[Block], count: int, line: int, limit: int | None
 ) -> Iterator[Block]:

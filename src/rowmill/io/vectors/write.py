@@ -15,7 +15,7 @@ import torch
 
 from rowmill.cpu import fork
 from rowmill.io import disk, tensorfile
-from rowmill.io.vectors import arrays, text
+from rowmill.io.vectors import arrays, detect, text
 from rowmill.io.vectors.source import BLOCK_BYTES, decode
 from rowmill.io.vectors.tokens import in_order
 from rowmill.ops import decay
@@ -129,7 +129,7 @@ def _write_records(stream: Any, tokens: list[str], matrix: Any, format: str) -> 
         stream.write(b"%d %d\n" % tuple(matrix.shape))
     elif not tokens:
         raise ValueError("a GloVe file has no header, so it needs at least one vector")
-    elif tokens[0].startswith("\ufeff"):  # Readers drop the first mark.
+    elif detect.could_mislead(_label(tokens[0], 0, binary)):  # Readers drop the first mark.
         stream.write(codecs.BOM_UTF8)
     ending = b" \n" if format == "fasttext" else b"\n"
     for start, block in _blocks(matrix):
