@@ -2,10 +2,12 @@
 
 Each rank has one thread, its own cores and a whole batch, and both libraries run row-wise Adagrad.
 TorchRec is timed with three plans (on CPUs it has none by row), and its fastest counts.
+All start from the same weights, and must give the same output before they are timed.
 Memory is the rise of a rank's peak resident size while it builds the criteo tables and saves or
 loads them.
 """
 
+import functools
 import logging
 import os
 import sys
@@ -17,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 import rowmill as rm
-from benchmarks.contestants import LR, stepper
+from benchmarks.contestants import LR, check_outputs, stepper
 from benchmarks.footprint import footprint
 from benchmarks.timing import race
 from benchmarks.workloads import BATCHES, WORKLOADS
@@ -54,7 +56,16 @@ def sharded_tables(workload):
     return rm.distribute(rm.Tables(specs, device="meta"))
 
 
-def torchrec_step(workload, batches, kinds):
+@torch.no_grad()
+def fill(part, table, first_row=0, first_column=0):
+    """Give part of a table values that follow from their places, however it has been cut."""
+    rows = torch.arange(len(part), dtype=torch.float64) + first_row
+    columns = torch.arange(part.shape[1]) + first_column
+    torch.add((rows + table / 7).sin().float()[:, None], (columns + table).cos(), out=part)
+
+
+def torchrec_model(workload, batches, kinds):
+    """Returns a function from a batch's number to its output."""
     sys.path.append(str(PEERS))
     import torchrec
     from torch.distributed.optim import _apply_optimizer_in_backward
@@ -81,12 +92,24 @@ def torchrec_step(workload, batches, kinds):
         constraints=limits,
     ).collective_plan(bags, sharders, dist.group.WORLD)
     model = DistributedModelParallel(bags, None, torch.device("cpu"), plan, sharders)
+    state = model.state_dict()
+    for number, name in enumerate(names):
+        weight = state[f"embedding_bags.{name}.weight"]
+        if hasattr(weight, "local_shards"):
+            for shard in weight.local_shards():
+                fill(shard.tensor, number, *shard.metadata.shard_offsets)
+        else:
+            fill(weight, number)
     jagged = [
         torchrec.KeyedJaggedTensor(names, ids, offsets=offsets, lengths=offsets.diff()).sync()
         for ids, offsets in batches
     ]
-    gradient = workload.gradient()
-    return lambda number: model(jagged[number]).wait().values().backward(gradient)
+
+    def forward(number, in_order=False):
+        out = model(jagged[number]).wait()
+        return torch.cat([out[name] for name in names], 1) if in_order else out.values()
+
+    return forward
 
 
 def timed(name, rounds):
@@ -95,9 +118,19 @@ def timed(name, rounds):
     workload = WORKLOADS[name]
     batches = workload.batches(2 * BATCHES)[dist.get_rank() :: 2]
     tables = sharded_tables(workload)
+    for number, rows in enumerate(workload.rows):
+        part = tables.weight(f"t{number}").detach()
+        fill(part, number, 0 if len(part) == rows else -(-rows * dist.get_rank() // 2))
+    models = {plan: torchrec_model(workload, batches, kinds) for plan, kinds in PLANS.items()}
+    outputs = {plan: functools.partial(model, in_order=True) for plan, model in models.items()}
+    with torch.no_grad():
+        check_outputs({"rowmill": lambda number: tables(*batches[number]), **outputs})
+
+    gradient = workload.gradient()
     optimizer = rm.optim.RowwiseAdagrad(tables.parameters(), lr=LR)
-    steps = {"rowmill": stepper(tables, optimizer, batches, workload.gradient())}
-    steps |= {plan: torchrec_step(workload, batches, kinds) for plan, kinds in PLANS.items()}
+    steps = {"rowmill": stepper(tables, optimizer, batches, gradient)}
+    for plan, model in models.items():
+        steps[plan] = lambda number, model=model: model(number).backward(gradient)
     times = race(steps, rounds=rounds, warmup=6)
     peers = tables._rounds.peers
     before = peers.bytes_sent
