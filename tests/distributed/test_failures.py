@@ -30,8 +30,8 @@ def test_a_bad_id(on_ranks):
 
 
 def with_a_nan(nonfinite):
-    """Only the last rank's rows get it."""
-    model = rm.distribute(rm.Tables({"t": rm.Table(90, 4)}), replicate_bytes=0)
+    """Only the last rank's rows get it. Under max pooling, rows are always fetched."""
+    model = rm.distribute(rm.Tables({"t": rm.Table(90, 4, pooling="max")}), replicate_bytes=0)
     optimizer = rm.optim.AdagradW(model.parameters(), nonfinite=nonfinite)
     before = model.weight("t").detach().clone()
     gradient = torch.ones(3, 4)

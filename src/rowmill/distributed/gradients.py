@@ -1,7 +1,8 @@
-"""The way back: gradients of fetched rows are collected during a backward pass, then sent.
+"""The way back: gradients are collected during a backward pass, then sent.
 
-A row of a large table goes to its owner, and a row of a small one to every rank. Each rank then has
-an ordinary sparse gradient for what it holds, averaged over ranks as DDP averages the dense ones.
+That of a large table's row goes to its owner; that of a small one's, or of a bag that the owners
+pooled, to every rank. Each rank then has an ordinary sparse gradient for what it holds, averaged
+over ranks as DDP averages the dense ones.
 """
 
 import functools
@@ -13,15 +14,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rowmill.distributed.bags import Bags, stage
 from rowmill.distributed.buffers import empty_rows
 from rowmill.distributed.peers import Doing, Peers, Received, as_array
 from rowmill.distributed.stepping import Ranks
 from rowmill.ops import backend, decay, ledger
 from rowmill.ops.deferred import DeferredGradient, _Cell
-from rowmill.ops.gradient import RowGradient, Table
+from rowmill.ops.gradient import RowGradient, Rows, Table
+from rowmill.ops.grouping import Staged
 
 if TYPE_CHECKING:
-    from rowmill.distributed.remote import Remote, Request
+    from rowmill.distributed.fetching import Request
+    from rowmill.distributed.remote import Remote
 
 _UNUSED = -1  # in place of a count of rows
 
@@ -35,7 +39,7 @@ class _Parcel(NamedTuple):
 
 
 class _Fetched(torch.autograd.Function):
-    """Makes fetched rows depend on the weight, whose gradient `Collector.deliver` then sets."""
+    """Makes rows or sums depend on the weight, whose gradient `Collector.deliver` then sets."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, rows: list[Tensor], collect: Any) -> Tensor:
@@ -57,10 +61,12 @@ class Collector:
     def __init__(self, remote: "Remote") -> None:
         self._remote, self._placement = remote, remote.placement
         self._parcels: list[list[_Parcel]] = []
+        self._pooled: list[tuple[Sequence[Bags], Tensor]] = []  # each owner's bags; their gradient
         self.clear()
 
     def clear(self) -> None:
         self._parcels = [[] for _ in self._placement.widths]
+        self._pooled = []
 
     def attach(
         self, stack: int, weight: Tensor, rows: Tensor, request: "Request", places: np.ndarray
@@ -69,6 +75,15 @@ class Collector:
             return rows
         collect = functools.partial(self._collect, stack, request, places)
         return _Fetched.apply(weight, [rows], collect)
+
+    def attach_sums(self, weight: Tensor, sums: Tensor, bags: Sequence[Bags]) -> Tensor:
+        if not (weight.requires_grad and torch.is_grad_enabled()):
+            return sums
+        return _Fetched.apply(weight, [sums], functools.partial(self._collect_sums, bags))
+
+    def _collect_sums(self, bags: Sequence[Bags], gradient: Tensor) -> None:
+        self._remote.rounds.expect_gradients()
+        self._pooled.append((bags, gradient.to_dense().resolve_neg().contiguous()))
 
     def _collect(
         self, stack: int, request: "Request", places: np.ndarray, gradient: Tensor
@@ -87,9 +102,15 @@ class Collector:
         self._parcels[stack].append(_Parcel(targets, rows, gradient._values()))
 
     def messages(self) -> list[list[np.ndarray]]:
-        """For each rank and stack: a count, that many rows, and their gradients; twice."""
+        """For each rank: a count, and that many `Bags` with their gradients.
+
+        Then for each stack: a count, that many rows, and their gradients; twice.
+        """
         size = self._placement.size
-        messages: list[list[np.ndarray]] = [[] for _ in range(size)]
+        messages = [[np.array([len(self._pooled)])] for _ in range(size)]
+        for bags, gradient in self._pooled:
+            for message, share in zip(messages, bags, strict=True):
+                message += [*share.parts(), as_array(gradient)]
         for parcels in self._parcels:
             groups = _group(parcels, size) if parcels else [[np.array([_UNUSED])]] * (size + 1)
             for message, own in zip(messages, groups[:size], strict=True):
@@ -99,6 +120,7 @@ class Collector:
 
     def deliver(self, received: Sequence[Received]) -> None:
         """Add what all ranks sent to the weights' gradients. If nobody used one, it gets none."""
+        pooled = [self._read_pooled(message) for message in received]
         for stack, weight in enumerate(self._remote.weights()):
             rows, values, dtype = [], [], backend.compute_dtype(weight.dtype)
             for message in received:
@@ -106,11 +128,27 @@ class Collector:
                     if (count := int(message.integers(1)[0])) != _UNUSED:
                         rows.append(message.integers(count))
                         values.append(message.rows(count, weight.shape[1], dtype))
+            table = Table.of(weight)
+            parts: list[tuple[Staged | Rows, float]] = []
             if rows:
                 numbers = torch.from_numpy(np.concatenate(rows))
                 joined = torch.cat(values, out=empty_rows(len(numbers), weight.shape[1], dtype))
-                gradient = RowGradient.of_rows(Table.of(weight), numbers, joined)
-                self._accumulate(stack, weight, gradient.times(1 / len(received)))
+                parts += RowGradient.of_rows(table, numbers, joined).parts
+            lookups = list(itertools.zip_longest(*(own[stack] for own in pooled)))
+            for by_rank in lookups:
+                if sent := [own for own in by_rank if own is not None and len(own[0].rows)]:
+                    parts.append((stage(self._placement, sent), 1.0))
+            if rows or lookups:
+                self._accumulate(stack, weight, RowGradient(table, tuple(parts), 1 / len(received)))
+
+    def _read_pooled(self, message: Received) -> list[list[tuple[Bags, Tensor]]]:
+        """One rank's bags and their gradients, by stack."""
+        found: list[list[tuple[Bags, Tensor]]] = [[] for _ in self._placement.widths]
+        for _ in range(message.integers(1)[0]):
+            bags = Bags.read(message)
+            width = bags.features * self._placement.widths[bags.stack]
+            found[bags.stack].append((bags, message.rows(bags.batch, width, torch.float32)))
+        return found
 
     def _accumulate(self, stack: int, weight: Tensor, gradient: RowGradient) -> None:
         found, peers = ledger.of(weight), self._remote.rounds.peers

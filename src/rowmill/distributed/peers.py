@@ -83,6 +83,8 @@ def join() -> int:
 
 def as_array(tensor: Tensor) -> np.ndarray:
     """The bytes of a contiguous tensor of any type."""
+    if tensor.dtype is torch.float32:  # the usual case, in fewer calls of torch
+        return tensor.detach().numpy().reshape(-1).view(np.uint8)
     return tensor.detach().reshape(-1).view(torch.uint8).numpy()
 
 
@@ -104,10 +106,15 @@ class Received:
     def integers(self, count: int) -> np.ndarray:
         return self._take(8 * count).view(np.int64)
 
+    def array(self, count: int, dtype: type[np.number]) -> np.ndarray:
+        return self._take(count * np.dtype(dtype).itemsize).view(dtype)
+
     def rows(self, count: int, width: int, dtype: torch.dtype) -> Tensor:
         if count == 0:
             return torch.empty(0, width, dtype=dtype, device="cpu")
         data = self._take(count * width * dtype.itemsize)
+        if dtype is torch.float32:
+            return torch.from_numpy(data.view(np.float32).reshape(count, width))
         return torch.from_numpy(data).view(dtype).view(count, width)
 
     def value(self) -> Any:
@@ -115,7 +122,7 @@ class Received:
 
 
 def _bytes(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1).view(np.uint8)
+    return array.ravel().view(np.uint8)
 
 
 def _padded(size: int) -> int:

@@ -57,6 +57,8 @@ class Placement:
             int(self.rows[self.small & (self.stacks == stack)].sum())
             for stack in range(len(self.widths))
         ]
+        held_rows = np.where(self.small, self.rows, -(-self.rows // size))
+        self.most_rows = [int(held_rows[self.stacks == s].sum()) for s in range(len(self.widths))]
         self.local = self._held_by(rank)
         self.waiting = {
             name: Shard(0, total, total) if small[number] else Shard.of(total, rank, size)
@@ -96,6 +98,13 @@ class Placement:
             elif not small:
                 owners[own] = ids[own] * self.size // table.rows
         return owners
+
+    def by_stack(self, values: np.ndarray, tables: np.ndarray) -> list[np.ndarray]:
+        """Sort out values, each of which belongs to one of these tables."""
+        if len(self.widths) == 1:
+            return [values]
+        stacks = self.stacks[tables]
+        return [values[stacks == stack] for stack in range(len(self.widths))]
 
 
 class LocalStack(Stack):

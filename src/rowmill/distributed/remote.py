@@ -1,76 +1,39 @@
-"""One module's lookups across ranks.
+"""One module's lookups across ranks, and its answers to the other ranks' lookups.
 
-A rank asks the owners for the distinct rows of its batch, lays them out as small tables of its
-own, and runs the ordinary lookup on those. So every pooling and form of input works unchanged.
+A request has the module's number, how many `Bags` follow, whether a request for rows follows them,
+and whether that learns raw keys. Both routes share it, so a lookup is always one round.
 """
 
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.distributed import gradients
-from rowmill.distributed.buffers import empty_rows
+from rowmill.distributed import gradients, routes
+from rowmill.distributed.bags import Bags, partial_sums
+from rowmill.distributed.fetching import Request, stable_order
 from rowmill.distributed.peers import Doing, Message, Received, as_array
 from rowmill.distributed.placement import LocalStack, Placement
-from rowmill.kernels.keys import PADDING
+from rowmill.distributed.pooling import Pooling
 from rowmill.kernels.lookup import ABSENT
 from rowmill.nn.tables import Tables
 from rowmill.ops import backend, inputs, key_index, ledger
 from rowmill.ops.flat import FlatIds
-from rowmill.ops.key_rows import Ticket, put_rows
+from rowmill.ops.key_rows import Ticket
 from rowmill.ops.layout import Feature, Layout, Options
 from rowmill.ops.lookup import lookup
 
 if TYPE_CHECKING:
     from rowmill.distributed.rounds import Rounds
 
-
-def _stable_order(numbers: np.ndarray, limit: int) -> np.ndarray:
-    """NumPy sorts narrow integers by radix."""
-    return numbers.astype(np.min_scalar_type(limit)).argsort(kind="stable")
-
-
-class Request:
-    """The distinct ids of one batch, which are its *entries*, and whom to ask for them."""
-
-    def __init__(self, placement: Placement, flat: FlatIds, learns: bool) -> None:
-        self.placement, self.learns = placement, learns
-        self.distinct = key_index.distinct(flat.values, flat.bounds, flat.tables.largest)
-        self.tables = np.arange(len(placement.tables)).repeat(self.distinct.sizes)
-        self.owners = placement.owners(self.distinct.keys, self.distinct.sizes)
-        # A row of the owner's stack; for a raw key, the key until the owner has answered.
-        slots = self.owners * len(placement.tables) + self.tables
-        self.rows = self.distinct.keys + placement.shifts.reshape(-1)[slots]
-
-    def messages(self, module: int) -> list[Message]:
-        """For each rank: the module, whether it learns, each table's count, ids, their counts."""
-        size, tables = self.placement.size, len(self.placement.tables)
-        entries, targets = np.arange(len(self.rows)), self.owners
-        if self.learns:  # every copy of a small table must see the same keys
-            copied = np.flatnonzero((self.placement.small & self.placement.keyed)[self.tables])
-            others = np.delete(np.arange(size), self.placement.rank)
-            entries = np.concatenate([entries, np.tile(copied, len(others))])
-            targets = np.concatenate([targets, others.repeat(len(copied))])
-        slots = targets * tables + self.tables[entries]
-        counts = np.bincount(slots, minlength=size * tables).reshape(size, tables)
-        entries = entries[_stable_order(slots, size * tables)]
-        ends = itertools.accumulate(counts.sum(1).tolist(), initial=0)
-        parts = [entries[first:end] for first, end in itertools.pairwise(ends)]
-        self.asked = [p[self.owners[p] == r] if self.learns else p for r, p in enumerate(parts)]
-        head = np.array([module, self.learns])
-        return [
-            [head, own, self.rows[part], *([self.distinct.counts[part]] if self.learns else [])]
-            for own, part in zip(counts, parts, strict=True)
-        ]
+Input = tuple[Tensor, Tensor | None, Tensor | None]  # ids, offsets, sample weights
 
 
 class Question:
-    """One rank's request, as an owner reads it."""
+    """One rank's request for rows, as an owner reads it."""
 
     def __init__(self, source: int, learns: bool, message: Received, tables: int) -> None:
         self.source, self.learns = source, learns
@@ -113,87 +76,67 @@ class Remote:
         if backend.is_transformed() or torch.compiler.is_exporting():
             raise RuntimeError("a distributed model cannot be exported, traced or transformed")
         with self.rounds.forward_pass() as outputs:
-            batch = inputs.batch_size(layout, ids, offsets, sample_weights)
-            flat = FlatIds(layout, ids, offsets, batch)
-            flat.check()
-            learns = training and self.key_maps is not None and self.key_maps.learns(weights)
-            request = Request(self.placement, flat, learns)
-            replies = self.rounds.ask(request.messages(self.number))
-
-            self._room = np.maximum(self._room, 1 << np.frexp(request.distinct.sizes)[1])
-            skips = not layout.options.reads_padding
-            small = _small_layout(layout.features, layout.options, tuple(self._room.tolist()))
-            places = self._places(small, request)
-            buffers = self._lay_out(small, weights, request, places, replies)
-            numbers = self._numbers(flat, request, skips)
-            fetched = [
-                self.collector.attach(stack, weight, buffer, request, places)
-                for stack, (weight, buffer) in enumerate(zip(weights, buffers, strict=True))
-            ]
-            out = lookup(small, fetched, flat.shaped(numbers), offsets, sample_weights, training)
-            outputs.append(out := out.to(weights[0].dtype))
+            out = self._lookup(layout, weights, (ids, offsets, sample_weights), training)
+            outputs.append(out)
         return out
 
-    def _places(self, small: Layout, request: Request) -> np.ndarray:
-        """Each entry's row in its stack's buffer."""
-        sizes = request.distinct.sizes
-        bases = np.array(list({f.table: f.base for f in small.features}.values()))
-        return np.arange(len(request.rows)) + (bases - (sizes.cumsum() - sizes)).repeat(sizes)
+    def _lookup(
+        self, layout: Layout, weights: Sequence[Tensor], given: Input, training: bool
+    ) -> Tensor:
+        batch = inputs.batch_size(layout, *given)
+        flat = FlatIds(layout, *given[:2], batch)
+        flat.check()
+        placement, dtype, pooling = self.placement, weights[0].dtype, None
+        rest: Input | None = given
+        if tables := routes.pooled_tables(placement, layout, flat, batch, dtype, given[2]):
+            pooling = Pooling(placement, layout, tables, flat, batch, given[2])
+            if (rest := pooling.rest()) is not None:
+                flat = FlatIds(layout, *rest[:2], batch)
+        learns = training and self.key_maps is not None and self.key_maps.learns(weights)
+        request = None if rest is None else Request(placement, flat, learns)
+        replies = self.rounds.ask(self._messages(pooling, request, learns))
 
-    def _lay_out(
-        self,
-        small: Layout,
-        weights: Sequence[Tensor],
-        request: Request,
-        places: np.ndarray,
-        replies: Sequence[Received],
-    ) -> list[Tensor]:
-        dtype = backend.compute_dtype(weights[0].dtype)
-        buffers = [empty_rows(*stack.shape, dtype) for stack in small.stacks]
-        for asked, reply in zip(request.asked, replies, strict=True):
-            if self.key_maps is not None:
-                request.rows[asked] = reply.integers(len(asked))
-            by_stack = self._by_stack(asked, request.tables[asked])
-            for own, buffer in zip(by_stack, buffers, strict=True):
-                values = reply.rows(len(own), buffer.shape[1], weights[0].dtype)
-                put_rows(buffer, torch.from_numpy(places[own]), values)
-        return buffers
+        sums = [] if pooling is None else pooling.add_up(replies, weights, self.collector)
+        out: Any = None
+        if request is not None and rest is not None:
+            fetched = request.receive(layout, weights, replies, self._room, self.collector)
+            out = lookup(*fetched, *rest[1:], training).to(dtype)
+        return out if pooling is None else pooling.join(sums, out)
 
-    def _by_stack(self, values: np.ndarray, tables: np.ndarray) -> list[np.ndarray]:
-        if len(self.stacks) == 1:
-            return [values]
-        stacks = self.placement.stacks[tables]
-        return [values[stacks == stack] for stack in range(len(self.stacks))]
+    def _messages(
+        self, pooling: Pooling | None, request: Request | None, learns: bool
+    ) -> list[Message]:
+        messages: list[Message] = []
+        for owner, rows in enumerate(request.messages() if request else [()] * self.placement.size):
+            bags = pooling.bags_for(owner) if pooling else []
+            head = np.array([self.number, len(bags), request is not None, learns])
+            messages.append([head, *(part for own in bags for part in own.parts()), *rows])
+        return messages
 
-    def _numbers(self, flat: FlatIds, request: Request, skips_padding: bool) -> np.ndarray:
-        """The ids for the small tables. Marks entries that get no gradient, by a row below 0."""
-        numbers, ends = request.distinct.inverse, request.distinct.sizes.cumsum()
-        for number, table in enumerate(flat.tables.features):
-            if table.padding is None and not table.allows_absent:
-                continue
-            own = slice(ends[number] - request.distinct.sizes[number], ends[number])
-            rows, span = request.rows[own], slice(*flat.spans[number])
-            if not table.allows_absent:
-                rows[request.distinct.keys[own] == table.padding] = PADDING
-            if skips_padding and rows.min(initial=0) < 0:
-                numbers[span] = np.where(rows < 0, rows, np.arange(len(rows)))[numbers[span]]
-        return numbers
-
-    def answer(self, questions: Sequence[Question]) -> tuple[list[Message], list[Ticket]]:
-        """For each question: its rows if the module has raw keys, then each stack's values."""
-        weights, tickets = self.weights(), []
-        replies: list[Message] = []
+    def answer(
+        self, requests: Mapping[int, Received]
+    ) -> tuple[Mapping[int, Message], list[Ticket]]:
+        """For each rank: partial sums; its rows if the module has raw keys; each stack's values."""
+        weights, placement = self.weights(), self.placement
+        replies: dict[int, list[np.ndarray]] = {}
+        questions, tickets = [], []
+        for source, message in requests.items():
+            count, wants_rows, learns = message.integers(3).tolist()
+            pooled = [Bags.read(message) for _ in range(count)]
+            replies[source] = [partial_sums(bags, weights[bags.stack]) for bags in pooled]
+            if wants_rows:
+                questions.append(Question(source, bool(learns), message, len(placement.tables)))
         if self.key_maps is not None:
             for learns in (True, False):
                 if group := [question for question in questions if question.learns == learns]:
                     tickets += self._translate(group, weights)
         for question in questions:
             rows, tables = question.rows, question.tables
-            if question.learns and question.source != self.placement.rank:
-                wanted = ~self.placement.small[tables]
+            if question.learns and question.source != placement.rank:
+                wanted = ~placement.small[tables]
                 rows, tables = rows[wanted], tables[wanted]
-            values = map(_read, weights, self._by_stack(rows, tables))
-            replies.append([*([] if self.key_maps is None else [rows]), *values])
+            values = map(_read, weights, placement.by_stack(rows, tables))
+            replies[question.source] += [*([] if self.key_maps is None else [rows]), *values]
         return replies, tickets
 
     def _translate(self, questions: Sequence[Question], weights: Sequence[Tensor]) -> list[Ticket]:
@@ -201,7 +144,7 @@ class Remote:
         assert self.key_maps is not None
         placement, learns = self.placement, questions[0].learns
         tables = np.concatenate([question.tables for question in questions])
-        order = _stable_order(tables, len(placement.tables))
+        order = stable_order(tables, len(placement.tables))
         keys = np.concatenate([question.rows for question in questions])[order]
         sizes = np.bincount(tables, minlength=len(placement.tables))
         spans = np.stack([sizes.cumsum() - sizes, sizes.cumsum()], 1)[placement.keyed]
@@ -220,25 +163,6 @@ class Remote:
         for question, own in zip(questions, np.split(rows, ends[:-1]), strict=True):
             question.rows = own
         return tickets
-
-
-@functools.lru_cache(maxsize=256)
-def _small_layout(features: tuple[Feature, ...], options: Options, room: tuple[int, ...]) -> Layout:
-    """The same features on tables with room for one batch's rows. Room only grows, in doublings."""
-    places: dict[str, tuple[int, int]] = {}
-    ends = dict.fromkeys((feature.stack for feature in features), 0)
-    for (name, feature), rows in zip({f.table: f for f in features}.items(), room, strict=True):
-        places[name] = ends[feature.stack], rows
-        ends[feature.stack] += rows
-    small = tuple(
-        feature._replace(
-            base=places[feature.table][0],
-            rows=places[feature.table][1],
-            padding=None if feature.padding is None or options.reads_padding else PADDING,
-        )
-        for feature in features
-    )
-    return Layout(small, options._replace(sparse=True, reads_padding=False))
 
 
 @functools.lru_cache(maxsize=256)

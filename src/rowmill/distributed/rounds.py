@@ -13,7 +13,7 @@ import torch
 from torch.nn.parallel.distributed import _find_tensors
 
 from rowmill.distributed.peers import Doing, Message, Peers, Received
-from rowmill.distributed.remote import Question, Remote
+from rowmill.distributed.remote import Remote
 from rowmill.ops.key_rows import Ticket
 from rowmill.ops.keymap import is_recomputing
 
@@ -87,16 +87,14 @@ class Rounds:
                 return answers
 
     def _answer(self, asking: dict[int, Received]) -> list[Message]:
-        by_module: dict[int, list[Question]] = {}
+        by_module: dict[int, dict[int, Received]] = {}
         for source, message in asking.items():
-            module, learns = message.integers(2).tolist()
-            tables = len(self.remotes[module].placement.tables)
-            by_module.setdefault(module, []).append(Question(source, bool(learns), message, tables))
+            by_module.setdefault(int(message.integers(1)[0]), {})[source] = message
         answers: list[Message] = [()] * self.peers.size
-        for module, questions in by_module.items():
-            replies, tickets = self.remotes[module].answer(questions)
-            for question, reply in zip(questions, replies, strict=True):
-                answers[question.source] = reply
+        for module, requests in by_module.items():
+            replies, tickets = self.remotes[module].answer(requests)
+            for source, reply in replies.items():
+                answers[source] = reply
             if self._tickets is not None:
                 self._tickets += tickets
         return answers

@@ -77,6 +77,15 @@ class FlatIds:
         inputs.check_values(layout, self.shaped(rows), offsets, batch)
         raise ValueError("the ids or offsets changed while they were being looked up")
 
+    def closed_offsets(self) -> np.ndarray:
+        """Where each bag starts in `values`, and where the last ends. It may be the caller's."""
+        layout, _, _, batch = self._call
+        if self._offsets is None:
+            bags = batch * len(layout.features)
+            return np.arange(bags + 1) * (len(self.values) // max(bags, 1))
+        offsets = np.ascontiguousarray(self._offsets, np.int64)
+        return offsets if layout.options.closed else np.append(offsets, len(self.values))
+
     def shaped(self, values: np.ndarray) -> Tensor:
         """Other values in the form of the ids."""
         layout, ids, _, batch = self._call

@@ -1,0 +1,138 @@
+"""A lookup of long bags: each owner is sent its ids with their bags, and returns partial sums."""
+
+import functools
+import itertools
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowmill.distributed.bags import Bags
+from rowmill.distributed.buffers import empty_bytes
+from rowmill.distributed.gradients import Collector
+from rowmill.distributed.peers import Received
+from rowmill.distributed.placement import Placement
+from rowmill.kernels import bags as kernels
+from rowmill.kernels.launch import address_of
+from rowmill.ops import inputs
+from rowmill.ops.flat import FlatIds, tables_of
+from rowmill.ops.layout import Layout
+
+
+class _Group(NamedTuple):
+    """The pooled features of one stack."""
+
+    stack: int
+    positions: list[int]
+    bounds: np.ndarray  # as in `Bags`
+    shares: list[array]  # for each owner, a `ShareRecord` of each feature
+    means: np.ndarray | None  # which features are, if any
+
+
+@functools.lru_cache(maxsize=256)
+def _groups(placement: Placement, layout: Layout, tables: tuple[int, ...]) -> list[_Group]:
+    sizes, groups = np.diff(tables_of(layout).bounds), []
+    table_of = np.arange(len(sizes)).repeat(sizes)
+    for stack in np.unique(placement.stacks[list(tables)]).tolist():
+        chosen = np.isin(np.arange(len(sizes)), tables) & (placement.stacks == stack)
+        positions = np.flatnonzero(chosen[table_of]).tolist()
+        shares = [array("q") for _ in range(placement.size)]
+        for (owner, records), position in itertools.product(enumerate(shares), positions):
+            table, padding = table_of[position], layout.features[position].padding
+            first, end, _ = placement.shard(table, owner)
+            place = (first, end - first, first + placement.shifts[owner, table])
+            records.extend(
+                kernels.ShareRecord(position, *place, -1 if padding is None else padding)
+            )
+        means = np.array([layout.features[position].pooling == "mean" for position in positions])
+        bounds = np.cumsum([0, *sizes * chosen])
+        groups.append(_Group(stack, positions, bounds, shares, means if means.any() else None))
+    return groups
+
+
+class Pooling:
+    """The tables of one lookup that their owners pool."""
+
+    def __init__(
+        self,
+        placement: Placement,
+        layout: Layout,
+        tables: tuple[int, ...],
+        flat: FlatIds,
+        batch: int,
+        sample_weights: Tensor | None,
+    ) -> None:
+        self._layout, self._flat, self._batch = layout, flat, batch
+        self._groups, self._offsets = _groups(placement, layout, tables), flat.closed_offsets()
+        self._others = sorted(set(range(len(placement.tables))).difference(tables))
+        self._weights = None
+        if sample_weights is not None:
+            weights = inputs.by_feature(layout, sample_weights.detach())
+            self._weights = weights.float().resolve_neg().contiguous().numpy()
+        self._bags = [[self._pick(group, own) for own in group.shares] for group in self._groups]
+
+    def _pick(self, group: _Group, shares: array) -> Bags:
+        ids, given, features = self._flat.values, self._weights, len(group.positions)
+        offsets = np.empty(features * self._batch + 1, np.int32)
+        rows = empty_bytes(4 * len(ids)).view(np.int32)
+        weights = empty_bytes(0 if given is None else 4 * len(ids)).view(np.float32)
+        if kernels.pick(given is not None)(
+            *(1, address_of(shares), features, self._batch, ids.ctypes.data, len(ids)),
+            *(self._offsets.ctypes.data, 0 if given is None else given.ctypes.data),
+            *(rows.ctypes.data, offsets.ctypes.data, weights.ctypes.data),
+        ):
+            raise ValueError("the ids or offsets changed while they were being looked up")
+        own = slice(offsets[-1])
+        picked = (offsets, rows[own], None if given is None else weights[own])
+        return Bags(group.stack, self._batch, group.bounds, *picked)
+
+    def bags_for(self, owner: int) -> list[Bags]:
+        return [own[owner] for own in self._bags]
+
+    def rest(self) -> tuple[Tensor, Tensor, Tensor | None] | None:
+        """The input with the pooled tables' bags emptied, unless that leaves no table."""
+        if not self._others:
+            return None
+        lengths = np.diff(self._offsets).reshape(-1, self._batch)
+        for group in self._groups:
+            lengths[group.positions] = 0
+        spans = [slice(*self._flat.spans[table]) for table in self._others]
+
+        def kept(values: np.ndarray) -> Tensor:
+            return torch.from_numpy(np.concatenate([values[span] for span in spans]))
+
+        offsets = torch.from_numpy(np.concatenate([[0], lengths.cumsum()]))
+        weights = None if self._weights is None else kept(self._weights)
+        return kept(self._flat.values), offsets, weights
+
+    def add_up(
+        self, replies: Sequence[Received], weights: Sequence[Tensor], collector: Collector
+    ) -> list[Tensor]:
+        """The pooled features of each stack."""
+        results = []
+        for group, bags in zip(self._groups, self._bags, strict=True):
+            weight = weights[group.stack]
+            shape = (self._batch, len(group.positions) * weight.shape[1])
+            first, second, *others = (reply.rows(*shape, torch.float32) for reply in replies)
+            sums = functools.reduce(Tensor.add_, others, first + second)
+            sums = collector.attach_sums(weight, sums, bags)
+            if group.means is not None:
+                lengths = np.diff(np.sum([own.offsets for own in bags], 0)).reshape(-1, self._batch)
+                divisors = np.where(group.means, lengths.T.clip(min=1), 1).astype(np.float32)
+                by_feature = sums.view(self._batch, -1, weight.shape[1])
+                sums = (by_feature * torch.from_numpy(1 / divisors)[:, :, None]).reshape(shape)
+            results.append(sums)
+        return results
+
+    def join(self, sums: list[Tensor], rest: Tensor | None) -> Tensor:
+        """The lookup's output, from that of `add_up` and that for the `rest`."""
+        if rest is None and len(sums) == 1:
+            return sums[0]
+        widths = [feature.width for feature in self._layout.features]
+        columns = {} if rest is None else dict(enumerate(rest.split(widths, 1)))
+        for group, own in zip(self._groups, sums, strict=True):
+            columns.update(zip(group.positions, own.chunk(len(group.positions), 1), strict=True))
+        return torch.cat([columns[position] for position in range(len(widths))], 1)
