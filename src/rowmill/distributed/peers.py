@@ -13,6 +13,7 @@ import itertools
 import json
 import os
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -25,6 +26,7 @@ from rowmill.distributed.buffers import empty_bytes
 
 Message = Sequence[np.ndarray]  # contiguous arrays
 _HEAD, _LEAST_ROOM, _MOST_ROOM = 24, 40, 2 << 20  # bytes of a frame
+_POLLING = 2e-3  # seconds
 _ZEROS = np.zeros(_MOST_ROOM, np.uint8)
 
 
@@ -63,6 +65,14 @@ def polite_threads() -> Iterator[None]:
     finally:
         if changed:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def _wait(work: Any) -> None:
+    """Poll before sleeping: a core that has gone idle is slow to wake, and gloo wakes it often."""
+    deadline = time.perf_counter() + _POLLING
+    while sys.platform == "linux" and not work.is_completed() and time.perf_counter() < deadline:
+        os.sched_yield()
+    work.wait()
 
 
 def join() -> int:
@@ -190,7 +200,7 @@ class Peers:
         result = empty_bytes(sum(expected))
         tensors = torch.from_numpy(result), torch.from_numpy(data)
         try:
-            self.group.alltoall_base(*tensors, expected, sent).wait()
+            _wait(self.group.alltoall_base(*tensors, expected, sent))
         except RuntimeError as error:  # a rank has gone, and nobody is left to tell
             raise _known_to_all(error) from None
         ends = itertools.accumulate(expected, initial=0)
