@@ -4,6 +4,7 @@ A table's *records* say which key has each row. An *index* is an open-addressing
 to row, which can be rebuilt from them. The keys that wait for a row have records and an index too.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rowmill.kernels.code import (
@@ -34,7 +35,7 @@ SLOT_SIZE = 12  # the key, and its row plus one; 0 marks a free slot
 RECORD_SIZE = 24  # the key; how often it was seen, 0 in a free record; when
 NEWCOMER_SIZE = 24  # the key; how often it was seen; its place in the waiting ring, later its row
 _FIRST_NEWCOMER = -3  # from `plan` to `admit`, newcomer n stands as -3 - n in place of a row
-_AHEAD = 32
+_AHEAD, _PATCH = 32, 2048
 _NEAR = 3  # slots
 
 
@@ -71,6 +72,12 @@ def _job(jobs: Value, number: Value) -> Job:
 
 def _field(jobs: Value, name: str) -> Array:
     return Array(jobs + 8 * Job._fields.index(name), stride=8 * len(Job._fields))
+
+
+def _patches(begin: Value, end: Value) -> Iterator[tuple[Value, Value]]:
+    """Loop over ranges so short that a first pass can bring all their lines into the cache."""
+    with loop(begin, end, _PATCH) as first:
+        yield first, minimum(first + _PATCH, end)
 
 
 def record_columns(address: Value) -> list[Array]:
@@ -172,16 +179,16 @@ def find(
     with loop(0, tables) as number:
         job = _job(jobs, number)
         index, missed = Index(job.slots, job.rows, salt), Variable(0)
-        begin, end = maximum(job.begin, low), minimum(job.end, high)
-        with loop(begin, end) as position:
-            Array(out)[position] = index.home(given[position])
-        with loop(begin, end) as position:
-            index.fetch_slot(Array(out)[minimum(position + 2 * _AHEAD, end - 1)])
-            key = given[position]
-            row = index.get_near(key, Array(out)[position])
-            row = select((key == job.padding) & (job.has_padding != 0), PADDING, row)
-            Array(out)[position] = row
-            missed.value = select(row == ABSENT, missed.value + 1, missed.value)
+        for patch in _patches(maximum(job.begin, low), minimum(job.end, high)):
+            with loop(*patch) as position:
+                Array(out)[position] = home = index.home(given[position])
+                index.fetch_slot(home)
+            with loop(*patch) as position:
+                key = given[position]
+                row = index.get_near(key, Array(out)[position])
+                row = select((key == job.padding) & (job.has_padding != 0), PADDING, row)
+                Array(out)[position] = row
+                missed.value = select(row == ABSENT, missed.value + 1, missed.value)
         with when(missed.value > 0):
             atomic("add", _field(jobs, "missed").at(number), missed.value)
             task.report(1)
@@ -251,12 +258,15 @@ def touch(
     with loop(*task.share(tables)) as number:
         job = _job(jobs, number)
         _, counts, dates = record_columns(job.records)
-        with loop(job.begin, select(job.learns != 0, job.end, job.begin)) as position:
-            prefetch(counts.at(rows[minimum(position + _AHEAD, job.end - 1)]), 16, write=True)
-            row = rows[position]
-            with when(row >= 0):
-                counts[row] += _times(counted, times, position)
-                dates[row] = now
+        for patch in _patches(job.begin, select(job.learns != 0, job.end, job.begin)):
+            with loop(*patch) as position:
+                for column in (counts, dates):  # a record may lie across two lines
+                    prefetch(column.at(rows[position]), write=True)
+            with loop(*patch) as position:
+                row = rows[position]
+                with when(row >= 0):
+                    counts[row] += _times(counted, times, position)
+                    dates[row] = now
 
 
 def _give_rows(job: Job, salt: Value, listed: Value, now: Value) -> None:
