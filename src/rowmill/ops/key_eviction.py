@@ -53,7 +53,8 @@ class Supply:
             ready = self._ready(count, floor)
         assert ready is not None
         end = ready[-1] + 1
-        if self._evict == "lru" and not len(self._aside):  # rows used since are above the limit
+        # Under LRU, rows that have been used since they were queued are above the limit.
+        if (self._evict == "lru" and not len(self._aside)) or self._set_aside(ready, floor):
             victims = self._queue[ready]
         else:
             victims, end = self._merge_aside(ready, floor)
@@ -73,6 +74,16 @@ class Supply:
             *(len(self._queue), floor, count, ready.ctypes.data),
         )
         return ready if found == count else None
+
+    def _set_aside(self, ready: np.ndarray, floor: int) -> bool:
+        """Put aside the rows passed over in the queue, unless any may go before a ready one."""
+        rows = np.concatenate([np.delete(self._queue[: ready[-1] + 1], ready), self._aside])
+        records = self._records.take(rows, 0)
+        ranks = priorities(records, self._evict)
+        if ((ranks <= self._queued[ready[-1]]) & (records[:, DATE] < floor)).any():
+            return False
+        self._aside = rows[ranks <= self._limit]
+        return True
 
     def _merge_aside(self, ready: np.ndarray, floor: int) -> tuple[np.ndarray, int]:
         """The lowest of the queue's head and the rows aside, and how much of the queue is done."""
