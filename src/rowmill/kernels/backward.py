@@ -57,8 +57,6 @@ def stage(
                 factor = select(feature.mean != 0, own_factors[sample], 1)
                 source = gradient + sample * gradient_stride + feature.column * (rows.bits // 8)
                 target = staged + (slot * batch + sample) * rows.width(width) * 4
-                if rows.unrolled:  # another core may hold it, from the last update
-                    prefetch(target + 4 * samples * rows.unrolled, 4 * rows.unrolled, write=True)
                 for tile in rows.tiles(width):
                     value = rows.load(source, tile) * factor
                     tile.store(target, value)
