@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import rowmill as rm
 from rowmill.distributed import routes
@@ -181,6 +182,38 @@ def test_a_small_batch_is_pooled_even_with_single_ids(routed, few_bytes):
     results, pooled = routed(3, with_single_ids, few_bytes=few_bytes)
     assert len(pooled) == 3 * bool(few_bytes)
     assert_all_close(results, with_single_ids())
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.a, self.b = (rm.EmbeddingBag(300, 8, mode="sum", sparse=True) for _ in range(2))
+
+    def forward(self, ids, both):
+        out = checkpoint(self.a, ids, use_reentrant=False)
+        if both:
+            out = out + self.a(ids, per_sample_weights=ids / 300) * self.b(ids // 2)
+        return (out / 20).sin().sum()
+
+
+def branching():
+    """The first rank makes more lookups, and in the end the second fetches while it pools."""
+    (rank, size), model = place(), distributed(Branches())
+    optimizer, ids = rm.optim.SGD(model.parameters(), lr=0.1), torch.arange(300).view(-1, 5).t()
+    for second in (ids[:2], ids % 3):
+        calls = [(ids, True), (second, False)]
+        for call in calls if size == 1 else [calls[rank]]:
+            (model(*call) * size).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [bag(torch.arange(300)[:, None]).detach().numpy() for bag in (model.a, model.b)]
+
+
+def test_ranks_may_make_different_lookups_by_different_routes(routed):
+    results, pooled = routed(2, branching)
+    assert pooled
+    assert_all_close(results, branching())
 
 
 def bytes_for_long_bags():
