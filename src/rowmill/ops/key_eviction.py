@@ -91,7 +91,8 @@ class Supply:
         rows = rows[np.diff(rows, prepend=-1) != 0]
         records = self._records.take(rows, 0)
         ranks = priorities(records, self._evict)
-        order = _in_order(np.where(records[:, DATE] < floor, ranks, 2**63 - 1), records[:, KEY])
+        rivals = np.flatnonzero((ranks <= self._queued[ready[-1]]) & (records[:, DATE] < floor))
+        order = rivals[_in_order(ranks[rivals], records[rivals, KEY])]
         stays = np.ones(len(rows), bool)
         stays[order[: len(ready)]] = False
         queued = np.searchsorted(rows, self._queue[ready])
