@@ -1,4 +1,8 @@
-"""Forward, backward and update on the five workloads, in ms, beside FBGEMM, torch and the floor."""
+"""Forward, backward and update on the five workloads, in ms, beside FBGEMM, torch and the floor.
+
+The kernels in FBGEMM's 1.8.0 wheel are built without OpenMP, and torch's second thread can slow it.
+So it is also timed with torch on one thread, and the quicker counts.
+"""
 
 import statistics
 
@@ -8,7 +12,7 @@ import rowmill as rm
 from benchmarks import contestants as c
 from benchmarks.floor import floor_stepper
 from benchmarks.timing import race
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import BATCHES, WORKLOADS
 
 RULES = ("RowwiseAdagrad", "AdagradW")
 
@@ -23,6 +27,20 @@ def check_agreement(tables, theirs, steps):
             raise AssertionError(f"rowmill and FBGEMM differ by {difference}")
 
 
+def on_one_thread(step):
+    """Switches only at the ends of a turn, so that the median does not pay for it."""
+    threads = torch.get_num_threads()
+
+    def call(number):
+        if number == 0:
+            torch.set_num_threads(1)
+        step(number)
+        if number == BATCHES - 1:
+            torch.set_num_threads(threads)
+
+    return call
+
+
 def measure(workload):
     batches, gradient, tables = workload.batches(), workload.gradient(), c.tables_for(workload)
     for rule in RULES:
@@ -33,19 +51,20 @@ def measure(workload):
             "fbgemm": c.stepper(theirs, None, batches, gradient),
         }
         check_agreement(tables, theirs, steps.values())
+        steps["fbgemm, one thread"] = on_one_thread(steps["fbgemm"])
         if rule == "RowwiseAdagrad":  # torch's nearest rule is element-wise Adagrad
             bags = c.TorchTables([weight.clone() for weight in c.weights_of(tables)])
             adagrad = torch.optim.Adagrad(bags.parameters(), lr=c.LR)
             slow = {"torch": c.stepper(bags, adagrad, bags.split(batches), gradient)}
             steps["floor"] = floor_stepper(workload, next(tables.parameters()), batches, gradient)
-        times = race(steps | slow, rounds=7, seldom=slow)
-        slow = {}
+        times = race(steps | slow, calls=BATCHES, rounds=7, seldom=slow)
+        slow, best = {}, min(times["fbgemm"], times["fbgemm, one thread"])
         yield {
             "workload": workload.name,
             "rule": rule,
             "rowmill": times["rowmill"],
-            "fbgemm": times["fbgemm"],
-            "x_fbgemm": times["fbgemm"] / times["rowmill"],
+            "fbgemm": best,
+            "x_fbgemm": best / times["rowmill"],
             "torch": times.get("torch"),
             "x_torch": times["torch"] / times["rowmill"] if "torch" in times else None,
             "floor": times.get("floor"),
