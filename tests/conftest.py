@@ -21,6 +21,11 @@ settings.load_profile("seeded")
 providers._get_local_constants = providers.Constants
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Workers must agree on the tests' names, and the bytes of an archive hold its time."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of real data sets, which is not part of the repository."""
