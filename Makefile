@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# On all cores, where pip would use one. Some packages hold files for other versions of Python.
+COMPILE := $(BIN)/python -m compileall -qq -j0 .venv/lib || true
 
 .PHONY: demo test lint bench
 
@@ -13,7 +15,7 @@ test: lint
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
 
 # `make bench SUITES="step lookup"` runs only those.
@@ -31,8 +33,10 @@ $(BIN)/python:
 
 .venv/.demo: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[demo]'
+	$(COMPILE)
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[demo,dev]'
+	$(COMPILE)
 	touch $@ .venv/.demo
