@@ -22,7 +22,7 @@ from rowmill.kernels import launch
 from rowmill.ops import forward
 from rowmill.optim.stepping import Stepper
 
-PARTS = dict.fromkeys(("lookup", "gather"), "lookup") | {"update_rows": "update"}
+PARTS = {"forward": "lookup", "update_rows": "update"}
 PARTS |= dict.fromkeys(("stage", "condense"), "backward")
 COLUMNS = ("checks", "lookup", "backward", "grouping", "update")
 THREADS = 64

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rowmill import recipes
-from rowmill.kernels import lookup
+from rowmill.kernels import forward
 from rowmill.recipes import curve
 from rowmill.recipes.latency_requests import Requests
 from tests.cpu.machines import linux_only
@@ -81,8 +81,8 @@ def test_mapped_tables_come_from_the_file(saved, which):
 
 @pytest.mark.parametrize("which", ["model", "small"])
 def test_loading_prepares_every_kernel_that_requests_need(saved, monkeypatch, which):
-    variants, build = set(), lookup.lookup
-    monkeypatch.setattr(lookup, "lookup", lambda variant: variants.add(variant) or build(variant))
+    variants, build = set(), forward.forward
+    monkeypatch.setattr(forward, "forward", lambda *fixed: variants.add(fixed) or build(*fixed))
     predictor = recipes.load(getattr(saved, which), mmap=True)
     prepared = set(variants)
     predictor.predict(saved.data)

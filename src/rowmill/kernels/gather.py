@@ -1,4 +1,4 @@
-"""The forward kernel for bags of exactly one id. It takes and notes what `lookup` does.
+"""The forward kernel for bags of exactly one id. It checks and notes what `lookup` does.
 
 Such a lookup is mostly the writing of its output, which is quickest sample by sample, while ids
 and entries lie feature by feature. So it works in patches: one pass checks a patch's ids and
@@ -22,8 +22,8 @@ from rowmill.kernels.code import (
     select,
     when,
 )
-from rowmill.kernels.launch import Task, kernel
-from rowmill.kernels.lookup import ABSENT, NO_ENTRY, Variant, feature_at
+from rowmill.kernels.launch import Task
+from rowmill.kernels.lookup import NO_ENTRY, Variant, feature_at, padding_and_absent, row_scaling
 from rowmill.kernels.rows import RowFormat
 
 _NO_ROW = -1
@@ -63,8 +63,7 @@ class _Patch:
                 row = given + feature.base
                 entry, bad = (row << 32) | (slot * batch + sample), given.outside(feature.rows)
                 if variant.skips:
-                    padding = (given == feature.padding) & (feature.has_padding != 0)
-                    skipped = (given == ABSENT) & (feature.has_absent != 0)
+                    padding, skipped = padding_and_absent(feature, given)
                     entry = select(padding | skipped, NO_ENTRY, entry)
                     skipped = skipped if variant.reads_padding else skipped | padding
                     row, bad = select(skipped, _NO_ROW, row), bad & ~skipped
@@ -100,54 +99,17 @@ class _Patch:
                 prefetch(out + soon, rows.unrolled * output.bits // 8 or 1, write=True)
                 found = row != _NO_ROW
                 row = maximum(row, 0) if variant.skips else row
-                scale, bias = as_value(1, F32), as_value(-0.0, F32)
-                if variant.weighted:
-                    position = feature.position * arguments["batch"] + sample
-                    scale = Array(arguments["sample_weights"], F32)[position]
-                if variant.decays:
-                    scale *= (arguments["product"].view(F64) / self.stamps[row]).to(F32)
-                if rows.quantised:
-                    own_scale, own_bias = rows.scale_and_bias(self.table.at(row), self.width)
-                    scale, bias = scale * own_scale, scale * own_bias
+                position = feature.position * arguments["batch"] + sample
+                address = self.table.at(row)
+                scale, bias = row_scaling(variant, arguments, position, self.stamps, row, address)
                 for tile in rows.tiles(self.width):
-                    value = rows.load(self.table.at(row), tile) * scale + bias
+                    value = rows.load(address, tile) * scale + bias
                     output.store(out, tile, select(found, value, 0) if variant.skips else value)
 
 
-@kernel
-def gather(
-    variant: Variant,
-    /,
-    task: Task,
-    features: Value,
-    feature_count: Value,
-    width: Value,
-    row_stride: Value,
-    id_stride: Value,
-    feature_shift: Value,
-    offset_count: Value,
-    batch: Value,
-    bags: Value,
-    out_stride: Value,
-    weight: Value,
-    stamps: Value,
-    product: Value,
-    ids: Value,
-    id_count: Value,
-    offsets: Value,
-    sample_weights: Value,
-    out: Value,
-    entries: Value,
-    bounds: Value,
-    factors: Value,
-    winners: Value,
-) -> None:
-    """Returns 1, with the output unfinished, if an id is bad or a bag does not hold just one.
-
-    There must be as many ids as bags, and an offset, if any, for each bag.
-    """
-    patch = _Patch(variant, task, dict(locals()))
-    low, high = task.share(batch)
+def gather(variant: Variant, task: Task, arguments: dict[str, Value]) -> None:
+    patch, feature_count = _Patch(variant, task, arguments), arguments["feature_count"]
+    low, high = task.share(arguments["batch"])
     across = minimum(feature_count, min(64, patch.size // 8))
     down = (as_value(patch.size) // across) & -8
     with loop(low, high, down) as sample:

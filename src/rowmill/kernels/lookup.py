@@ -1,4 +1,4 @@
-"""The forward kernel: check ids, pool rows, and note what the backward pass will need.
+"""The forward kernel for any bags: check ids, pool rows, and note what the backward pass will need.
 
 What it notes is one *entry* for each id: the row in the upper 32 bits, and in the lower 32 the
 *source*, which numbers the bags of this stack feature by feature.
@@ -28,7 +28,7 @@ from rowmill.kernels.code import (
     vector,
     when,
 )
-from rowmill.kernels.launch import Task, kernel
+from rowmill.kernels.launch import Task
 from rowmill.kernels.rows import RowFormat, Tile
 
 MAX_ENTRIES = 2**31 - 1  # ids or bags in one lookup
@@ -65,6 +65,33 @@ class Variant(NamedTuple):
     reads_padding: bool  # the padding row is returned, but gets no gradient
     decays: bool
     records: bool
+
+
+def padding_and_absent(feature: FeatureRecord, given: Value) -> tuple[Value, Value]:
+    """Whether an id is one of those that get no gradient."""
+    padding = (given == feature.padding) & (feature.has_padding != 0)
+    return padding, (given == ABSENT) & (feature.has_absent != 0)
+
+
+def row_scaling(
+    variant: Variant,
+    arguments: dict[str, Value],
+    position: Value,
+    stamps: Array,
+    row: Value,
+    address: Value,
+) -> tuple[Value, Value]:
+    """The scale and bias that turn the row stored at `address` into an id's part of its bag."""
+    scale, bias = as_value(1, F32), as_value(-0.0, F32)
+    if variant.weighted:
+        scale = Array(arguments["sample_weights"], F32)[position]
+    if variant.decays:
+        scale *= (arguments["product"].view(F64) / stamps[row]).to(F32)
+    if variant.rows.quantised:
+        width = variant.rows.width(arguments["width"])
+        own_scale, own_bias = variant.rows.scale_and_bias(address, width)
+        scale, bias = scale * own_scale, scale * own_bias
+    return scale, bias
 
 
 class _Input:
@@ -212,8 +239,7 @@ class _Run:
             row = self.ids[position]
             entry = Variable(((row + self.feature.base) << 32) | source)
             if variant.skips:
-                padding = (row == self.feature.padding) & (self.feature.has_padding != 0)
-                skipped = (row == ABSENT) & (self.feature.has_absent != 0)
+                padding, skipped = padding_and_absent(self.feature, row)
                 entry.value = select(padding | skipped, NO_ENTRY, entry.value)
                 if not variant.reads_padding:
                     length.value = select(padding, length.value - 1, length.value)
@@ -242,14 +268,7 @@ class _Run:
     ) -> None:
         variant, address = self.variant, self.table.at(row)
         self.given.task.fail_if(row.outside(self.feature.rows))
-        scale, bias = as_value(1, F32), as_value(-0.0, F32)
-        if variant.weighted:
-            scale = Array(self.arguments["sample_weights"], F32)[position]
-        if variant.decays:
-            scale *= (self.arguments["product"].view(F64) / self.stamps[row]).to(F32)
-        if variant.rows.quantised:
-            own_scale, own_bias = variant.rows.scale_and_bias(address, self.width)
-            scale, bias = scale * own_scale, scale * own_bias
+        scale, bias = row_scaling(variant, self.arguments, position, self.stamps, row, address)
         pool.add([variant.rows.load(address, tile) for tile in block], scale, bias, position)
 
     def _write(self, sample: Value, block: list[Tile], values: list[Value]) -> None:
@@ -257,41 +276,8 @@ class _Run:
             self.output.store(self.out.at(sample), tile, value)
 
 
-@kernel
-def lookup(
-    variant: Variant,
-    /,
-    task: Task,
-    # What is the same from call to call. Strides are in bytes, and feature f's id at position p is
-    # at `ids + f * feature_shift + p * id_stride`.
-    features: Value,
-    feature_count: Value,
-    width: Value,
-    row_stride: Value,
-    id_stride: Value,
-    feature_shift: Value,
-    offset_count: Value,  # without offsets: the length of a bag
-    batch: Value,
-    bags: Value,
-    out_stride: Value,
-    # The stack, the input and the output.
-    weight: Value,
-    stamps: Value,
-    product: Value,
-    ids: Value,
-    id_count: Value,
-    offsets: Value,
-    sample_weights: Value,
-    out: Value,
-    # The record: an entry for each id, where each feature's ids begin, 1 / length of mean bags,
-    # and under max pooling the position of each column's winner.
-    entries: Value,
-    bounds: Value,
-    factors: Value,
-    winners: Value,
-) -> None:
-    """Pool all bags of one stack. Returns 1, with the output unfinished, if the input is bad."""
-    arguments = dict(locals())
+def pool(variant: Variant, task: Task, arguments: dict[str, Value]) -> None:
+    features, feature_count, batch = (arguments[n] for n in ("features", "feature_count", "batch"))
     given = _Input(variant, task, arguments)
 
     # Outputs narrower than a cache line share lines, so there each task takes whole samples.

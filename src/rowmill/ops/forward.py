@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rowmill.kernels import gather, lookup
+from rowmill.kernels import forward as kernels
+from rowmill.kernels import lookup
 from rowmill.kernels.launch import Kernel, address_of, task_count
 from rowmill.kernels.memory import Scratch
 from rowmill.kernels.rows import RowFormat
@@ -87,11 +88,11 @@ class _Launch:
 
     @functools.cached_property
     def single(self) -> Kernel:
-        return gather.gather(self._variant)
+        return kernels.forward(self._variant, True)
 
     @functools.cached_property
     def pooled(self) -> Kernel:
-        return lookup.lookup(self._variant)
+        return kernels.forward(self._variant, False)
 
 
 class Plan:
