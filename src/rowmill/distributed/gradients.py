@@ -19,7 +19,7 @@ from rowmill.distributed.buffers import empty_rows
 from rowmill.distributed.peers import Doing, Peers, Received, as_array
 from rowmill.distributed.stepping import Ranks
 from rowmill.ops import backend, decay, ledger
-from rowmill.ops.deferred import DeferredGradient, _Cell
+from rowmill.ops.deferred import Cell, DeferredGradient
 from rowmill.ops.gradient import RowGradient, Rows, Table
 from rowmill.ops.grouping import Staged
 
@@ -158,7 +158,7 @@ class Collector:
             decay.settle(weight)  # whatever trains it will not know of pending decay
         new: Tensor
         if not getattr(self._remote.module, "sparse", True):
-            cell = _Cell(RowGradient(gradient.table), gradient.to_dense(), everywhere=True)
+            cell = Cell(RowGradient(gradient.table), gradient.to_dense(), everywhere=True)
             new = DeferredGradient.wrap(cell)
         else:
             new = DeferredGradient.wrap(gradient) if found.optimizers else gradient.to_sparse()

@@ -1,185 +1,22 @@
-"""The tensor that `weight.grad` is while a rowmill optimizer owns a sparse table.
+"""The operations on a deferred gradient that cost only its touched rows."""
 
-To torch it is an ordinary dense gradient. Accumulating, scaling, clipping and clearing it cost only
-the touched rows. Any other operation runs on a dense copy, which it keeps from then on if the
-operation writes to it or returns a view.
-"""
-
-import copy
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from rowmill.ops import backend
+from rowmill.ops.deferred.tensor import HANDLERS, Cell, DeferredGradient
 from rowmill.ops.gradient import RowGradient, Table
 
 aten = torch.ops.aten
-_DETACH, _inferring = aten.detach.default, torch.is_inference_mode_enabled
-
-
-class _Cell:
-    """The value that a gradient and its detached aliases share."""
-
-    __slots__ = ("dense", "everywhere", "rows", "whole_norm")
-
-    def __init__(self, rows: RowGradient, dense: Tensor | None = None, everywhere: bool = False):
-        self.rows = rows
-        self.dense = dense  # once set it holds the values, and `rows` only which were looked up
-        self.everywhere = everywhere  # a dense gradient was added, and that touches every row
-        # For one rank's rows of a table: gives the norm over all ranks, for an order.
-        self.whole_norm: Callable[[RowGradient | Tensor, float], Tensor] | None = None
-
-    @backend.never_compiled
-    def expanded(self, keep: bool) -> Tensor:
-        if self.dense is not None:
-            return self.dense
-        with torch.inference_mode(False):
-            dense = self.rows.to_dense()
-        if keep:
-            self.dense = dense
-        return dense
-
-    def clear(self) -> None:
-        self.rows, self.everywhere = RowGradient(self.rows.table), False
-        if self.dense is None:
-            return
-        # The dense copy goes, unless a view that was handed out still has to follow the gradient.
-        memory, offset = weakref.ref(self.dense.untyped_storage()), self.dense.storage_offset()
-        self.dense = None
-        if (shared := memory()) is not None:
-            shape, dtype, device = self.rows.table
-            with torch.inference_mode(False):
-                dense = torch.empty(0, dtype=dtype, device=device)
-                self.dense = dense.set_(shared, offset, shape, (shape[1], 1)).zero_()
-
-
-class DeferredGradient(Tensor):
-    _cell: _Cell
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @staticmethod
-    def wrap(value: RowGradient | _Cell) -> "DeferredGradient":
-        cell = value if isinstance(value, _Cell) else _Cell(value)
-        shape, dtype, device = cell.rows.table
-        result = Tensor._make_wrapper_subclass(DeferredGradient, shape, dtype=dtype, device=device)
-        result._cell = cell
-        return result
-
-    def resolve(self) -> RowGradient | Tensor:
-        """What an optimizer is to apply: some rows, or a dense tensor that touches all."""
-        cell = self._cell
-        if cell.dense is None:
-            return cell.rows
-        if cell.everywhere:
-            return cell.dense
-        # Having been looked at densely must not change which rows decay or count as seen.
-        touched = (cell.dense != 0).any(1).index_fill_(0, cell.rows.coalesce().numbers, True)
-        numbers = touched.nonzero()[:, 0]
-        return RowGradient.of_rows(cell.rows.table, numbers, cell.dense[numbers])
-
-    @classmethod
-    @backend.never_compiled
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if func is _DETACH and not _inferring():  # autograd does this to all that it stores
-            return cls.wrap(args[0]._cell)
-        kwargs = kwargs or {}
-        handler = _HANDLERS.get(func)
-        result = NotImplemented if handler is None else handler(*args, **kwargs)
-        return _run_densely(func, args, kwargs) if result is NotImplemented else result
-
-    # These do not go through the dispatcher, and would find no memory behind the tensor.
-
-    @property
-    def data(self) -> Tensor:
-        return self.wrap(self._cell)
-
-    @data.setter
-    def data(self, new: Tensor) -> None:
-        if not isinstance(new, DeferredGradient):
-            if new.dim() != 2:
-                raise ValueError(f"a table's gradient must be [rows, dim], not {list(new.shape)}")
-            table, new = Table.of(new), new.detach()
-            if new.layout is torch.strided:
-                new = self.wrap(_Cell(RowGradient(table), new.contiguous(), everywhere=True))
-            else:
-                new = self.wrap(RowGradient.of_sparse(table, new.clone()))
-        torch._C.TensorBase.data.__set__(self, new)  # type: ignore[attr-defined]
-        self._cell = new._cell
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self._cell.expanded(keep=True).numpy(force=force)
-
-    def tolist(self) -> Any:
-        return self._cell.expanded(keep=False).tolist()
-
-    def data_ptr(self) -> int:
-        return self._cell.expanded(keep=True).data_ptr()
-
-    def untyped_storage(self) -> torch.UntypedStorage:
-        return self._cell.expanded(keep=True).untyped_storage()
-
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._cell.expanded(keep=True).__dlpack__(*args, **kwargs)
-
-    def to_dense(self, dtype: Any = None, *, masked_grad: Any = None) -> Tensor:
-        return self._cell.expanded(keep=False).to(dtype or self.dtype)
-
-    def _snapshot(self) -> Tensor:
-        value = self.resolve()
-        return value.to_sparse() if isinstance(value, RowGradient) else value
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return copy.copy(self._snapshot()).__reduce_ex__(protocol)
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"DeferredGradient({self._snapshot()!r})"
-
-
-def _run_densely(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run any operation on dense values, keeping those that it may write to or return a view of."""
-    if torch.Tag.inplace_view in func.tags and isinstance(args[0], DeferredGradient):
-        raise RuntimeError(f"a deferred gradient keeps its shape and memory, so not {func}")
-    wrappers: dict[int, Tensor] = {}
-    written: list[tuple[_Cell, Tensor]] = []
-
-    def unwrap(value: Any, argument: Any) -> Any:
-        def expand(gradient: DeferredGradient) -> Tensor:
-            dense = gradient._cell.expanded(keep=argument.alias_info is not None)
-            if argument.is_write:
-                dense = dense.detach()  # which `out=` may resize
-                wrappers[id(dense)] = gradient
-                written.append((gradient._cell, dense))
-            return dense
-
-        return tree_map_only(DeferredGradient, expand, value)
-
-    schema = func._schema.arguments
-    named = {argument.name: argument for argument in schema}
-    args = tuple(unwrap(value, argument) for value, argument in zip(args, schema, strict=False))
-    result = func(*args, **{key: unwrap(value, named[key]) for key, value in kwargs.items()})
-    for cell, dense in written:
-        if dense.shape != cell.rows.table.shape:
-            raise RuntimeError(f"a deferred gradient cannot take the shape {list(dense.shape)}")
-    return tree_map_only(Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)
-
-
-_HANDLERS: dict[Any, Callable[..., Any]] = {}
 
 
 def _handles(*operations: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """A handler that returns NotImplemented leaves the operation to `_run_densely`."""
+    """A handler that returns NotImplemented leaves the operation to the dense fallback."""
 
     def register(handler: Callable[..., Any]) -> Callable[..., Any]:
-        _HANDLERS.update(dict.fromkeys(operations, handler))
+        HANDLERS.update(dict.fromkeys(operations, handler))
         return handler
 
     return register
@@ -222,7 +59,7 @@ def _transforms(new: Any, in_place: Any) -> Callable[[Callable[..., Any]], Calla
     return register
 
 
-@_handles(aten.alias.default, _DETACH)
+@_handles(aten.alias.default, aten.detach.default)
 def _alias(gradient: DeferredGradient) -> Tensor:
     with torch.inference_mode(gradient.is_inference()):  # a view shares its base's version
         return gradient.wrap(gradient._cell)
@@ -232,7 +69,7 @@ def _alias(gradient: DeferredGradient) -> Tensor:
 def _clone(gradient: DeferredGradient, memory_format: Any = None) -> Tensor:
     cell = gradient._cell
     dense = None if cell.dense is None else cell.dense.clone()
-    return gradient.wrap(_Cell(cell.rows, dense, cell.everywhere))
+    return gradient.wrap(Cell(cell.rows, dense, cell.everywhere))
 
 
 @_handles(aten._to_copy.default)
@@ -392,11 +229,9 @@ def _one_by_one(single: Callable[..., Any], returns: bool = False) -> Callable[.
 
 
 # What torch's clipping functions call under `foreach=True`.
-_HANDLERS[aten._foreach_mul_.Tensor] = _HANDLERS[aten._foreach_mul_.Scalar] = _one_by_one(
-    Tensor.mul_
-)
-_HANDLERS[aten._foreach_clamp_min_.Scalar] = _one_by_one(Tensor.clamp_min_)
-_HANDLERS[aten._foreach_clamp_max_.Scalar] = _one_by_one(Tensor.clamp_max_)
-_HANDLERS[aten._foreach_norm.Scalar] = _one_by_one(
+HANDLERS[aten._foreach_mul_.Tensor] = HANDLERS[aten._foreach_mul_.Scalar] = _one_by_one(Tensor.mul_)
+HANDLERS[aten._foreach_clamp_min_.Scalar] = _one_by_one(Tensor.clamp_min_)
+HANDLERS[aten._foreach_clamp_max_.Scalar] = _one_by_one(Tensor.clamp_max_)
+HANDLERS[aten._foreach_norm.Scalar] = _one_by_one(
     lambda tensor, ord=2, dtype=None: torch.linalg.vector_norm(tensor, ord, dtype=dtype), True
 )
