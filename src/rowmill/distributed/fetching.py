@@ -15,17 +15,12 @@ from torch import Tensor
 from rowmill.distributed.buffers import empty_rows
 from rowmill.distributed.gradients import Collector
 from rowmill.distributed.peers import Message, Received
-from rowmill.distributed.placement import Placement
+from rowmill.distributed.placement import Placement, stable_order
 from rowmill.kernels.keys import PADDING
 from rowmill.ops import backend, key_index
 from rowmill.ops.flat import FlatIds
 from rowmill.ops.key_rows import put_rows
 from rowmill.ops.layout import Feature, Layout, Options
-
-
-def stable_order(numbers: np.ndarray, limit: int) -> np.ndarray:
-    """NumPy sorts narrow integers by radix."""
-    return numbers.astype(np.min_scalar_type(limit)).argsort(kind="stable")
 
 
 class Request:

@@ -17,6 +17,7 @@ from torch import Tensor
 from rowmill.distributed.bags import Bags, stage
 from rowmill.distributed.buffers import empty_rows
 from rowmill.distributed.peers import Doing, Peers, Received, as_array
+from rowmill.distributed.placement import stable_order
 from rowmill.distributed.stepping import Ranks
 from rowmill.ops import backend, decay, ledger
 from rowmill.ops.deferred import Cell, DeferredGradient
@@ -175,7 +176,7 @@ def _group(parcels: Sequence[_Parcel], size: int) -> list[list[np.ndarray]]:
     if len(parcels) > 1:
         targets, rows = (np.concatenate([parcel[field] for parcel in parcels]) for field in (0, 1))
         values = torch.cat([parcel.values for parcel in parcels])
-    order = targets.astype(np.min_scalar_type(size + 1)).argsort(kind="stable")
+    order = stable_order(targets, size + 1)
     ends = np.bincount(targets, minlength=size + 1)[: size + 1].cumsum()
     room = empty_rows(len(values), values.shape[1], values.dtype)
     values, rows = torch.index_select(values, 0, torch.from_numpy(order), out=room), rows[order]

@@ -29,6 +29,11 @@ class Shard(NamedTuple):
         return self.end - self.first
 
 
+def stable_order(numbers: np.ndarray, limit: int) -> np.ndarray:
+    """NumPy sorts narrow integers by radix."""
+    return numbers.astype(np.min_scalar_type(limit)).argsort(kind="stable")
+
+
 def key_owners(keys: np.ndarray, size: int) -> np.ndarray:
     return ((mix(keys) >> np.uint64(32)) * np.uint64(size) >> np.uint64(32)).view(np.int64)
 

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from rowmill.distributed import gradients, routes
 from rowmill.distributed.bags import Bags, partial_sums
-from rowmill.distributed.fetching import Request, stable_order
+from rowmill.distributed.fetching import Request
 from rowmill.distributed.peers import Doing, Message, Received, as_array
-from rowmill.distributed.placement import LocalStack, Placement
+from rowmill.distributed.placement import LocalStack, Placement, stable_order
 from rowmill.distributed.pooling import Pooling
+from rowmill.distributed.splitting import weights_of
 from rowmill.kernels.lookup import ABSENT
 from rowmill.nn.tables import Tables
 from rowmill.ops import backend, inputs, key_index, ledger
@@ -60,7 +61,7 @@ class Remote:
         return self.rounds.peers.__reduce__()
 
     def weights(self) -> list[Tensor]:
-        return self.module._weights() if isinstance(self.module, Tables) else [self.module.weight]
+        return weights_of(self.module)
 
     @torch._disable_dynamo
     def lookup(

@@ -112,6 +112,12 @@ def settle(weight: Tensor, seed: int | None = None) -> None:
     ledger.of(weight).decay = None
 
 
+def settle_unnoticed(weight: Tensor) -> None:
+    """As `settle`, without telling autograd of the write: no true value changes."""
+    with torch.autograd._unsafe_preserve_version_counter(weight):
+        settle(weight)
+
+
 def _settle_for_others(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """An optimizer that is not rowmill's takes a table's stored values for the true ones."""
     if torch.compiler.is_compiling():

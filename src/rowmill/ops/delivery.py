@@ -32,9 +32,7 @@ class Destination:
             if self._sparse and not self._replicated:
                 return DeferredGradient.wrap(gradient)
         elif found is not None and found.decay is not None:
-            # Whatever trains it next will not know of pending decay. No true value changes.
-            with torch.autograd._unsafe_preserve_version_counter(self._weight):
-                decay.settle(self._weight)
+            decay.settle_unnoticed(self._weight)  # whatever trains it next will not know of it
         if not self._sparse:
             return gradient.to_dense()
         coo.allow_clipping()

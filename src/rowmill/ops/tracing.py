@@ -39,18 +39,13 @@ def _original(weight: Tensor) -> Tensor:
     return weight
 
 
-def _settle(weight: Tensor) -> None:
-    with torch.autograd._unsafe_preserve_version_counter(weight):  # no true value changes
-        decay.settle(weight)
-
-
 @torch.compiler.assume_constant_result
 def _settle_like(*shape: int) -> None:
     """An export sees stand-ins for the weights, which only their shape connects with those."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         for weight in ledger.decaying():
             if weight.shape == shape:
-                _settle(weight)
+                decay.settle_unnoticed(weight)
 
 
 @torch.compiler.assume_constant_result
@@ -121,7 +116,7 @@ def _checked_ids(
     inputs.check_values(_layout(layout), ids, offsets, batch)
     for weight in map(_original, weights):
         if decay.pending(weight) is not None:
-            _settle(weight)
+            decay.settle_unnoticed(weight)
     return ids.clone(memory_format=torch.contiguous_format)
 
 
