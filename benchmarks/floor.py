@@ -4,9 +4,9 @@ import itertools
 
 import torch
 
-from rowmill.kernels.code import Array, Variable, loop, minimum, prefetch
-from rowmill.kernels.launch import kernel, task_count
-from rowmill.kernels.rows import RowFormat
+from rowmill.kernels.jit.code import Array, Variable, loop, minimum, prefetch
+from rowmill.kernels.jit.launch import kernel, task_count
+from rowmill.kernels.tables.rows import RowFormat
 
 
 @kernel

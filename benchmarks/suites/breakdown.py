@@ -18,9 +18,9 @@ import rowmill as rm
 from benchmarks import contestants as c
 from benchmarks.suites.cliffs import BASE, half_one_id, uneven_batches
 from benchmarks.workloads import BATCHES, WORKLOADS
-from rowmill.kernels import launch
-from rowmill.ops import forward
-from rowmill.optim.stepping import Stepper
+from rowmill.kernels.jit import launch
+from rowmill.ops.lookup import forward
+from rowmill.optim.engine.stepping import Stepper
 
 PARTS = {"forward": "lookup", "update_rows": "update"}
 PARTS |= dict.fromkeys(("stage", "condense"), "backward")

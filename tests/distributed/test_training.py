@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import rowmill as rm
-from rowmill.ops import key_index
+from rowmill.ops.keys import index as key_index
 from tests.distributed import support
 from tests.distributed.support import (
     assert_all_close,

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import rowmill as rm
-from rowmill.ops import decay
+from rowmill.ops.state import decay
 from tests.io.support import frozen, mapped_share, written_by
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

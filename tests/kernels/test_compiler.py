@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import rowmill as rm
-from rowmill.kernels import host
-from rowmill.kernels.launch import Kernel
+from rowmill.kernels.jit import host
+from rowmill.kernels.jit.launch import Kernel
 
 STEP = """
 import logging, torch, rowmill as rm
@@ -77,7 +77,7 @@ def test_an_unwritable_folder_is_no_error(build, tmp_path):
 def test_nothing_is_compiled_after_precompile(caplog, monkeypatch):
     model = torch.nn.ModuleList([rm.Tables({"a": rm.Table(5, 3)}), rm.EmbeddingBag(5, 7)]).eval()
     rm.precompile(model)
-    monkeypatch.setattr("rowmill.kernels.compiler.build", None)
+    monkeypatch.setattr("rowmill.kernels.jit.compiler.build", None)
     with torch.inference_mode():
         for module in model:
             rows = module(torch.arange(5)[:, None])

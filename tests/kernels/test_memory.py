@@ -5,7 +5,7 @@ import torch
 from torch.profiler import profile
 
 import rowmill as rm
-from rowmill.kernels import memory
+from rowmill.kernels.jit import memory
 from tests.reference import seeded
 
 

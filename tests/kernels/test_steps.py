@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import rowmill as rm
-from rowmill.kernels import sort
-from rowmill.ops.staging import Stager
+from rowmill.kernels.tables import sort
+from rowmill.ops.lookup.staging import Stager
 from tests.reference import bag_of, close, random_bags, seeded
 
 

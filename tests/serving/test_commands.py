@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rowmill import recipes
-from rowmill.kernels import forward
+from rowmill.kernels.tables import forward
 from rowmill.recipes import curve
 from rowmill.recipes.latency_requests import Requests
 from tests.cpu.machines import linux_only

@@ -17,7 +17,7 @@ def demo(
     json: JsonFlag = False,
 ) -> None:
     """Predict late flights with a DeepFM, trained with AdagradW on a year of New York's."""
-    from rowmill.kernels.host import vector_instructions
+    from rowmill.kernels.jit.host import vector_instructions
     from rowmill.recipes import flights
 
     if overwrite and out is None:

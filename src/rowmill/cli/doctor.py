@@ -20,7 +20,7 @@ def doctor(as_json: JsonFlag = False) -> None:
 
     import torch
 
-    from rowmill.kernels import cache, host
+    from rowmill.kernels.jit import cache, host
 
     runtime = first_runtime(loaded_libraries())
     kernel_cache = _describe_cache(cache.folder())

@@ -14,16 +14,16 @@ from torch import Tensor
 
 from rowmill.distributed.peers import Received, as_array
 from rowmill.distributed.placement import Placement
-from rowmill.kernels import backward
-from rowmill.kernels import bags as kernels
-from rowmill.kernels.launch import address_of, task_count
-from rowmill.kernels.memory import Scratch
-from rowmill.kernels.rows import RowFormat
+from rowmill.kernels.jit.launch import address_of, task_count
+from rowmill.kernels.jit.memory import Scratch
+from rowmill.kernels.tables import backward
+from rowmill.kernels.tables import bags as kernels
+from rowmill.kernels.tables.rows import RowFormat
 from rowmill.ops import backend
-from rowmill.ops.gradient import magnitude
-from rowmill.ops.grouping import Staged
+from rowmill.ops.gradient.grouping import Staged
+from rowmill.ops.gradient.rows import magnitude
 from rowmill.ops.layout import Feature, Layout, Options, table_record
-from rowmill.ops.lookup import lookup
+from rowmill.ops.lookup.dispatch import lookup
 
 
 class Bags(NamedTuple):

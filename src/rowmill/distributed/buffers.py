@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.kernels.memory import Scratch
+from rowmill.kernels.jit.memory import Scratch
 
 _POOLED_FROM = 1 << 16
 

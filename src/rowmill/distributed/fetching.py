@@ -16,11 +16,12 @@ from rowmill.distributed.buffers import empty_rows
 from rowmill.distributed.gradients import Collector
 from rowmill.distributed.peers import Message, Received
 from rowmill.distributed.placement import Placement, stable_order
-from rowmill.kernels.keys import PADDING
-from rowmill.ops import backend, key_index
-from rowmill.ops.flat import FlatIds
-from rowmill.ops.key_rows import put_rows
+from rowmill.kernels.keys.index import PADDING
+from rowmill.ops import backend
+from rowmill.ops.keys import index as key_index
+from rowmill.ops.keys.rows import put_rows
 from rowmill.ops.layout import Feature, Layout, Options
+from rowmill.ops.lookup.flat import FlatIds
 
 
 class Request:

@@ -19,10 +19,11 @@ from rowmill.distributed.buffers import empty_rows
 from rowmill.distributed.peers import Doing, Peers, Received, as_array
 from rowmill.distributed.placement import stable_order
 from rowmill.distributed.stepping import Ranks
-from rowmill.ops import backend, decay, ledger
-from rowmill.ops.deferred import Cell, DeferredGradient
-from rowmill.ops.gradient import RowGradient, Rows, Table
-from rowmill.ops.grouping import Staged
+from rowmill.ops import backend
+from rowmill.ops.gradient.deferred import Cell, DeferredGradient
+from rowmill.ops.gradient.grouping import Staged
+from rowmill.ops.gradient.rows import RowGradient, RowValues, TableSpec
+from rowmill.ops.state import decay, ledger
 
 if TYPE_CHECKING:
     from rowmill.distributed.fetching import Request
@@ -129,8 +130,8 @@ class Collector:
                     if (count := int(message.integers(1)[0])) != _UNUSED:
                         rows.append(message.integers(count))
                         values.append(message.rows(count, weight.shape[1], dtype))
-            table = Table.of(weight)
-            parts: list[tuple[Staged | Rows, float]] = []
+            table = TableSpec.of(weight)
+            parts: list[tuple[Staged | RowValues, float]] = []
             if rows:
                 numbers = torch.from_numpy(np.concatenate(rows))
                 joined = torch.cat(values, out=empty_rows(len(numbers), weight.shape[1], dtype))

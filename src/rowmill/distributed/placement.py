@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rowmill.ops.key_rows import mix
-from rowmill.ops.layout import Feature, Stack
+from rowmill.ops.keys.rows import mix
+from rowmill.ops.layout import Feature, StackLayout
 
 
 class Shard(NamedTuple):
@@ -112,7 +112,7 @@ class Placement:
         return [values[stacks == stack] for stack in range(len(self.widths))]
 
 
-class LocalStack(Stack):
+class LocalStack(StackLayout):
     """A rank's part of a stack, for an optimizer's messages to name rows as the user does."""
 
     def __init__(self, placement: Placement, number: int) -> None:

@@ -15,11 +15,11 @@ from rowmill.distributed.buffers import empty_bytes
 from rowmill.distributed.gradients import Collector
 from rowmill.distributed.peers import Received
 from rowmill.distributed.placement import Placement
-from rowmill.kernels import bags as kernels
-from rowmill.kernels.launch import address_of
-from rowmill.ops import inputs
-from rowmill.ops.flat import FlatIds, tables_of
+from rowmill.kernels.jit.launch import address_of
+from rowmill.kernels.tables import bags as kernels
 from rowmill.ops.layout import Layout
+from rowmill.ops.lookup import inputs
+from rowmill.ops.lookup.flat import FlatIds, tables_of
 
 
 class _Group(NamedTuple):

@@ -19,13 +19,16 @@ from rowmill.distributed.peers import Doing, Message, Received, as_array
 from rowmill.distributed.placement import LocalStack, Placement, stable_order
 from rowmill.distributed.pooling import Pooling
 from rowmill.distributed.splitting import weights_of
-from rowmill.kernels.lookup import ABSENT
+from rowmill.kernels.tables.lookup import ABSENT
 from rowmill.nn.tables import Tables
-from rowmill.ops import backend, inputs, key_index, ledger
-from rowmill.ops.flat import FlatIds
-from rowmill.ops.key_rows import Ticket
+from rowmill.ops import backend
+from rowmill.ops.keys import index as key_index
+from rowmill.ops.keys.rows import Ticket
 from rowmill.ops.layout import Feature, Layout, Options
-from rowmill.ops.lookup import lookup
+from rowmill.ops.lookup import inputs
+from rowmill.ops.lookup.dispatch import lookup
+from rowmill.ops.lookup.flat import FlatIds
+from rowmill.ops.state import ledger
 
 if TYPE_CHECKING:
     from rowmill.distributed.rounds import Rounds
@@ -73,7 +76,7 @@ class Remote:
         sample_weights: Tensor | None,
         training: bool,
     ) -> Tensor:
-        """As `ops.lookup.lookup`, where `layout` is that of the whole tables."""
+        """As `ops.lookup.dispatch.lookup`, where `layout` is that of the whole tables."""
         if backend.is_transformed() or torch.compiler.is_exporting():
             raise RuntimeError("a distributed model cannot be exported, traced or transformed")
         with self.rounds.forward_pass() as outputs:
@@ -150,7 +153,7 @@ class Remote:
         sizes = np.bincount(tables, minlength=len(placement.tables))
         spans = np.stack([sizes.cumsum() - sizes, sizes.cumsum()], 1)[placement.keyed]
         times = np.concatenate([q.times for q in questions])[order] if learns else None
-        batch, tickets = key_index.Batch(keys, spans, keys.copy(), times), []
+        batch, tickets = key_index.KeyBatch(keys, spans, keys.copy(), times), []
         if learns:
             # If one rank has no room, the others' copies of a small table must not change either.
             agree = functools.partial(self.rounds.peers.exchange, Doing.ADMITTING_KEYS)

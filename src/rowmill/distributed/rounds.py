@@ -14,8 +14,8 @@ from torch.nn.parallel.distributed import _find_tensors
 
 from rowmill.distributed.peers import Doing, Message, Peers, Received
 from rowmill.distributed.remote import Remote
-from rowmill.ops.key_rows import Ticket
-from rowmill.ops.keymap import is_recomputing
+from rowmill.ops.keys.keymap import is_recomputing
+from rowmill.ops.keys.rows import Ticket
 
 
 class Rounds:

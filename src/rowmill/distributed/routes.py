@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from rowmill.distributed.placement import Placement
-from rowmill.kernels import bags as kernels
-from rowmill.kernels.lookup import MAX_ENTRIES
-from rowmill.kernels.memory import Scratch
+from rowmill.kernels.jit.memory import Scratch
+from rowmill.kernels.tables import bags as kernels
+from rowmill.kernels.tables.lookup import MAX_ENTRIES
 from rowmill.ops import backend
-from rowmill.ops.flat import FlatIds, tables_of
 from rowmill.ops.layout import Layout
+from rowmill.ops.lookup.flat import FlatIds, tables_of
 
 MARGIN = 1.5  # fetching must move this many times the bytes of pooling
 FEW_BYTES = 1 << 19  # sums that are sent sooner than the distinct rows are found and laid out

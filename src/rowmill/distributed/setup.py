@@ -19,7 +19,7 @@ from rowmill.distributed.rounds import Rounds
 from rowmill.distributed.splitting import Lookup
 from rowmill.nn.keys import as_integer
 from rowmill.nn.tables import Tables
-from rowmill.ops import decay
+from rowmill.ops.state import decay
 
 Model = TypeVar("Model", bound=nn.Module)
 

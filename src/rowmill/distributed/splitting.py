@@ -13,9 +13,10 @@ from rowmill.nn import drawing
 from rowmill.nn.embedding import Embedding, EmbeddingBag
 from rowmill.nn.keys import KeyMaps
 from rowmill.nn.tables import Tables
-from rowmill.ops import backend, decay, ledger
-from rowmill.ops.flat import tables_of
+from rowmill.ops import backend
 from rowmill.ops.layout import Feature
+from rowmill.ops.lookup.flat import tables_of
+from rowmill.ops.state import decay, ledger
 
 Lookup = Tables | Embedding | EmbeddingBag
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rowmill.distributed.peers import Doing, Peers
-from rowmill.optim.stepping import Stepper
+from rowmill.optim.engine.stepping import Stepper
 
 
 class Ranks:

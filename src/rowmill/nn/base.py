@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.ops import backend, decay, ledger
+from rowmill.ops import backend
+from rowmill.ops.state import decay, ledger
 
 
 def as_matrix(values: Any, name: str) -> Tensor:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rowmill.ops import backend, inputs
+from rowmill.ops import backend
+from rowmill.ops.lookup import inputs
 
 Flat = tuple[Tensor, Tensor | None, Tensor | None]  # ids, offsets, sample weights
 

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from rowmill.nn.base import HoldsTable, as_matrix
-from rowmill.ops import backend, decay, inputs, packed
+from rowmill.ops import backend
 from rowmill.ops.layout import Layout, single_table
-from rowmill.ops.lookup import limit_norms, lookup
+from rowmill.ops.lookup import inputs, packed
+from rowmill.ops.lookup.dispatch import limit_norms, lookup
+from rowmill.ops.state import decay
 
 
 def _taking_arrays(original: Any) -> Any:
@@ -87,7 +89,7 @@ class _OneTable(HoldsTable):
         if self.max_norm is not None:
             limit: Any = limit_norms
             if torch.compiler.is_compiling():
-                from rowmill.ops import tracing  # loads torch's compiler
+                from rowmill.ops.lookup import tracing  # loads torch's compiler
 
                 limit = tracing.norm_limiter(layout, weight, self.training)
             limit(layout, weight, ids, offsets, sample_weights, self.max_norm, self.norm_type)

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from rowmill.kernels import memory
-from rowmill.ops import backend, inputs, keymap
-from rowmill.ops.flat import FlatIds
-from rowmill.ops.key_index import COUNT, Batch
-from rowmill.ops.keymap import KeyedTable, KeyMap
+from rowmill.kernels.jit import memory
+from rowmill.ops import backend
+from rowmill.ops.keys import keymap
+from rowmill.ops.keys.index import COUNT, KeyBatch
+from rowmill.ops.keys.keymap import KeyedTable, KeyMap
 from rowmill.ops.layout import Layout
-from rowmill.ops.lookup import lookup
+from rowmill.ops.lookup import inputs
+from rowmill.ops.lookup.dispatch import lookup
+from rowmill.ops.lookup.flat import FlatIds
 
 _LEAST_WAITING = 1 << 16
 _building = threading.Lock()
@@ -167,7 +169,7 @@ class KeyMaps(torch.nn.Module):
         sample_weights: Tensor | None,
         training: bool,
     ) -> Tensor:
-        """As `ops.lookup.lookup`, with keys in place of rows."""
+        """As `ops.lookup.dispatch.lookup`, with keys in place of rows."""
         if backend.is_transformed() or torch.compiler.is_exporting():
             raise RuntimeError(
                 f"table {self.tables[0].name!r} has raw keys, which cannot be exported, traced or "
@@ -179,9 +181,9 @@ class KeyMaps(torch.nn.Module):
         learns, ticket = training and self.learns(weights), None
         flat = FlatIds(layout, ids, offsets, size)
         if flat.tables.all_keyed:
-            batch = Batch(flat.values, flat.spans, np.empty(len(flat.values), np.int64))
+            batch = KeyBatch(flat.values, flat.spans, np.empty(len(flat.values), np.int64))
         else:
-            batch = Batch(flat.values, flat.spans[flat.tables.keyed], flat.values.copy())
+            batch = KeyBatch(flat.values, flat.spans[flat.tables.keyed], flat.values.copy())
         if learns:
             _refuse_copies(self.tables[0].name, weights)
             flat.check()

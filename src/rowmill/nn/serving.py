@@ -10,9 +10,10 @@ from torch import Tensor
 from rowmill.nn.convert import Model, convert
 from rowmill.nn.embedding import Embedding, EmbeddingBag
 from rowmill.nn.tables import Tables
-from rowmill.ops import decay, packed
 from rowmill.ops.layout import Layout
-from rowmill.ops.lookup import lookup
+from rowmill.ops.lookup import packed
+from rowmill.ops.lookup.dispatch import lookup
+from rowmill.ops.state import decay
 
 
 def _pack_module(module: Embedding | EmbeddingBag, weight: Tensor, bits: int, name: str) -> Tensor:

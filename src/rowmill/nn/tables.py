@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rowmill.kernels.keys import PADDING
+from rowmill.kernels.keys.index import PADDING
 from rowmill.nn import batches, drawing
 from rowmill.nn.base import HoldsTable
 from rowmill.nn.keys import KeyMaps
 from rowmill.nn.table import Table
-from rowmill.ops import backend, decay
-from rowmill.ops.delivery import TableView
+from rowmill.ops import backend
+from rowmill.ops.gradient.delivery import TableView
 from rowmill.ops.layout import Feature, Layout, Options
-from rowmill.ops.lookup import lookup
+from rowmill.ops.lookup.dispatch import lookup
+from rowmill.ops.state import decay
 
 
 class _Stack(HoldsTable, torch.nn.Embedding):

@@ -11,7 +11,7 @@ from torch._C._dynamo import eval_frame
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 
-from rowmill.kernels import memory
+from rowmill.kernels.jit import memory
 
 DTYPE_NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 CPU = torch.device("cpu")

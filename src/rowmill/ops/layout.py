@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rowmill.kernels.lookup import FeatureRecord
-from rowmill.kernels.sort import TableRecord
+from rowmill.kernels.tables.lookup import FeatureRecord
+from rowmill.kernels.tables.sort import TableRecord
 
 POOLINGS = ("sum", "mean", "max")
 
@@ -25,7 +25,7 @@ class Feature(NamedTuple):
     allows_absent: bool = False  # the id -1 stands for a row of zeros
 
 
-class Stack:
+class StackLayout:
     """The features that read one weight, in the form that the kernels take.
 
     The features of a table are adjacent in the input. A stack is all max pooling or none.
@@ -75,8 +75,10 @@ def renumber_bounds(tables: array, step: int) -> array:
 
 
 @functools.lru_cache(maxsize=1024)
-def _stacks(features: tuple[Feature, ...]) -> tuple[Stack, ...]:
-    return tuple(Stack(features, number) for number in range(max(f.stack for f in features) + 1))
+def _stacks(features: tuple[Feature, ...]) -> tuple[StackLayout, ...]:
+    return tuple(
+        StackLayout(features, number) for number in range(max(f.stack for f in features) + 1)
+    )
 
 
 class Options(NamedTuple):
@@ -100,7 +102,7 @@ class Layout:
         return {}
 
     @functools.cached_property
-    def stacks(self) -> tuple[Stack, ...]:
+    def stacks(self) -> tuple[StackLayout, ...]:
         return _stacks(self.features)
 
     def __reduce__(self) -> tuple[Any, ...]:

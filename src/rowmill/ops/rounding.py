@@ -1,9 +1,9 @@
-"""Stochastic rounding in torch operations: the twin of `kernels.floats.dither`."""
+"""Stochastic rounding in torch operations: the twin of `kernels.jit.floats.dither`."""
 
 import torch
 from torch import Tensor
 
-from rowmill.kernels.floats import SMALLEST_NORMAL_HALF, column_noise, row_noise
+from rowmill.kernels.jit.floats import SMALLEST_NORMAL_HALF, column_noise, row_noise
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.kernels import unique as kernels
-from rowmill.kernels.launch import address_of, task_count, threads
-from rowmill.kernels.memory import Scratch
-from rowmill.ops import backend, inputs
+from rowmill.kernels.jit.launch import address_of, task_count, threads
+from rowmill.kernels.jit.memory import Scratch
+from rowmill.kernels.tables import unique as kernels
+from rowmill.ops import backend
+from rowmill.ops.lookup import inputs
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ORDERED_AS_KEYS = (*_INTEGER_OF_SIZE.values(), torch.bool, torch.uint8, torch.uint16)

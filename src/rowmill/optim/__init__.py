@@ -4,9 +4,9 @@ from rowmill.optim.adagrad import Adagrad
 from rowmill.optim.adagradw import AdagradW
 from rowmill.optim.adam import Adam
 from rowmill.optim.adamw import AdamW
-from rowmill.optim.base import RowOptimizer
 from rowmill.optim.counter_adagrad import CounterAdagrad
 from rowmill.optim.cowclip import CowClip
+from rowmill.optim.engine.base import RowOptimizer
 from rowmill.optim.ftrl import Ftrl
 from rowmill.optim.lamb import Lamb
 from rowmill.optim.lars import Lars

@@ -1,7 +1,7 @@
 from typing import Any
 
-from rowmill.optim.base import Names, Row, RowOptimizer
-from rowmill.optim.formulas import root
+from rowmill.optim.engine.base import Names, Row, RowOptimizer
+from rowmill.optim.engine.formulas import root
 
 
 class Adagrad(RowOptimizer):

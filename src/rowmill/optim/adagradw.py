@@ -1,7 +1,7 @@
 from typing import Any, ClassVar
 
-from rowmill.optim import formulas, options
-from rowmill.optim.base import Names, Row, RowOptimizer
+from rowmill.optim.engine import formulas, options
+from rowmill.optim.engine.base import Names, Row, RowOptimizer
 
 
 class AdagradW(RowOptimizer):

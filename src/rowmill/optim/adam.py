@@ -1,8 +1,8 @@
 from typing import Any, ClassVar
 
-from rowmill.optim import options
-from rowmill.optim.base import Group, Names, Row, RowOptimizer
-from rowmill.optim.formulas import root
+from rowmill.optim.engine import options
+from rowmill.optim.engine.base import Group, Names, Row, RowOptimizer
+from rowmill.optim.engine.formulas import root
 
 
 class Adam(RowOptimizer):

@@ -2,8 +2,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from rowmill.optim import formulas, options
-from rowmill.optim.base import Names, Row, RowOptimizer
+from rowmill.optim.engine import formulas, options
+from rowmill.optim.engine.base import Names, Row, RowOptimizer
 
 
 class CowClip(RowOptimizer):

@@ -2,9 +2,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from rowmill.optim import options
 from rowmill.optim.adam import Adam
-from rowmill.optim.base import Names, Row
+from rowmill.optim.engine import options
+from rowmill.optim.engine.base import Names, Row
 
 
 class Lamb(Adam):

@@ -1,7 +1,7 @@
 from typing import Any
 
-from rowmill.optim.base import Names, Row, RowOptimizer
-from rowmill.optim.formulas import rowwise_rate
+from rowmill.optim.engine.base import Names, Row, RowOptimizer
+from rowmill.optim.engine.formulas import rowwise_rate
 
 
 class RowwiseAdagrad(RowOptimizer):

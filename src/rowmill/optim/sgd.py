@@ -1,7 +1,7 @@
 from typing import Any, ClassVar
 
-from rowmill.optim import options
-from rowmill.optim.base import Names, Row, RowOptimizer
+from rowmill.optim.engine import options
+from rowmill.optim.engine.base import Names, Row, RowOptimizer
 
 
 class SGD(RowOptimizer):

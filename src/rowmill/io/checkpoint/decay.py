@@ -16,7 +16,7 @@ from rowmill.io.checkpoint.reader import Reader
 from rowmill.io.checkpoint.rows import Rows
 from rowmill.io.tensorfile import Spec
 from rowmill.nn.base import HoldsTable
-from rowmill.ops import decay, ledger
+from rowmill.ops.state import decay, ledger
 
 
 def describe(layout: Layout, entries: dict[str, Any], encoder: values.Encoder) -> dict[str, Any]:

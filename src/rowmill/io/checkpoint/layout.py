@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from rowmill.io.checkpoint.shares import Share, peers_of, shares_of
 from rowmill.io.checkpoint.values import Encoder, holds_memory
 from rowmill.io.tensorfile import Spec
-from rowmill.ops import decay
+from rowmill.ops.state import decay
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,8 +12,8 @@ from rowmill.io.checkpoint import memory
 from rowmill.io.checkpoint.layout import Layout, Slot
 from rowmill.io.checkpoint.reader import Reader
 from rowmill.io.checkpoint.shares import Share, Start
-from rowmill.ops.key_eviction import priorities
-from rowmill.ops.key_index import COUNT, DATE, KEY
+from rowmill.ops.keys.eviction import priorities
+from rowmill.ops.keys.index import COUNT, DATE, KEY
 
 
 class Rows:

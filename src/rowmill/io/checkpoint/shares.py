@@ -11,7 +11,7 @@ from rowmill.distributed.peers import Peers
 from rowmill.distributed.placement import Shard
 from rowmill.distributed.remote import Remote
 from rowmill.distributed.setup import rounds_of
-from rowmill.ops.keymap import KeyedTable
+from rowmill.ops.keys.keymap import KeyedTable
 
 Start = tuple[int, int]  # the id of a parameter or buffer, and a row of it
 

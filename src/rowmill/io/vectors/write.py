@@ -18,7 +18,7 @@ from rowmill.io import disk, tensorfile
 from rowmill.io.vectors import arrays, detect, text
 from rowmill.io.vectors.source import BLOCK_BYTES, decode
 from rowmill.io.vectors.tokens import in_order
-from rowmill.ops import decay
+from rowmill.ops.state import decay
 
 _FORMATS = ("word2vec", "word2vec-binary", "glove", "fasttext", "npy", "safetensors")
 _BY_SUFFIX = {

@@ -1,0 +1,1 @@
+"""The kernels that map raw keys to rows."""

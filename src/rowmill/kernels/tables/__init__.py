@@ -1,0 +1,1 @@
+"""The kernels that look rows up, group their gradients and update them."""

@@ -1,0 +1,123 @@
+"""Kernels for bags that are pooled by the ranks that own their rows."""
+
+from typing import Any, NamedTuple
+
+from rowmill.kernels.jit.code import (
+    F32,
+    I32,
+    I64,
+    Array,
+    Value,
+    Variable,
+    bit_length,
+    clear,
+    loop,
+    record,
+    repeat,
+)
+from rowmill.kernels.jit.launch import Task, kernel
+
+
+class ShareRecord(NamedTuple):
+    """What one rank holds of a feature's table, as int64 fields in memory."""
+
+    position: Any  # the feature's, among all of the input
+    first: Any  # id
+    rows: Any
+    base: Any  # that id's row in the rank's stack
+    padding: Any  # or -1
+
+
+def marks_size(count: int) -> int:
+    return 2 * count + 16
+
+
+@kernel
+def reach_distinct(
+    task: Task, ids: Value, bounds: Value, tables: Value, wanted: Value, marks: Value, out: Value
+) -> None:
+    """Write whether each table has its `wanted` number of distinct ids, which is at least 1.
+
+    Ids are hashed to marks, of which there are 8 to 16 for each that is wanted. So the count may
+    fall short by a few in a hundred, but is never too high.
+    """
+    words = Array(marks)
+    with loop(0, tables) as table:
+        position, end = Variable(Array(bounds)[table]), Array(bounds)[table + 1]
+        goal, found = Array(wanted)[table], Variable(0)
+        bits = bit_length(goal | 4) + 3
+        clear(marks, (goal <= end - position.value).to(I64) << (bits - 3))
+        with repeat(lambda: (found.value < goal) & (goal - found.value <= end - position.value)):
+            mixed = Array(ids)[position.value] * 0x2545F4914F6CDD1D
+            mark = (mixed ^ (mixed >> 32)) * 0x61C8864680B583EB >> (64 - bits)
+            word = words[mark >> 6]
+            found.value += (~word >> (mark & 63)) & 1
+            words[mark >> 6] = word | (1 << (mark & 63))
+            position.value += 1
+        Array(out)[table] = (found.value >= goal).to(I64)
+
+
+@kernel
+def pick(
+    weighted: bool,
+    /,
+    task: Task,
+    shares: Value,
+    features: Value,
+    batch: Value,
+    ids: Value,
+    count: Value,
+    offsets: Value,
+    weights: Value,
+    own_rows: Value,
+    own_offsets: Value,
+    own_weights: Value,
+) -> None:
+    """Write one rank's part of each bag, as int32 rows of its stack. Returns 1 for bad offsets.
+
+    `own_rows` and `own_weights` have room for `count` values.
+    """
+    kept, starts = Variable(0), Array(own_offsets, I32)
+    starts[0] = 0
+    with loop(0, features) as slot:
+        share = ShareRecord(*record(shares, slot, len(ShareRecord._fields)))
+        given = Array(offsets + 8 * share.position * batch)
+        with loop(0, batch) as sample:
+            begin, end = given[sample], given[sample + 1]
+            task.fail_if(end.outside(count + 1) | begin.outside(end + 1) | (begin < kept.value))
+            with loop(begin, end) as position:
+                # Every id is written, and some are kept: a branch would be unpredictable.
+                row = Array(ids)[position]
+                Array(own_rows, I32)[kept.value] = row - share.first + share.base
+                if weighted:
+                    Array(own_weights, F32)[kept.value] = Array(weights, F32)[position]
+                owned = ~(row - share.first).outside(share.rows) & (row != share.padding)
+                kept.value += owned.to(I64)
+            starts[slot * batch + sample + 1] = kept.value
+
+
+@kernel
+def list_entries(
+    weighted: bool,
+    /,
+    task: Task,
+    tables: Value,
+    first_bags: Value,
+    places: Value,
+    rows: Value,
+    offsets: Value,
+    weights: Value,
+    first_source: Value,
+    entries: Value,
+    factors: Value,
+) -> None:
+    """Write what `pick` picked as a lookup's entries, those of table t from `places[t]` on."""
+    starts = Array(offsets, I32)
+    with loop(0, tables) as table:
+        first, end = record(first_bags + 8 * table, 0, 2)
+        shift = Array(places)[table] - starts[first]
+        with loop(first, end) as bag:
+            with loop(starts[bag], starts[bag + 1]) as at:
+                Array(entries)[at + shift] = (Array(rows, I32)[at] << 32) | (first_source + bag)
+                if weighted:
+                    Array(factors, F32)[at + shift] = Array(weights, F32)[at]

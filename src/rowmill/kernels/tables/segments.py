@@ -1,0 +1,224 @@
+"""Walks sorted entries row by row, summing each row's gradient; and what is made of the sums.
+
+A task takes the rows whose first entry lies in its share, so each row has exactly one writer.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from rowmill.kernels.jit.code import (
+    F32,
+    F64,
+    I32,
+    I64,
+    LINE,
+    Array,
+    Value,
+    Variable,
+    as_value,
+    in_groups,
+    load,
+    local_array,
+    loop,
+    minimum,
+    prefetch,
+    repeat,
+    select,
+    when,
+)
+from rowmill.kernels.jit.launch import Task, kernel
+from rowmill.kernels.tables.lookup import SOURCE_MASK
+from rowmill.kernels.tables.merge import Link
+from rowmill.kernels.tables.rows import Reduction, RowFormat, Tile
+
+_CHUNK = 4096  # entries whose rows are listed at a time
+
+
+class Sources(NamedTuple):
+    """Fixed at compile time: how an entry leads to its gradient."""
+
+    linked: bool  # through a link (see `merge`), or directly to a staged row
+    masked: bool  # some links come from max pooling
+
+
+class Segments:
+    """The rows of one task. The run-time arguments are those that each kernel here starts with.
+
+    `spill` has room for a float32 row for each task, if rows are too wide for the registers.
+    """
+
+    def __init__(
+        self,
+        rows: RowFormat,
+        sources: Sources,
+        task: Task,
+        entries: Value,
+        count: Value,
+        gradients: Value,
+        scale: Value,
+        width: Value,
+        spill: Value,
+    ) -> None:
+        self._rows, self._sources = RowFormat("float32", rows.unrolled), sources
+        self._entries, self._gradients = Array(entries), gradients
+        self._scale, self._width = scale.view(F64).to(F32), rows.width(width)
+        self._share, self._count = task.share(count), count
+        self._starts = local_array(I32, _CHUNK + 1)
+        self._spill = spill + task.index * width * 4
+
+    def _row_at(self, position: Value) -> Value:
+        return self._entries[position] >> 32
+
+    def _find_starts(self, low: Value, high: Value) -> Value:
+        """List where each row begins, without branches, and where the last one ends."""
+        previous, found, count = Variable(-1), Variable(0), self._count
+        with when(low > 0):
+            previous.value = self._row_at(low - 1)
+        for group in in_groups(low, high, 4):
+            for position, row in [(position, self._row_at(position)) for position in group]:
+                self._starts[found.value] = position
+                found.value += (row != previous.value).to(I64)
+                previous.value = row
+        end = Variable(high)
+        with when(found.value > 0):
+            last = count - 1
+            with repeat(
+                lambda: (
+                    (end.value < count) & (self._row_at(minimum(end.value, last)) == previous.value)
+                )
+            ):
+                end.value += 1
+        self._starts[found.value] = end.value
+        self._last = end.value - 1
+        return found.value
+
+    def _row(self, index: Value) -> Value:
+        return self._row_at(self._starts[index])
+
+    def _link(self, position: Value) -> Link:
+        return Link(self._gradients, self._entries[position] & SOURCE_MASK, self._sources.masked)
+
+    def _gradient(self, position: Value) -> Value:
+        if self._sources.linked:
+            return load(self._link(position).gradient, I64)
+        return self._gradients + (self._entries[position] & SOURCE_MASK) * self._width * 4
+
+    def _add(self, position: Value, block: list[Tile], totals: list[Variable]) -> None:
+        _, size = self._rows.span(self._gradients, block)
+        ahead = max(2, min(16, 32 * LINE // size))
+        if self._sources.linked:
+            prefetch(self._link(minimum(position + 2 * ahead, self._last)).gradient)
+        later, _ = self._rows.span(self._gradient(minimum(position + ahead, self._last)), block)
+        prefetch(later, min(size, 8 * LINE))
+
+        gradient, link = self._gradient(position), self._link(position)
+        terms = [Variable(tile.load(gradient)) for tile in block]
+        if self._sources.masked:
+            winners = load(link.winners, I64)
+            with when(winners != 0):
+                for tile, term in zip(block, terms, strict=True):
+                    won = tile.load(winners, I32) == load(link.position, I32)
+                    term.value = select(won, term.value, 0)
+        factor = load(link.factor, F32) if self._sources.linked else as_value(1, F32)
+        for total, term in zip(totals, terms, strict=True):
+            total.value += term.value * factor
+
+    def _sum(self, index: Value) -> Callable[[Tile], Value]:
+        for block in self._rows.blocks(self._width):
+            totals = [Variable(tile.zeros()) for tile in block]
+            with loop(self._starts[index], self._starts[index + 1]) as position:
+                self._add(position, block, totals)
+            sums = [total.value * self._scale for total in totals]
+            if self._rows.unrolled:
+                return lambda tile, sums=sums: sums[tile.number]  # type: ignore[misc]
+            for tile, value in zip(block, sums, strict=True):
+                tile.store(self._spill, value)
+        return lambda tile: tile.load(self._spill)
+
+    @contextmanager
+    def each(
+        self, prepare: Callable[[Value], None] | None = None, lines: int = 1
+    ) -> Iterator[tuple[Value, Callable[[Tile], Value]]]:
+        """Loop over the rows, giving each one's number and its summed gradient.
+
+        `prepare` prefetches the `lines` cache lines that a row will need, some rows before.
+        """
+        ahead = max(2, min(96, 128 // lines))
+        with loop(*self._share, _CHUNK) as low:
+            rows = self._find_starts(low, minimum(low + _CHUNK, self._share[1]))
+            if prepare:
+                with loop(0, minimum(rows, ahead)) as index:
+                    prepare(self._row(index))
+            with loop(0, rows) as index:
+                if prepare:
+                    prepare(self._row(minimum(index + ahead, rows - 1)))
+                yield self._row(index), self._sum(index)
+
+
+@kernel
+def count_rows(task: Task, entries: Value, count: Value, counts: Value) -> None:
+    """The number of rows that each task would take."""
+    low, high = task.share(count)
+    found = Variable(((low == 0) & (high > 0)).to(I64))
+    with loop(select(low == 0, 1, low), high) as position:
+        row, before = (Array(entries)[at] >> 32 for at in (position, position - 1))
+        found.value += (row != before).to(I64)
+    Array(counts)[task.index] = found.value
+
+
+@kernel
+def write_sums(
+    rows: RowFormat,
+    sources: Sources,
+    compact: bool,
+    /,
+    task: Task,
+    entries: Value,
+    count: Value,
+    gradients: Value,
+    scale: Value,
+    width: Value,
+    spill: Value,
+    values: Value,
+    counts: Value,
+    row_numbers: Value,
+) -> None:
+    """Write each row's gradient: at its place in a whole table, or `compact` with its number."""
+    segments = Segments(rows, sources, task, entries, count, gradients, scale, width, spill)
+    written = Variable(0)
+    if compact:
+        with loop(0, task.index) as earlier:
+            written.value += Array(counts)[earlier]
+    with segments.each() as (row, gradient):
+        place = written.value if compact else row
+        if compact:
+            Array(row_numbers)[place] = row
+            written.value += 1
+        for tile in rows.tiles(width):
+            rows.store(values + place * rows.width(width) * (rows.bits // 8), tile, gradient(tile))
+
+
+@kernel
+def sum_squares(
+    rows: RowFormat,
+    sources: Sources,
+    /,
+    task: Task,
+    entries: Value,
+    count: Value,
+    gradients: Value,
+    scale: Value,
+    width: Value,
+    spill: Value,
+    totals: Value,
+) -> None:
+    """Each task's part of the squared norm of the gradient, as a float64."""
+    segments = Segments(rows, sources, task, entries, count, gradients, scale, width, spill)
+    total = Variable(0, F64)
+    with segments.each() as (_, gradient):
+        squares = Reduction()
+        for tile in rows.tiles(width):
+            squares.add(gradient(tile) * gradient(tile))
+        total.value += squares.result().to(F64)
+    Array(totals, F64)[task.index] = total.value

@@ -1,0 +1,1 @@
+"""A table's gradient, from the backward pass to the optimizer."""

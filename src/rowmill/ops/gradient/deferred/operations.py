@@ -1,0 +1,241 @@
+"""The operations on a deferred gradient that cost only its touched rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rowmill.ops.gradient.deferred.tensor import HANDLERS, Cell, DeferredGradient
+from rowmill.ops.gradient.rows import RowGradient, TableSpec
+
+aten = torch.ops.aten
+
+
+def _handles(*operations: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A handler that returns NotImplemented leaves the operation to the dense fallback."""
+
+    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
+        HANDLERS.update(dict.fromkeys(operations, handler))
+        return handler
+
+    return register
+
+
+def _rows(value: Any) -> RowGradient | None:
+    sparse = isinstance(value, DeferredGradient) and value._cell.dense is None
+    return value._cell.rows if sparse else None
+
+
+def _number(value: Any, like: TableSpec) -> float | None:
+    """An operand that scales the whole gradient, and changes neither its shape nor its type."""
+    if type(value) is Tensor and value.numel() == 1 and value.dim() <= 2 and not value.is_sparse:
+        value = value.item() if value.dim() == 0 or value.dtype == like.dtype else None
+    return value if isinstance(value, int | float) else None
+
+
+def _transforms(new: Any, in_place: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register a function from rows to rows, or to None, for an operation's two forms."""
+
+    def register(transform: Callable[..., RowGradient | None]) -> Callable[..., Any]:
+        def apply(gradient: Any, *args: Any, **kwargs: Any) -> RowGradient | None:
+            rows = _rows(gradient)
+            return None if rows is None else transform(rows, *args, **kwargs)
+
+        @_handles(*new)
+        def create(gradient: Any, *args: Any, **kwargs: Any) -> Any:
+            rows = apply(gradient, *args, **kwargs)
+            return NotImplemented if rows is None else DeferredGradient.wrap(rows)
+
+        @_handles(*in_place)
+        def change(gradient: Any, *args: Any, **kwargs: Any) -> Any:
+            if (rows := apply(gradient, *args, **kwargs)) is None:
+                return NotImplemented
+            gradient._cell.rows = rows
+            return gradient
+
+        return transform
+
+    return register
+
+
+@_handles(aten.alias.default, aten.detach.default)
+def _alias(gradient: DeferredGradient) -> Tensor:
+    with torch.inference_mode(gradient.is_inference()):  # a view shares its base's version
+        return gradient.wrap(gradient._cell)
+
+
+@_handles(aten.clone.default)
+def _clone(gradient: DeferredGradient, memory_format: Any = None) -> Tensor:
+    cell = gradient._cell
+    dense = None if cell.dense is None else cell.dense.clone()
+    return gradient.wrap(Cell(cell.rows, dense, cell.everywhere))
+
+
+@_handles(aten._to_copy.default)
+def _convert(gradient: DeferredGradient, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    rows, dtype = gradient.resolve(), dtype or gradient.dtype
+    if not isinstance(rows, RowGradient) or not dtype.is_floating_point:
+        return NotImplemented
+    if device is not None and device.type == "meta":
+        return torch.empty(gradient.shape, dtype=dtype, device=device)
+    numbers, values = (part.to(device) for part in rows.coalesce())
+    table = TableSpec(rows.table.shape, dtype, values.device)
+    return gradient.wrap(RowGradient.of_rows(table, numbers, values))
+
+
+@_handles(aten.zero_.default)
+def _zero(gradient: DeferredGradient) -> Tensor:
+    gradient._cell.clear()
+    return gradient
+
+
+@_transforms((aten.mul.Tensor, aten.mul.Scalar), (aten.mul_.Tensor, aten.mul_.Scalar))
+def _multiply(rows: RowGradient, other: Any) -> RowGradient | None:
+    return None if (factor := _number(other, rows.table)) is None else rows.times(factor)
+
+
+@_transforms((aten.div.Tensor, aten.div.Scalar), (aten.div_.Tensor, aten.div_.Scalar))
+def _divide(rows: RowGradient, other: Any) -> RowGradient | None:
+    return rows.times(1 / divisor) if (divisor := _number(other, rows.table)) else None
+
+
+@_transforms((aten.neg.default,), (aten.neg_.default,))
+def _negate(rows: RowGradient) -> RowGradient:
+    return rows.times(-1)
+
+
+def _map_values(rows: RowGradient, change: Callable[[Tensor], Tensor]) -> RowGradient:
+    numbers, values = rows.coalesce()
+    return RowGradient.of_rows(rows.table, numbers, change(values))
+
+
+@_transforms((aten.clamp.default,), (aten.clamp_.default,))
+def _clamp(rows: RowGradient, min: Any = None, max: Any = None) -> RowGradient | None:
+    keeps_zero = (min is None or min <= 0) and (max is None or max >= 0)
+    return _map_values(rows, lambda values: values.clamp_(min, max)) if keeps_zero else None
+
+
+_transforms((aten.clamp_min.default,), (aten.clamp_min_.default,))(_clamp)
+_transforms((aten.clamp_max.default,), (aten.clamp_max_.default,))(
+    lambda rows, max: _clamp(rows, None, max)
+)
+
+
+@_transforms((aten.nan_to_num.default,), (aten.nan_to_num_.default,))
+def _nan_to_num(rows: RowGradient, *args: Any, **kwargs: Any) -> RowGradient:
+    return _map_values(rows, lambda values: values.nan_to_num_(*args, **kwargs))
+
+
+def _addend(value: Any, like: Tensor) -> RowGradient | None:
+    """Another gradient of the same table, if it touches only some rows."""
+    if not isinstance(value, Tensor) or TableSpec.of(like) != (
+        value.shape,
+        value.dtype,
+        value.device,
+    ):
+        return None
+    if isinstance(value, DeferredGradient):
+        rows = value.resolve()
+        return rows if isinstance(rows, RowGradient) else None
+    return RowGradient.of_sparse(TableSpec.of(like), value.clone()) if value.is_sparse else None
+
+
+@_handles(aten.add_.Tensor)
+def _accumulate(target: Tensor, other: Any, alpha: float = 1) -> Any:
+    rows = _addend(other, target) if target.dim() == 2 and not target.is_sparse else None
+    if isinstance(target, DeferredGradient):
+        cell = target._cell
+        if rows is None:
+            cell.everywhere = True
+            return NotImplemented
+        cell.rows = cell.rows.plus(rows.times(alpha))
+        if cell.dense is not None:
+            cell.dense.index_add_(0, *rows.coalesce(target.dtype), alpha=alpha)
+        return target
+    if rows is None:
+        return NotImplemented
+    return target.index_add_(0, *rows.coalesce(target.dtype), alpha=alpha)
+
+
+@_handles(aten.add.Tensor)
+def _add(left: Any, right: Any, alpha: float = 1) -> Any:
+    like = left if isinstance(left, DeferredGradient) else right
+    first, second = _addend(left, like), _addend(right, like)
+    if first is None or second is None:
+        return NotImplemented
+    return DeferredGradient.wrap(first.plus(second.times(alpha)))
+
+
+@_handles(aten.sub_.Tensor)
+def _take_away(target: Tensor, other: Any, alpha: float = 1) -> Any:
+    return _accumulate(target, other, -alpha)
+
+
+@_handles(aten.sub.Tensor)
+def _subtract(left: Any, right: Any, alpha: float = 1) -> Any:
+    return _add(left, right, -alpha)
+
+
+@_handles(aten.linalg_vector_norm.default)
+def _norm(
+    gradient: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Any:
+    rows = _rows(gradient)
+    whole = not dim or sorted(axis % 2 for axis in dim) == [0, 1]
+    if ord <= 0 or keepdim or not whole:
+        return NotImplemented
+    if (whole_norm := gradient._cell.whole_norm) is not None:
+        return whole_norm(gradient.resolve(), ord).to(dtype or gradient.dtype)
+    return NotImplemented if rows is None else rows.norm(ord).to(dtype or gradient.dtype)
+
+
+@_handles(aten._to_sparse.sparse_dim)
+def _to_sparse(gradient: Tensor, sparse_dim: int) -> Any:
+    rows = _rows(gradient)
+    return NotImplemented if rows is None or sparse_dim != 1 else rows.to_sparse()
+
+
+@_handles(aten._amp_foreach_non_finite_check_and_unscale_.default)
+def _unscale(gradients: list[Tensor], found: Tensor, inverse_scale: Tensor) -> None:
+    """`GradScaler.unscale_`."""
+    dense = []
+    for gradient in gradients:
+        if (rows := _rows(gradient)) is None:
+            deferred = isinstance(gradient, DeferredGradient)
+            dense.append(gradient._cell.dense if deferred else gradient)  # type: ignore[attr-defined]
+            continue
+        if rows.first_nonfinite():
+            found.fill_(1)
+        gradient.mul_(inverse_scale)
+    if dense:
+        torch._amp_foreach_non_finite_check_and_unscale_(dense, found, inverse_scale)
+
+
+@_handles(aten._foreach_zero_.default)
+def _zero_all(tensors: list[Tensor]) -> None:
+    if others := [tensor for tensor in tensors if type(tensor) is not DeferredGradient]:
+        torch._foreach_zero_(others)
+    for tensor in tensors:
+        if type(tensor) is DeferredGradient:
+            _zero(tensor)
+    torch._C._increment_version(tensors)
+
+
+def _one_by_one(single: Callable[..., Any], returns: bool = False) -> Callable[..., Any]:
+    def handler(tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+        results = [single(tensor, *args, **kwargs) for tensor in tensors]
+        if returns:
+            return results
+        return torch._C._increment_version(tensors)  # torch leaves that to a foreach kernel
+
+    return handler
+
+
+# What torch's clipping functions call under `foreach=True`.
+HANDLERS[aten._foreach_mul_.Tensor] = HANDLERS[aten._foreach_mul_.Scalar] = _one_by_one(Tensor.mul_)
+HANDLERS[aten._foreach_clamp_min_.Scalar] = _one_by_one(Tensor.clamp_min_)
+HANDLERS[aten._foreach_clamp_max_.Scalar] = _one_by_one(Tensor.clamp_max_)
+HANDLERS[aten._foreach_norm.Scalar] = _one_by_one(
+    lambda tensor, ord=2, dtype=None: torch.linalg.vector_norm(tensor, ord, dtype=dtype), True
+)

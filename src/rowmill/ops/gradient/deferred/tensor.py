@@ -1,0 +1,167 @@
+"""The tensor subclass, and the dense fallback for any operation that has no handler."""
+
+import copy
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from rowmill.ops import backend
+from rowmill.ops.gradient.rows import RowGradient, TableSpec
+
+_DETACH, _inferring = torch.ops.aten.detach.default, torch.is_inference_mode_enabled
+HANDLERS: dict[Any, Callable[..., Any]] = {}
+
+
+class Cell:
+    """The value that a gradient and its detached aliases share."""
+
+    __slots__ = ("dense", "everywhere", "rows", "whole_norm")
+
+    def __init__(self, rows: RowGradient, dense: Tensor | None = None, everywhere: bool = False):
+        self.rows = rows
+        self.dense = dense  # once set it holds the values, and `rows` only which were looked up
+        self.everywhere = everywhere  # a dense gradient was added, and that touches every row
+        # For one rank's rows of a table: gives the norm over all ranks, for an order.
+        self.whole_norm: Callable[[RowGradient | Tensor, float], Tensor] | None = None
+
+    @backend.never_compiled
+    def expanded(self, keep: bool) -> Tensor:
+        if self.dense is not None:
+            return self.dense
+        with torch.inference_mode(False):
+            dense = self.rows.to_dense()
+        if keep:
+            self.dense = dense
+        return dense
+
+    def clear(self) -> None:
+        self.rows, self.everywhere = RowGradient(self.rows.table), False
+        if self.dense is None:
+            return
+        # The dense copy goes, unless a view that was handed out still has to follow the gradient.
+        memory, offset = weakref.ref(self.dense.untyped_storage()), self.dense.storage_offset()
+        self.dense = None
+        if (shared := memory()) is not None:
+            shape, dtype, device = self.rows.table
+            with torch.inference_mode(False):
+                dense = torch.empty(0, dtype=dtype, device=device)
+                self.dense = dense.set_(shared, offset, shape, (shape[1], 1)).zero_()
+
+
+class DeferredGradient(Tensor):
+    _cell: Cell
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def wrap(value: RowGradient | Cell) -> "DeferredGradient":
+        cell = value if isinstance(value, Cell) else Cell(value)
+        shape, dtype, device = cell.rows.table
+        result = Tensor._make_wrapper_subclass(DeferredGradient, shape, dtype=dtype, device=device)
+        result._cell = cell
+        return result
+
+    def resolve(self) -> RowGradient | Tensor:
+        """What an optimizer is to apply: some rows, or a dense tensor that touches all."""
+        cell = self._cell
+        if cell.dense is None:
+            return cell.rows
+        if cell.everywhere:
+            return cell.dense
+        # Having been looked at densely must not change which rows decay or count as seen.
+        touched = (cell.dense != 0).any(1).index_fill_(0, cell.rows.coalesce().numbers, True)
+        numbers = touched.nonzero()[:, 0]
+        return RowGradient.of_rows(cell.rows.table, numbers, cell.dense[numbers])
+
+    @classmethod
+    @backend.never_compiled
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is _DETACH and not _inferring():  # autograd does this to all that it stores
+            return cls.wrap(args[0]._cell)
+        kwargs = kwargs or {}
+        handler = HANDLERS.get(func)
+        result = NotImplemented if handler is None else handler(*args, **kwargs)
+        return _run_densely(func, args, kwargs) if result is NotImplemented else result
+
+    # These do not go through the dispatcher, and would find no memory behind the tensor.
+
+    @property
+    def data(self) -> Tensor:
+        return self.wrap(self._cell)
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        if not isinstance(new, DeferredGradient):
+            if new.dim() != 2:
+                raise ValueError(f"a table's gradient must be [rows, dim], not {list(new.shape)}")
+            table, new = TableSpec.of(new), new.detach()
+            if new.layout is torch.strided:
+                new = self.wrap(Cell(RowGradient(table), new.contiguous(), everywhere=True))
+            else:
+                new = self.wrap(RowGradient.of_sparse(table, new.clone()))
+        torch._C.TensorBase.data.__set__(self, new)  # type: ignore[attr-defined]
+        self._cell = new._cell
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._cell.expanded(keep=True).numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self._cell.expanded(keep=False).tolist()
+
+    def data_ptr(self) -> int:
+        return self._cell.expanded(keep=True).data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._cell.expanded(keep=True).untyped_storage()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._cell.expanded(keep=True).__dlpack__(*args, **kwargs)
+
+    def to_dense(self, dtype: Any = None, *, masked_grad: Any = None) -> Tensor:
+        return self._cell.expanded(keep=False).to(dtype or self.dtype)
+
+    def _snapshot(self) -> Tensor:
+        value = self.resolve()
+        return value.to_sparse() if isinstance(value, RowGradient) else value
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return copy.copy(self._snapshot()).__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"DeferredGradient({self._snapshot()!r})"
+
+
+def _run_densely(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run any operation on dense values, keeping those that it may write to or return a view of."""
+    if torch.Tag.inplace_view in func.tags and isinstance(args[0], DeferredGradient):
+        raise RuntimeError(f"a deferred gradient keeps its shape and memory, so not {func}")
+    wrappers: dict[int, Tensor] = {}
+    written: list[tuple[Cell, Tensor]] = []
+
+    def unwrap(value: Any, argument: Any) -> Any:
+        def expand(gradient: DeferredGradient) -> Tensor:
+            dense = gradient._cell.expanded(keep=argument.alias_info is not None)
+            if argument.is_write:
+                dense = dense.detach()  # which `out=` may resize
+                wrappers[id(dense)] = gradient
+                written.append((gradient._cell, dense))
+            return dense
+
+        return tree_map_only(DeferredGradient, expand, value)
+
+    schema = func._schema.arguments
+    named = {argument.name: argument for argument in schema}
+    args = tuple(unwrap(value, argument) for value, argument in zip(args, schema, strict=False))
+    result = func(*args, **{key: unwrap(value, named[key]) for key, value in kwargs.items()})
+    for cell, dense in written:
+        if dense.shape != cell.rows.table.shape:
+            raise RuntimeError(f"a deferred gradient cannot take the shape {list(dense.shape)}")
+    return tree_map_only(Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)

@@ -1,0 +1,153 @@
+"""Gradients on the compiled path: staged by a backward pass, then grouped by row."""
+
+import math
+from array import array
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowmill.kernels.jit.launch import address_of, task_count
+from rowmill.kernels.jit.memory import Scratch
+from rowmill.kernels.tables import backward, merge, segments, sort
+from rowmill.kernels.tables.rows import MAX_UNROLLED, RowFormat
+from rowmill.ops import backend
+from rowmill.ops.layout import renumber_bounds, table_record
+
+_TABLE_FIELDS = len(sort.TableRecord._fields)
+_DIRECT = segments.Sources(linked=False, masked=False)
+
+
+class Staged(NamedTuple):
+    """The gradient of one lookup in one stack, as addresses that `owners` keep alive."""
+
+    tables: array
+    bounds: int
+    entries: int
+    most: int  # at least the number of entries
+    gradients: int
+    bound: float  # on any row's summed gradient; not finite if a value is not
+    owners: Any
+    weights: int = 0
+    winners: int = 0
+    skips: bool = False  # some entries get no gradient
+
+
+def peak(values: Tensor) -> float:
+    """The largest magnitude in a contiguous tensor; NaN if it holds one."""
+    kernel, count = backward.peak(backend.DTYPE_NAMES[values.dtype]), values.numel()
+    return backend.from_float32_bits(kernel(task_count(count // 16), values.data_ptr(), count))
+
+
+def _one_table(rows: int) -> array:
+    return array("q", table_record(0, 1, 0, rows))
+
+
+def stage_rows(rows: Tensor, values: Tensor, table_rows: int) -> Staged:
+    """Stage a gradient that is given as checked row numbers and their values."""
+    entries = (rows << 32) | torch.arange(len(rows))
+    values = values.float().contiguous()
+    bounds = array("q", (0, len(rows)))
+    return Staged(
+        tables=_one_table(table_rows),
+        bounds=address_of(bounds),
+        entries=entries.data_ptr(),
+        most=len(rows),
+        gradients=values.data_ptr(),
+        bound=peak(values) * len(rows),
+        owners=(entries, values, bounds),
+    )
+
+
+class Grouped:
+    """The entries of some staged gradients, sorted by row."""
+
+    def __init__(self, parts: Sequence[tuple[Staged, float]], shape: tuple[int, int]) -> None:
+        self.shape, self._owners = shape, [parts]
+        (part, factor), most = parts[0], parts[0][0].most
+        if len(parts) == 1 and factor == 1 and not (part.skips or part.weights or part.winners):
+            self.sources, self._gradients = _DIRECT, part.gradients
+            tables, bounds, entries = part.tables, part.bounds, part.entries
+        else:
+            most = sum(part.most for part, _ in parts)
+            tables, merged_bounds, merged = self._merge(parts, most)
+            bounds, entries = address_of(merged_bounds), merged.address
+        self._entries, self.count = sort.sort(tables, bounds, entries, most)
+        self.lines = self.count * (1 + shape[1] // 16)
+
+    def _merge(
+        self, parts: Sequence[tuple[Staged, float]], most: int
+    ) -> tuple[array, array, Scratch]:
+        first = parts[0][0].tables
+        if all(part.tables == first for part, _ in parts):
+            tables, groups = renumber_bounds(first, step=1), len(first) // _TABLE_FIELDS
+        else:
+            tables, groups = _one_table(self.shape[0]), 1
+        records = array("q")
+        for part, factor in parts:
+            records.extend(
+                merge.PartRecord(
+                    *(address_of(part.tables), len(part.tables) // _TABLE_FIELDS),
+                    *(part.bounds, part.entries, part.gradients, part.weights, part.winners),
+                    backend.float64_bits(factor),
+                )
+            )
+        masked = any(part.winners for part, _ in parts)
+        entries, links = Scratch(8 * most), Scratch(merge.Link.size(masked) * most)
+        bounds = array("q", bytes(8 * (groups + 1)))
+        merge.merge(masked)(
+            *(1, address_of(records), len(parts), groups, self.shape[1]),
+            *(entries.address, address_of(bounds), links.address),
+        )
+        self.sources, self._gradients = segments.Sources(True, masked), links.address
+        self._owners.append(links)  # type: ignore[arg-type]
+        return tables, bounds, entries
+
+    def arguments(self, tasks: int, scale: float) -> tuple[tuple[int, ...], Scratch | None]:
+        """What every kernel that walks the rows takes first, and memory to hold while it runs."""
+        bits, width = backend.float64_bits(scale), self.shape[1]
+        spill = Scratch(4 * tasks * width) if width > MAX_UNROLLED else None
+        where = 0 if spill is None else spill.address
+        return (
+            tasks,
+            self._entries.address,
+            self.count,
+            self._gradients,
+            bits,
+            width,
+            where,
+        ), spill
+
+    def _write_sums(self, scale: float, tasks: int, values: Tensor, *compact: int) -> None:
+        rows = RowFormat.of(backend.DTYPE_NAMES[values.dtype], self.shape[1])
+        arguments, _held = self.arguments(tasks, scale)
+        segments.write_sums(rows, self.sources, bool(compact))(
+            *arguments, values.data_ptr(), *(compact or (0, 0))
+        )
+
+    def coalesce(self, scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        tasks = task_count(self.lines)
+        counts = array("q", bytes(8 * tasks))
+        segments.count_rows()(tasks, self._entries.address, self.count, address_of(counts))
+        rows = torch.empty(sum(counts), dtype=torch.int64, device="cpu")
+        values = torch.empty(len(rows), self.shape[1], dtype=dtype, device="cpu")
+        backend.use_huge_pages(values, populated=False)
+        self._write_sums(scale, tasks, values, address_of(counts), rows.data_ptr())
+        return rows, values
+
+    def dense(self, scale: float, dtype: torch.dtype) -> Tensor:
+        values = torch.empty(self.shape, dtype=dtype, device="cpu")
+        backend.use_huge_pages(values, populated=False)
+        self._write_sums(scale, task_count(self.lines), values.zero_())
+        return values
+
+    def norm(self, scale: float) -> float:
+        # The sum's rounding follows the tasks, so their number must not follow the threads.
+        tasks = min(1 + self.lines // 8000, 256)
+        totals, (arguments, _held) = np.empty(tasks), self.arguments(tasks, scale)
+        segments.sum_squares(RowFormat.of("float32", self.shape[1]), self.sources)(
+            *arguments, totals.ctypes.data
+        )
+        return math.sqrt(totals.sum())

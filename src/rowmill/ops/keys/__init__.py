@@ -1,0 +1,1 @@
+"""The maps from raw keys to rows."""

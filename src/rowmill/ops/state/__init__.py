@@ -1,0 +1,1 @@
+"""All that belongs to a table's weight beside its stored values."""

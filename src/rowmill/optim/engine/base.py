@@ -1,0 +1,328 @@
+"""The engine under every optimizer: gradients, state, clocks, decay, rounding and checks."""
+
+import operator
+import os
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from rowmill.ops.state import decay, ledger
+from rowmill.ops.state.decay import own_hooks
+from rowmill.ops.zero import zero_grad
+from rowmill.optim.engine import options
+from rowmill.optim.engine import state as states
+from rowmill.optim.engine.recording import Recorder, hyperparameters
+from rowmill.optim.engine.stepping import Stepper, row_shape
+
+Row = Any  # a whole row, or one number that belongs to it; see `RowOptimizer.rule`
+Names = SimpleNamespace
+Group = dict[str, Any]
+
+_UNCHECKED = Recorder({}, {})
+
+
+class RowOptimizer(torch.optim.Optimizer):
+    """An optimizer made of declared state and a rule for one row.
+
+    A sparse gradient updates only its rows, each once; a dense one updates them all. A parameter's
+    rows are its slices along the first dimension. A subclass passes its hyperparameters as
+    `defaults`, and overrides `declare_state` and `rule`. Its constructor should pass on these:
+
+    - `weight_decay` and `decay`. "l2" adds `weight_decay * w` to the gradient. "touched" takes
+      `lr * weight_decay * w` from the rows that have a gradient, and "exact" from every row.
+    - `max_norm`: after its update, a row is scaled down to at most this 2-norm.
+    - `nonfinite`: on a gradient with NaN or infinity, "raise" or "skip" the whole step, with
+      nothing changed; or "ignore" it and do not check.
+    - `stochastic_rounding` and `seed`, for 16-bit weights. The default seed is torch's initial
+      one, or 0 among several ranks, whose copies of a parameter must round alike.
+    """
+
+    _limits: ClassVar[Mapping[str, options.Limit]] = {}
+    _rule_decays: ClassVar[bool] = False  # the rule sees to all weight decay but the exact kind
+    _vector_is_one_row: ClassVar[bool] = False
+    _ranks: Any = None  # set once it trains a distributed table
+
+    def __init__(
+        self,
+        params: Any,
+        defaults: Mapping[str, Any],
+        *,
+        weight_decay: float = 0.0,
+        decay: str = "touched",
+        max_norm: float | None = None,
+        nonfinite: str = "raise",
+        stochastic_rounding: bool = True,
+        seed: int | None = None,
+    ) -> None:
+        shared = {
+            "weight_decay": weight_decay,
+            "decay": decay,
+            "max_norm": max_norm,
+            "nonfinite": nonfinite,
+            "stochastic_rounding": stochastic_rounding,
+            "seed": _default_seed() if seed is None else seed,
+        }
+        if "lr" not in defaults:
+            raise ValueError(f"the defaults of {type(self).__name__} must include 'lr'")
+        self.skipped_steps = 0
+        self._recorders: dict[int, Recorder] = {}
+        self._steppers: dict[int, Stepper] = {}
+        super().__init__(params, shared | dict(defaults))
+
+    def declare_state(self, h: Names) -> Mapping[str, str]:
+        """Name what each row keeps, all starting at zero, given the group's hyperparameters.
+
+        The kinds are "vector" (a float for each column), "scalar" (one float), and "count" (int64).
+        """
+        return {}
+
+    def rule(self, w: Row, g: Row, state: Names, h: Names) -> Row:
+        """Return a row's new value from its value `w` and summed gradient `g`; assign new `state`.
+
+        `h` holds the group's hyperparameters and `h.iter`, the number of this step from 1. Those
+        are Python values. The rest supports arithmetic, comparisons, `torch.where`, and methods
+        such as `sqrt` and `clamp`; `sum`, `mean`, `norm` and `amax` reduce over the row.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define rule(w, g, state, h)")
+
+    def steady(self, h: Names) -> bool:
+        """Return True to have `rule` run only when it or the group's options change.
+
+        It must then read nothing but its arguments, and treat `h.iter` like a row's own number.
+        This counts only in the class that defines the rule.
+        """
+        return False
+
+    # What built-in optimizers may override besides.
+
+    def _check_group(self, h: Names) -> None:
+        """Refuse combinations of options."""
+
+    def _decay_rate(self, h: Names) -> float:
+        """The part of a row that "touched" and "exact" decay take in this step."""
+        return h.lr * h.weight_decay
+
+    def _tallies(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
+        """New values of the numbers that a whole parameter keeps. The rule finds them in `h`."""
+        return {"iter": int(state.get("iter", 0)) + 1}
+
+    # Parameters and their state.
+
+    def _check(self, group: Group) -> None:
+        options.check(type(self).__name__, group, self.defaults, self._limits)
+        self._check_group(hyperparameters(group))
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        try:
+            self._check(param_group)
+            for param in param_group["params"]:
+                if param.dtype == torch.uint8:
+                    raise TypeError("a quantised table cannot be trained; train its original")
+                if param.is_complex():
+                    raise TypeError(f"{type(self).__name__} cannot train {param.dtype} parameters")
+            if len(set(param_group["params"])) != len(param_group["params"]):
+                raise ValueError("a parameter appears twice in a group, and would move twice")
+        except (TypeError, ValueError):
+            self.param_groups.pop()
+            raise
+        for param in param_group["params"]:
+            ledger.of(param).optimizers.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        had = "differentiable" in state.get("defaults", self.__dict__.get("defaults", {}))
+        super().__setstate__(state)
+        if not had:
+            del self.defaults["differentiable"]  # which torch adds, and which is not honoured here
+        self._recorders, self._steppers = {}, {}
+        for param, _ in self._params():
+            ledger.of(param).optimizers.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Torch leaves out a subclass's own attributes, which a rule may read.
+        own = {key: value for key, value in vars(self).items() if key[0] != "_" and key != "step"}
+        return own | super().__getstate__()
+
+    def _params(self) -> Iterator[tuple[Tensor, Group]]:
+        return ((param, group) for group in self.param_groups for param in group["params"])
+
+    def _rows(self, param: Tensor) -> int:
+        return row_shape(param, self._vector_is_one_row)[0]
+
+    def _kinds(self, h: Names) -> Mapping[str, str]:
+        kinds = self.declare_state(h)
+        for name, kind in kinds.items():
+            if kind not in states.KINDS or name in states.RESERVED:
+                raise ValueError(
+                    f"{type(self).__name__} cannot declare {name!r} as {kind!r}: the kinds are "
+                    f"{states.KINDS}, and the names {states.RESERVED} are taken"
+                )
+        return kinds
+
+    def _allocate_state(self, param: Tensor, group: Group) -> dict[str, Tensor]:
+        """Fresh per-row state for a parameter, in the layout that a step is quickest on."""
+        return states.allocate(param, self._rows(param), self._kinds(hyperparameters(group)))
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a resumed run needs beside the model's own `state_dict`."""
+        result = super().state_dict()
+        keys = (key for group in result["param_groups"] for key in group["params"])
+        for key, (param, _) in zip(keys, self._params(), strict=False):
+            if key in result["state"]:
+                result["state"][key] = states.save(result["state"][key], param)
+        return result
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Unlike torch's, this keeps the state's own types, and changes nothing if it fails."""
+        loaded: dict[Tensor, tuple[dict[str, Any], decay.SavedDecay | None]] = {}
+
+        def take_state(_: Any, given: dict[str, Any]) -> dict[str, Any]:
+            groups = [self.defaults | group for group in given["param_groups"]]
+            if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
+                raise ValueError("the saved parameter groups differ from this optimizer's")
+            for saved_group, group in zip(groups, self.param_groups, strict=True):
+                self._check(saved_group)
+                for key, param in zip(saved_group["params"], group["params"], strict=True):
+                    if saved := given["state"].get(key):
+                        kinds = self._kinds(hyperparameters(saved_group))
+                        loaded[param] = states.load(saved, param, self._rows(param), kinds)
+            return {"state": {}, "param_groups": groups}
+
+        def put_state(_: Any) -> None:
+            for param, _ in self._params():
+                ledger.of(param).saved_decay = None
+            for param, (state, saved_decay) in loaded.items():
+                self.state[param], ledger.of(param).saved_decay = state, saved_decay
+                decay.restore_saved(param)
+
+        # As the innermost hooks, these leave the user's own hooks seeing the whole state.
+        with (
+            self.register_load_state_dict_pre_hook(take_state),
+            self.register_load_state_dict_post_hook(put_state, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none:
+            return zero_grad(param for param, _ in self._params())
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.grad = None
+        return None
+
+    def settle(self) -> None:
+        """Write pending exact decay into the weights, so that reading them directly shows it."""
+        for param, _ in self._params():
+            decay.settle(param)
+
+    # The step.
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. If this raises, nothing has changed."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(RowOptimizer.step)(self, closure)
+        # Torch's wrapper for hooks and the profiler costs as much as a small step, so it is only
+        # entered when they are in use. It is already around any subclass's own `step`.
+        observed = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or (_global_optimizer_pre_hooks and _global_optimizer_pre_hooks.keys() != own_hooks)
+            or _global_optimizer_post_hooks
+            or torch.autograd._profiler_enabled()
+        )
+        if observed and type(self).step is RowOptimizer.step:
+            return self.profile_hook_step(RowOptimizer._step)(self, *[closure] * bool(closure))
+        return self._step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if self._ranks is not None and not self._ranks.may_step(self):
+            self.skipped_steps += 1
+            return loss
+        writes, position = [], 0
+        for number, group in enumerate(self.param_groups):
+            recorder, last = self._recorder(number, group), None
+            settings = recorder.options
+            for param in group["params"]:
+                position += 1
+                stepper = self._steppers.get(id(param))
+                if stepper is None:
+                    stepper = self._steppers[id(param)] = Stepper(param, self._vector_is_one_row)
+                gradient = stepper.read()
+                if gradient is None:
+                    if not param.requires_grad:
+                        continue
+                elif group["nonfinite"] != "ignore" and (
+                    found := stepper.first_nonfinite(gradient)
+                ):
+                    if group["nonfinite"] == "raise":
+                        raise FloatingPointError(self._describe_nonfinite(param, number, *found))
+                    self.skipped_steps += 1
+                    return loss
+
+                state = self.state.get(param) or {}
+                tallies = self._tallies(state, settings, gradient is not None)
+                if tallies != last:  # parameters that have taken the same steps share the record
+                    last, tape = tallies, None
+                    kept = self._kept(settings | tallies) if group["decay"] == "exact" else 1
+                if tape is None and gradient is not None:
+                    tape = recorder.tape(self, tallies)
+                turn = position, tallies["iter"]
+                arguments = stepper.prepare(
+                    gradient, state, settings, recorder.kinds, tape, kept, turn
+                )
+                writes.append((stepper, arguments, state, tallies))
+        for stepper, arguments, state, tallies in writes:
+            stepper.write(*arguments)
+            state.update(tallies)
+            self.state[stepper.param] = state
+        return loss
+
+    def _kept(self, settings: Group) -> float:
+        """What exact decay leaves of a row in this step."""
+        if (rate := self._decay_rate(Names(**settings))) >= 1:
+            raise ValueError(f"exact decay needs lr * weight_decay below 1, not {rate}")
+        return 1 - rate
+
+    def _recorder(self, number: int, group: Group) -> Recorder:
+        """Schedulers and users edit groups. A change is checked, and gets a new recorder."""
+        recorder = self._recorders.get(number, _UNCHECKED)
+        last, kinds = recorder.group, recorder.kinds
+        if len(last) == len(group) and all(map(operator.is_, last.values(), group.values())):
+            return recorder
+        changed = {key: value for key, value in group.items() if last.get(key, last) is not value}
+        options.check(type(self).__name__, changed, self.defaults, self._limits)
+        recorder = Recorder(group, kinds)
+        h = Names(**recorder.options)
+        self._check_group(h)
+        if list((declared := self._kinds(h)).items()) != list(kinds.items()):
+            recorder.kinds = dict(declared)
+        self._recorders[number] = recorder
+        return recorder
+
+    def _describe_nonfinite(
+        self, param: Tensor, number: int, row: int, column: int, value: float
+    ) -> str:
+        group, stack = self.param_groups[number], ledger.of(param).stack
+        if stack is not None and stack.shape == param.shape:
+            place = stack.describe_row(row)
+        else:
+            index = next(i for i, other in enumerate(group["params"]) if other is param)
+            names = group.get("param_names")
+            name = repr(names[index]) if names else f"{index} in group {number}"
+            place = f"row {row} of parameter {name}, of shape {list(param.shape)}"
+        return f"the gradient is {value} in column {column} of {place}; nothing was updated"
+
+
+def _default_seed() -> int:
+    joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return 0 if joined or os.environ.get("WORLD_SIZE", "1") != "1" else torch.initial_seed() % 2**32
