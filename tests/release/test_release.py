@@ -1,0 +1,126 @@
+"""What release 0.1 stored opens, and goes on with the results that the release gave.
+
+Never write the folder `0.1` again: users' files are not rewritten either.
+"""
+
+import copy
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import rowmill as rm
+from rowmill import recipes
+from tests.release import programs
+from tests.release.programs import go_on
+
+STORED = Path(__file__).parent / "0.1"
+RESULTS = torch.load(STORED / "results.pt")
+
+
+def unpickle(name):
+    return torch.load(STORED / f"{name}.pt", weights_only=False)
+
+
+def assert_as_released(results, name):
+    """Processors differ in the last bit, which in bf16 may tip the rounding of a few numbers."""
+    expected = RESULTS[name]
+    if name.startswith("bf16"):
+        torch.testing.assert_close(results, expected, rtol=2**-7, atol=2**-9)
+        assert all((results[key] != expected[key]).float().mean() < 0.03 for key in expected)
+    else:
+        torch.testing.assert_close(results, expected, rtol=2e-6, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [f"module-{name}" for name in programs.MODULES]
+    + [f"quantised-{name}" for name in programs.QUANTISED],
+)
+def test_a_pickled_module(name):
+    assert_as_released(go_on(unpickle(name)), name)
+
+
+@pytest.mark.parametrize("name", ["tables", "keys", "subclass", "deepfm"])
+def test_a_pickled_module_is_as_good_as_a_new_one(name):
+    old, new = unpickle(f"module-{name}"), programs.MODULES[name]()
+    assert repr(old) == repr(new)
+    new.load_state_dict(old.state_dict())
+    quantised = rm.quantize(old, programs.QUANTISED[name])
+    assert_as_released(go_on(quantised), f"quantised-{name}")
+    for model in (new, copy.deepcopy(old), pickle.loads(pickle.dumps(old))):
+        assert_as_released(go_on(model), f"module-{name}")
+
+
+def test_a_converted_subclass_is_still_both():
+    model = unpickle("module-subclass")
+    assert isinstance(model, programs.Words)
+    assert isinstance(model, rm.Embedding)
+    assert model.language == "fi"
+
+
+def test_pickled_descriptions_of_tables():
+    tables = rm.Tables(pickle.loads((STORED / "specifications.pickle").read_bytes()))
+    assert_as_released(go_on(tables), "specifications")
+
+
+def test_a_module_pickled_without_its_optimizer_keeps_its_pending_decay():
+    served = programs.serve(unpickle("module-with-decay-pending"))
+    torch.testing.assert_close(served, RESULTS["keys-exact"]["before"])
+
+
+@pytest.mark.parametrize("name", programs.PAIRS)
+def test_a_pickled_model_and_optimizer(name):
+    assert_as_released(go_on(*unpickle(f"pair-{name}")), name)
+
+
+def test_an_optimizer_pickled_before_its_model():
+    optimizer, model = unpickle("pair-optimizer-first")
+    assert_as_released(go_on(model, optimizer), "keys-exact")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("name", programs.IN_STATE_DICTS)
+def test_state_dicts_in_either_order(name, order):
+    pair, states = programs.build_pair(name), torch.load(STORED / f"state-{name}.pt")
+    for target, state in list(zip(pair, states, strict=True))[::order]:
+        target.load_state_dict(state)
+    assert_as_released(go_on(*pair), name)
+
+
+@pytest.mark.parametrize("name", programs.QUANTISED_IN_STATE_DICTS)
+def test_a_quantised_state_dict(name):
+    model = rm.quantize(programs.MODULES[name](), programs.QUANTISED[name])
+    model.load_state_dict(torch.load(STORED / f"state-quantised-{name}.pt"))
+    assert_as_released(go_on(model), f"quantised-{name}")
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize("name", programs.IN_CHECKPOINTS)
+def test_a_checkpoint(name, mmap):
+    pair = programs.build_pair(name)
+    rm.load(STORED / f"checkpoint-{name}", *pair, mmap=mmap)
+    assert_as_released(go_on(*pair), name)
+
+
+def probabilities(predictor):
+    return predictor.predict(STORED / "clicks.csv")["probability"].to_torch()
+
+
+def test_a_pickled_predictor(tmp_path):
+    predictor = pickle.loads((STORED / "predictor.pickle").read_bytes())
+    predictor.save(tmp_path)
+    for own in (predictor, recipes.load(tmp_path)):
+        torch.testing.assert_close(probabilities(own), RESULTS["run"]["probability"])
+        assert own.classes == ("0", "1")
+
+
+def test_an_unfinished_run_goes_on_under_its_own_settings(tmp_path):
+    """The first command is repeated. What it left to the defaults is the release's defaults."""
+    out = shutil.copytree(STORED / "run", tmp_path / "run")
+    summary = recipes.train(STORED / "clicks.csv", out=out, label="clicked", epochs=4, resume=True)
+    results = summary | {"probability": probabilities(recipes.load(out))}
+    expected = RESULTS["run"]
+    torch.testing.assert_close({key: results[key] for key in expected}, expected, rtol=0, atol=2e-5)
