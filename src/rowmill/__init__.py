@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from rowmill.ops.unique import unique as unique
     from rowmill.ops.zero import reset_arrays as reset_arrays
     from rowmill.ops.zero import zero_grad as zero_grad
-    from rowmill.recipes.latency import latency as latency
+    from rowmill.recipes.serving.latency import latency as latency
 
 __version__ = "0.1.0"
 
@@ -44,7 +44,7 @@ _HOMES = {
     "unique": "rowmill.ops.unique",
     "reset_arrays": "rowmill.ops.zero",
     "zero_grad": "rowmill.ops.zero",
-    "latency": "rowmill.recipes.latency",
+    "latency": "rowmill.recipes.serving.latency",
     "optim": "rowmill.optim",
     "load": "rowmill.io.checkpoint",
     "save": "rowmill.io.checkpoint",

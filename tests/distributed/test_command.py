@@ -16,7 +16,7 @@ import torch
 
 import rowmill as rm
 from rowmill import recipes
-from rowmill.recipes import curve
+from rowmill.recipes.training import curve
 from tests.distributed.support import place
 
 # Tables this wide are sharded. The last batch has one row, which leaves a rank without any.

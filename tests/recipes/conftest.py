@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rowmill import cli, recipes
-from rowmill.recipes import curve
+from rowmill.recipes.training import curve
 
 
 @pytest.fixture(scope="package", autouse=True)

@@ -9,16 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from rowmill.recipes import spool
-from rowmill.recipes.metrics import Scores
-from rowmill.recipes.rows import Bags, Rows, regroup
+from rowmill.recipes.features.rows import EncodedRows, Ragged, regroup
+from rowmill.recipes.tasks.metrics import Scores
+from rowmill.recipes.training import spool
 
 
 def numbered(count):
     """Row i has the label i, the id i, and a bag of i % 4 copies of i."""
     index = np.arange(count, dtype=np.int32)
-    bag = Bags.of(np.repeat(index, index % 4), index % 4)
-    return Rows(index, index[:, None].astype(np.float32), index[:, None], (bag,))
+    bag = Ragged.of(np.repeat(index, index % 4), index % 4)
+    return EncodedRows(index, index[:, None].astype(np.float32), index[:, None], (bag,))
 
 
 def assert_whole(rows):
@@ -52,8 +52,10 @@ def test_a_sorted_file_is_mixed_through_a_small_window(tmp_path, monkeypatch):
         for start in range(0, count, 7001):
             stored.append(numbered(count)[start : start + 7001])
         stored.finish()
-        first, second = (Rows.join([*stored.shuffled(np.random.default_rng(s))]) for s in (0, 1))
-        assert np.array_equal(Rows.join([*stored.in_order()]).labels, np.arange(count))
+        first, second = (
+            EncodedRows.join([*stored.shuffled(np.random.default_rng(s))]) for s in (0, 1)
+        )
+        assert np.array_equal(EncodedRows.join([*stored.in_order()]).labels, np.arange(count))
     assert_whole(first)
     assert np.array_equal(np.sort(first.labels), np.arange(count))
     assert np.mean(first.labels == second.labels) < 0.001

@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rowmill.recipes.columns import Column
-from rowmill.recipes.features import NumberFeature
-from rowmill.recipes.inference import infer_kind
-from rowmill.recipes.labels import LabelSurvey
-from rowmill.recipes.reading.source import Source
-from rowmill.recipes.settings import Reading
-from rowmill.recipes.survey import _Reservoir, split
-from rowmill.recipes.vocabulary import RARE, Tally, Vocabulary
+from rowmill.recipes.features.columns import Column
+from rowmill.recipes.features.fitted import NumberFeature
+from rowmill.recipes.features.inference import infer_kind
+from rowmill.recipes.features.vocabulary import RARE, Tally, Vocabulary
+from rowmill.recipes.reading.source import Dataset
+from rowmill.recipes.settings import ReadOptions
+from rowmill.recipes.tasks.classification import LabelSurvey
+from rowmill.recipes.training.survey import _Reservoir, split
 
 RNG = np.random.default_rng(0)
 
@@ -132,7 +132,7 @@ def test_the_validation_share_is_exact_and_ignores_chunking(rows, share, cut):
 
 
 def chunk_of(values):
-    return next(Source(pl.DataFrame({"y": values}), Reading(), ["y"]).chunks(["y"]))
+    return next(Dataset(pl.DataFrame({"y": values}), ReadOptions(), ["y"]).chunks(["y"]))
 
 
 def label_of(values, positive=None):

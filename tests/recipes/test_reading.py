@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rowmill.recipes.reading import decoding
-from rowmill.recipes.reading.source import Source
-from rowmill.recipes.settings import Reading
+from rowmill.recipes.reading.source import Dataset
+from rowmill.recipes.settings import ReadOptions
 
 NAMES = ["clicked", "user_id", "price", "note"]
 ROWS = [
@@ -32,8 +32,8 @@ def written(rows=(NAMES, *ROWS), **dialect):
 
 
 def chunks(path, names=NAMES, **reading):
-    reading = Reading(**reading)
-    source = Source(
+    reading = ReadOptions(**reading)
+    source = Dataset(
         path, reading, reading.names or names[:1], [reading.names] if reading.names else []
     )
     return list(source.chunks(names))

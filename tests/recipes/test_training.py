@@ -14,10 +14,11 @@ import torch
 
 import rowmill as rm
 from rowmill import recipes
-from rowmill.recipes import fitting, folder
+from rowmill.recipes.folder import description as folder
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.reading import decoding
 from rowmill.recipes.settings import MODELS, OPTIMIZERS
+from rowmill.recipes.training import fitting
 
 
 @pytest.fixture
@@ -163,7 +164,7 @@ def test_ctrl_c_loses_nothing(train, clicks, tmp_path):
 KILLED = """
 import os, sys, torch
 from rowmill import recipes
-from rowmill.recipes import fitting
+from rowmill.recipes.training import fitting
 
 class Killer(recipes.Monitor):
     def advance(self, rows, done):

@@ -10,8 +10,8 @@ import torch
 
 from rowmill import recipes
 from rowmill.kernels.tables import forward
-from rowmill.recipes import curve
-from rowmill.recipes.latency_requests import Requests
+from rowmill.recipes.serving.latency_requests import Requests
+from rowmill.recipes.training import curve
 from tests.cpu.machines import linux_only
 
 

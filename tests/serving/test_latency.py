@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import rowmill as rm
-from rowmill.recipes.latency_report import summarize
+from rowmill.recipes.serving.latency_report import summarize
 
 
 class Probe(nn.Module):

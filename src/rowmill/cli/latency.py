@@ -36,8 +36,8 @@ def latency(
     as_json: JsonFlag = False,
 ) -> None:
     """Time single requests to a model, with ids as frequent as they were in training."""
-    from rowmill.recipes.latency_report import check_plot_path
-    from rowmill.recipes.latency_requests import Requests
+    from rowmill.recipes.serving.latency_report import check_plot_path
+    from rowmill.recipes.serving.latency_requests import Requests
 
     sizes, counts = _numbers("--batch-sizes", batch_sizes), _numbers("--threads", threads)
     for path in filter(None, (csv, plot)):

@@ -31,7 +31,7 @@ def predict(
     decimal: Decimal = None,
 ) -> None:
     """Write a prediction for each row of the data, in its order."""
-    from rowmill.recipes import writing
+    from rowmill.recipes.serving import writing
 
     if out is None and json:
         raise ValueError("--json needs --out, for the predictions to go to")

@@ -9,7 +9,7 @@ import typer
 from rowmill import recipes
 from rowmill.cli.data import Columns, Decimal, Encoding, Files, Format, describe, display, say
 from rowmill.cli.output import JsonFlag, print_json, printable, stderr
-from rowmill.recipes.settings import MODELS, OPTIMIZERS, Settings
+from rowmill.recipes.settings import MODELS, OPTIMIZERS, TrainOptions
 
 
 def _option(panel: str, help: str, metavar: str | None = None, flag: str | None = None) -> Any:
@@ -44,23 +44,31 @@ def train(
     ignore: Annotated[Names, _kind("Columns to leave out.")] = None,
     positive: Annotated[str | None, _option("Columns", "The class to give the chance of.")] = None,
     bigrams: Annotated[bool, _option("Columns", "Use word pairs too.", flag="--bigrams")] = False,
-    min_count: Annotated[int, _option("Columns", "Rarer values share a row.")] = Settings.min_count,
-    model: Annotated[str, _option("Model", ", ".join(MODELS) + ".")] = Settings.model,
+    min_count: Annotated[
+        int, _option("Columns", "Rarer values share a row.")
+    ] = TrainOptions.min_count,
+    model: Annotated[str, _option("Model", ", ".join(MODELS) + ".")] = TrainOptions.model,
     dim: Annotated[int | None, _option("Model", "Table width: 16, or 64 for text.")] = None,
     hidden: Annotated[str | None, _option("Model", "Hidden layers: 128,64.", "N,N,...")] = None,
     vectors: Annotated[Path | None, _option("Model", "Pretrained word vectors for text.")] = None,
     freeze: Annotated[bool, _option("Model", "Do not fine-tune them.", flag="--freeze")] = False,
-    optimizer: Annotated[str, _option("Fitting", ", ".join(OPTIMIZERS) + ".")] = Settings.optimizer,
+    optimizer: Annotated[
+        str, _option("Fitting", ", ".join(OPTIMIZERS) + ".")
+    ] = TrainOptions.optimizer,
     lr: Annotated[float | None, _option("Fitting", "The tables' learning rate.")] = None,
-    dense_lr: Annotated[float, _option("Fitting", "That of the dense layers.")] = Settings.dense_lr,
+    dense_lr: Annotated[
+        float, _option("Fitting", "That of the dense layers.")
+    ] = TrainOptions.dense_lr,
     weight_decay: Annotated[float | None, _option("Fitting", "Default: the optimizer's.")] = None,
     batch_size: Annotated[int | None, _option("Fitting", "Default: by the data's size.")] = None,
-    epochs: Annotated[int, _option("Fitting", "The most passes over the data.")] = Settings.epochs,
-    patience: Annotated[int, _option("Fitting", "Epochs without gain.")] = Settings.patience,
+    epochs: Annotated[
+        int, _option("Fitting", "The most passes over the data.")
+    ] = TrainOptions.epochs,
+    patience: Annotated[int, _option("Fitting", "Epochs without gain.")] = TrainOptions.patience,
     valid: Annotated[Paths, _option("Fitting", "Validate on this file.")] = None,
     valid_fraction: Annotated[float | None, _option("Fitting", "Or on this share: 0.1.")] = None,
     precision: Annotated[str, _option("Fitting", "Of the dense layers: fp32 or bf16.")] = "auto",
-    seed: Annotated[int, _option("Fitting", "For the split, start and order.")] = Settings.seed,
+    seed: Annotated[int, _option("Fitting", "For the split, start and order.")] = TrainOptions.seed,
 ) -> None:
     """Train a classifier on data files, and save it in a folder."""
     # The flags are `recipes.train`'s keywords, and one that was left out keeps its default there.

@@ -4,17 +4,22 @@ torch and Polars load on first use, because the command line reads its defaults 
 """
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rowmill.recipes import renamed
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.settings import Reading, Settings
+from rowmill.recipes.settings import ReadOptions, TrainOptions
 
 if TYPE_CHECKING:
-    from rowmill.recipes.predictor import Predictor
     from rowmill.recipes.reading.source import Data, FilePath
+    from rowmill.recipes.serving.predictor import Predictor
 
 __all__ = ["load", "train"]
+
+renamed.register()
+__getattr__ = functools.partial(renamed.find, "")
 
 
 def train(
@@ -33,11 +38,12 @@ def train(
     `data`, `valid` and `test` are each a path, a Polars DataFrame or a list of them. `options` are
     the command's other flags, such as `label="clicked"`, `bag=["genres"]` or `min_count=5`.
     """
-    from rowmill.recipes import preparing, training
+    from rowmill.recipes.training import preparing
+    from rowmill.recipes.training import run as training
 
-    names = [field.name for field in dataclasses.fields(Reading)]
-    reading = Reading(**{name: options.pop(name) for name in names if name in options})
-    inputs, settings = preparing.Inputs(data, valid, test, reading), Settings(**options)
+    names = [field.name for field in dataclasses.fields(ReadOptions)]
+    reading = ReadOptions(**{name: options.pop(name) for name in names if name in options})
+    inputs, settings = preparing.Inputs(data, valid, test, reading), TrainOptions(**options)
     return training.run(
         inputs, settings, Path(out), monitor or Monitor(), resume=resume, overwrite=overwrite
     )
@@ -45,6 +51,6 @@ def train(
 
 def load(path: "FilePath", *, mmap: bool = False) -> "Predictor":
     """The model in a folder, ready to `predict` and `evaluate`. `mmap` maps its tables."""
-    from rowmill.recipes.predictor import Predictor
+    from rowmill.recipes.serving.predictor import Predictor
 
     return Predictor.load(path, mmap=mmap)

@@ -28,7 +28,7 @@ OPTIMIZERS = {
 
 
 @dataclass
-class Reading:
+class ReadOptions:
     """How to read text files, where they do not show it themselves."""
 
     format: str | None = None
@@ -58,7 +58,7 @@ class Reading:
 
 
 @dataclass
-class Settings:
+class TrainOptions:
     """The options of `rowmill train` that shape the model. None leaves a choice to the data."""
 
     label: str | None = None

@@ -10,7 +10,7 @@ import torch
 
 from rowmill.io import tensorfile
 from rowmill.io.vectors import tokens as token_lists
-from rowmill.io.vectors.source import BLOCK_BYTES, Block, Source, decode, open_source
+from rowmill.io.vectors.source import BLOCK_BYTES, VectorBlock, VectorStream, decode, open_source
 
 _NPY_MAGIC = b"\x93NUMPY"
 
@@ -53,7 +53,9 @@ def read_tokens(path: Path) -> list[str]:
     return lines.split("\n") if lines else []
 
 
-def read_blocks(source: Source, tokens: list[str], limit: int | None) -> Iterator[Block]:
+def read_blocks(
+    source: VectorStream, tokens: list[str], limit: int | None
+) -> Iterator[VectorBlock]:
     source.unit = "row"
     opener = _open_npy if source.peek(6) == _NPY_MAGIC else _open_safetensors
     rows, width, take = opener(source)
@@ -65,12 +67,12 @@ def read_blocks(source: Source, tokens: list[str], limit: int | None) -> Iterato
     step = max(1, BLOCK_BYTES // (4 * width))
     for start in range(0, max(wanted, 1), step):
         stop = min(start + step, wanted)
-        yield Block(tokens[start:stop], take(stop - start), range(start, stop))
+        yield VectorBlock(tokens[start:stop], take(stop - start), range(start, stop))
     while wanted == rows and source.read(BLOCK_BYTES):  # Archives check their sum at the end.
         pass
 
 
-def _read_exactly(source: Source, size: int) -> bytearray:
+def _read_exactly(source: VectorStream, size: int) -> bytearray:
     data = bytearray()
     while len(data) < size:
         if not (more := source.read(min(size - len(data), BLOCK_BYTES))):
@@ -79,7 +81,7 @@ def _read_exactly(source: Source, size: int) -> bytearray:
     return data
 
 
-def _open_npy(source: Source) -> tuple[int, int, Take]:
+def _open_npy(source: VectorStream) -> tuple[int, int, Take]:
     npy = np.lib.format
     try:
         old = npy.read_magic(source) == (1, 0)
@@ -109,7 +111,7 @@ def _open_npy(source: Source) -> tuple[int, int, Take]:
     return rows, width, take_transposed
 
 
-def _open_safetensors(source: Source) -> tuple[int, int, Take]:
+def _open_safetensors(source: VectorStream) -> tuple[int, int, Take]:
     header = tensorfile.read_header(source.read, source.name, source.capacity)
     matrices = {
         name: (spec, offset)

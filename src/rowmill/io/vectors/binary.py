@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rowmill.io.vectors.source import BLOCK_BYTES, Block, Source, decode
+from rowmill.io.vectors.source import BLOCK_BYTES, VectorBlock, VectorStream, decode
 
 _SAMPLE_BYTES = 1 << 16
 _ENDS_IN_NUMBER = re.compile(rb"[ \t]([-+0-9.,e]+|[-+]?(nan|inf))\Z", re.I)
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 
 
-def is_binary(source: Source, lines: list[bytes], count: int, width: int) -> bool:
+def is_binary(source: VectorStream, lines: list[bytes], count: int, width: int) -> bool:
     """Tell binary records from text, faulty text included, which must get its own errors."""
     if 2 * sum(bool(_ENDS_IN_NUMBER.search(line.rstrip()[-64:])) for line in lines) > len(lines):
         return False
@@ -24,7 +24,9 @@ def is_binary(source: Source, lines: list[bytes], count: int, width: int) -> boo
     return len(tokens) == count > 0 and head[end:] in (b"", b"\n")
 
 
-def read_blocks(source: Source, count: int, width: int, limit: int | None) -> Iterator[Block]:
+def read_blocks(
+    source: VectorStream, count: int, width: int, limit: int | None
+) -> Iterator[VectorBlock]:
     wanted = count if limit is None else min(count, limit)
     done, data = 0, b""
     while done < wanted:
@@ -33,7 +35,7 @@ def read_blocks(source: Source, count: int, width: int, limit: int | None) -> It
         data += more
         tokens, rows, end = _records(data, width, wanted - done)
         values = np.frombuffer(b"".join(rows), "<f4").reshape(len(rows), width)
-        yield Block(tokens, values, range(done + 1, done + 1 + len(tokens)))
+        yield VectorBlock(tokens, values, range(done + 1, done + 1 + len(tokens)))
         done, data = done + len(tokens), data[end:]
     if wanted != limit and (data + source.read(BLOCK_BYTES)).strip():
         raise source.error(count + 1, f"the file goes on after the {count} that its header names")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rowmill.io.vectors import binary, text
-from rowmill.io.vectors.source import BLOCK_BYTES, Block, Source, decode
+from rowmill.io.vectors.source import BLOCK_BYTES, VectorBlock, VectorStream, decode
 
 _HEADER = re.compile(rb"(\s*)(\d{1,30})[ \t]+(\d{1,30})[ \t]*(\r?\n|\r|\Z)")
 _FASTTEXT_MAGIC = struct.pack("<i", 793712314)
@@ -24,7 +24,7 @@ _FOREIGN = {
 }
 
 
-def read_blocks(source: Source, limit: int | None) -> Iterator[Block]:
+def read_blocks(source: VectorStream, limit: int | None) -> Iterator[VectorBlock]:
     """The vectors of a file that holds its own tokens. There is always at least one block."""
     _refuse_foreign(source)
     source.as_utf8()
@@ -44,7 +44,7 @@ def read_blocks(source: Source, limit: int | None) -> Iterator[Block]:
     if needed > max(source.capacity, 4096):
         claim = f"the header claims {count} vectors of width {width}"
         raise source.error(line, f"{claim}, more than the file can hold")
-    yield Block([], np.empty((0, width), np.float32), [])
+    yield VectorBlock([], np.empty((0, width), np.float32), [])
     if is_binary:
         source.unit = "vector"
         yield from binary.read_blocks(source, count, width, limit)
@@ -64,8 +64,8 @@ def could_mislead(start: bytes) -> bool:
 
 
 def _counted(
-    source: Source, blocks: Iterator[Block], count: int, line: int, limit: int | None
-) -> Iterator[Block]:
+    source: VectorStream, blocks: Iterator[VectorBlock], count: int, line: int, limit: int | None
+) -> Iterator[VectorBlock]:
     """Hold the lines to the count in their header."""
     seen = 0
     for block in blocks:
@@ -79,7 +79,7 @@ def _counted(
         raise source.error(line, f"the file ends after {seen} vectors; its header promises {count}")
 
 
-def _width_without_header(source: Source) -> int:
+def _width_without_header(source: VectorStream) -> int:
     lines = text.sample_lines(source)
     if not lines:
         raise ValueError(f"{source.name}: the file is empty")
@@ -95,7 +95,7 @@ def _width_without_header(source: Source) -> int:
     )
 
 
-def _refuse_foreign(source: Source) -> None:
+def _refuse_foreign(source: VectorStream) -> None:
     head = source.peek(512)
     if head.startswith(_FASTTEXT_MAGIC) or _is_old_fasttext(head):
         raise ValueError(

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from rowmill.io.vectors import arrays, detect
-from rowmill.io.vectors.source import Block, Source, open_source
+from rowmill.io.vectors.source import VectorBlock, VectorStream, open_source
 from rowmill.io.vectors.tokens import in_order
 
 
@@ -69,7 +69,7 @@ def read_vectors(
     return vectors
 
 
-def _checked(source: Source, blocks: Iterator[Block]) -> Iterator[Block]:
+def _checked(source: VectorStream, blocks: Iterator[VectorBlock]) -> Iterator[VectorBlock]:
     """Narrow to float32, keep each token's first vector, and note what is amiss."""
     seen: set[str] = set()
     for tokens, values, places in blocks:
@@ -81,7 +81,7 @@ def _checked(source: Source, blocks: Iterator[Block]) -> Iterator[Block]:
         fresh = set(tokens)
         if len(fresh) == len(tokens) and seen.isdisjoint(fresh):
             seen |= fresh
-            yield Block(tokens, values, places)
+            yield VectorBlock(tokens, values, places)
             continue
         keep = []
         for row, token in enumerate(tokens):
@@ -90,10 +90,12 @@ def _checked(source: Source, blocks: Iterator[Block]) -> Iterator[Block]:
             else:
                 seen.add(token)
                 keep.append(row)
-        yield Block([tokens[row] for row in keep], values[keep], [places[row] for row in keep])
+        yield VectorBlock(
+            [tokens[row] for row in keep], values[keep], [places[row] for row in keep]
+        )
 
 
-def _gather(blocks: Iterator[Block]) -> Vectors:
+def _gather(blocks: Iterator[VectorBlock]) -> Vectors:
     """Join the blocks. No header is trusted with an allocation, and no row is held twice."""
     tokens: list[str] = []
     held = []
@@ -112,18 +114,20 @@ def _gather(blocks: Iterator[Block]) -> Vectors:
     return Vectors(tokens, weights, [])
 
 
-def _select(blocks: Iterator[Block], vocab: list[str], generator: np.random.Generator) -> Vectors:
+def _select(
+    blocks: Iterator[VectorBlock], vocab: list[str], generator: np.random.Generator
+) -> Vectors:
     wanted = set(vocab)
     squares, count = 0.0, 0
 
-    def chosen() -> Iterator[Block]:
+    def chosen() -> Iterator[VectorBlock]:
         nonlocal squares, count
         for tokens, values, _ in blocks:
             finite = values[np.isfinite(values)]
             squares += float(np.square(finite, dtype=np.float64).sum())
             count += finite.size
             keep = [row for row, token in enumerate(tokens) if token in wanted]
-            yield Block([tokens[row] for row in keep], values[keep], keep)
+            yield VectorBlock([tokens[row] for row in keep], values[keep], keep)
 
     found = _gather(chosen())
     present = set(found.tokens)

@@ -27,7 +27,7 @@ _MARKS = (
 )
 
 
-class Block(NamedTuple):
+class VectorBlock(NamedTuple):
     """Consecutive vectors of a file, with the line or record number of each."""
 
     tokens: list[str]
@@ -40,7 +40,7 @@ def decode(token: bytes) -> str:
     return token.decode("utf-8", "surrogateescape")
 
 
-class Source:
+class VectorStream:
     """A stream that can be looked into, and that words errors and warnings about its places."""
 
     def __init__(self, name: str, stream: Any, capacity: float) -> None:
@@ -98,7 +98,7 @@ class _Recoded:
 
 
 @contextlib.contextmanager
-def open_source(path: Path) -> Iterator[Source]:
+def open_source(path: Path) -> Iterator[VectorStream]:
     """Open a plain or gzipped file, or the one vector file in a zip archive."""
     try:
         with contextlib.ExitStack() as stack:
@@ -107,14 +107,14 @@ def open_source(path: Path) -> Iterator[Source]:
             magic = file.peek(4)
             if magic.startswith(b"\x1f\x8b"):
                 stream = stack.enter_context(gzip.GzipFile(fileobj=file))
-                yield Source(str(path), stream, size * _BEST_DEFLATE_RATIO)
+                yield VectorStream(str(path), stream, size * _BEST_DEFLATE_RATIO)
             elif magic.startswith((b"PK\x03\x04", b"PK\x05\x06")):
                 archive = stack.enter_context(zipfile.ZipFile(file))
                 member = _vector_member(path, archive)
                 unpacked = stack.enter_context(_open_member(path, archive, member))
-                yield Source(f"{path} ({member.filename})", unpacked, member.file_size)
+                yield VectorStream(f"{path} ({member.filename})", unpacked, member.file_size)
             else:
-                yield Source(str(path), file, size)
+                yield VectorStream(str(path), file, size)
     except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, UnicodeError) as error:
         raise ValueError(f"{path}: the file is cut short or damaged ({error})") from None
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rowmill.cpu import fork
-from rowmill.io.vectors.source import BLOCK_BYTES, Block, Source, decode
+from rowmill.io.vectors.source import BLOCK_BYTES, VectorBlock, VectorStream, decode
 
 _SAMPLE_LINES = 100
 _NUMBER = re.compile(rb"[-+]?(\d+\.?\d*(e[-+]?\d+)?|\.\d+(e[-+]?\d+)?|nan|inf|infinity)", re.I)
@@ -35,7 +35,7 @@ def lacks_tokens(lines: list[bytes]) -> bool:
     return len(lines) > 1 and all(_DECIMAL.fullmatch(line.split()[0][:400]) for line in lines)
 
 
-def sample_lines(source: Source) -> list[bytes]:
+def sample_lines(source: VectorStream) -> list[bytes]:
     """The next few whole lines that are not blank, without consuming them."""
     head = source.peek(BLOCK_BYTES)
     lines = head.split(_line_break(head), _SAMPLE_LINES)
@@ -56,7 +56,9 @@ def usual_width(lines: list[bytes]) -> int:
     return counts.most_common(1)[0][0] if counts else 0
 
 
-def read_blocks(source: Source, width: int, line: int, limit: int | None) -> Iterator[Block]:
+def read_blocks(
+    source: VectorStream, width: int, line: int, limit: int | None
+) -> Iterator[VectorBlock]:
     """Parse up to `limit` vectors. `line` is the number of the line that comes next."""
     for text in _whole_lines(source):
         block = _parse_regular(text, width, line)
@@ -65,7 +67,7 @@ def read_blocks(source: Source, width: int, line: int, limit: int | None) -> Ite
             line += text.count(b"\n")
         else:
             line += len(block.tokens)
-        yield Block(block.tokens[:limit], block.values[:limit], block.places[:limit])
+        yield VectorBlock(block.tokens[:limit], block.values[:limit], block.places[:limit])
         if limit is not None and (limit := limit - len(block.tokens)) <= 0:
             return
 
@@ -74,7 +76,7 @@ def _line_break(head: bytes) -> bytes:
     return b"\r" if b"\n" not in head and b"\r" in head else b"\n"
 
 
-def _whole_lines(source: Source) -> Iterator[bytes]:
+def _whole_lines(source: VectorStream) -> Iterator[bytes]:
     """The rest of the file in pieces that each end in a line feed."""
     line_break = _line_break(source.peek(BLOCK_BYTES))
     rest = b""
@@ -88,7 +90,7 @@ def _whole_lines(source: Source) -> Iterator[bytes]:
         yield rest + b"\n"
 
 
-def _parse_regular(text: bytes, width: int, line: int) -> Block | None:
+def _parse_regular(text: bytes, width: int, line: int) -> VectorBlock | None:
     """Parse lines that all hold a token and `width` numbers with single spaces between."""
     if fork.forked:  # Polars' threads do not survive a fork.
         return None
@@ -111,10 +113,12 @@ def _parse_regular(text: bytes, width: int, line: int) -> Block | None:
     if frame.height != lines or any(column.has_nulls() for column in frame):
         return None
     tokens = frame.drop_in_place("token").to_list()
-    return Block(tokens, frame.to_numpy(), range(line, line + len(tokens)))
+    return VectorBlock(tokens, frame.to_numpy(), range(line, line + len(tokens)))
 
 
-def _parse_any(source: Source, text: bytes, width: int, first: int, limit: int | None) -> Block:
+def _parse_any(
+    source: VectorStream, text: bytes, width: int, first: int, limit: int | None
+) -> VectorBlock:
     tokens, rows, places = [], [], []
     filled = (pair for pair in enumerate(text.split(b"\n"), first) if pair[1].strip())
     for place, line in itertools.islice(filled, limit):
@@ -127,10 +131,10 @@ def _parse_any(source: Source, text: bytes, width: int, first: int, limit: int |
             raise source.error(place, _not_numbers(fields, width)) from None
         tokens.append(decode(token))
         places.append(place)
-    return Block(tokens, np.array(rows).reshape(len(rows), width), places)
+    return VectorBlock(tokens, np.array(rows).reshape(len(rows), width), places)
 
 
-def _split(source: Source, line: bytes, width: int, place: int) -> tuple[bytes, list[bytes]]:
+def _split(source: VectorStream, line: bytes, width: int, place: int) -> tuple[bytes, list[bytes]]:
     """The last `width` fields are the numbers, and all before them is the token."""
     token, *fields = line.rsplit(None, width)
     token = token.strip()

@@ -36,13 +36,13 @@ _MARKS = {
 }
 
 
-class Block(NamedTuple):
+class TextBlock(NamedTuple):
     text: bytes  # ends with "\n", the only line end in it
     line: int  # the number of its first line
     done: float  # the share of the file that has been read
 
 
-def blocks(path: Path, encoding: str | None, warn: Callable[[str], None]) -> Generator[Block]:
+def blocks(path: Path, encoding: str | None, warn: Callable[[str], None]) -> Generator[TextBlock]:
     """Read `path`. Without `encoding` or a byte-order mark it is UTF-8, or else Windows-1252."""
     guesser = _Guesser(path, warn)
     size, line, rest = max(path.stat().st_size, 1), 1, b""
@@ -54,7 +54,7 @@ def blocks(path: Path, encoding: str | None, warn: Callable[[str], None]) -> Gen
                 if (text.find(b"\n") if text else len(rest)) > MAX_LINE_BYTES:
                     raise too_long(path, line)
                 if text:
-                    yield Block(guesser.to_utf8(text, line), line, file.tell() / size)
+                    yield TextBlock(guesser.to_utf8(text, line), line, file.tell() / size)
                     line += text.count(b"\n")
         except UnicodeDecodeError as error:
             line += error.object[: error.start].decode(error.encoding, "replace").count("\n")

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from rowmill.recipes.limits import MAX_COLUMNS
 from rowmill.recipes.names import key, listed, shown
-from rowmill.recipes.reading.decoding import Block
-from rowmill.recipes.reading.records import Layout, is_unfinished, long_fields, split_lines
+from rowmill.recipes.reading.decoding import TextBlock
+from rowmill.recipes.reading.records import FileLayout, is_unfinished, long_fields, split_lines
 
 SEPARATORS = ",\t;|"
 _HEADER_WITHIN = 50  # rows
@@ -23,7 +23,7 @@ _SAMPLE_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _Split:
     """The first rows, as one separator splits them."""
 
     separator: str
@@ -39,12 +39,12 @@ class _Reading:
 
 
 def detect(
-    blocks: Iterator[Block],
+    blocks: Iterator[TextBlock],
     path: Path,
     wanted: Sequence[str],
     positional: Sequence[Sequence[str]],
     warn: Callable[[str], None],
-) -> Layout:
+) -> FileLayout:
     """Find the header that has the `wanted` names, or else name the fields by `positional`."""
     text = _head(blocks)
     with long_fields():
@@ -73,7 +73,7 @@ def detect(
     return layout
 
 
-def _head(blocks: Iterator[Block]) -> str:
+def _head(blocks: Iterator[TextBlock]) -> str:
     head = b""
     for block in blocks:
         head += block.text
@@ -82,7 +82,7 @@ def _head(blocks: Iterator[Block]) -> str:
     return head[: head.find(b"\n", _SAMPLE_BYTES) + 1 or None].decode()
 
 
-def _read(text: str, separator: str) -> _Reading:
+def _read(text: str, separator: str) -> _Split:
     # Tab-separated files often have no quoting, and then a quote is part of the value.
     quoting = separator != "\t" or not any(
         isinstance(fields, csv.Error)
@@ -95,10 +95,10 @@ def _read(text: str, separator: str) -> _Reading:
         if isinstance(fields, list) and any(field.strip() for field in fields)
     )
     sample = list(itertools.islice(records, _SAMPLE_ROWS))
-    return _Reading(separator, quoting, [line for line, _ in sample], [row for _, row in sample])
+    return _Split(separator, quoting, [line for line, _ in sample], [row for _, row in sample])
 
 
-def _best_header(reading: _Reading, keys: set[str]) -> tuple[int, _Reading, int]:
+def _best_header(reading: _Split, keys: set[str]) -> tuple[int, _Split, int]:
     """The first row with the most names; of several, one that is as wide as the table."""
     width, _ = reading.usual_width()
     rows = reading.rows[:_HEADER_WITHIN]
@@ -107,7 +107,7 @@ def _best_header(reading: _Reading, keys: set[str]) -> tuple[int, _Reading, int]
     return scores[row][0], reading, row
 
 
-def _with_header(reading: _Reading, row: int) -> Layout:
+def _with_header(reading: _Split, row: int) -> FileLayout:
     fields = reading.rows[row]
     names = [" ".join(field.split()) for field in fields]
     width, _ = reading.usual_width(row + 1)
@@ -117,7 +117,7 @@ def _with_header(reading: _Reading, row: int) -> Layout:
     elif _only_padded(reading.rows[row + 1 :], len(names), width):
         names += [""] * (width - len(names))
     first_line = reading.lines[row] + 1 + sum(field.count("\n") for field in fields)
-    return Layout(reading.separator, reading.quoting, tuple(names), first_line, has_header=True)
+    return FileLayout(reading.separator, reading.quoting, tuple(names), first_line, has_header=True)
 
 
 def _only_padded(rows: list[list[str]], named: int, width: int) -> bool:
@@ -125,8 +125,8 @@ def _only_padded(rows: list[list[str]], named: int, width: int) -> bool:
 
 
 def _without_header(
-    readings: list[_Reading], positional: Sequence[Sequence[str]], path: Path, plainest: _Reading
-) -> tuple[_Reading, int, Layout]:
+    readings: list[_Split], positional: Sequence[Sequence[str]], path: Path, plainest: _Split
+) -> tuple[_Split, int, FileLayout]:
     steadiest_first = sorted(readings, key=lambda reading: -reading.usual_width()[1])
     for names, reading in itertools.product(positional, steadiest_first):
         width, _ = reading.usual_width()
@@ -136,7 +136,9 @@ def _without_header(
             # A title has no separator in it. Any other short row is an error.
             row = next(i for i, fields in enumerate(reading.rows) if len(fields) > 1 or width < 3)
             padded = (*names, *[""] * (width - len(names)))
-            layout = Layout(reading.separator, reading.quoting, padded, reading.lines[row], False)
+            layout = FileLayout(
+                reading.separator, reading.quoting, padded, reading.lines[row], False
+            )
             return reading, row, layout
     raise ValueError(
         f"{path}, line {plainest.lines[0]}: the rows have {plainest.usual_width()[0]} fields, but "
@@ -144,7 +146,7 @@ def _without_header(
     )
 
 
-def _no_header(reading: _Reading, wanted: Sequence[str], path: Path) -> ValueError:
+def _no_header(reading: _Split, wanted: Sequence[str], path: Path) -> ValueError:
     width, _ = reading.usual_width()
     row = next(i for i, fields in enumerate(reading.rows) if len(fields) == width)
     if reading.rows[0][0].lstrip().startswith(("{", "[")):

@@ -16,13 +16,13 @@ import numpy as np
 import polars as pl
 
 from rowmill.recipes.limits import MAX_LINE_BYTES
-from rowmill.recipes.reading.decoding import Block, too_long
+from rowmill.recipes.reading.decoding import TextBlock, too_long
 
 _QUOTE, _NEWLINE = b'"\n'
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
     """How one file is written."""
 
     separator: str
@@ -72,7 +72,9 @@ def is_unfinished(error: csv.Error) -> bool:
     return "unexpected end of data" in str(error)
 
 
-def parse(blocks: Iterator[Block], layout: Layout, path: Path) -> Iterator[tuple[Cells, float]]:
+def parse(
+    blocks: Iterator[TextBlock], layout: FileLayout, path: Path
+) -> Iterator[tuple[Cells, float]]:
     """The cells of each block, and the share of the file that has been read."""
     rest, line = b"", layout.first_line
     for block in blocks:
@@ -89,15 +91,15 @@ def parse(blocks: Iterator[Block], layout: Layout, path: Path) -> Iterator[tuple
         raise ValueError(f"{path}, line {line}: a quote opens in this row and never closes")
 
 
-def _from_line(block: Block, line: int) -> bytes:
+def _from_line(block: TextBlock, line: int) -> bytes:
     return block.text.split(b"\n", line - block.line)[-1] if line > block.line else block.text
 
 
-def _schema(layout: Layout) -> dict[str, type[pl.String]]:
+def _schema(layout: FileLayout) -> dict[str, type[pl.String]]:
     return {str(position): pl.String for position in range(len(layout.names))}
 
 
-def _parse_regular(text: bytes, line: int, layout: Layout) -> Cells | None:
+def _parse_regular(text: bytes, line: int, layout: FileLayout) -> Cells | None:
     """Parse text whose rows all have the right length and standard quotes, else return None."""
     separator, width = ord(layout.separator), len(layout.names)
     quoted = layout.quoting and b'"' in text
@@ -137,7 +139,7 @@ def _quotes_are_standard(text: bytes, separator: int) -> bool:
     return bool(pl.Series([text.decode()]).str.contains(pattern).item())
 
 
-def _parse_any(text: bytes, first: int, layout: Layout, path: Path) -> Cells:
+def _parse_any(text: bytes, first: int, layout: FileLayout, path: Path) -> Cells:
     width, rows, lines = len(layout.names), [], []
     records = split_lines(text.decode(), layout.separator, layout.quoting, strict=True, first=first)
     with long_fields():
@@ -158,7 +160,7 @@ def _parse_any(text: bytes, first: int, layout: Layout, path: Path) -> Cells:
     return Cells(frame, np.array(lines, dtype=np.int64), text)
 
 
-def _ragged(count: int, layout: Layout) -> str:
+def _ragged(count: int, layout: FileLayout) -> str:
     width = len(layout.names)
     found = f"{count} field{'s' * (count != 1)} where the table has {width}"
     return (

@@ -15,7 +15,7 @@ from rowmill.recipes.monitor import log
 from rowmill.recipes.names import find, key, shown
 from rowmill.recipes.reading import decoding, layout, records
 from rowmill.recipes.reading.numbers import NumberReader
-from rowmill.recipes.settings import Reading
+from rowmill.recipes.settings import ReadOptions
 
 FilePath = str | os.PathLike[str]
 Data = FilePath | pl.DataFrame | Sequence[FilePath | pl.DataFrame]
@@ -46,7 +46,7 @@ class Chunk:
         return self.number_reader.read(pl.DataFrame([self.cells[n] for n in names]), self.where)
 
 
-class Source:
+class Dataset:
     """Tabular input that can be read any number of times, in bounded memory.
 
     `wanted` are names that a header is known by. `positional` are the lists of names that a file
@@ -56,7 +56,7 @@ class Source:
     def __init__(
         self,
         data: Data,
-        reading: Reading,
+        reading: ReadOptions,
         wanted: Sequence[str],
         positional: Sequence[Sequence[str]] = (),
     ) -> None:
@@ -111,7 +111,7 @@ def _items(data: Data) -> Iterator[Path | pl.DataFrame]:
 
 def _open(
     item: Path | pl.DataFrame,
-    reading: Reading,
+    reading: ReadOptions,
     wanted: Sequence[str],
     positional: Sequence[Sequence[str]],
 ) -> "_TextFile | _TypedTable":
@@ -142,7 +142,7 @@ class _TextFile:
     def __init__(
         self,
         path: Path,
-        reading: Reading,
+        reading: ReadOptions,
         wanted: Sequence[str],
         positional: Sequence[Sequence[str]],
     ) -> None:
@@ -197,7 +197,7 @@ def _rows_equal(cells: pl.DataFrame, values: Sequence[str]) -> np.ndarray:
 class _TypedTable:
     """Parquet or a data frame. Its cells become text, so that it reads just as its CSV would."""
 
-    def __init__(self, table: pl.LazyFrame, title: str, size: int, reading: Reading) -> None:
+    def __init__(self, table: pl.LazyFrame, title: str, size: int, reading: ReadOptions) -> None:
         self.table, self.title, self.origin, self.size = table, title, title, size
         self.decimal = reading.decimal
         with self._errors():

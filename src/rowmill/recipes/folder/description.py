@@ -12,12 +12,12 @@ import numpy as np
 import polars as pl
 import xxhash
 
-from rowmill.recipes.architecture import Architecture
-from rowmill.recipes.columns import Column
-from rowmill.recipes.features import NumberFeature, TokenFeature
-from rowmill.recipes.labels import Label
-from rowmill.recipes.schema import Schema
-from rowmill.recipes.vocabulary import Vocabulary
+from rowmill.recipes.features.columns import Column
+from rowmill.recipes.features.fitted import NumberFeature, TokenFeature
+from rowmill.recipes.features.schema import Schema
+from rowmill.recipes.features.vocabulary import Vocabulary
+from rowmill.recipes.folder.architecture import Architecture
+from rowmill.recipes.tasks.classification import Classification
 
 FORMAT, VERSION = "rowmill-model", 1
 
@@ -112,7 +112,9 @@ def _parse(document: dict[str, Any], folder: Path) -> Description:
     ]
     label, shape = document["label"], document["architecture"]
     return Description(
-        Schema(Label(label["name"], tuple(label["classes"])), tuple(numbers), tuple(tokens)),
+        Schema(
+            Classification(label["name"], tuple(label["classes"])), tuple(numbers), tuple(tokens)
+        ),
         Architecture(**shape | {"hidden": tuple(shape["hidden"])}),
         tuple(document["file_columns"]),
         document["training"],

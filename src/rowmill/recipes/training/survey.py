@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.columns import Column
-from rowmill.recipes.features import NumberFeature, TokenFeature
-from rowmill.recipes.labels import LabelSurvey
+from rowmill.recipes.features.columns import Column
+from rowmill.recipes.features.fitted import NumberFeature, TokenFeature
+from rowmill.recipes.features.schema import Schema
+from rowmill.recipes.features.vocabulary import Tally, Vocabulary
 from rowmill.recipes.monitor import Monitor, log
 from rowmill.recipes.names import listed
-from rowmill.recipes.reading.source import Chunk, Source
-from rowmill.recipes.schema import Schema
-from rowmill.recipes.vocabulary import Tally, Vocabulary
+from rowmill.recipes.reading.source import Chunk, Dataset
+from rowmill.recipes.tasks.classification import LabelSurvey
 
 _SAMPLE_ROWS = 100_000
 _SAMPLE_CELLS = 4_000_000
@@ -75,7 +75,7 @@ class Survey:
         self.sample = _Reservoir(len(self.numeric))
         self.tallies = {column: Tally() for column in columns if column.kind != "numeric"}
 
-    def read(self, source: Source, share: float, seed: int, monitor: Monitor) -> None:
+    def read(self, source: Dataset, share: float, seed: int, monitor: Monitor) -> None:
         numeric = [column.name for column in self.numeric]
         names = [self.labels.name, *numeric, *(column.name for column in self.tallies)]
         for chunk, held in split(source.chunks(names), share, seed):

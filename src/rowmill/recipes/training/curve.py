@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rowmill.recipes.fitting import Progress
+from rowmill.recipes.training.fitting import Progress
 
 
 def draw(progress: Progress, path: Path) -> None:

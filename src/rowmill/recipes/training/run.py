@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 import rowmill as rm
-from rowmill.recipes import curve, folder
-from rowmill.recipes.fitting import Fit
+from rowmill.recipes.folder import description as folder
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.preparing import Inputs, Prepared, prepare
-from rowmill.recipes.ranks import Ranks
-from rowmill.recipes.settings import Settings
+from rowmill.recipes.settings import TrainOptions
+from rowmill.recipes.training import curve
+from rowmill.recipes.training.fitting import Fit
+from rowmill.recipes.training.preparing import Inputs, Prepared, prepare
+from rowmill.recipes.training.team import Team
 
 # What may change when a run is resumed: when it stops, and where the vectors, now copied, lay.
 _FREE_ON_RESUME = ("epochs", "patience", "vectors")
@@ -23,7 +24,7 @@ _FREE_ON_RESUME = ("epochs", "patience", "vectors")
 
 def run(
     inputs: Inputs,
-    settings: Settings,
+    settings: TrainOptions,
     out: Path,
     monitor: Monitor,
     *,
@@ -31,36 +32,36 @@ def run(
     overwrite: bool,
 ) -> dict[str, Any]:
     """Train in `out/unfinished`, so that a model in `out` stays whole until the new one is."""
-    work, ranks = out / folder.UNFINISHED, Ranks.join()
+    work, team = out / folder.UNFINISHED, Team.join()
     under_way = (work / folder.DESCRIPTION).exists()
     finished = resume and not under_way and not overwrite and (out / folder.DESCRIPTION).exists()
     seen = [under_way, finished, resume and (work / folder.CHECKPOINT).exists()]
-    if any(other != seen for other in ranks.gather(seen)):
+    if any(other != seen for other in team.gather(seen)):
         raise FileNotFoundError(f"{out} is not the same folder on every rank; use a shared one")
     if finished and (bits := folder.read(out).bits):
         raise ValueError(
             f"{out} is quantised to {bits} bits and cannot be trained; train its original"
         )
-    with ranks.together():
+    with team.together():
         _check_folder(out, under_way, resume=resume, overwrite=overwrite or finished)
     with _made(out), contextlib.ExitStack() as stack, torch.random.fork_rng(devices=[]):
-        with ranks.together():
+        with team.together():
             data = stack.enter_context(prepare(inputs, settings, out, monitor))
         identity = _identity(settings, data)
-        if any(other != identity for other in ranks.gather(identity)):
+        if any(other != identity for other in team.gather(identity)):
             raise ValueError("every rank must be given the same data and the same options")
         if finished:
             description = folder.read(out)
             _check_same(description.training, identity, out, also=("epochs", "patience"))
-            rm.load(out / folder.WEIGHTS, model := ranks.build(description))
-            ranks.once(folder.discard, work)  # a kill may have come while it was being removed
+            rm.load(out / folder.WEIGHTS, model := team.build(description))
+            team.once(folder.discard, work)  # a kill may have come while it was being removed
             log.warning(f"the training of {out} has finished already")
         else:
-            fit = _start(data, settings, work, identity, monitor, ranks, resume and under_way)
+            fit = _start(data, settings, work, identity, monitor, team, resume and under_way)
             description = _finish(fit, replace(data.description, training=identity), out)
             model = fit.model
         summary = description.training["summary"]
-        scored = ranks.score(model, data.test.in_order()) if len(data.test) else {}
+        scored = team.score(model, data.test.in_order()) if len(data.test) else {}
     return (scored or summary["validation"]) | summary
 
 
@@ -89,7 +90,7 @@ def _made(out: Path) -> Iterator[None]:
                 out.rmdir()
 
 
-def _identity(settings: Settings, data: Prepared) -> dict[str, Any]:
+def _identity(settings: TrainOptions, data: Prepared) -> dict[str, Any]:
     """What a resumed run must share with the one that it continues."""
     digests = [spool.digest.hexdigest() for spool in (data.training, data.validation)]
     return {"settings": json.loads(json.dumps(asdict(settings))), "data": digests}
@@ -111,25 +112,25 @@ def _check_same(
 
 def _start(
     data: Prepared,
-    settings: Settings,
+    settings: TrainOptions,
     work: Path,
     identity: dict[str, Any],
     monitor: Monitor,
-    ranks: Ranks,
+    team: Team,
     resume: bool,
 ) -> Fit:
     description = data.description
     torch.default_generator.manual_seed(settings.seed)
-    model = ranks.build(description)
+    model = team.build(description)
     if data.pretrained:
-        data.pretrained.copy_into(model, description.schema, ranks)
-    fit = Fit(model, data.training, data.validation, settings, work, monitor, ranks)
+        data.pretrained.copy_into(model, description.schema, team)
+    fit = Fit(model, data.training, data.validation, settings, work, monitor, team)
     if resume:
         _check_same(folder.read(work).training, identity, work.parent)
     if resume and (work / folder.CHECKPOINT).exists():
         fit.resume()
     else:
-        ranks.once(_begin, work, replace(description, training=identity))
+        team.once(_begin, work, replace(description, training=identity))
     return fit
 
 
@@ -144,7 +145,7 @@ def _finish(fit: Fit, description: folder.Description, out: Path) -> folder.Desc
         fit.run()
     except FloatingPointError as error:
         if fit.progress.best is None:
-            fit.ranks.once(folder.discard, fit.work)
+            fit.team.once(folder.discard, fit.work)
         raise FloatingPointError(
             f"training diverged in epoch {fit.progress.epoch + 1}; try a lower --lr or --dense-lr "
             f"({error})"
@@ -162,7 +163,7 @@ def _finish(fit: Fit, description: folder.Description, out: Path) -> folder.Desc
         "precision": "bf16" if fit.bf16 else "fp32",
     }
     record = description.training | {"summary": summary, "history": progress.history}
-    description, once = replace(description, training=record), fit.ranks.once
+    description, once = replace(description, training=record), fit.team.once
     once(folder.check_target, out, True)
     once(folder.vacate, out)
     rm.save(out / folder.WEIGHTS, fit.model)

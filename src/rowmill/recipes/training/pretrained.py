@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 import rowmill as rm
+from rowmill.recipes.features.schema import Schema
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.monitor import log
-from rowmill.recipes.ranks import Ranks
-from rowmill.recipes.schema import Schema
+from rowmill.recipes.training.team import Team
 
 
 class Pretrained:
@@ -25,13 +25,13 @@ class Pretrained:
         if len(self.rows) < len(words) / 5:
             log.warning(f"{path} has vectors for only {len(self.rows):,} of {len(words):,} words")
 
-    def copy_into(self, model: TableModel, schema: Schema, ranks: Ranks) -> None:
+    def copy_into(self, model: TableModel, schema: Schema, team: Team) -> None:
         """Words without a vector, and pairs of words, keep their small random start."""
         for feature in schema.tokens:
             if feature.column.kind == "text":
                 held = model.tables.weight(feature.column.name)
                 source = np.array([-1, *(self.rows.get(t, -1) for t in feature.vocabulary.tokens)])
-                source = source[ranks.first_row(held, len(source)) :][: len(held)]
+                source = source[team.first_row(held, len(source)) :][: len(held)]
                 found = np.flatnonzero(source >= 0)
                 with torch.no_grad():
                     held[found] = self.weights[source[found]]

@@ -31,7 +31,7 @@ def canonical(label: str) -> str:
 
 
 @dataclass(frozen=True)
-class Label:
+class Classification:
     name: str
     classes: tuple[str, ...]  # of two, the second is the positive one
 
@@ -94,7 +94,7 @@ class LabelSurvey:
                     f"{MAX_CLASSES:,} classes, which is the limit; is it an id or a measurement?"
                 )
 
-    def label(self, positive: str | None) -> Label:
+    def label(self, positive: str | None) -> Classification:
         classes = sorted(self.counts)
         if all(map(_NUMBER.fullmatch, classes)):
             classes.sort(key=lambda name: float(name.replace(",", ".")))
@@ -107,7 +107,7 @@ class LabelSurvey:
             classes.sort(key=lambda name: name == canonical(positive))
         elif len(classes) == 2 and _negates(classes[1].casefold(), classes[0].casefold()):
             classes.reverse()
-        return Label(self.name, tuple(classes))
+        return Classification(self.name, tuple(classes))
 
     def _check(self, classes: list[str]) -> None:
         name, rows = shown(self.name), self.counts.total()

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rowmill.recipes.folder import Description
-from rowmill.recipes.rows import Bags, Batch, Rows
+from rowmill.recipes.features.rows import EncodedRows, ModelInput, Ragged
+from rowmill.recipes.folder.description import Description
 
 # For a model of bags alone whose training is unfinished, and has recorded no count of rows yet.
 _USUAL_BAG = 10.0
@@ -26,16 +26,16 @@ class Requests:
         rows = description.training.get("summary", {}).get("train_rows") or next(totals, None)
         self._lengths = [counts[-1] / rows if rows else _USUAL_BAG for counts in self._pooled]
 
-    def __call__(self, size: int) -> Batch:
+    def __call__(self, size: int) -> ModelInput:
         ids = np.empty((size, len(self._single)), np.int32)
         for column, counts in enumerate(self._single):
             ids[:, column] = self._ids(counts, size)
         bags = []
         for counts, mean in zip(self._pooled, self._lengths, strict=True):
             lengths = self._rng.poisson(mean, size)
-            bags.append(Bags.of(self._ids(counts, lengths.sum()), lengths))
+            bags.append(Ragged.of(self._ids(counts, lengths.sum()), lengths))
         ranks = self._rng.uniform(-1, 1, (size, self._numbers)).astype(np.float32)
-        return Rows(np.zeros(size, np.int32), ranks, ids, tuple(bags)).batch()
+        return EncodedRows(np.zeros(size, np.int32), ranks, ids, tuple(bags)).batch()
 
     def _ids(self, cumulative: np.ndarray, count: int) -> np.ndarray:
         if not cumulative[-1]:  # a column that was always empty

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.columns import Column
-from rowmill.recipes.rows import Bags
-from rowmill.recipes.vocabulary import RARE, Vocabulary
+from rowmill.recipes.features.columns import Column
+from rowmill.recipes.features.rows import Ragged
+from rowmill.recipes.features.vocabulary import RARE, Vocabulary
 
 _MAX_RANGES = 64
 _MIN_RANGE_ROWS = 100
@@ -17,7 +17,7 @@ _MIN_RANGE_ROWS = 100
 class NumberFeature:
     """A number as its rank among the training values, and as the range that it falls in.
 
-    Ranks need no scaling and shrug off outliers. The ranges let a model learn any shape.
+    Team need no scaling and shrug off outliers. The ranges let a model learn any shape.
     """
 
     column: Column
@@ -63,9 +63,9 @@ class TokenFeature:
     def counts(self) -> np.ndarray:
         return self.vocabulary.counts
 
-    def encode(self, cells: pl.Series) -> Bags:
+    def encode(self, cells: pl.Series) -> Ragged:
         tokens, rows = self.column.tokens(cells)
-        return Bags.of(self.vocabulary.rows(tokens), np.bincount(rows, minlength=len(cells)))
+        return Ragged.of(self.vocabulary.rows(tokens), np.bincount(rows, minlength=len(cells)))
 
     @property
     def rare_share(self) -> float:

@@ -12,13 +12,14 @@ import numpy as np
 import torch
 
 import rowmill as rm
-from rowmill.recipes import folder, interrupts
+from rowmill.recipes.features.rows import EncodedRows, regroup
+from rowmill.recipes.folder import description as folder
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.ranks import Ranks
-from rowmill.recipes.rows import Rows, regroup
-from rowmill.recipes.settings import OPTIMIZERS, Settings
-from rowmill.recipes.spool import Spool
+from rowmill.recipes.settings import OPTIMIZERS, TrainOptions
+from rowmill.recipes.training import interrupts
+from rowmill.recipes.training.spool import Spool
+from rowmill.recipes.training.team import Team
 
 CHECKPOINT_SECONDS = 120.0
 _MIN_GAIN = 0.001  # of the validation loss
@@ -26,14 +27,14 @@ _SLOWDOWN = 0.3  # of the learning rates, after an epoch that gained less
 _CURVE_POINTS = 10  # an epoch
 
 
-def table_optimizer(model: TableModel, settings: Settings) -> torch.optim.Optimizer:
+def table_optimizer(model: TableModel, settings: TrainOptions) -> torch.optim.Optimizer:
     name, default_lr = OPTIMIZERS[settings.optimizer]
     kind = getattr(rm.optim, name)
     options = {} if settings.weight_decay is None else {"weight_decay": settings.weight_decay}
     return kind(model.tables.parameters(), lr=settings.lr or default_lr, **options)
 
 
-def dense_optimizer(model: TableModel, settings: Settings) -> torch.optim.Optimizer:
+def dense_optimizer(model: TableModel, settings: TrainOptions) -> torch.optim.Optimizer:
     """Always AdagradW: rules such as FTRL and CowClip are made for tables only."""
     dense = [p for name, p in model.named_parameters() if not name.startswith("tables.")]
     return rm.optim.AdagradW(dense, lr=settings.dense_lr)
@@ -73,13 +74,13 @@ class Fit:
         model: TableModel,
         training: Spool,
         validation: Spool,
-        settings: Settings,
+        settings: TrainOptions,
         work: Path,
         monitor: Monitor,
-        ranks: Ranks,
+        team: Team,
     ) -> None:
         self.model, self.training, self.validation = model, training, validation
-        self.settings, self.work, self.monitor, self.ranks = settings, work, monitor, ranks
+        self.settings, self.work, self.monitor, self.team = settings, work, monitor, team
         self.table_optimizer = table_optimizer(model, settings)
         self.dense_optimizer = dense_optimizer(model, settings)
         self.batch_size = settings.batch_size or default_batch_size(len(training))
@@ -103,7 +104,7 @@ class Fit:
                 for rows in self._batches():
                     self._step(rows)
                     due = time.monotonic() - self.saved_at > CHECKPOINT_SECONDS
-                    stops, dues = zip(*self.ranks.gather([interrupted[:1], due]), strict=True)
+                    stops, dues = zip(*self.team.gather([interrupted[:1], due]), strict=True)
                     if any(stops) or any(dues):
                         self._checkpoint()
                     if any(stops):
@@ -114,25 +115,25 @@ class Fit:
         if progress.step:  # resumed with fewer epochs than were under way
             rm.load(self.work / folder.WEIGHTS, self.model)
 
-    def _batches(self) -> Iterator[Rows]:
+    def _batches(self) -> Iterator[EncodedRows]:
         """What is left of the current epoch."""
         rng = np.random.default_rng([self.settings.seed, self.progress.epoch])
         batches = regroup(self.training.shuffled(rng), self.batch_size)
         return itertools.islice(batches, self.progress.step, None)
 
-    def _step(self, rows: Rows) -> None:
-        progress, ranks, start = self.progress, self.ranks, time.perf_counter()
+    def _step(self, rows: EncodedRows) -> None:
+        progress, team, start = self.progress, self.team, time.perf_counter()
         # Dropout depends on the step alone, so a resumed run draws what an unbroken one would.
-        torch.default_generator.manual_seed(hash((self.settings.seed, progress.rows)) ^ ranks.rank)
-        own = ranks.share(rows)
+        torch.default_generator.manual_seed(hash((self.settings.seed, progress.rows)) ^ team.rank)
+        own = team.share(rows)
         with torch.autocast("cpu", torch.bfloat16, enabled=self.bf16):
             outputs = self.model(*own.batch())
-        loss = ranks.loss(outputs.float(), own, len(rows))
+        loss = team.loss(outputs.float(), own, len(rows))
         loss.backward()
         for optimizer in (self.table_optimizer, self.dense_optimizer):
             optimizer.step()
             optimizer.zero_grad()
-        self._record(sum(ranks.gather(loss.item())) / ranks.size, len(rows))
+        self._record(sum(team.gather(loss.item())) / team.size, len(rows))
         progress.seconds += time.perf_counter() - start
         self.monitor.advance(len(rows), progress.step / self.steps)
 
@@ -153,7 +154,7 @@ class Fit:
         loss = sum(total for epoch, total, _ in progress.curve if epoch > progress.epoch)
         progress.epoch, progress.step = progress.epoch + 1, 0
         record = {"epoch": progress.epoch, "train_logloss": loss / len(self.training)}
-        record |= self.ranks.score(self.model, self.validation.in_order())
+        record |= self.team.score(self.model, self.validation.in_order())
         progress.history.append(record)
         self.monitor.checked(record)
         best = progress.best["logloss"] if progress.best else math.inf

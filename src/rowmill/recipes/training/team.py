@@ -10,20 +10,21 @@ from torch import Tensor, nn
 import rowmill as rm
 from rowmill.distributed.peers import Doing, Peers, as_array, join
 from rowmill.distributed.placement import Shard
-from rowmill.recipes import metrics, predictor
-from rowmill.recipes.folder import Description
+from rowmill.recipes.features.rows import EncodedRows, regroup
+from rowmill.recipes.folder.description import Description
 from rowmill.recipes.models.base import INITIAL_SCALE, TableModel
-from rowmill.recipes.rows import Rows, regroup
+from rowmill.recipes.serving import predictor
+from rowmill.recipes.tasks import metrics
 
 
-class Ranks:
+class Team:
     """The processes that train one model. This class is for a single one."""
 
     rank, size = 0, 1
 
     @staticmethod
-    def join() -> "Ranks":
-        return Ranks() if join() == 1 else _Several()
+    def join() -> "Team":
+        return Team() if join() == 1 else _Several()
 
     def together(self) -> contextlib.AbstractContextManager[None]:
         """All ranks wait at the end of the block, and an error in it is raised on all."""
@@ -46,18 +47,18 @@ class Ranks:
         """Where this rank's part of a table of `rows` rows begins."""
         return 0 if len(held) == rows else Shard.of(rows, self.rank, self.size).first
 
-    def share(self, rows: Rows) -> Rows:
+    def share(self, rows: EncodedRows) -> EncodedRows:
         return rows
 
-    def loss(self, outputs: Tensor, own: Rows, total: int) -> Tensor:
+    def loss(self, outputs: Tensor, own: EncodedRows, total: int) -> Tensor:
         """Its mean over the ranks is the mean loss of a batch of `total` rows."""
         return metrics.loss(outputs, torch.from_numpy(own.labels))
 
-    def score(self, model: nn.Module, parts: Iterable[Rows]) -> dict[str, Any]:
+    def score(self, model: nn.Module, parts: Iterable[EncodedRows]) -> dict[str, Any]:
         return predictor.score(model, parts)
 
 
-class _Several(Ranks):
+class _Several(Team):
     def __init__(self) -> None:
         self._peers = Peers()
         self.rank, self.size = self._peers.rank, self._peers.size
@@ -84,14 +85,14 @@ class _Several(Ranks):
             stack.mul_(INITIAL_SCALE)
         return model
 
-    def share(self, rows: Rows) -> Rows:
+    def share(self, rows: EncodedRows) -> EncodedRows:
         return rows[slice(*Shard.of(len(rows), self.rank, self.size)[:2])]
 
-    def loss(self, outputs: Tensor, own: Rows, total: int) -> Tensor:
+    def loss(self, outputs: Tensor, own: EncodedRows, total: int) -> Tensor:
         mean = super().loss(outputs, own, total) if len(own) else outputs.sum()
         return mean * (len(own) * self.size / total)
 
-    def score(self, model: nn.Module, parts: Iterable[Rows]) -> dict[str, Any]:
+    def score(self, model: nn.Module, parts: Iterable[EncodedRows]) -> dict[str, Any]:
         """Every rank gets all outputs, so that all come to the same decisions."""
         model.eval()
         scores = metrics.Scores()

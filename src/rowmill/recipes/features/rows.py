@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-class Batch(NamedTuple):
+class ModelInput(NamedTuple):
     """The arguments of every stock model, in order: `model(*batch)`."""
 
     numbers: Tensor  # [B, numeric columns]
@@ -18,50 +18,50 @@ class Batch(NamedTuple):
     weights: Tensor | None = None  # one for each id
 
 
-class Bags(NamedTuple):
+class Ragged(NamedTuple):
     """A list of ids for each row: row i has `ids[offsets[i] : offsets[i + 1]]`."""
 
     ids: np.ndarray
     offsets: np.ndarray
 
     @classmethod
-    def of(cls, ids: np.ndarray, lengths: np.ndarray) -> "Bags":
+    def of(cls, ids: np.ndarray, lengths: np.ndarray) -> "Ragged":
         return cls(ids, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
 
     @property
     def lengths(self) -> np.ndarray:
         return np.diff(self.offsets)
 
-    def take(self, index: np.ndarray | slice) -> "Bags":
+    def take(self, index: np.ndarray | slice) -> "Ragged":
         starts = self.offsets[:-1][index]
         lengths = self.offsets[1:][index] - starts
         shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-        return Bags.of(self.ids[shifts + np.arange(len(shifts))], lengths)
+        return Ragged.of(self.ids[shifts + np.arange(len(shifts))], lengths)
 
 
 @dataclass(frozen=True)
-class Rows:
+class EncodedRows:
     labels: np.ndarray  # [N] class numbers
     numbers: np.ndarray  # [N, numeric columns], from -1 to 1
     ids: np.ndarray  # [N, columns with one value a row]
-    bags: tuple[Bags, ...]  # the columns with several
+    bags: tuple[Ragged, ...]  # the columns with several
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: np.ndarray | slice) -> "Rows":
+    def __getitem__(self, index: np.ndarray | slice) -> "EncodedRows":
         bags = tuple(bag.take(index) for bag in self.bags)
-        return Rows(self.labels[index], self.numbers[index], self.ids[index], bags)
+        return EncodedRows(self.labels[index], self.numbers[index], self.ids[index], bags)
 
     @staticmethod
-    def join(parts: Sequence["Rows"]) -> "Rows":
+    def join(parts: Sequence["EncodedRows"]) -> "EncodedRows":
         bags = tuple(
-            Bags.of(
+            Ragged.of(
                 np.concatenate([b.ids for b in same]), np.concatenate([b.lengths for b in same])
             )
             for same in zip(*(part.bags for part in parts), strict=True)
         )
-        return Rows(
+        return EncodedRows(
             np.concatenate([part.labels for part in parts]),
             np.concatenate([part.numbers for part in parts]),
             np.concatenate([part.ids for part in parts]),
@@ -71,25 +71,25 @@ class Rows:
     def arrays(self) -> list[np.ndarray]:
         return [self.labels, self.numbers, self.ids, *(part for bag in self.bags for part in bag)]
 
-    def batch(self) -> Batch:
+    def batch(self) -> ModelInput:
         numbers = torch.from_numpy(self.numbers)
         if not self.bags:
-            return Batch(numbers, torch.from_numpy(self.ids))
+            return ModelInput(numbers, torch.from_numpy(self.ids))
         ids = np.concatenate([self.ids.T.ravel(), *(bag.ids for bag in self.bags)])
         lengths = np.concatenate([np.ones(self.ids.size, int), *(b.lengths for b in self.bags)])
         # A sum over the root of its length has the same scale for short and long bags.
         weights = np.repeat(np.maximum(lengths, 1).astype(np.float32) ** -0.5, lengths)
-        return Batch(numbers, *map(torch.from_numpy, (*Bags.of(ids, lengths), weights)))
+        return ModelInput(numbers, *map(torch.from_numpy, (*Ragged.of(ids, lengths), weights)))
 
 
-def regroup(parts: Iterable[Rows], size: int) -> Iterator[Rows]:
+def regroup(parts: Iterable[EncodedRows], size: int) -> Iterator[EncodedRows]:
     """The same rows in groups of `size`, wherever the parts were cut. The last may be smaller."""
-    waiting: Rows | None = None
+    waiting: EncodedRows | None = None
     for part in parts:
         start = 0
         if waiting is not None:
             start = size - len(waiting)
-            waiting = Rows.join([waiting, part[:start]])
+            waiting = EncodedRows.join([waiting, part[:start]])
             if len(waiting) < size:
                 continue
             yield waiting

@@ -43,6 +43,9 @@ class Vocabulary:
     def __init__(self, entries: pl.DataFrame) -> None:
         self.entries = entries
 
+    def __setstate__(self, state: dict[str, pl.DataFrame]) -> None:
+        self.entries = state["entries"]
+
     @classmethod
     def of(cls, counts: pl.DataFrame, keep: pl.Expr) -> "Vocabulary":
         kept = counts.filter(keep).sort("count", "token", descending=[True, False])
@@ -65,11 +68,11 @@ class Vocabulary:
         return self._index.find(tokens)
 
     @cached_property
-    def _index(self) -> "_Index":
-        return _Index(self.tokens)
+    def _index(self) -> "TokenIndex":
+        return TokenIndex(self.tokens)
 
 
-class _Index:
+class TokenIndex:
     """An open-addressed hash table, probed for a whole column at once.
 
     A join in Polars would hash the whole vocabulary again for every chunk. The 64-bit hashes are

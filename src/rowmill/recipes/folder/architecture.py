@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rowmill.recipes.features.schema import Schema
 from rowmill.recipes.models import DCN, DLRM, DeepFM, Field, Linear
 from rowmill.recipes.models.base import TableModel
-from rowmill.recipes.schema import Schema
-from rowmill.recipes.settings import Settings
+from rowmill.recipes.settings import TrainOptions
 
 _CLASSES: dict[str, Callable[..., TableModel]] = {
     "deepfm": DeepFM,
@@ -25,7 +25,7 @@ class Architecture:
     freeze_text: bool
 
     @classmethod
-    def choose(cls, settings: Settings, vector_width: int | None) -> "Architecture":
+    def choose(cls, settings: TrainOptions, vector_width: int | None) -> "Architecture":
         hidden = () if settings.model == "linear" else tuple(settings.hidden or (128, 64))
         text_dim = vector_width or settings.dim or 64
         return cls(settings.model, settings.dim or 16, text_dim, hidden, settings.freeze)

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 import rowmill as rm
-from rowmill.recipes import folder
-from rowmill.recipes.drift import warn_of_drift
-from rowmill.recipes.metrics import Scores
+from rowmill.recipes.features.drift import warn_of_drift
+from rowmill.recipes.features.rows import EncodedRows, regroup
+from rowmill.recipes.folder import description as folder
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.names import key, shown
-from rowmill.recipes.reading.source import Chunk, Data, FilePath, Source
-from rowmill.recipes.rows import Rows, regroup
-from rowmill.recipes.settings import Reading
+from rowmill.recipes.reading.source import Chunk, Data, Dataset, FilePath
+from rowmill.recipes.settings import ReadOptions
+from rowmill.recipes.tasks.metrics import Scores
 
 BATCH_ROWS = 4096
 
@@ -72,7 +72,7 @@ class Predictor:
         monitor = monitor or Monitor()
         monitor.stage("Evaluating")
         return score(
-            self.module, labelled_rows(self.description, data, Reading(**reading), monitor)
+            self.module, labelled_rows(self.description, data, ReadOptions(**reading), monitor)
         )
 
     def predict(self, data: Data, *, keep: Sequence[str] = (), **reading: Any) -> pl.DataFrame:
@@ -94,7 +94,7 @@ class Predictor:
         if clashes := [name for name in keep if name in empty.columns]:
             raise ValueError(f"cannot keep {shown(clashes[0])}: the predictions have that column")
         names = list(dict.fromkeys([*schema.names(labelled=False), *keep]))
-        chunks = _chunks(self.description, data, Reading(**reading), names, monitor)
+        chunks = _chunks(self.description, data, ReadOptions(**reading), names, monitor)
         monitor.stage("Predicting")
         yield pl.DataFrame(schema=dict.fromkeys(keep, pl.String) | dict(empty.schema))
         for chunk in chunks:
@@ -115,14 +115,14 @@ class Predictor:
 def _chunks(
     description: folder.Description,
     data: Data,
-    reading: Reading,
+    reading: ReadOptions,
     names: list[str],
     monitor: Monitor,
 ) -> Iterator[Chunk]:
     """New data for a model. Without a header it has the training columns, the label or not."""
     columns, label = reading.names or description.file_columns, description.schema.label.name
     unlabelled = [name for name in columns if key(name) != key(label)]
-    source = Source(data, reading, names, [columns, unlabelled] if columns else [])
+    source = Dataset(data, reading, names, [columns, unlabelled] if columns else [])
     for number, chunk in enumerate(source.chunks(names)):
         if number == 0:
             warn_of_drift(description.schema, chunk)
@@ -131,8 +131,8 @@ def _chunks(
 
 
 def labelled_rows(
-    description: folder.Description, data: Data, reading: Reading, monitor: Monitor
-) -> Iterator[Rows]:
+    description: folder.Description, data: Data, reading: ReadOptions, monitor: Monitor
+) -> Iterator[EncodedRows]:
     schema = description.schema
     empty = True
     for chunk in _chunks(description, data, reading, schema.names(labelled=True), monitor):
@@ -144,7 +144,7 @@ def labelled_rows(
         raise ValueError(f"{name} has no rows of data")
 
 
-def logits(module: nn.Module, parts: Iterable[Rows]) -> Iterator[tuple[Rows, Tensor]]:
+def logits(module: nn.Module, parts: Iterable[EncodedRows]) -> Iterator[tuple[EncodedRows, Tensor]]:
     """Batches and the model's outputs for them, always in float32."""
     module.eval()
     for rows in regroup(parts, BATCH_ROWS):
@@ -159,7 +159,7 @@ def finite(outputs: Tensor) -> Tensor:
     return outputs
 
 
-def score(module: nn.Module, parts: Iterable[Rows]) -> dict[str, Any]:
+def score(module: nn.Module, parts: Iterable[EncodedRows]) -> dict[str, Any]:
     scores = Scores()
     for rows, outputs in logits(module, parts):
         scores.add(outputs, rows.labels)

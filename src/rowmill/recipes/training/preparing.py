@@ -5,18 +5,18 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from rowmill.recipes.architecture import Architecture
-from rowmill.recipes.folder import Description
-from rowmill.recipes.inference import choose_columns
+from rowmill.recipes.features.inference import choose_columns
+from rowmill.recipes.features.schema import Schema
+from rowmill.recipes.folder.architecture import Architecture
+from rowmill.recipes.folder.description import Description
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.names import find, key, listed, shown
-from rowmill.recipes.predictor import labelled_rows
-from rowmill.recipes.pretrained import Pretrained
-from rowmill.recipes.reading.source import Data, Source
-from rowmill.recipes.schema import Schema
-from rowmill.recipes.settings import Reading, Settings
-from rowmill.recipes.spool import Spool
-from rowmill.recipes.survey import Survey, split
+from rowmill.recipes.reading.source import Data, Dataset
+from rowmill.recipes.serving.predictor import labelled_rows
+from rowmill.recipes.settings import ReadOptions, TrainOptions
+from rowmill.recipes.training.pretrained import Pretrained
+from rowmill.recipes.training.spool import Spool
+from rowmill.recipes.training.survey import Survey, split
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Inputs:
     data: Data
     valid: Data | None
     test: Data | None
-    reading: Reading
+    reading: ReadOptions
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Prepared:
 
 @contextmanager
 def prepare(
-    inputs: Inputs, settings: Settings, scratch: Path, monitor: Monitor
+    inputs: Inputs, settings: TrainOptions, scratch: Path, monitor: Monitor
 ) -> Iterator[Prepared]:
     """Read everything, the test data too, so that no fault in it shows only after training."""
     if inputs.valid is not None and settings.valid_fraction is not None:
@@ -76,12 +76,12 @@ def prepare(
         yield Prepared(description, pretrained, training, validation, test)
 
 
-def _open(inputs: Inputs, settings: Settings) -> tuple[Source, str]:
+def _open(inputs: Inputs, settings: TrainOptions) -> tuple[Dataset, str]:
     reading = inputs.reading
     label = settings.label or ("label" if reading.format == "criteo" else None)
     if label is None:
         raise ValueError("name the column to predict with --label")
-    source = Source(
+    source = Dataset(
         inputs.data, reading, reading.names or [label], [reading.names] if reading.names else []
     )
     if reading.names and set(map(key, reading.names)) != set(map(key, source.names)):
@@ -93,7 +93,12 @@ def _open(inputs: Inputs, settings: Settings) -> tuple[Source, str]:
 
 
 def _survey(
-    source: Source, label: str, reading: Reading, settings: Settings, share: float, monitor: Monitor
+    source: Dataset,
+    label: str,
+    reading: ReadOptions,
+    settings: TrainOptions,
+    share: float,
+    monitor: Monitor,
 ) -> tuple[Schema, Pretrained | None]:
     if settings.vectors and not Path(settings.vectors).exists():
         raise FileNotFoundError(f"{settings.vectors}: no such file")
@@ -109,7 +114,7 @@ def _is_all_text(schema: Schema) -> bool:
     return all(feature.column.kind == "text" for feature in schema.features)
 
 
-def _summary(schema: Schema, source: Source) -> list[tuple[str, str, str]]:
+def _summary(schema: Schema, source: Dataset) -> list[tuple[str, str, str]]:
     """Every column of the source, in its order."""
     classes = schema.label.classes
     about = f"{len(classes):,} classes"

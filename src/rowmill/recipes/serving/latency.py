@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import rowmill as rm
-from rowmill.recipes.latency_report import LatencyReport, summarize
+from rowmill.recipes.serving.latency_report import LatencyReport, summarize
 
 _BITS = {"int8": 8, "int4": 4, "int2": 2}
 _FLOATS = {

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rowmill.recipes.features import NumberFeature, TokenFeature
-from rowmill.recipes.labels import Label
+from rowmill.recipes.features.fitted import NumberFeature, TokenFeature
+from rowmill.recipes.features.rows import EncodedRows
 from rowmill.recipes.reading.source import Chunk
-from rowmill.recipes.rows import Rows
+from rowmill.recipes.tasks.classification import Classification
 
 
 @dataclass(frozen=True)
 class Schema:
-    label: Label
+    label: Classification
     numbers: tuple[NumberFeature, ...]
     tokens: tuple[TokenFeature, ...]  # categorical columns first, then bags and texts
 
@@ -29,7 +29,7 @@ class Schema:
         """The chunk's numeric columns."""
         return chunk.numbers([feature.column.name for feature in self.numbers])
 
-    def encode(self, chunk: Chunk, *, labelled: bool) -> Rows:
+    def encode(self, chunk: Chunk, *, labelled: bool) -> EncodedRows:
         """The chunk's rows. Without labels, they are all given class 0."""
         labels = self.label.encode(chunk) if labelled else np.zeros(len(chunk), np.int32)
         numbers = np.empty((len(chunk), len(self.numbers)), np.float32)
@@ -44,4 +44,4 @@ class Schema:
             else:
                 ids.append(encoded.ids)
         matrix = np.array(ids, np.int32).reshape(len(ids), len(chunk)).T.copy()
-        return Rows(labels, numbers, matrix, tuple(bags))
+        return EncodedRows(labels, numbers, matrix, tuple(bags))

@@ -3,12 +3,12 @@
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.features import TokenFeature
+from rowmill.recipes.features.fitted import TokenFeature
+from rowmill.recipes.features.schema import Schema
+from rowmill.recipes.features.vocabulary import RARE
 from rowmill.recipes.monitor import log
 from rowmill.recipes.names import shown
 from rowmill.recipes.reading.source import Chunk
-from rowmill.recipes.schema import Schema
-from rowmill.recipes.vocabulary import RARE
 
 _ENOUGH_ROWS = 20
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from rowmill.recipes.columns import KINDS, Column, Kind, whole_numbers
+from rowmill.recipes.features.columns import KINDS, Column, Kind, whole_numbers
 from rowmill.recipes.monitor import log
 from rowmill.recipes.names import find, key, shown
 from rowmill.recipes.reading.numbers import is_missing, is_number
-from rowmill.recipes.reading.source import Source
-from rowmill.recipes.settings import CRITEO_COLUMNS, Reading, Settings
+from rowmill.recipes.reading.source import Dataset
+from rowmill.recipes.settings import CRITEO_COLUMNS, ReadOptions, TrainOptions
 
 _SAMPLE_ROWS = 50_000
 _SAMPLE_CELLS = 1_000_000
@@ -26,7 +26,7 @@ _ID_NAMES = {
 
 
 def choose_columns(
-    source: Source, label: str, settings: Settings, reading: Reading
+    source: Dataset, label: str, settings: TrainOptions, reading: ReadOptions
 ) -> list[Column]:
     """Every column that the model will use, in the order of its features."""
     stated = _stated_kinds(source, label, settings)
@@ -52,7 +52,7 @@ def choose_columns(
     return sorted(columns, key=lambda column: (KINDS.index(column.kind), key(column.name)))
 
 
-def _stated_kinds(source: Source, label: str, settings: Settings) -> dict[str, str]:
+def _stated_kinds(source: Dataset, label: str, settings: TrainOptions) -> dict[str, str]:
     stated = {label: "label"}
     for option in (*KINDS, "ignore"):
         for given in getattr(settings, option):
@@ -64,7 +64,7 @@ def _stated_kinds(source: Source, label: str, settings: Settings) -> dict[str, s
     return stated
 
 
-def _sample(source: Source, names: Sequence[str]) -> pl.DataFrame:
+def _sample(source: Dataset, names: Sequence[str]) -> pl.DataFrame:
     wanted = min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(names))
     sample = pl.DataFrame(schema=dict.fromkeys(names, pl.String))
     for chunk in source.chunks(names):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from rowmill.recipes.rows import Rows, regroup
+from rowmill.recipes.features.rows import EncodedRows, regroup
 
 PAGE_ROWS = 256
 WINDOW_BYTES = 24 << 20
@@ -22,7 +22,7 @@ class Spool:
     def __init__(self, folder: Path) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._starts: list[int] = []
-        self._open_page: list[Rows] = []
+        self._open_page: list[EncodedRows] = []
         self._bytes = self._rows = 0
         self.digest = xxhash.xxh3_128()
 
@@ -32,7 +32,7 @@ class Spool:
     def close(self) -> None:
         self._file.close()
 
-    def append(self, rows: Rows) -> None:
+    def append(self, rows: EncodedRows) -> None:
         self._rows += len(rows)
         pages, self._open_page = regroup([*self._open_page, rows], PAGE_ROWS), []
         for page in pages:
@@ -45,21 +45,21 @@ class Spool:
         while self._open_page:
             self._write(self._open_page.pop())
 
-    def _write(self, page: Rows) -> None:
+    def _write(self, page: EncodedRows) -> None:
         self._starts.append(self._file.tell())
         pickle.dump(page, self._file, protocol=5)
         for array in page.arrays():
             self.digest.update(array.tobytes())
             self._bytes += array.nbytes
 
-    def _read(self, page: int) -> Rows:
+    def _read(self, page: int) -> EncodedRows:
         self._file.seek(self._starts[page])
         return pickle.load(self._file)
 
-    def in_order(self) -> Iterator[Rows]:
+    def in_order(self) -> Iterator[EncodedRows]:
         return map(self._read, range(len(self._starts)))
 
-    def shuffled(self, rng: np.random.Generator) -> Iterator[Rows]:
+    def shuffled(self, rng: np.random.Generator) -> Iterator[EncodedRows]:
         """Every row once, a shuffled window at a time.
 
         Each window takes one random page from every stretch of the file. So it has the file's mix
@@ -69,7 +69,7 @@ class Spool:
         windows = min(math.ceil(self._bytes / WINDOW_BYTES), math.ceil(pages / _MIN_WINDOW_PAGES))
         stretches = np.arange(math.ceil(pages / windows) * windows).reshape(-1, windows)
         for chosen in rng.permuted(stretches, axis=1).T:
-            window = Rows.join([self._read(page) for page in chosen if page < pages])
+            window = EncodedRows.join([self._read(page) for page in chosen if page < pages])
             order = rng.permutation(len(window))
             for part in np.array_split(order, math.ceil(len(order) / (1 << 14))):
                 yield window[part]
