@@ -47,6 +47,7 @@ def test_a_second_process_compiles_nothing(tmp_path):
 @pytest.fixture
 def build(tmp_path, monkeypatch, caplog):
     """Builds a kernel that returns a number. Gives what it returns, and whether it was compiled."""
+    Kernel("nothing", lambda task: None)  # a process's first kernel also builds what runs them all
     monkeypatch.setenv("ROWMILL_CACHE_DIR", str(tmp_path / "cache"))
     caplog.set_level(logging.DEBUG, "rowmill.kernels")
 

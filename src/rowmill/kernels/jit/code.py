@@ -26,7 +26,8 @@ def emitting(function: ir.Function) -> Iterator[None]:
     _builders.append(ir.IRBuilder(function.append_basic_block()))
     try:
         yield
-        builder().ret_void()
+        if not builder().block.is_terminated:
+            builder().ret_void()
     finally:
         _builders.pop()
 
@@ -219,6 +220,12 @@ def atomic(operation: str, address: Value, value: Operand) -> Value:
     """Update the int64 at `address`, and return what it held."""
     target = pointer(address, I64)
     return Value(builder().atomic_rmw(operation, target, as_value(value).ir, "monotonic"))
+
+
+def call(address: Value, *arguments: Operand, result: ir.Type | None = None) -> Value:
+    """Call the native function at `address`, whose parameters are all int64."""
+    signature = ir.FunctionType(result or ir.VoidType(), [I64] * len(arguments))
+    return Value(builder().call(pointer(address, signature), [as_value(a).ir for a in arguments]))
 
 
 def clear(address: Value, size: Operand) -> None:

@@ -45,15 +45,18 @@ def _machine_code(source: str) -> bytes:
     return machine.emit_object(module)
 
 
-def build(name: str, emit: Callable[..., None], arguments: int) -> int:
-    """Compile `void name(int64, ...)`, whose body `emit` writes, and return its address.
+def build(
+    name: str, emit: Callable[..., None], arguments: int, result: ir.Type | None = None
+) -> int:
+    """Compile `result name(int64, ...)`, whose body `emit` writes, and return its address.
 
     The cache's key is the emitted code itself, so no edit anywhere can bring back a stale kernel.
     """
     with _lock:
         module = ir.Module()
         module.triple = host.target().triple
-        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [code.I64] * arguments), name)
+        signature = ir.FunctionType(result or ir.VoidType(), [code.I64] * arguments)
+        function = ir.Function(module, signature, name)
         function.attributes.add("nounwind")
         with code.emitting(function):
             emit(*map(code.Value, function.args))

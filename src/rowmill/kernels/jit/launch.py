@@ -1,55 +1,69 @@
-"""Declaring kernels, and running their tasks on torch's own thread pool."""
+"""Declaring kernels, and running their tasks on torch's own thread pool.
+
+A *launch* is one prepared call of a kernel, as bytes. Any number of them run in one native call.
+"""
 
 import ctypes
 import functools
 import inspect
 import struct
+import types
 from array import array
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from rowmill.cpu import fork
 from rowmill.kernels.jit import compiler
 from rowmill.kernels.jit.code import (
+    I32,
+    I64,
     Array,
     Operand,
     Value,
     Variable,
     atomic,
     builder,
+    call,
+    clear,
+    local_array,
     loop,
+    minimum,
     repeat,
     when,
 )
 
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
-_HEADER = 3  # words before the arguments: result, tasks, workers
+# A launch is int64s: the kernel's address, the number of tasks, the number of arguments, and those.
+Launch = bytes
+
+# A running kernel's context is int64s too: its result, the numbers of tasks and of workers, the
+# arguments, and for each worker a count of the tasks that were taken from its range.
+_HEADER = 3
+_MOST_ARGUMENTS, _MOST_WORKERS = 128, 1024
+_RESULT_BITS = 44  # the bits above them say which launch of a list gave the result
 
 # Work is counted in cache lines moved. Less than this is not worth handing to another thread.
 _LINES_PER_TASK = 3000
 _TASKS_PER_THREAD = 8
 
 
-def _find_parallel_for() -> Any:
-    """`torch_parallel_for` of PyTorch's stable C interface, or None."""
+def _find_parallel_for() -> int:
+    """The address of `torch_parallel_for` in PyTorch's stable C interface, or 0."""
     for library in Path(torch.__file__).parent.glob("lib/*torch_cpu.*"):
         try:
             function = ctypes.CDLL(str(library)).torch_parallel_for
         except (OSError, AttributeError):
             continue
-        function.argtypes = [ctypes.c_int64] * 5
-        return function
-    return None
+        return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return 0
 
 
 _parallel_for = _find_parallel_for()
 
 
 def threads() -> int:
-    return 1 if fork.forked or _parallel_for is None else torch.get_num_threads()
+    return 1 if fork.forked or not _parallel_for else torch.get_num_threads()
 
 
 def task_count(lines: int) -> int:
@@ -108,26 +122,86 @@ def _emit_worker(
             body(Task(current.value, tasks, context, first + end - 1 - current.value), *arguments)
 
 
+def _emit_runner(launches: Value, size: Value, available: Value, parallel_for: Value) -> None:
+    """Run launches in turn, each on a private context, until one has a result other than 0."""
+    context = local_array(I64, _HEADER + _MOST_ARGUMENTS + _MOST_WORKERS)
+    cursor, number = Variable(launches), Variable(0)
+    with repeat(lambda: cursor.value < launches + size):
+        launch = Array(cursor.value)
+        address, tasks, arity = launch[0], launch[1], launch[2]
+        workers = minimum(minimum(tasks, available), _MOST_WORKERS)
+        context[0], context[1], context[2] = 0, tasks, workers
+        with loop(_HEADER, arity + _HEADER) as word:
+            context[word] = launch[word]
+        clear(context.at(arity + _HEADER), workers * 8)
+        serial = Variable(1)
+        with when(workers > 1):  # if the pool fails, this thread takes the tasks that are left
+            status = call(parallel_for, 0, workers, 1, address, context.address, result=I32)
+            serial.value = status.to(I64)
+        with when(serial.value != 0):
+            call(address, 0, 1, context.address)
+        with when(context[0] != 0):
+            builder().ret((context[0] | (number.value << _RESULT_BITS)).ir)
+        cursor.value, number.value = launch.at(arity + _HEADER), number.value + 1
+    builder().ret(I64(0))
+
+
+@functools.cache
+def _runner() -> Callable[[bytes, int, int, int], int]:
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_int64] * 3)
+    return signature(compiler.build("run_launches", _emit_runner, 4, I64))
+
+
+def run(launch: Launch) -> int:
+    """The launch's result. Several may be joined; then it is 0 unless one stopped the rest."""
+    return _runner()(launch, len(launch), threads(), _parallel_for)
+
+
+def first_failure(launches: Iterable[Launch]) -> int | None:
+    """Run launches in one native call. Returns the position of the one that stopped it, if any."""
+    result = run(b"".join(launches))
+    return result >> _RESULT_BITS if result else None
+
+
+def as_call(launch: Launch) -> Callable[[], int]:
+    """`run(launch)` for later, as a callable that executes no Python."""
+    return functools.partial(_runner(), launch, len(launch), threads(), _parallel_for)
+
+
 class Kernel:
-    """Compiled code. Call it with the number of tasks, then its integers and addresses."""
+    """Compiled code. Call it with the number of tasks, then its integers and addresses.
+
+    `prepare` takes the same, and gives a `Launch` that is yet to be run. The caller keeps the
+    memory that it names alive.
+    """
+
+    prepare: Callable[..., Launch]
 
     def __init__(self, name: str, body: Callable[..., None]) -> None:
         self.name = name
-        arity = len(inspect.signature(body).parameters) - 1
-        self._pack = struct.Struct(f"{_HEADER + arity}q8x").pack  # with one worker's counter
-        self._address = compiler.build(name, functools.partial(_emit_worker, body, arity), 3)
-        self._serial = _Entry(self._address)
+        names = list(inspect.signature(body).parameters)[1:]
+        if len(names) > _MOST_ARGUMENTS:
+            raise ValueError(f"kernel {name} has more than {_MOST_ARGUMENTS} arguments")
+        address = compiler.build(name, functools.partial(_emit_worker, body, len(names)), 3)
+        _runner()  # so that no launch waits for the compiler
+        # A function with the kernel's own parameters, so that Python matches their names at its
+        # usual speed. `collections.namedtuple` makes its constructor in the same way.
+        listed, pack = ", ".join(names), struct.Struct(f"{_HEADER + len(names)}q").pack
+        packing = f"_pack({address}, _tasks or 1, {len(names)}, {listed})"
+        self.prepare = eval(f"lambda _tasks, /, {listed}: {packing}", {"_pack": pack})
+        self._by_name = eval(f"lambda _tasks, /, *, {listed or '_'}: {packing}", {"_pack": pack})
+        self._names = frozenset(names)
 
-    def __call__(self, tasks: int, *arguments: int) -> int:
-        if tasks <= 1 or (available := threads()) == 1:
-            context = array("q", self._pack(0, tasks, 1, *arguments))
-            self._serial(0, 1, context.buffer_info()[0])
-            return context[0]
-        workers = tasks if tasks < available else available
-        context = array("q", self._pack(0, tasks, workers, *arguments) + bytes(8 * workers))
-        if _parallel_for(0, workers, 1, self._address, context.buffer_info()[0]):
-            raise RuntimeError("torch's thread pool could not run a kernel")
-        return context[0]
+    def __call__(self, tasks: int, /, *arguments: int, **named: int) -> int:
+        return run(self.prepare(tasks, *arguments, **named))
+
+    def bind(self, **fixed: int) -> Callable[..., Launch]:
+        """As `prepare`, with these arguments filled in once. It takes the others by name."""
+        if unknown := fixed.keys() - self._names:
+            raise TypeError(f"kernel {self.name} has no arguments {sorted(unknown)}")
+        bound = types.FunctionType(self._by_name.__code__, self._by_name.__globals__)
+        bound.__kwdefaults__ = fixed
+        return bound
 
 
 def kernel(body: Callable[..., None]) -> Callable[..., Kernel]:
