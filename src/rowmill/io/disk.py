@@ -1,21 +1,63 @@
 """Writes that survive a crash."""
 
 import contextlib
+import errno
 import os
 import secrets
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+# What a file system answers when it has no such kind of sync. Any other error means lost data.
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
+
+
+@contextlib.contextmanager
+def _where_supported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+def sync(descriptor: int) -> None:
+    """Return once what was written to this descriptor would survive a power cut."""
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # There, fsync leaves the data in the drive's own cache.
+        import fcntl
+
+        with _where_supported():
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
 
 def sync_folder(folder: Path) -> None:
-    """Make the folder's list of names durable. Windows has no call for that, and needs none."""
-    if os.name == "posix":
+    """Make the folder's list of names durable, where the system offers a way to.
+
+    Windows and some network file systems offer none, nor does a folder that may not be read.
+    """
+    try:
         descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    except PermissionError:
+        return
+    try:
+        with _where_supported():
+            sync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def refresh(folder: Path) -> None:
+    """See what other machines have just made in `folder`, and on the way to it.
+
+    An NFS client remembers that a name was absent until it finds that the folder which would hold
+    the name has changed. By default that can take a minute, but opening a folder checks at once.
+    """
+    folder = folder.absolute()
+    for path in (*reversed(folder.parents), folder):
+        with contextlib.suppress(OSError):
+            os.scandir(path).close()
 
 
 def write_new(path: Path, chunks: Iterable[Any]) -> int:
@@ -28,7 +70,7 @@ def write_new(path: Path, chunks: Iterable[Any]) -> int:
                 size += len(rest)
                 while rest:
                     rest = rest[os.write(file.fileno(), rest) :]
-            os.fsync(file.fileno())
+            sync(file.fileno())
     except OSError as error:
         error.filename = error.filename or str(path)
         raise
@@ -52,7 +94,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 temporary.chmod(path.stat().st_mode)
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            sync(file.fileno())
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
