@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rowmill as rm
 from rowmill.distributed.placement import key_owners
+from rowmill.io.checkpoint import names
 from tests.distributed import support
 from tests.distributed.support import assert_all_close, build, place, train, values
 
@@ -181,3 +183,55 @@ def test_a_model_under_plain_ddp_is_saved_and_loaded_without_its_prefix(on_ranks
     rows, _ = on_ranks(2, save_under_ddp, tmp_path)
     rm.load(tmp_path, model := large(10, device="meta"))
     assert model.weight("a").tolist() == rows
+
+
+def with_a_part_under_ddp(folder):
+    def around(part):
+        model = torch.nn.ModuleDict({"module": torch.nn.Linear(2, 2), "part": part})
+        return model, rm.optim.AdagradW(model.parameters())
+
+    def weights(pair):
+        return [param.tolist() for param in pair[0].parameters()]
+
+    folder /= str(place()[0])
+    wrapped, plain = around(DistributedDataParallel(large(10))), around(large(10))
+    for source, target in ((wrapped, plain), (plain, wrapped)):
+        torch.nn.init.normal_(list(source[0].parameters())[-1])
+        rm.save(folder, *source)
+        rm.load(folder, *target)
+        assert weights(target) == weights(source)
+    with mock.patch.object(names, "plain_names", lambda _, own: dict(zip(own, own, strict=True))):
+        rm.save(folder, *wrapped)  # as release 0.1 named the entries
+    assert "part.module.a.weight" in (folder / "manifest.json").read_text()
+    rm.load(folder, *(other := around(DistributedDataParallel(large(10)))))
+    return weights(other) == weights(wrapped)
+
+
+def test_a_part_under_plain_ddp_has_the_names_of_its_original(on_ranks, tmp_path):
+    assert all(on_ranks(2, with_a_part_under_ddp, tmp_path))
+
+
+def remembering_absence(root):
+    """As on NFS, the second rank finds a name absent until it opens the folder that holds it."""
+    folder = root / "runs" / "first"
+    absent = {folder, folder.parent} if place()[0] else set()
+    is_dir, scandir = Path.is_dir, os.scandir
+
+    def visible(path):
+        return not absent & {path, *path.parents}
+
+    def opening(path):
+        absent.difference_update([own for own in absent if own.parent == path and visible(path)])
+        return scandir(path)
+
+    model, optimizer = build("AdagradW")
+    with (
+        mock.patch.object(Path, "is_dir", lambda path: visible(path) and is_dir(path)),
+        mock.patch("os.scandir", opening),
+    ):
+        rm.save(folder, model, optimizer, extra="saved")
+    return rm.load(folder, model, optimizer)
+
+
+def test_a_first_save_where_a_machine_remembers_the_folders_absence(on_ranks, tmp_path):
+    assert on_ranks(2, remembering_absence, tmp_path) == ["saved"] * 2

@@ -1,4 +1,6 @@
 import collections
+import copy
+import functools
 import math
 import random
 
@@ -12,7 +14,7 @@ from torch import nn
 
 import rowmill as rm
 from rowmill.io.tensorfile import DTYPES
-from tests.io.support import Net, frozen, read_manifest, sizes, table, train
+from tests.io.support import Net, frozen, read_manifest, sizes, table, train, write_manifest
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -259,10 +261,57 @@ def test_state_dict_hooks_are_honoured(tmp_path):
         rm.load(tmp_path, model, mmap=True)
 
 
-def test_a_compiled_model_has_the_names_of_its_original(tmp_path):
-    rm.save(tmp_path, torch.compile(Net(0), backend="eager"))
-    rm.load(tmp_path, model := Net(1))
-    assert frozen(model) == frozen(Net(0))
+def compiled_in_part(seed, *parts):
+    """Returns the plain model too. Both have the same parameters and buffers."""
+    plain = Net(seed)
+    inner = copy.copy(plain)
+    inner._modules = {
+        name: torch.compile(child, backend="eager") if name in parts else child
+        for name, child in plain.named_children()
+    }
+    model = nn.Sequential(torch.compile(inner, backend="eager") if "net" in parts else inner)
+    return (torch.compile(model, backend="eager") if "all" in parts else model), plain
+
+
+@pytest.mark.parametrize("loading", [(), ("again", "net")])
+@pytest.mark.parametrize("saving", [(), ("all",), ("table", "norm"), ("all", "net", "head")])
+def test_compiled_parts_have_the_names_of_their_originals(tmp_path, saving, loading):
+    saved, first = compiled_in_part(0, *saving)
+    optimizer = torch.optim.Adam(saved.parameters())
+    train(first, optimizer, range(2))
+    rm.save(tmp_path, saved, optimizer)
+    assert "_orig_mod" not in (tmp_path / "manifest.json").read_text()
+    loaded, second = compiled_in_part(1, *loading)
+    rm.load(tmp_path, loaded, resumed := torch.optim.Adam(loaded.parameters()))
+    assert next(m for m in loaded.modules() if isinstance(m, Net)).note == {"seed": 0}
+    second.note = first.note
+    assert (frozen(second), frozen(resumed)) == (frozen(first), frozen(optimizer))
+
+
+def nested(levels, kind=list):
+    return functools.reduce(lambda inner, _: kind([inner]), range(levels), 0)
+
+
+def test_nesting_has_a_limit_in_saving(tmp_path):
+    rm.save(tmp_path, table(), extra=nested(300))
+    endless = []
+    endless.append(endless)
+    for extra in (nested(5000), nested(250, tuple), endless):
+        with pytest.raises(ValueError, match="nested too deeply; the limit is 500"):
+            rm.save(tmp_path, table(), extra=extra)
+    assert rm.load(tmp_path, table()) == nested(300)
+
+
+def test_nesting_has_a_limit_in_loading(tmp_path):
+    rm.save(tmp_path, table())
+    document = read_manifest(tmp_path)
+    write_manifest(tmp_path, document | {"extra": nested(499)})
+    assert rm.load(tmp_path, table()) == nested(499)
+    write_manifest(tmp_path, document | {"extra": nested(500)})
+    for _ in ("just over the limit", "beyond the parser's own"):
+        with pytest.raises(ValueError, match=r"manifest\.json is nested too deeply"):
+            rm.load(tmp_path, table())
+        (tmp_path / "manifest.json").write_text("[" * 100_000)
 
 
 def test_load_hooks_see_the_loaded_values(tmp_path):

@@ -142,13 +142,12 @@ def test_mapped_tables_are_the_files_own_pages(tmp_path):
 
 
 @linux
-@pytest.mark.skipif(mmap.PAGESIZE != 4096, reason="files are laid out for pages of 4 KiB")
 def test_a_table_in_several_files_is_mapped_as_one(tmp_path):
     weight = table(30_000, 7).weight
     save_as_ranks(tmp_path, weight, [9_999, 20_001])
     rm.load(tmp_path, model := table(30_000, 7, 1), mmap=True)
     assert torch.equal(model.weight, weight)
-    assert mapped_share(model.weight, tmp_path) > 0.98
+    assert mapped_share(model.weight, tmp_path) > 1 - 4 * mmap.PAGESIZE / weight.nbytes
 
 
 def test_a_mapped_table_and_its_folder_do_not_affect_each_other(tmp_path):

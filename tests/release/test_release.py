@@ -20,6 +20,10 @@ STORED = Path(__file__).parent / "0.1"
 RESULTS = torch.load(STORED / "results.pt")
 
 
+def compiled(model):
+    return torch.compile(model, backend="eager")
+
+
 def unpickle(name):
     return torch.load(STORED / f"{name}.pt", weights_only=False)
 
@@ -103,6 +107,13 @@ def test_a_checkpoint(name, mmap):
     pair = programs.build_pair(name)
     rm.load(STORED / f"checkpoint-{name}", *pair, mmap=mmap)
     assert_as_released(go_on(*pair), name)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, compiled], ids=["plain", "compiled"])
+def test_a_checkpoint_whose_names_show_a_compiled_part(wrap):
+    model, optimizer = programs.build_pair("keys-exact")
+    rm.load(STORED / "checkpoint-compiled-part", torch.nn.Sequential(wrap(model)), optimizer)
+    assert_as_released(go_on(model, optimizer), "keys-exact")
 
 
 def probabilities(predictor):

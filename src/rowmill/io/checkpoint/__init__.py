@@ -2,6 +2,7 @@
 
 `model`, `decay`, `optimizer` and `values` turn objects into JSON and named ranges of rows, and
 back. `writer`, `reader` and `mapping` move those rows; `manifest` and `folder` commit them.
+`layout`, `names` and `shares` find a model's entries, and `rows` reads each rank's part of them.
 """
 
 from rowmill.io.checkpoint.loading import load

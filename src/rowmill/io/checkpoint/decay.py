@@ -11,15 +11,17 @@ from typing import Any
 import torch
 
 from rowmill.io.checkpoint import mapping, values
-from rowmill.io.checkpoint.layout import Layout
+from rowmill.io.checkpoint.layout import ModelLayout
 from rowmill.io.checkpoint.reader import Reader
-from rowmill.io.checkpoint.rows import Rows
+from rowmill.io.checkpoint.rows import RowLoad
 from rowmill.io.tensorfile import Spec
 from rowmill.nn.base import HoldsTable
 from rowmill.ops.state import decay, ledger
 
 
-def describe(layout: Layout, entries: dict[str, Any], encoder: values.Encoder) -> dict[str, Any]:
+def describe(
+    layout: ModelLayout, entries: dict[str, Any], encoder: values.Encoder
+) -> dict[str, Any]:
     """The stamps and product of each stored table that has decay pending, by the table's name."""
     records = {}
     for name, holder in layout.holders.items():
@@ -37,7 +39,7 @@ def describe(layout: Layout, entries: dict[str, Any], encoder: values.Encoder) -
 
 
 @contextlib.contextmanager
-def set_aside(layout: Layout) -> Iterator[None]:
+def set_aside(layout: ModelLayout) -> Iterator[None]:
     """Hide pending decay from `load_state_dict`, which would write it into the rows."""
     found = filter(None, map(ledger.find, layout.holders.values()))
     kept = [(entry, entry.decay, entry.saved_decay) for entry in found]
@@ -49,7 +51,7 @@ def set_aside(layout: Layout) -> Iterator[None]:
             entry.decay, entry.saved_decay = pending, saved
 
 
-def forget(layout: Layout) -> None:
+def forget(layout: ModelLayout) -> None:
     for entry in filter(None, map(ledger.find, layout.holders.values())):
         entry.decay = entry.saved_decay = None
 
@@ -57,7 +59,7 @@ def forget(layout: Layout) -> None:
 class DecayLoad:
     """A load in two phases. Making this checks and maps, and changes nothing."""
 
-    def __init__(self, layout: Layout, reader: Reader, rows: Rows, mmap: bool) -> None:
+    def __init__(self, layout: ModelLayout, reader: Reader, rows: RowLoad, mmap: bool) -> None:
         self.layout, self.reader, self.rows = layout, reader, rows
         entries, records = reader.content["model"], reader.content["decay"]
         self.records = {
@@ -100,7 +102,7 @@ class DecayLoad:
         products = {self.records[key][1] if key in self.records else None for key in tiles}
         if len(products) != 1:
             return None
-        sources = [mapping.Source(self.records[k][0], 0, s.spec.rows) for k, s in tiles.items()]
+        sources = [mapping.StoredRows(self.records[k][0], 0, s.spec.rows) for k, s in tiles.items()]
         stamps = mapping.mapped(self.reader, Spec(torch.float64, (len(holder),)), sources)
         return decay.PendingDecay(stamps, self.records[self.holders[holder]][1])
 

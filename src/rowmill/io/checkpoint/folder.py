@@ -15,7 +15,7 @@ from typing import Any
 
 from rowmill.io import disk
 from rowmill.io.checkpoint import manifest
-from rowmill.io.checkpoint.manifest import DATA_FILE, Index
+from rowmill.io.checkpoint.manifest import DATA_FILE, FileIndex
 
 _DRAFT = re.compile(r"manifest-[0-9a-f]{16}\.tmp")
 _FILE_SYSTEM_CLUTTER = {"lost+found", ".DS_Store"}
@@ -46,7 +46,7 @@ def claimed(folder: Path) -> Iterator[None]:
         _sweep(folder)
 
 
-def commit(folder: Path, index: Index, content: Mapping[str, Any]) -> None:
+def commit(folder: Path, index: FileIndex, content: Mapping[str, Any]) -> None:
     """Make this the folder's checkpoint. Its data files must have been synced."""
     data = manifest.encode(index, content)
     draft = folder / f"manifest-{secrets.token_hex(8)}.tmp"

@@ -3,16 +3,24 @@
 import collections
 import itertools
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
-from rowmill.io.checkpoint.shares import Share, peers_of, shares_of
+from rowmill.io.checkpoint import names
+from rowmill.io.checkpoint.shares import HolderRow, Share, peers_of, shares_of
 from rowmill.io.checkpoint.values import Encoder, holds_memory
 from rowmill.io.tensorfile import Spec
 from rowmill.ops.state import decay
+
+
+class Place(NamedTuple):
+    """Identifies the memory of an entry. Tied entries have the same place."""
+
+    holder: int  # its `id`
+    start: int
+    stop: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,9 +33,12 @@ class Slot:
     share: Share | None = None  # in a distributed model
 
     @property
-    def place(self) -> tuple[int, int, int]:
-        """Equal for tied entries."""
-        return id(self.holder), self.start, self.stop
+    def place(self) -> Place:
+        return Place(id(self.holder), self.start, self.stop)
+
+    @property
+    def first_row(self) -> HolderRow:
+        return HolderRow(id(self.holder), self.start)
 
     @property
     def spec(self) -> Spec:
@@ -35,7 +46,7 @@ class Slot:
 
     @property
     def whole(self) -> Spec:
-        """With the rows of all ranks."""
+        """The type and shape that the entry has with the rows of all ranks."""
         return self.spec.with_rows(self.share.shard.total) if self.share else self.spec
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -43,49 +54,56 @@ class Slot:
         return tensor.detach()[self.start : self.stop] if tensor.dim() else tensor.detach()
 
     def store(self, encoder: Encoder, name: str, tensor: torch.Tensor, mapped: bool = True) -> str:
-        """Set aside these rows of `tensor`, if `mapped` so that their stack can be mapped."""
+        """Have these rows of `tensor` written. `mapped` says that a load may want to map them."""
         first, base = (self.share.shard.first, self.share.base) if self.share else (0, self.start)
-        origin = (base + first) * Spec.of(tensor).row_bytes if mapped else 0
-        return encoder.add(name, self.of(tensor), origin, first, self.whole.rows)
+        is_part = self.whole != Spec.of(self.holder) or self.spec != self.whole
+        origin = (base + first) * Spec.of(tensor).row_bytes if mapped and is_part else None
+        return encoder.add(name, self.of(tensor), origin=origin, first=first, total=self.whole.rows)
 
 
-class Layout:
-    """`slots` are the entries that are views of the model; `others` are copies or extra state."""
+class ModelLayout:
+    """A model's entries by their plain names, which leave out wrappers (see `names`).
+
+    `holders` are its parameters and buffers, and `slots` the entries that are views of them.
+    `others` are the entries that are copies or extra state.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-        self.model = _unwrapped(model)
+        self.model = names.unwrapped(model)
         self.peers, shares = peers_of(self.model), shares_of(self.model)
-        self.holders = dict(
-            itertools.chain(self.model.named_parameters(), self.model.named_buffers())
-        )
-        by_storage = collections.defaultdict(list)
-        for name, holder in self.holders.items():
+        holders = dict(itertools.chain(self.model.named_parameters(), self.model.named_buffers()))
+        for name, holder in holders.items():
             if nn.parameter.is_lazy(holder):
                 raise ValueError(f"{name} has no shape yet; run the model once first")
+        with decay.stored_values():
+            entries = self.model.state_dict(keep_vars=True)
+        self.plain_names = names.plain_names(self.model, [*holders, *entries])
+        self.holders = {self.plain_names[name]: holder for name, holder in holders.items()}
+        by_storage = collections.defaultdict(list)
+        for holder in holders.values():
             if holds_memory(holder):
                 by_storage[_storage(holder)].append(holder)
         self.slots: dict[str, Slot] = {}
         self.others: dict[str, Any] = {}
         self._by_holder: dict[int, dict[str, Slot]] = collections.defaultdict(dict)
-        with decay.stored_values():
-            entries = self.model.state_dict(keep_vars=True)
         self._versions = getattr(entries, "_metadata", None)
-        for key, value in entries.items():
+        for name, value in entries.items():
+            key = self.plain_names[name]
             plain = isinstance(value, torch.Tensor) and holds_memory(value)
             if plain and (slot := _locate(value, by_storage[_storage(value)])):
-                slot = replace(slot, share=shares.get(slot.place[:2]))
+                slot = replace(slot, share=shares.get(slot.first_row))
                 self.slots[key] = self._by_holder[id(slot.holder)][key] = slot
             else:
                 self.others[key] = value
-        if shares.keys() - {slot.place[:2] for slot in self.slots.values() if slot.share}:
+        if shares.keys() - {slot.first_row for slot in self.slots.values() if slot.share}:
             raise ValueError("a state_dict hook rewrites a distributed table, or leaves it out")
 
     def tiles(self, holder: torch.Tensor) -> dict[str, Slot]:
-        """The entries that make up `holder`, in row order, or none if they do not make it up.
+        """The entries that cover `holder` in row order, or none if they leave a gap.
 
-        Of tied entries, the first in the alphabet stands for all.
+        Where entries are tied, the first in the alphabet stands for all.
         """
         tiles, row = {}, 0
         slots = self._by_holder[id(holder)]
@@ -94,19 +112,16 @@ class Layout:
                 tiles[key], row = slots[key], slots[key].stop
         return tiles if row == Spec.of(holder).rows else {}
 
-    def announce(self, others: dict[str, Any]) -> None:
-        """Run `load_state_dict`, for `others` and for hooks. Torch skips a copy onto itself."""
-        entries: Any = collections.OrderedDict(others)
-        entries.update((key, slot.of(slot.holder)) for key, slot in self.slots.items())
+    def load_state_dict(self, others: dict[str, Any]) -> None:
+        """Call the model's own, which takes `others` and runs its hooks.
+
+        The slots are passed as they are, which costs nothing: torch skips a copy onto itself.
+        """
+        given = others | {key: slot.of(slot.holder) for key, slot in self.slots.items()}
+        own_names = {plain: name for name, plain in self.plain_names.items()}
+        entries: Any = collections.OrderedDict((own_names[key], given[key]) for key in given)
         entries._metadata = self._versions
         self.model.load_state_dict(entries)
-
-
-def _unwrapped(model: nn.Module) -> nn.Module:
-    """The wrappers of torch.compile and DDP would put their own prefix on every name."""
-    inner = model.module if isinstance(model, DistributedDataParallel) else model
-    inner = getattr(inner, "_orig_mod", inner)
-    return model if inner is model else _unwrapped(inner)
 
 
 def _storage(tensor: torch.Tensor) -> int:

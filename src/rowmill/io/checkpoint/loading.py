@@ -9,8 +9,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from rowmill.distributed.peers import Doing, Peers
-from rowmill.io.checkpoint import values
-from rowmill.io.checkpoint.layout import Layout
+from rowmill.io import disk, jsontext
+from rowmill.io.checkpoint import names, values
+from rowmill.io.checkpoint.layout import ModelLayout
 from rowmill.io.checkpoint.model import ModelLoad
 from rowmill.io.checkpoint.optimizer import OptimizerLoad, check_type
 from rowmill.io.checkpoint.reader import Reader
@@ -35,31 +36,37 @@ def load(
         grow: let a tensor have more rows than were saved. Its further rows keep their values.
     """
     if (peers := peers_of(model)) is None:
-        return _load(Path(path), model, optimizer, mmap, grow)
+        return _load(Path(path), model, optimizer, mmap=mmap, grow=grow)
     with peers.failing_together():
         if mmap:
             raise ValueError("mmap=True serves from one process, not from a distributed model")
-        extra = _load(Path(path), model, optimizer, mmap, grow)
+        disk.refresh(Path(path))
+        extra = _load(Path(path), model, optimizer, mmap=mmap, grow=grow)
         peers.exchange(Doing.LOADING)
     return extra
 
 
-def _load(path: Path, model: nn.Module, optimizer: Optimizer | None, mmap: bool, grow: bool) -> Any:
+def _load(
+    path: Path, model: nn.Module, optimizer: Optimizer | None, *, mmap: bool, grow: bool
+) -> Any:
     if mmap and grow:
         raise ValueError("mmap=True cannot serve new rows, so it does not combine with grow=True")
     check_type(optimizer)
-    layout = Layout(model)
+    layout = ModelLayout(model)
     # Tensors made in inference mode could not be trained, and only there can they be written.
     inference = any(holder.is_inference() for holder in layout.holders.values())
     with Reader(path) as reader, torch.inference_mode(inference):
         _verify(reader, layout.peers)
         try:
+            reader.content = names.without_wrappers(reader.content, layout.plain_names)
             extra = values.decode(reader.content["extra"], reader.tensor)
             weights = ModelLoad(layout, reader, mmap=mmap, grow=grow)
             state = None if optimizer is None else OptimizerLoad(optimizer, weights)
         except ValueError as error:
             error.args = (f"cannot load {path}: {error}",)
             raise
+        except RecursionError:
+            raise jsontext.too_deep(f"the manifest of {path}") from None
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(
                 f"cannot load {path}: the manifest is not valid ({error!r})"

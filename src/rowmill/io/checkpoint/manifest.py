@@ -10,6 +10,7 @@ from typing import Any
 
 import xxhash
 
+from rowmill.io import jsontext
 from rowmill.io.tensorfile import DTYPE_NAMES, Spec
 
 NAME = "manifest.json"
@@ -50,7 +51,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Index:
+class FileIndex:
     """Files by name and tensors by name: all of a checkpoint's, or those of one writer."""
 
     files: dict[str, File]
@@ -69,12 +70,12 @@ class Index:
         return {"files": files, "tensors": tensors}
 
     @classmethod
-    def of_json(cls, document: Mapping[str, Any]) -> "Index":
+    def of_json(cls, document: Mapping[str, Any]) -> "FileIndex":
         files = {name: File(f["bytes"], f["checksum"]) for name, f in document["files"].items()}
         return cls(files, {name: _stored(entry) for name, entry in document["tensors"].items()})
 
 
-def merge(indexes: Iterable[Index]) -> Index:
+def merge(indexes: Iterable[FileIndex]) -> FileIndex:
     """Join the indexes of writers that each stored their own rows."""
     files: dict[str, File] = {}
     tensors: dict[str, Stored] = {}
@@ -86,10 +87,10 @@ def merge(indexes: Iterable[Index]) -> Index:
                 raise ValueError(f"{name} was saved both as {known.spec} and as {stored.spec}")
             parts = sorted(known.parts + stored.parts, key=lambda part: (part.start, part.stop))
             tensors[name] = Stored(stored.spec, tuple(parts))
-    return Index(files, tensors)
+    return FileIndex(files, tensors)
 
 
-def encode(index: Index, content: Mapping[str, Any]) -> bytes:
+def encode(index: FileIndex, content: Mapping[str, Any]) -> bytes:
     _check(index)
     document = {
         "format": FORMAT,
@@ -103,12 +104,9 @@ def encode(index: Index, content: Mapping[str, Any]) -> bytes:
     return data.replace(_BLANK.encode(), xxhash.xxh3_128_hexdigest(data).encode(), 1)
 
 
-def decode(data: bytes, path: Path) -> tuple[Index, dict[str, Any]]:
+def decode(data: bytes, path: Path) -> tuple[FileIndex, dict[str, Any]]:
     """Check a manifest and return its index and the whole document."""
-    try:
-        document = json.loads(data)
-    except (ValueError, RecursionError):
-        raise ValueError(f"{path} is damaged: it is not valid JSON") from None
+    document = jsontext.parse(data, path)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f"{path} is damaged, or is not the manifest of a rowmill checkpoint")
     version, checksum = document.get("version"), str(document.get("checksum"))
@@ -121,7 +119,7 @@ def decode(data: bytes, path: Path) -> tuple[Index, dict[str, Any]]:
     if version != VERSION or xxhash.xxh3_128_hexdigest(blanked) != checksum:
         raise ValueError(f"{path} is damaged: its checksum does not match")
     try:
-        index = Index.of_json(document)
+        index = FileIndex.of_json(document)
         _check(index)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is not a valid manifest: {error}") from None
@@ -133,7 +131,7 @@ def _stored(entry: dict[str, Any]) -> Stored:
     return Stored(Spec.parse(entry["dtype"], entry["shape"]), tuple(parts))
 
 
-def _check(index: Index) -> None:
+def _check(index: FileIndex) -> None:
     for name in index.files:
         if not DATA_FILE.fullmatch(name):
             raise ValueError(f"{name!r} is not the name of a data file inside the folder")

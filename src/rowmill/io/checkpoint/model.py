@@ -8,17 +8,17 @@ import torch
 from torch import nn
 
 from rowmill.io.checkpoint import decay, mapping, values
-from rowmill.io.checkpoint.layout import Layout
+from rowmill.io.checkpoint.layout import ModelLayout, Place
 from rowmill.io.checkpoint.reader import Reader
-from rowmill.io.checkpoint.rows import Rows
+from rowmill.io.checkpoint.rows import RowLoad
 from rowmill.io.tensorfile import Spec
 from rowmill.nn.keys import KeyMaps
 from rowmill.ops import backend
 
 
-def describe(layout: Layout, encoder: values.Encoder) -> dict[str, Any]:
+def describe(layout: ModelLayout, encoder: values.Encoder) -> dict[str, Any]:
     """Each entry of the state dict, encoded. Tied entries name the same stored tensor."""
-    names: dict[tuple[int, int, int], str] = {}
+    names: dict[Place, str] = {}
     # A stack's tables go side by side in the file.
     tiles = [tile for holder in layout.holders.values() for tile in layout.tiles(holder).items()]
     for key, slot in [*tiles, *layout.slots.items()]:
@@ -31,14 +31,14 @@ def describe(layout: Layout, encoder: values.Encoder) -> dict[str, Any]:
 class ModelLoad:
     """A load in two phases. Making this checks and allocates, and changes nothing."""
 
-    def __init__(self, layout: Layout, reader: Reader, *, mmap: bool, grow: bool) -> None:
+    def __init__(self, layout: ModelLayout, reader: Reader, *, mmap: bool, grow: bool) -> None:
         self.layout, self.reader = layout, reader
         entries = reader.content["model"]
         check_names("the model", entries, [*layout.slots, *layout.others])
         self.names = {key: self._stored_name(key, entries[key], grow) for key in layout.slots}
         self._check_ties()
         self.others = {key: values.decode(entries[key], reader.tensor) for key in layout.others}
-        self.rows = Rows(layout, reader, self.names)
+        self.rows = RowLoad(layout, reader, self.names)
         self.decay = decay.DecayLoad(layout, reader, self.rows, mmap)
         self.fresh: dict[int, torch.Tensor] = {}  # New memory for a holder, by the holder's id.
         self.mapped: set[int] = set()
@@ -57,13 +57,13 @@ class ModelLoad:
         before = copy.deepcopy({key: _detached(v) for key, v in self.layout.others.items()})
         with decay.set_aside(self.layout):
             try:
-                self.layout.announce(copy.deepcopy(self.others))
+                self.layout.load_state_dict(copy.deepcopy(self.others))
             except BaseException:
-                self.layout.announce(before)
+                self.layout.load_state_dict(before)
                 raise
 
     def memory_of(self, holder: torch.Tensor) -> torch.Tensor:
-        """What the holder will be like once loaded."""
+        """A tensor with the device and type that the parameter or buffer will have once loaded."""
         return self.fresh.get(id(holder), holder)
 
     def apply(self) -> None:
@@ -75,7 +75,7 @@ class ModelLoad:
         for key, slot in slots.values():
             if id(slot.holder) not in self.mapped:
                 self.rows.read_entry(self.names[key], slot)
-        self.layout.announce(self.others)
+        self.layout.load_state_dict(self.others)
         self.decay.apply()
 
     def _stored_name(self, key: str, entry: Any, grow: bool) -> str:
@@ -104,7 +104,7 @@ class ModelLoad:
         return any(holder is buffer for module in maps for buffer in module.buffers())
 
     def _check_ties(self) -> None:
-        first: dict[tuple[int, int, int], str] = {}
+        first: dict[Place, str] = {}
         for key, slot in self.layout.slots.items():
             other = first.setdefault(slot.place, key)
             if self.names[other] != self.names[key]:
@@ -115,7 +115,7 @@ class ModelLoad:
             raise ValueError(f"mmap=True needs tables on the CPU, but {name} is on {holder.device}")
         if not (tiles := self.layout.tiles(holder).items()):
             raise ValueError(f"mmap=True cannot serve {name}, which a state_dict hook rewrites")
-        sources = [mapping.Source(self.names[key], 0, slot.spec.rows) for key, slot in tiles]
+        sources = [mapping.StoredRows(self.names[key], 0, slot.spec.rows) for key, slot in tiles]
         return mapping.mapped(self.reader, Spec.of(holder), sources)
 
     def _allocate(self, name: str, holder: torch.Tensor) -> torch.Tensor:
@@ -140,7 +140,7 @@ def check_names(what: str, saved: Iterable[str], wanted: Iterable[str]) -> None:
         raise ValueError(f"{what} does not fit: {'; '.join(faults)}")
 
 
-def _tables(layout: Layout) -> set[int]:
+def _tables(layout: ModelLayout) -> set[int]:
     """The ids of the matrices that torch's embedding modules and all of rowmill's save."""
     tables: list[torch.Tensor] = []
     for module in layout.model.modules():

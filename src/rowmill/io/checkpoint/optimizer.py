@@ -4,13 +4,13 @@ State is stored under the names of the model's entries, a table at a time, so th
 depend on the order of parameters or on how tables are stacked.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
 from rowmill.io.checkpoint import values
-from rowmill.io.checkpoint.layout import Layout, Slot
+from rowmill.io.checkpoint.layout import ModelLayout, Slot
 from rowmill.io.checkpoint.model import ModelLoad, check_names
 from rowmill.io.tensorfile import Spec
 from rowmill.optim import RowOptimizer
@@ -18,12 +18,20 @@ from rowmill.optim import RowOptimizer
 State = dict[Any, Any]
 
 
+class _StateRead(NamedTuple):
+    """One table's rows of one state tensor, which are yet to be read."""
+
+    name: str | None  # of the stored tensor; None if the table had no such state
+    slot: Slot
+    out: torch.Tensor
+
+
 def check_type(optimizer: object) -> None:
     if not isinstance(optimizer, Optimizer | None):
         raise TypeError(f"optimizer must be a torch Optimizer, not {type(optimizer).__name__}")
 
 
-def describe(optimizer: Optimizer, layout: Layout, encoder: values.Encoder) -> dict[str, Any]:
+def describe(optimizer: Optimizer, layout: ModelLayout, encoder: values.Encoder) -> dict[str, Any]:
     tiles = _tiles(optimizer, layout)
     packed = _state_dict(optimizer)
     packed_groups, packed_state = packed.pop("param_groups"), dict(packed.pop("state"))
@@ -100,7 +108,7 @@ def _is_by_row(field: Any, value: Any, param: torch.Tensor) -> bool:
     return plain and value.dim() > 0 and value.shape[:1] == param.shape[:1]
 
 
-def _tiles(optimizer: Optimizer, layout: Layout) -> dict[torch.Tensor, dict[str, Slot]]:
+def _tiles(optimizer: Optimizer, layout: ModelLayout) -> dict[torch.Tensor, dict[str, Slot]]:
     """The named row ranges of each of the optimizer's parameters."""
     names = {holder: name for name, holder in layout.holders.items()}
     tiles = {}
@@ -132,7 +140,7 @@ class OptimizerLoad:
             check_names(f"parameter group {number}", saved["groups"][number]["params"], keys)
         self.settings = [self._decode(group["settings"]) for group in saved["groups"]]
         self.rest = self._decode(saved["rest"])
-        self.reads: list[tuple[str | None, Slot, torch.Tensor]] = []
+        self.reads: list[_StateRead] = []
         self.states = {
             param: self._plan(param, tiles[param], group | settings)
             for group, settings in zip(optimizer.param_groups, self.settings, strict=True)
@@ -143,7 +151,7 @@ class OptimizerLoad:
         ours = isinstance(self.optimizer, RowOptimizer)
         for name, slot, out in self.reads:
             count = 0 if name is None else self.model.rows.read(name, slot, out)
-            if ours:  # New rows start afresh: a step that they remember may not have come yet.
+            if ours:  # New rows start afresh, or their state could date from a later step.
                 out[count:].zero_()
         numbers = {param: number for number, param in enumerate(self.states)}
         groups = [
@@ -170,7 +178,7 @@ class OptimizerLoad:
         return values.decode(value, self.reader.tensor)
 
     def _plan(self, param: torch.Tensor, tiles: dict[str, Slot], group: dict[str, Any]) -> State:
-        """The parameter's state to be, whose tensors by row are yet to be read."""
+        """The state that the parameter will have. Its tensors by row are read later."""
         saved = {key: self.saved["state"][key] for key in tiles if key in self.saved["state"]}
         state, fresh = self._shared(saved), self._fresh(param, group)
         names: dict[str, dict[str, str]] = {}
@@ -183,7 +191,9 @@ class OptimizerLoad:
             if len(specs) != 1 or any(long):
                 raise ValueError(f"the state {field!r} of {min(by_table)} has another shape")
             state[field] = room = self._room(param, field, specs.pop(), fresh)
-            self.reads += [(by_table.get(k), slot, slot.of(room)) for k, slot in tiles.items()]
+            self.reads += [
+                _StateRead(by_table.get(k), slot, slot.of(room)) for k, slot in tiles.items()
+            ]
         return state
 
     def _shared(self, saved: dict[str, Any]) -> State:

@@ -9,29 +9,31 @@ import torch
 from rowmill.distributed.peers import Doing, Peers
 from rowmill.distributed.placement import key_owners
 from rowmill.io.checkpoint import memory
-from rowmill.io.checkpoint.layout import Layout, Slot
+from rowmill.io.checkpoint.layout import ModelLayout, Slot
 from rowmill.io.checkpoint.reader import Reader
-from rowmill.io.checkpoint.shares import Share, Start
+from rowmill.io.checkpoint.shares import HolderRow, Share
 from rowmill.ops.keys.eviction import priorities
 from rowmill.ops.keys.index import COUNT, DATE, KEY
 
 
-class Rows:
-    """Making this finds where raw keys now belong, and changes nothing."""
+class RowLoad:
+    """A load in two phases. Making this finds each raw key's rank, and changes nothing."""
 
-    def __init__(self, layout: Layout, reader: Reader, names: Mapping[str, str]) -> None:
+    def __init__(self, layout: ModelLayout, reader: Reader, names: Mapping[str, str]) -> None:
         self._reader = reader
-        self._picks: dict[Start, np.ndarray] = {}  # stored rows, in the order that they take here
+        self._picks: dict[
+            HolderRow, np.ndarray
+        ] = {}  # stored rows, in the order that they take here
         records = {
             key: share
             for key, slot in layout.slots.items()
-            if (share := slot.share) and share.is_partial and share.keys == slot.place[:2]
+            if (share := slot.share) and share.is_partial and share.keys == slot.first_row
         }
         if (peers := layout.peers) is None:
             return
         strays = [key for key, s in records.items() if self._has_strays(names[key], s, peers)]
         for key in set().union(*peers.gather(Doing.LOADING, strays)):
-            self._picks[layout.slots[key].place[:2]] = self._pick(names[key], records[key], peers)
+            self._picks[layout.slots[key].first_row] = self._pick(names[key], records[key], peers)
 
     def read(self, name: str, slot: Slot, out: torch.Tensor) -> int:
         """Fill the first rows of `out` with the slot's rows of `name`, and return their number."""
@@ -54,7 +56,7 @@ class Rows:
         count = self.read(name, slot, out := slot.of(slot.holder))
         if slot.share is not None and self._picks_of(slot.share) is not None:
             out[count:] = 0
-            if slot.share.keyed is None:  # waiting keys, whose arrivals each rank had counted
+            if slot.share.keyed is None:  # These keys wait for a row. Each rank had dated its own.
                 out[:count, DATE] = torch.arange(1, count + 1, device=out.device)
 
     def _picks_of(self, share: Share) -> np.ndarray | None:
@@ -68,18 +70,20 @@ class Rows:
             yield first + used, records[used]
 
     def _has_strays(self, name: str, share: Share, peers: Peers) -> bool:
-        """Whether this rank's range holds another's keys, as after a change in their number."""
+        """Whether this rank's range holds another's keys, as when the number of ranks changed."""
         chunks = self._used(name, share.shard.first, share.shard.end)
         return any((key_owners(own[:, KEY], peers.size) != peers.rank).any() for _, own in chunks)
 
     def _pick(self, name: str, share: Share, peers: Peers) -> np.ndarray:
-        """This rank's keys, in the order in which they would be dropped."""
-        rows, ranks, room = [], [], share.shard.rows
+        """The stored rows of this rank's keys, in the order in which they would be evicted."""
+        rows, eviction_order, room = [], [], share.shard.rows
         for numbers, records in self._used(name, 0, share.shard.total):
             own = key_owners(records[:, KEY], peers.size) == peers.rank
             rows.append(numbers[own])
-            ranks.append(priorities(records[own], share.keyed.evict if share.keyed else None))
-        picks = np.concatenate(rows)[np.concatenate(ranks).argsort(kind="stable")]
+            eviction_order.append(
+                priorities(records[own], share.keyed.evict if share.keyed else None)
+            )
+        picks = np.concatenate(rows)[np.concatenate(eviction_order).argsort(kind="stable")]
         if len(picks) > room and (table := share.keyed) is not None:
             fault = (
                 f"table {table.name!r} has {len(picks)} keys that belong on rank {peers.rank} of "

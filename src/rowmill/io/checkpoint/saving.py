@@ -1,23 +1,33 @@
 """`save`."""
 
 import contextlib
+import functools
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.optim import Optimizer
 
 from rowmill.distributed.peers import Doing, Peers
+from rowmill.io import disk, jsontext
 from rowmill.io.checkpoint import decay, manifest, writer
 from rowmill.io.checkpoint import folder as folders
 from rowmill.io.checkpoint import model as models
 from rowmill.io.checkpoint import optimizer as optimizers
-from rowmill.io.checkpoint.layout import Layout
+from rowmill.io.checkpoint.layout import ModelLayout
 from rowmill.io.checkpoint.reader import Reader
 from rowmill.io.checkpoint.shares import peers_of
 from rowmill.io.checkpoint.values import Encoder
+
+
+class Snapshot(NamedTuple):
+    """What the manifest says of the saved objects, and views of the tensors that it names."""
+
+    content: dict[str, Any]
+    pieces: list[writer.Piece]
 
 
 def save(
@@ -38,29 +48,33 @@ def save(
             numeric arrays, and lists, tuples, sets and dicts of them.
         incremental: write only the rows that differ from the checkpoint that is in the folder.
     """
-    folder = Path(path)
+    folder, take = Path(path), functools.partial(snapshot, model, optimizer, extra)
     if (peers := peers_of(model)) is not None:
-        return _save_together(peers, folder, (model, optimizer, extra), incremental)
-    content, pieces = snapshot(model, optimizer, extra)
+        return _save_together(peers, folder, take, incremental)
+    content, pieces = take()
     with folders.claimed(folder):
         return folders.commit(folder, _write(folder, pieces, incremental, 1), content)
 
 
-def _save_together(peers: Peers, folder: Path, objects: tuple[Any, ...], incremental: bool) -> None:
+def _save_together(
+    peers: Peers, folder: Path, take: Callable[[], Snapshot], incremental: bool
+) -> None:
     """The first rank holds the folder. After a failure it clears up, once all have stopped."""
     with contextlib.ExitStack() as claim, peers.failing_together():
-        content, pieces = snapshot(*objects)
+        content, pieces = take()
         if peers.rank == 0:
             claim.enter_context(folders.claimed(folder))
         else:
             pieces = [piece for piece in pieces if piece.rows < piece.spec.rows]
         peers.exchange(Doing.SAVING)
+        disk.refresh(folder)
         if not folder.is_dir():
             raise _not_shared(folder)
         own = _write(folder, pieces, incremental, peers.size)
         indexes = peers.gather(Doing.SAVING, own.as_json())
         if peers.rank == 0:
-            index = manifest.merge(map(manifest.Index.of_json, indexes))
+            index = manifest.merge(map(manifest.FileIndex.of_json, indexes))
+            disk.refresh(folder)
             if not all((folder / name).exists() for name in index.files):
                 raise _not_shared(folder)
             folders.commit(folder, index, content)
@@ -76,26 +90,29 @@ def _not_shared(folder: Path) -> FileNotFoundError:
 
 def _write(
     folder: Path, pieces: list[writer.Piece], incremental: bool, ranks: int
-) -> manifest.Index:
+) -> manifest.FileIndex:
     previous = _open_previous(folder, pieces) if incremental else None
     with previous or contextlib.nullcontext():
         return writer.write(folder, pieces, previous, ranks)
 
 
-def snapshot(
-    model: nn.Module, optimizer: Optimizer | None, extra: Any
-) -> tuple[dict[str, Any], list[writer.Piece]]:
-    """The manifest's account of these objects, and views of the tensors that it names."""
+def snapshot(model: nn.Module, optimizer: Optimizer | None, extra: Any) -> Snapshot:
     optimizers.check_type(optimizer)
-    layout, encoder = Layout(model), Encoder()
-    entries = models.describe(layout, encoder)
-    content = {
-        "model": entries,
-        "decay": decay.describe(layout, entries, encoder),
-        "optimizer": None if optimizer is None else optimizers.describe(optimizer, layout, encoder),
-        "extra": encoder.encode(extra, "extra"),
-    }
-    return content, list(encoder.pieces.values())
+    layout, encoder = ModelLayout(model), Encoder()
+    try:
+        entries = models.describe(layout, encoder)
+        content = {
+            "model": entries,
+            "decay": decay.describe(layout, entries, encoder),
+            "optimizer": None
+            if optimizer is None
+            else optimizers.describe(optimizer, layout, encoder),
+            "extra": encoder.encode(extra, "extra"),
+        }
+    except RecursionError:
+        raise jsontext.too_deep("what is to be saved") from None
+    jsontext.check_nesting(content, "what is to be saved")
+    return Snapshot(content, list(encoder.pieces.values()))
 
 
 def _open_previous(folder: Path, pieces: list[writer.Piece]) -> Reader | None:

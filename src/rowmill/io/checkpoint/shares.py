@@ -7,13 +7,18 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from rowmill.distributed.remote import Remote as Owner
 from rowmill.distributed.peers import Peers
 from rowmill.distributed.placement import Shard
-from rowmill.distributed.remote import Remote
 from rowmill.distributed.setup import rounds_of
 from rowmill.ops.keys.keymap import KeyedTable
 
-Start = tuple[int, int]  # the id of a parameter or buffer, and a row of it
+
+class HolderRow(NamedTuple):
+    """A row of a parameter or buffer, which is known by its `id`."""
+
+    holder: int
+    row: int
 
 
 class Share(NamedTuple):
@@ -21,7 +26,7 @@ class Share(NamedTuple):
 
     shard: Shard
     base: int  # the whole table's first row in the stack that a single process has
-    keys: Start | None = None  # the records whose keys decide on which rank a row belongs
+    keys: HolderRow | None = None  # the records whose keys decide on which rank a row belongs
     keyed: KeyedTable | None = None
 
     @property
@@ -34,13 +39,13 @@ def peers_of(model: object) -> Peers | None:
     return next((rounds.peers for rounds in map(rounds_of, modules) if rounds), None)
 
 
-def shares_of(model: nn.Module) -> dict[Start, Share]:
+def shares_of(model: nn.Module) -> dict[HolderRow, Share]:
     remotes = filter(None, (vars(module).get("_remote") for module in model.modules()))
     return dict(share for remote in remotes for share in _shares(remote))
 
 
-def _shares(remote: Remote) -> Iterator[tuple[Start, Share]]:
-    placement, weights, maps = remote.placement, remote.weights(), remote.key_maps
+def _shares(owner: Owner) -> Iterator[tuple[HolderRow, Share]]:
+    placement, weights, maps = owner.placement, owner.weights(), owner.key_maps
     shards = {t.table: placement.shard(n, placement.rank) for n, t in enumerate(placement.tables)}
     records: dict[str, Share] = {}
     if maps is not None:
@@ -53,11 +58,11 @@ def _shares(remote: Remote) -> Iterator[tuple[Start, Share]]:
             yield start, share._replace(keys=start)
     for whole, local in zip(placement.tables, placement.local, strict=True):
         share = records.get(whole.table, Share(shards[whole.table], 0))
-        yield (id(weights[local.stack]), local.base), share._replace(base=whole.base)
+        yield HolderRow(id(weights[local.stack]), local.base), share._replace(base=whole.base)
 
 
-def _stacked(holder: torch.Tensor, shards: list[Shard]) -> Iterator[tuple[Start, Share]]:
+def _stacked(holder: torch.Tensor, shards: list[Shard]) -> Iterator[tuple[HolderRow, Share]]:
     starts = itertools.accumulate((shard.rows for shard in shards), initial=0)
     bases = itertools.accumulate((shard.total for shard in shards), initial=0)
     for shard, start, base in zip(shards, starts, bases, strict=False):
-        yield (id(holder), start), Share(shard, base)
+        yield HolderRow(id(holder), start), Share(shard, base)

@@ -25,11 +25,18 @@ class Encoder:
         self.pieces: dict[str, Piece] = {}
 
     def add(
-        self, name: str, tensor: torch.Tensor, origin: int = 0, first: int = 0, total: int = 0
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        *,
+        origin: int | None = None,
+        first: int = 0,
+        total: int = 0,
     ) -> str:
         """Set a tensor aside, and return the name that it will be stored under.
 
-        With `total`, it is the rows from `first` on of a tensor that has so many.
+        With `total`, it holds only the rows from `first` on, of a tensor that has `total` rows.
+        `origin` is as in `Piece`.
         """
         _check_storable(name, tensor)
         name = name.encode("utf-8", "backslashreplace").decode()
@@ -37,7 +44,7 @@ class Encoder:
             name += "'"
         tensor = tensor.detach().resolve_conj().resolve_neg()
         spec = Spec.of(tensor).with_rows(total) if total else Spec.of(tensor)
-        self.pieces[name] = Piece(name, spec, tensor, first, origin)
+        self.pieces[name] = Piece(name, spec, tensor, start=first, origin=origin)
         return name
 
     def encode(self, value: Any, where: str) -> Any:
@@ -85,12 +92,14 @@ class Encoder:
 
 
 def decode(value: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
-    """The value again. `tensor` fetches a stored tensor by its name."""
-    if isinstance(value, list):
-        return [decode(item, tensor) for item in value]
-    if not isinstance(value, dict):
+    """The value that was encoded. `tensor` fetches a stored tensor by its name."""
+    if not isinstance(value, list | dict):
         return value
-    items = {key: decode(item, tensor) for key, item in value.items()}
+    items = {}  # A comprehension would take a second frame of the stack for each level.
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        items[key] = decode(item, tensor)
+    if isinstance(value, list):
+        return list(items.values())
     tag = next(iter(items), "")
     if tag[:1] != "$":
         return items

@@ -11,12 +11,12 @@ import xxhash
 from rowmill.io import disk
 from rowmill.io.checkpoint import memory
 from rowmill.io.checkpoint.folder import new_data_file
-from rowmill.io.checkpoint.manifest import File, Index, Part, Stored
+from rowmill.io.checkpoint.manifest import File, FileIndex, Part, Stored
 from rowmill.io.checkpoint.mapping import SMALL_BYTES
 from rowmill.io.checkpoint.reader import Reader, row_numbers_key
 from rowmill.io.tensorfile import Spec, encode_header
 
-_PAGE = 4096
+_LARGEST_PAGE = 1 << 16  # Pages have 4, 16 or 64 KiB, and a file may be mapped on any machine.
 _CACHE_LINE = 64
 # Each file of a chain costs a reader a descriptor, and a search for every chunk of rows.
 MOST_FILES = 32
@@ -27,15 +27,16 @@ MOST_FILES_OF_ALL_RANKS = 512
 class Piece:
     """The rows from `start` on of the stored tensor `name`, as this process holds them.
 
-    `origin` is where the piece begins in the memory that it is loaded into, in bytes. It gets the
-    same place within a page of the file, so that the pieces of a stack can be mapped side by side.
+    If it may be mapped beside other pieces, as a table of a stack or one rank's rows are, `origin`
+    is where it begins in their common memory, in bytes. It gets the same place within a page of
+    the file. A piece that is mapped alone can begin anywhere.
     """
 
     name: str
     spec: Spec
     tensor: torch.Tensor
     start: int = 0
-    origin: int = 0
+    origin: int | None = None
 
     @property
     def rows(self) -> int:
@@ -46,7 +47,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class _Job:
+class _PieceWrite:
     """What to write of a piece: every row, or `count` rows as a patch to `base`."""
 
     piece: Piece
@@ -62,13 +63,13 @@ class _Job:
 
 def write(
     folder: Path, pieces: Iterable[Piece], previous: Reader | None = None, ranks: int = 1
-) -> Index:
+) -> FileIndex:
     """Write and sync a data file, and return the index of these pieces.
 
     With `previous`, which must have been verified, rows that it holds already are left out.
     """
     pieces = list(pieces)
-    jobs = [_Job(piece) for piece in pieces if piece.tensor.numel()]
+    jobs = [_PieceWrite(piece) for piece in pieces if piece.tensor.numel()]
     files: dict[str, File] = {}
     if previous is not None:
         patches = [_difference(job.piece, previous) for job in jobs]
@@ -82,23 +83,23 @@ def write(
         files[name] = _write_file(folder / name, [job for job in jobs if job.nbytes])
     tensors = {piece.name: Stored(piece.spec, ()) for piece in pieces}
     tensors |= {job.piece.name: Stored(job.piece.spec, (_part(job, name),)) for job in jobs}
-    return Index(files, tensors)
+    return FileIndex(files, tensors)
 
 
-def _part(job: _Job, file: str) -> Part:
+def _part(job: _PieceWrite, file: str) -> Part:
     if job.base is None:
         return Part(job.piece.start, job.piece.start + job.piece.rows, file)
     return replace(job.base, patches=(*job.base.patches, file)) if job.count else job.base
 
 
-def _difference(piece: Piece, previous: Reader) -> _Job:
+def _difference(piece: Piece, previous: Reader) -> _PieceWrite:
     """Compare with what the folder holds. Unlike tracking writes, that cannot miss one."""
     stored = previous.index.tensors.get(piece.name)
     parts = stored.parts if stored and stored.spec == piece.spec else ()
     bounds = piece.start, piece.start + piece.rows
     base = next((part for part in parts if (part.start, part.stop) == bounds), None)
     if base is None:
-        return _Job(piece)
+        return _PieceWrite(piece)
     count, changed = 0, []
     for first, last in memory.chunks(piece.spec, 0, piece.rows):
         old = previous.read(piece.name, piece.start + first, piece.start + last)
@@ -107,18 +108,20 @@ def _difference(piece: Piece, previous: Reader) -> _Job:
         changed.append(np.packbits(differs))
         count += int(np.count_nonzero(differs))
         if count * (piece.spec.row_bytes + 8) >= piece.rows * piece.spec.row_bytes:
-            return _Job(piece)
-    return _Job(piece, base, count, changed)
+            return _PieceWrite(piece)
+    return _PieceWrite(piece, base, count, changed)
 
 
-def _write_file(path: Path, jobs: list[_Job]) -> File:
+def _write_file(path: Path, jobs: list[_PieceWrite]) -> File:
     specs: dict[str, Spec] = {}
     sources: list[Iterable[np.ndarray]] = []
     offset, alignment = 0, _CACHE_LINE
     for job in jobs:
         for key, spec, source in _tensors(job):
-            unit = _PAGE if not job.base and spec.nbytes >= SMALL_BYTES else _CACHE_LINE
-            if gap := ((0 if job.base else job.piece.origin) - offset) % unit:
+            origin = None if job.base else job.piece.origin
+            paged = origin is not None and spec.nbytes >= SMALL_BYTES
+            unit = _LARGEST_PAGE if paged else _CACHE_LINE
+            if gap := ((origin or 0) - offset) % unit:
                 specs[f"padding/{len(specs)}"] = Spec(torch.uint8, (gap,))
                 sources.append([np.zeros(gap, np.uint8)])
             specs[key] = spec
@@ -135,7 +138,7 @@ def _write_file(path: Path, jobs: list[_Job]) -> File:
     return File(disk.write_new(path, hashed()), digest.hexdigest())
 
 
-def _tensors(job: _Job) -> Iterator[tuple[str, Spec, Iterator[np.ndarray]]]:
+def _tensors(job: _PieceWrite) -> Iterator[tuple[str, Spec, Iterator[np.ndarray]]]:
     """Each tensor that the job puts in the file, with its data in chunks.
 
     The chunks are copies, so the checksum fits the file even if another thread goes on training.

@@ -1,0 +1,67 @@
+"""The names of a model's entries, which must not depend on how it is wrapped.
+
+`torch.compile` and `DistributedDataParallel` each put a level of their own into the names of the
+module that they wrap. A checkpoint leaves those levels out.
+"""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+_COMPILED = "_orig_mod"
+
+
+def _wrapped_child(module: nn.Module) -> str | None:
+    if isinstance(module, DistributedDataParallel):
+        return "module"
+    return _COMPILED if _COMPILED in dict(module.named_children()) else None
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    while child := _wrapped_child(model):
+        model = getattr(model, child)
+    return model
+
+
+def plain_names(model: nn.Module, names: list[str]) -> dict[str, str]:
+    """For each of the model's names, the one that it would have without any wrappers."""
+    levels = {
+        f"{path}.{child}"
+        for path, module in model.named_modules(remove_duplicate=False)
+        if (child := _wrapped_child(module))
+    }
+
+    def plain(name: str) -> str:
+        parts = name.split(".")
+        paths = itertools.accumulate(parts, "{}.{}".format)
+        return ".".join(part for part, path in zip(parts, paths, strict=True) if path not in levels)
+
+    found = {name: plain(name) for name in names}
+    # A subclass of a wrapper may have an entry of its own with the name of one that it wraps.
+    return found if len(set(found.values())) == len(found) else {name: name for name in names}
+
+
+def without_wrappers(content: dict[str, Any], plain: Mapping[str, str]) -> dict[str, Any]:
+    """A manifest with plain names. Release 0.1 left out only a wrapper around the whole model.
+
+    `plain` is the result of `plain_names` for the model that is being loaded.
+    """
+    current = set(plain.values())
+
+    def rename(name: str) -> str:
+        if name in current:
+            return name
+        return plain.get(name) or ".".join(part for part in name.split(".") if part != _COMPILED)
+
+    model = {rename(name): entry for name, entry in content["model"].items()}
+    if len(model) < len(content["model"]):
+        return content
+    if (optimizer := content["optimizer"]) is not None:
+        optimizer = optimizer | {
+            "groups": [g | {"params": list(map(rename, g["params"]))} for g in optimizer["groups"]],
+            "state": {rename(name): state for name, state in optimizer["state"].items()},
+        }
+    return content | {"model": model, "optimizer": optimizer}
