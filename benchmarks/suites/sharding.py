@@ -23,7 +23,7 @@ from benchmarks.contestants import LR, check_outputs, stepper
 from benchmarks.footprint import footprint
 from benchmarks.timing import race
 from benchmarks.workloads import BATCHES, WORKLOADS
-from rowmill.distributed.peers import polite_threads
+from rowmill.distributed.joining import polite_threads
 
 PEERS = Path(__file__).parents[2] / "build" / "peers"
 # TorchRec's sharding types for the tables of more than 1 MB, and for the others.

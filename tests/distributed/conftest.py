@@ -14,7 +14,7 @@ def serve(rank, size, store, pipe):
     import torch
     import torch.distributed as dist
 
-    from rowmill.distributed.peers import polite_threads
+    from rowmill.distributed.joining import polite_threads
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     torch.set_num_threads(1)

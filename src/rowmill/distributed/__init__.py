@@ -1,9 +1,10 @@
 """Training on several ranks: tables sharded by row, and the rest data-parallel.
 
-`setup` converts a model, and `placement` says who holds which rows. `remote` is one module's side
-of a lookup. By the choice of `routes`, a table goes through `fetching` its rows, or through
-`pooling` on the owners, who are sent `bags`. `gradients` is the way back, and `rounds` keeps all
-ranks in step over `peers`.
+`setup` converts a model, and `placement` says who holds which rows. In a lookup, `remote` is the
+side that asks and `owner` the side that answers. By the choice of `routes`, a table goes through
+`fetching` its rows, or through `pooling` on the owners, who are sent `bags`. `gradients` is the way
+back, and `agreement` has what must be decided from all ranks' gradients. `rounds` keeps the ranks
+in step over `peers`, once they have found each other through `joining`.
 """
 
 from rowmill.distributed.setup import distribute

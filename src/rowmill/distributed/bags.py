@@ -26,12 +26,12 @@ from rowmill.ops.layout import Feature, Layout, Options, table_record
 from rowmill.ops.lookup.dispatch import lookup
 
 
-class Bags(NamedTuple):
+class BagShare(NamedTuple):
     """The rows that one rank holds of one lookup's bags in one stack, feature by feature."""
 
     stack: int
     batch: int
-    bounds: np.ndarray  # of the module's tables, in features; one that is not pooled has none
+    bounds: np.ndarray  # where each table's features begin; a table that is not pooled has none
     offsets: np.ndarray  # int32
     rows: np.ndarray  # int32, in the owner's stack
     weights: np.ndarray | None
@@ -46,7 +46,7 @@ class Bags(NamedTuple):
         return [head, self.bounds, self.offsets, self.rows, *weights]
 
     @classmethod
-    def read(cls, message: Received) -> "Bags":
+    def read(cls, message: Received) -> "BagShare":
         stack, batch, ends, count, weighted = message.integers(5).tolist()
         bounds = message.integers(ends)
         offsets = message.array(int(bounds[-1]) * batch + 1, np.int32)
@@ -55,13 +55,20 @@ class Bags(NamedTuple):
         return cls(stack, batch, bounds, offsets, rows, weights)
 
 
+class BagGradient(NamedTuple):
+    """A share of bags, with the gradient of their sums."""
+
+    bags: BagShare
+    values: Tensor  # [batch, features * width]
+
+
 @functools.lru_cache(maxsize=256)
 def _layout(features: int, rows: int, width: int) -> Layout:
     return Layout((Feature("bags", "bags", 0, 0, rows, width, "sum"),) * features, Options())
 
 
 @torch.no_grad()
-def partial_sums(bags: Bags, weight: Tensor) -> np.ndarray:
+def partial_sums(bags: BagShare, weight: Tensor) -> np.ndarray:
     """The bytes of [batch, features * width], with any pending decay applied."""
     if not len(bags.rows):
         return np.zeros(bags.batch * bags.features * weight.shape[1], np.float32)
@@ -80,13 +87,13 @@ def _table_records(placement: Placement, stack: int) -> array:
     return records
 
 
-def stage(placement: Placement, sent: Sequence[tuple[Bags, Tensor]]) -> Staged:
+def stage(placement: Placement, sent: Sequence[BagGradient]) -> Staged:
     """Several ranks' bags in one stack, with their gradients, as if they had been one lookup."""
-    stack, weighted = sent[0][0].stack, any(bags.weights is not None for bags, _ in sent)
+    stack, weighted = sent[0].bags.stack, any(bags.weights is not None for bags, _ in sent)
     width = placement.widths[stack]
     first_bags = [bags.bounds * bags.batch for bags, _ in sent]
-    # By sender and table, how many entries come before: of that sender, and of all.
-    before = np.array([own[0].offsets[at] for own, at in zip(sent, first_bags, strict=True)])
+    # How many entries come before each table: those of each sender, and then those of all.
+    before = np.array([own.bags.offsets[at] for own, at in zip(sent, first_bags, strict=True)])
     bounds = before.sum(0, dtype=np.int64)
     count, places, source, peak = int(bounds[-1]), bounds[:-1].copy(), 0, 0
     entries, copy = Scratch(8 * count), Scratch(sum(gradient.nbytes for _, gradient in sent))
@@ -115,7 +122,7 @@ def stage(placement: Placement, sent: Sequence[tuple[Bags, Tensor]]) -> Staged:
 
 
 def _copy_by_feature(gradient: Tensor, width: int, target: int) -> int:
-    """Returns the bits of the largest magnitude."""
+    """Copy a gradient to the address `target`, and return the bits of its largest magnitude."""
     batch, features = len(gradient), gradient.shape[1] // width
     (stack,) = _layout(features, 1, width).stacks
     return backward.stage(RowFormat.of("float32", width))(

@@ -7,13 +7,14 @@ and form of input works unchanged.
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rowmill.distributed.buffers import empty_rows
-from rowmill.distributed.gradients import Collector
+from rowmill.distributed.gradients import Collector, FetchedRows
 from rowmill.distributed.peers import Message, Received
 from rowmill.distributed.placement import Placement, stable_order
 from rowmill.kernels.keys.index import PADDING
@@ -22,6 +23,14 @@ from rowmill.ops.keys import index as key_index
 from rowmill.ops.keys.rows import put_rows
 from rowmill.ops.layout import Feature, Layout, Options
 from rowmill.ops.lookup.flat import FlatIds
+
+
+class FetchedTables(NamedTuple):
+    """Small tables that hold the rows of one batch, and the batch's ids in them."""
+
+    layout: Layout
+    weights: list[Tensor]
+    ids: Tensor
 
 
 class Request:
@@ -37,7 +46,7 @@ class Request:
         self.rows = self.distinct.keys + placement.shifts.reshape(-1)[slots]
 
     def messages(self) -> list[Message]:
-        """For each rank: each table's count, the ids, and if it learns their counts."""
+        """Each rank gets the number of ids by table, the ids, and how often learned keys occur."""
         size, tables = self.placement.size, len(self.placement.tables)
         entries, targets = np.arange(len(self.rows)), self.owners
         if self.learns:  # every copy of a small table must see the same keys
@@ -63,18 +72,21 @@ class Request:
         replies: Sequence[Received],
         room: np.ndarray,
         collector: Collector,
-    ) -> tuple[Layout, list[Tensor], Tensor]:
-        """The small tables' layout and weights, and the ids in them. Their `room` may grow."""
+    ) -> FetchedTables:
+        """Lay out the owners' replies. `room`, each small table's number of rows, may grow."""
         np.maximum(room, 1 << np.frexp(self.distinct.sizes)[1], out=room)
         small = _small_layout(layout.features, layout.options, tuple(room.tolist()))
         places = self._places(small)
         buffers = self._lay_out(small, weights[0].dtype, places, replies)
         numbers = self._numbers(skips_padding=not layout.options.reads_padding)
+        origin = FetchedRows(
+            sizes=self.distinct.sizes, owners=self.owners, rows=self.rows, places=places
+        )
         fetched = [
-            collector.attach(stack, weight, buffer, self, places)
+            collector.attach(stack, weight, buffer, origin)
             for stack, (weight, buffer) in enumerate(zip(weights, buffers, strict=True))
         ]
-        return small, fetched, self._flat.shaped(numbers)
+        return FetchedTables(small, fetched, self._flat.shaped(numbers))
 
     def _places(self, small: Layout) -> np.ndarray:
         """Each entry's row in its stack's buffer."""

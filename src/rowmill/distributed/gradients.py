@@ -1,38 +1,44 @@
 """The way back: gradients are collected during a backward pass, then sent.
 
-That of a large table's row goes to its owner; that of a small one's, or of a bag that the owners
-pooled, to every rank. Each rank then has an ordinary sparse gradient for what it holds, averaged
-over ranks as DDP averages the dense ones.
+The gradient of a sharded row goes to its owner. Those of a copied table's rows, and of bags that
+the owners pooled, go to every rank. Each rank then has an ordinary sparse gradient for what it
+holds, averaged over ranks as DDP averages the dense ones.
 """
 
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.distributed.bags import Bags, stage
+from rowmill.distributed.agreement import ShardGradient, ShardPeers, StepAgreement
+from rowmill.distributed.bags import BagGradient, BagShare, stage
 from rowmill.distributed.buffers import empty_rows
-from rowmill.distributed.peers import Doing, Peers, Received, as_array
-from rowmill.distributed.placement import stable_order
-from rowmill.distributed.stepping import Ranks
+from rowmill.distributed.peers import Peers, Received, as_array
+from rowmill.distributed.placement import Placement, stable_order
+from rowmill.distributed.splitting import weights_of
 from rowmill.ops import backend
 from rowmill.ops.gradient.deferred import Cell, DeferredGradient
 from rowmill.ops.gradient.grouping import Staged
 from rowmill.ops.gradient.rows import RowGradient, RowValues, TableSpec
 from rowmill.ops.state import decay, ledger
 
-if TYPE_CHECKING:
-    from rowmill.distributed.fetching import Request
-    from rowmill.distributed.remote import Remote
-
 _UNUSED = -1  # in place of a count of rows
 
 
-class _Parcel(NamedTuple):
+class FetchedRows(NamedTuple):
+    """Where the distinct ids of a lookup came from. They are listed table by table."""
+
+    sizes: np.ndarray  # how many each table has
+    owners: np.ndarray
+    rows: np.ndarray  # in the owner's stack; below 0 for an id that gets no gradient
+    places: np.ndarray  # in the buffer that the lookup read
+
+
+class _RowGradients(NamedTuple):
     """The summed gradients of one lookup's rows in one stack."""
 
     targets: np.ndarray  # a rank; the number of ranks for all of them; one more for nobody
@@ -58,63 +64,65 @@ class _Fetched(torch.autograd.Function):
 
 
 class Collector:
-    """Of one module."""
+    """Collects one module's gradients in a backward pass, and delivers those that ranks send."""
 
-    def __init__(self, remote: "Remote") -> None:
-        self._remote, self._placement = remote, remote.placement
-        self._parcels: list[list[_Parcel]] = []
-        self._pooled: list[tuple[Sequence[Bags], Tensor]] = []  # each owner's bags; their gradient
+    def __init__(
+        self, peers: Peers, module: Any, placement: Placement, on_backward: Callable[[], None]
+    ) -> None:
+        self._peers, self._module, self._placement = peers, module, placement
+        self._on_backward = on_backward
+        self._collected: list[list[_RowGradients]] = []
+        self._pooled: list[
+            tuple[Sequence[BagShare], Tensor]
+        ] = []  # each owner's bags; their gradient
         self.clear()
 
     def clear(self) -> None:
-        self._parcels = [[] for _ in self._placement.widths]
+        self._collected = [[] for _ in self._placement.widths]
         self._pooled = []
 
-    def attach(
-        self, stack: int, weight: Tensor, rows: Tensor, request: "Request", places: np.ndarray
-    ) -> Tensor:
+    def attach(self, stack: int, weight: Tensor, rows: Tensor, origin: FetchedRows) -> Tensor:
         if not (weight.requires_grad and torch.is_grad_enabled()):
             return rows
-        collect = functools.partial(self._collect, stack, request, places)
+        collect = functools.partial(self._collect, stack, origin)
         return _Fetched.apply(weight, [rows], collect)
 
-    def attach_sums(self, weight: Tensor, sums: Tensor, bags: Sequence[Bags]) -> Tensor:
+    def attach_sums(self, weight: Tensor, sums: Tensor, bags: Sequence[BagShare]) -> Tensor:
         if not (weight.requires_grad and torch.is_grad_enabled()):
             return sums
         return _Fetched.apply(weight, [sums], functools.partial(self._collect_sums, bags))
 
-    def _collect_sums(self, bags: Sequence[Bags], gradient: Tensor) -> None:
-        self._remote.rounds.expect_gradients()
+    def _collect_sums(self, bags: Sequence[BagShare], gradient: Tensor) -> None:
+        self._on_backward()
         self._pooled.append((bags, gradient.to_dense().resolve_neg().contiguous()))
 
-    def _collect(
-        self, stack: int, request: "Request", places: np.ndarray, gradient: Tensor
-    ) -> None:
-        self._remote.rounds.expect_gradients()
+    def _collect(self, stack: int, origin: FetchedRows, gradient: Tensor) -> None:
+        self._on_backward()
         placement = self._placement
         gradient = gradient.coalesce()
-        sizes, touched = request.distinct.sizes, gradient._indices()[0].numpy()
-        targets = np.where(placement.small.repeat(sizes), placement.size, request.owners)
-        rows = request.rows
+        sizes, touched = origin.sizes, gradient._indices()[0].numpy()
+        targets = np.where(placement.small.repeat(sizes), placement.size, origin.owners)
+        rows = origin.rows
         if len(touched) < len(rows):  # otherwise every entry has a gradient, and they are in order
             own = np.flatnonzero((placement.stacks == stack).repeat(sizes))
-            entries = own[places[own].searchsorted(touched)]
+            entries = own[origin.places[own].searchsorted(touched)]
             targets, rows = targets[entries], rows[entries]
         targets[rows < 0] = placement.size + 1
-        self._parcels[stack].append(_Parcel(targets, rows, gradient._values()))
+        self._collected[stack].append(_RowGradients(targets, rows, gradient._values()))
 
     def messages(self) -> list[list[np.ndarray]]:
-        """For each rank: a count, and that many `Bags` with their gradients.
+        """The message for each rank, which begins with a count and so many `BagGradient`s.
 
-        Then for each stack: a count, that many rows, and their gradients; twice.
+        Each stack then has two lists, for the rank's own rows and for the copied tables' rows. A
+        list is a count, so many row numbers, and their gradients.
         """
         size = self._placement.size
         messages = [[np.array([len(self._pooled)])] for _ in range(size)]
         for bags, gradient in self._pooled:
             for message, share in zip(messages, bags, strict=True):
                 message += [*share.parts(), as_array(gradient)]
-        for parcels in self._parcels:
-            groups = _group(parcels, size) if parcels else [[np.array([_UNUSED])]] * (size + 1)
+        for collected in self._collected:
+            groups = _group(collected, size) if collected else [[np.array([_UNUSED])]] * (size + 1)
             for message, own in zip(messages, groups[:size], strict=True):
                 message += own + groups[size]
         self.clear()
@@ -123,7 +131,7 @@ class Collector:
     def deliver(self, received: Sequence[Received]) -> None:
         """Add what all ranks sent to the weights' gradients. If nobody used one, it gets none."""
         pooled = [self._read_pooled(message) for message in received]
-        for stack, weight in enumerate(self._remote.weights()):
+        for stack, weight in enumerate(weights_of(self._module)):
             rows, values, dtype = [], [], backend.compute_dtype(weight.dtype)
             for message in received:
                 for _ in range(2):
@@ -138,45 +146,49 @@ class Collector:
                 parts += RowGradient.of_rows(table, numbers, joined).parts
             lookups = list(itertools.zip_longest(*(own[stack] for own in pooled)))
             for by_rank in lookups:
-                if sent := [own for own in by_rank if own is not None and len(own[0].rows)]:
+                if sent := [own for own in by_rank if own is not None and len(own.bags.rows)]:
                     parts.append((stage(self._placement, sent), 1.0))
             if rows or lookups:
                 self._accumulate(stack, weight, RowGradient(table, tuple(parts), 1 / len(received)))
 
-    def _read_pooled(self, message: Received) -> list[list[tuple[Bags, Tensor]]]:
+    def _read_pooled(self, message: Received) -> list[list[BagGradient]]:
         """One rank's bags and their gradients, by stack."""
-        found: list[list[tuple[Bags, Tensor]]] = [[] for _ in self._placement.widths]
+        found: list[list[BagGradient]] = [[] for _ in self._placement.widths]
         for _ in range(message.integers(1)[0]):
-            bags = Bags.read(message)
+            bags = BagShare.read(message)
             width = bags.features * self._placement.widths[bags.stack]
-            found[bags.stack].append((bags, message.rows(bags.batch, width, torch.float32)))
+            found[bags.stack].append(
+                BagGradient(bags, message.rows(bags.batch, width, torch.float32))
+            )
         return found
 
     def _accumulate(self, stack: int, weight: Tensor, gradient: RowGradient) -> None:
-        found, peers = ledger.of(weight), self._remote.rounds.peers
+        found, peers = ledger.of(weight), self._peers
         for optimizer in found.optimizers:
-            optimizer._ranks = Ranks(peers)
+            optimizer._ranks = StepAgreement(peers)
         if not found.optimizers:
             decay.settle(weight)  # whatever trains it will not know of pending decay
         new: Tensor
-        if not getattr(self._remote.module, "sparse", True):
+        if not getattr(self._module, "sparse", True):
             cell = Cell(RowGradient(gradient.table), gradient.to_dense(), everywhere=True)
             new = DeferredGradient.wrap(cell)
         else:
             new = DeferredGradient.wrap(gradient) if found.optimizers else gradient.to_sparse()
         old = weight.grad
+        if isinstance(old, ShardGradient):
+            old = old.detach()
         weight.grad = new if old is None else old.add_(new) if type(old) is type(new) else old + new
-        small_rows = self._placement.small_rows[stack]
-        if isinstance(weight.grad, DeferredGradient) and small_rows < len(weight):
-            weight.grad._cell.whole_norm = functools.partial(_whole_norm, peers, small_rows)
+        if (small_rows := self._placement.small_rows[stack]) < len(weight):
+            ShardPeers(peers, small_rows).attend(weight)
 
 
-def _group(parcels: Sequence[_Parcel], size: int) -> list[list[np.ndarray]]:
+def _group(collected: Sequence[_RowGradients], size: int) -> list[list[np.ndarray]]:
     """The count, rows and gradients for each target."""
-    targets, rows, values = parcels[0]
-    if len(parcels) > 1:
-        targets, rows = (np.concatenate([parcel[field] for parcel in parcels]) for field in (0, 1))
-        values = torch.cat([parcel.values for parcel in parcels])
+    targets, rows, values = collected[0]
+    if len(collected) > 1:
+        targets = np.concatenate([part.targets for part in collected])
+        rows = np.concatenate([part.rows for part in collected])
+        values = torch.cat([part.values for part in collected])
     order = stable_order(targets, size + 1)
     ends = np.bincount(targets, minlength=size + 1)[: size + 1].cumsum()
     room = empty_rows(len(values), values.shape[1], values.dtype)
@@ -185,20 +197,6 @@ def _group(parcels: Sequence[_Parcel], size: int) -> list[list[np.ndarray]]:
         [np.array([end - first]), rows[first:end], as_array(values[first:end])]
         for first, end in itertools.pairwise([0, *ends.tolist()])
     ]
-
-
-def _whole_norm(peers: Peers, small_rows: int, own: RowGradient | Tensor, order: float) -> Tensor:
-    """The norm over all ranks, in which the first rank alone counts the small tables."""
-    skipped = small_rows if peers.rank else 0
-    if isinstance(own, RowGradient) and not skipped:
-        norm = float(own.norm(order))
-    else:
-        if isinstance(own, RowGradient):
-            numbers, own = own.coalesce()
-            skipped = int(torch.searchsorted(numbers, skipped))
-        norm = float(torch.linalg.vector_norm(own[skipped:], order)) if skipped < len(own) else 0.0
-    norms = torch.tensor(peers.gather(Doing.TAKING_A_NORM, norm), dtype=torch.float64, device="cpu")
-    return torch.linalg.vector_norm(norms, order)
 
 
 def refuse_direct_use(gradient: Tensor | None) -> None:

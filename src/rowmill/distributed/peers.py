@@ -4,7 +4,6 @@ Every exchange says what its sender is doing. So an error on one rank reaches th
 they are waiting, and ranks that have fallen out of step are told so.
 """
 
-import atexit
 import builtins
 import collections
 import contextlib
@@ -23,6 +22,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rowmill.distributed.buffers import empty_bytes
+from rowmill.distributed.joining import polite_threads
 
 Message = Sequence[np.ndarray]  # contiguous arrays
 _HEAD, _LEAST_ROOM, _MOST_ROOM = 24, 40, 2 << 20  # bytes of a frame
@@ -31,6 +31,8 @@ _ZEROS = np.zeros(_MOST_ROOM, np.uint8)
 
 
 class Doing(enum.IntEnum):
+    """The purpose of an exchange. Errors spell these names out."""
+
     FAILING = 0
     LOOKING_UP = 1
     ANSWERING = 2
@@ -42,29 +44,10 @@ class Doing(enum.IntEnum):
     LOADING = 8
     SETTING_UP = 9
     ADMITTING_KEYS = 10
+    UNSCALING_GRADIENTS = 11
 
 
 _ABLE_TO_ANSWER = {Doing.LOOKING_UP, Doing.ENDING_A_FORWARD_PASS, Doing.ENDING_A_BACKWARD_PASS}
-
-
-@contextlib.contextmanager
-def polite_threads() -> Iterator[None]:
-    """Threads that start in the block do not, on waking, push a running thread off its core.
-
-    Gloo's socket thread spins on a lock that the sending thread holds. If it has taken that
-    thread's core, the exchange stalls for a whole time slice.
-    """
-    changed = False
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                changed = True
-    try:
-        yield
-    finally:
-        if changed:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _wait(work: Any) -> None:
@@ -73,22 +56,6 @@ def _wait(work: Any) -> None:
     while sys.platform == "linux" and not work.is_completed() and time.perf_counter() < deadline:
         os.sched_yield()
     work.wait()
-
-
-def join() -> int:
-    """The number of ranks. Under `torchrun`, this starts torch.distributed unless that is done."""
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_world_size()
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        return 1
-    store, rank, size = next(dist.rendezvous("env://"))
-    store.set_timeout(dist.constants.default_pg_timeout)
-    # torchrun's store outlives a restart, and still holds the addresses of the ranks that died.
-    store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    with polite_threads():
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    return size
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
@@ -102,7 +69,7 @@ class Received:
     """A message, to be read part by part, in the order in which it was put together."""
 
     def __init__(self, pieces: Message) -> None:
-        """The parts themselves, of a rank's message to itself; otherwise all in one piece."""
+        """Another rank's message comes in one piece, and a rank's own as its separate parts."""
         self._pieces = [_bytes(piece) for piece in reversed(pieces) if piece.size]
 
     def _take(self, size: int) -> np.ndarray:
@@ -185,7 +152,8 @@ class Peers:
             self.group: Any = dist.new_group(backend="gloo", timeout=timeout)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.bytes_sent = 0
-        self._latest: tuple[frozenset[int], ...] = (frozenset(),) * 2  # doings, of two exchanges
+        # What the ranks were doing in the last two exchanges, which marks a point of a step.
+        self._latest: tuple[frozenset[int], ...] = (frozenset(),) * 2
         self._frames: dict[Any, tuple[_Frames, _Frames]] = collections.defaultdict(
             lambda: (_Frames(self.size), _Frames(self.size))
         )
@@ -200,8 +168,8 @@ class Peers:
         result = empty_bytes(sum(expected))
         tensors = torch.from_numpy(result), torch.from_numpy(data)
         try:
-            _wait(self.group.alltoall_base(*tensors, expected, sent))
-        except RuntimeError as error:  # a rank has gone, and nobody is left to tell
+            _wait(dist.all_to_all_single(*tensors, expected, sent, self.group, async_op=True))
+        except RuntimeError as error:  # A rank has died, so the error cannot be passed on.
             raise _known_to_all(error) from None
         ends = itertools.accumulate(expected, initial=0)
         return [result[first:end] for first, end in itertools.pairwise(ends)]

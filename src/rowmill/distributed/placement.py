@@ -30,7 +30,7 @@ class Shard(NamedTuple):
 
 
 def stable_order(numbers: np.ndarray, limit: int) -> np.ndarray:
-    """NumPy sorts narrow integers by radix."""
+    """A stable argsort of numbers up to `limit`. Narrowing them lets NumPy sort by radix."""
     return numbers.astype(np.min_scalar_type(limit)).argsort(kind="stable")
 
 
@@ -39,7 +39,7 @@ def key_owners(keys: np.ndarray, size: int) -> np.ndarray:
 
 
 class Placement:
-    """Of one module's tables, which are numbered in the order of their ids.
+    """Where the rows of one module's tables lie. Tables are numbered in the order of their ids.
 
     `waiting` is the room for waiting keys in each table that has raw keys.
     """
@@ -92,7 +92,7 @@ class Placement:
         return [held[number] for number in range(len(held))]
 
     def owners(self, ids: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """Whom this rank asks for each id. They come table by table, `sizes` of each."""
+        """The rank to ask for each id. They come table by table, `sizes` of each."""
         owners, end = np.full(len(ids), self.rank), 0
         for table, small, size in zip(
             self.tables, self.small.tolist(), sizes.tolist(), strict=True
@@ -105,7 +105,7 @@ class Placement:
         return owners
 
     def by_stack(self, values: np.ndarray, tables: np.ndarray) -> list[np.ndarray]:
-        """Sort out values, each of which belongs to one of these tables."""
+        """Split `values` by stack, given the table to which each belongs."""
         if len(self.widths) == 1:
             return [values]
         stacks = self.stacks[tables]

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.distributed.bags import Bags
+from rowmill.distributed.bags import BagShare
 from rowmill.distributed.buffers import empty_bytes
 from rowmill.distributed.gradients import Collector
 from rowmill.distributed.peers import Received
 from rowmill.distributed.placement import Placement
+from rowmill.distributed.routes import CheckedBatch
 from rowmill.kernels.jit.launch import address_of
 from rowmill.kernels.tables import bags as kernels
 from rowmill.ops.layout import Layout
@@ -22,18 +23,18 @@ from rowmill.ops.lookup import inputs
 from rowmill.ops.lookup.flat import FlatIds, tables_of
 
 
-class _Group(NamedTuple):
+class _PooledStack(NamedTuple):
     """The pooled features of one stack."""
 
     stack: int
     positions: list[int]
-    bounds: np.ndarray  # as in `Bags`
+    bounds: np.ndarray  # as in `BagShare`
     shares: list[array]  # for each owner, a `ShareRecord` of each feature
-    means: np.ndarray | None  # which features are, if any
+    means: np.ndarray | None  # marks the features that take a mean, if there are any
 
 
 @functools.lru_cache(maxsize=256)
-def _groups(placement: Placement, layout: Layout, tables: tuple[int, ...]) -> list[_Group]:
+def _groups(placement: Placement, layout: Layout, tables: tuple[int, ...]) -> list[_PooledStack]:
     sizes, groups = np.diff(tables_of(layout).bounds), []
     table_of = np.arange(len(sizes)).repeat(sizes)
     for stack in np.unique(placement.stacks[list(tables)]).tolist():
@@ -42,30 +43,27 @@ def _groups(placement: Placement, layout: Layout, tables: tuple[int, ...]) -> li
         shares = [array("q") for _ in range(placement.size)]
         for (owner, records), position in itertools.product(enumerate(shares), positions):
             table, padding = table_of[position], layout.features[position].padding
-            first, end, _ = placement.shard(table, owner)
-            place = (first, end - first, first + placement.shifts[owner, table])
+            shard = placement.shard(table, owner)
+            base = shard.first + placement.shifts[owner, table]
             records.extend(
-                kernels.ShareRecord(position, *place, -1 if padding is None else padding)
+                kernels.ShareRecord(
+                    position, shard.first, shard.rows, base, -1 if padding is None else padding
+                )
             )
         means = np.array([layout.features[position].pooling == "mean" for position in positions])
         bounds = np.cumsum([0, *sizes * chosen])
-        groups.append(_Group(stack, positions, bounds, shares, means if means.any() else None))
+        groups.append(
+            _PooledStack(stack, positions, bounds, shares, means if means.any() else None)
+        )
     return groups
 
 
 class Pooling:
     """The tables of one lookup that their owners pool."""
 
-    def __init__(
-        self,
-        placement: Placement,
-        layout: Layout,
-        tables: tuple[int, ...],
-        flat: FlatIds,
-        batch: int,
-        sample_weights: Tensor | None,
-    ) -> None:
-        self._layout, self._flat, self._batch = layout, flat, batch
+    def __init__(self, placement: Placement, batch: CheckedBatch, tables: tuple[int, ...]) -> None:
+        layout, flat, sample_weights = batch.layout, batch.flat, batch.sample_weights
+        self._layout, self._flat, self._batch = layout, flat, batch.size
         self._groups, self._offsets = _groups(placement, layout, tables), flat.closed_offsets()
         self._others = sorted(set(range(len(placement.tables))).difference(tables))
         self._weights = None
@@ -74,7 +72,7 @@ class Pooling:
             self._weights = weights.float().resolve_neg().contiguous().numpy()
         self._bags = [[self._pick(group, own) for own in group.shares] for group in self._groups]
 
-    def _pick(self, group: _Group, shares: array) -> Bags:
+    def _pick(self, group: _PooledStack, shares: array) -> BagShare:
         ids, given, features = self._flat.values, self._weights, len(group.positions)
         offsets = np.empty(features * self._batch + 1, np.int32)
         rows = empty_bytes(4 * len(ids)).view(np.int32)
@@ -86,13 +84,19 @@ class Pooling:
         ):
             raise ValueError("the ids or offsets changed while they were being looked up")
         own = slice(offsets[-1])
-        picked = (offsets, rows[own], None if given is None else weights[own])
-        return Bags(group.stack, self._batch, group.bounds, *picked)
+        return BagShare(
+            stack=group.stack,
+            batch=self._batch,
+            bounds=group.bounds,
+            offsets=offsets,
+            rows=rows[own],
+            weights=None if given is None else weights[own],
+        )
 
-    def bags_for(self, owner: int) -> list[Bags]:
+    def bags_for(self, owner: int) -> list[BagShare]:
         return [own[owner] for own in self._bags]
 
-    def rest(self) -> tuple[Tensor, Tensor, Tensor | None] | None:
+    def rest(self) -> CheckedBatch | None:
         """The input with the pooled tables' bags emptied, unless that leaves no table."""
         if not self._others:
             return None
@@ -106,12 +110,13 @@ class Pooling:
 
         offsets = torch.from_numpy(np.concatenate([[0], lengths.cumsum()]))
         weights = None if self._weights is None else kept(self._weights)
-        return kept(self._flat.values), offsets, weights
+        flat = FlatIds(self._layout, kept(self._flat.values), offsets, self._batch)
+        return CheckedBatch(self._layout, flat, self._batch, offsets, sample_weights=weights)
 
     def add_up(
         self, replies: Sequence[Received], weights: Sequence[Tensor], collector: Collector
     ) -> list[Tensor]:
-        """The pooled features of each stack."""
+        """Sum the owners' replies. Returns the pooled features of each stack."""
         results = []
         for group, bags in zip(self._groups, self._bags, strict=True):
             weight = weights[group.stack]
@@ -128,7 +133,7 @@ class Pooling:
         return results
 
     def join(self, sums: list[Tensor], rest: Tensor | None) -> Tensor:
-        """The lookup's output, from that of `add_up` and that for the `rest`."""
+        """The lookup's output, from the sums of `add_up` and the output for the `rest`."""
         if rest is None and len(sums) == 1:
             return sums[0]
         widths = [feature.width for feature in self._layout.features]

@@ -12,16 +12,18 @@ from typing import Any
 import torch
 from torch.nn.parallel.distributed import _find_tensors
 
+from rowmill.distributed.owner import Owner
 from rowmill.distributed.peers import Doing, Message, Peers, Received
-from rowmill.distributed.remote import Remote
 from rowmill.ops.keys.keymap import is_recomputing
 from rowmill.ops.keys.rows import Ticket
 
 
 class Rounds:
+    """One distributed model's exchanges. `owners` has an entry for each of its table modules."""
+
     def __init__(self, peers: Peers) -> None:
         self.peers = peers
-        self.remotes: list[Remote] = []
+        self.owners: list[Owner] = []
         self._tickets: list[Ticket] | None = None  # of the forward pass that is running
         self._due: list[Ticket] | None = None  # of the backward pass that is running
         self._aligned = False
@@ -31,7 +33,7 @@ class Rounds:
 
     @contextlib.contextmanager
     def forward_pass(self) -> Iterator[list[Any]]:
-        """Around a model's forward, or a lone lookup. The block adds its outputs to the list."""
+        """Wraps a model's forward, or a lone lookup. The block adds its outputs to the list."""
         outputs: list[Any] = []
         if self._tickets is not None or is_recomputing():
             yield outputs
@@ -48,16 +50,16 @@ class Rounds:
 
     @torch._disable_dynamo
     def _begin(self) -> None:
-        for remote in self.remotes:
-            remote.collector.clear()  # of a backward pass that failed
+        for owner in self.owners:
+            owner.collector.clear()  # A backward pass that failed may have left gradients.
         if not self._aligned:
             self.align()
 
     def align(self) -> None:
         """Make small tables equal, which may have been initialised after `distribute`."""
         self.peers.exchange(Doing.SETTING_UP)
-        for remote in self.remotes:
-            for weight, rows in zip(remote.weights(), remote.placement.small_rows, strict=True):
+        for owner in self.owners:
+            for weight, rows in zip(owner.weights(), owner.placement.small_rows, strict=True):
                 self.peers.copy_from_first(weight.detach()[:rows])
         self._aligned = True
 
@@ -75,7 +77,11 @@ class Rounds:
 
     @torch._disable_dynamo
     def _meet(self, doing: Doing, messages: Sequence[Message] | None = None) -> list[Received]:
-        """The answers to a lookup; otherwise the others' messages, once all are doing this."""
+        """Exchange messages, and answer the lookups of any ranks that ask meanwhile.
+
+        A rank that looks up gets its answers. Any other goes on until nobody asks, and then gets
+        the other ranks' messages.
+        """
         while True:
             doings, received = self.peers.exchange(doing, messages)
             asking = {r: received[r] for r, other in enumerate(doings) if other == Doing.LOOKING_UP}
@@ -92,7 +98,7 @@ class Rounds:
             by_module.setdefault(int(message.integers(1)[0]), {})[source] = message
         answers: list[Message] = [()] * self.peers.size
         for module, requests in by_module.items():
-            replies, tickets = self.remotes[module].answer(requests)
+            replies, tickets = self.owners[module].answer(requests)
             for source, reply in replies.items():
                 answers[source] = reply
             if self._tickets is not None:
@@ -110,10 +116,10 @@ class Rounds:
     @torch.no_grad()
     def _end_backward(self, again: bool) -> None:
         tickets, self._due = self._due or [], None
-        parts = zip(*(remote.collector.messages() for remote in self.remotes), strict=True)
+        parts = zip(*(owner.collector.messages() for owner in self.owners), strict=True)
         messages = [list(itertools.chain(*own)) for own in parts]
         received = self._meet(Doing.ENDING_A_BACKWARD_PASS, messages)
         for ticket in tickets:
             ticket.redeem(again)
-        for remote in self.remotes:
-            remote.collector.deliver(received)
+        for owner in self.owners:
+            owner.collector.deliver(received)

@@ -4,6 +4,7 @@ The rank that asks decides, from its batch alone, and its request tells the owne
 """
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,15 +16,36 @@ from rowmill.kernels.tables import bags as kernels
 from rowmill.kernels.tables.lookup import MAX_ENTRIES
 from rowmill.ops import backend
 from rowmill.ops.layout import Layout
+from rowmill.ops.lookup import inputs
 from rowmill.ops.lookup.flat import FlatIds, tables_of
 
 MARGIN = 1.5  # fetching must move this many times the bytes of pooling
-FEW_BYTES = 1 << 19  # sums that are sent sooner than the distinct rows are found and laid out
+# Sums up to this size are sent in less time than finding and laying out the distinct rows takes.
+FEW_BYTES = 1 << 19
+
+
+class CheckedBatch(NamedTuple):
+    """The input of one lookup on this rank, whose ids and offsets are known to be valid."""
+
+    layout: Layout  # of the whole tables
+    flat: FlatIds
+    size: int  # the number of samples
+    offsets: Tensor | None
+    sample_weights: Tensor | None
+
+    @classmethod
+    def of(
+        cls, layout: Layout, ids: Tensor, offsets: Tensor | None, sample_weights: Tensor | None
+    ) -> "CheckedBatch":
+        size = inputs.batch_size(layout, ids, offsets, sample_weights)
+        flat = FlatIds(layout, ids, offsets, size)
+        flat.check()
+        return cls(layout, flat, size, offsets, sample_weights)
 
 
 @functools.lru_cache(maxsize=256)
 def _poolable(placement: Placement, layout: Layout) -> np.ndarray:
-    """Tables whose bags are sums over the ranks, and whose owners' rows fit an int32."""
+    """Marks the tables whose bags are sums over the ranks, and whose rows an int32 can number."""
     options = layout.options
     sums = np.array([table.pooling != "max" for table in tables_of(layout).features])
     fits = np.array(placement.most_rows)[placement.stacks] <= MAX_ENTRIES
@@ -31,16 +53,10 @@ def _poolable(placement: Placement, layout: Layout) -> np.ndarray:
     return sums & fits & plain & ~placement.small & ~placement.keyed
 
 
-def pooled_tables(
-    placement: Placement,
-    layout: Layout,
-    flat: FlatIds,
-    batch: int,
-    dtype: torch.dtype,
-    sample_weights: Tensor | None,
-) -> tuple[int, ...]:
-    """Their numbers. Partial sums in 16 bits would lose digits, so those tables are fetched."""
-    count, bags = len(flat.values), batch * len(layout.features)
+def pooled_tables(placement: Placement, batch: CheckedBatch, dtype: torch.dtype) -> tuple[int, ...]:
+    """The numbers of the tables to pool. In 16 bits there are none: sums would lose digits."""
+    layout, sample_weights = batch.layout, batch.sample_weights
+    count, bags = len(batch.flat.values), batch.size * len(layout.features)
     if not count or max(count, bags) * placement.size > MAX_ENTRIES:
         return ()
     if dtype != torch.float32 or backend.forced_portable:
@@ -48,22 +64,20 @@ def pooled_tables(
     if sample_weights is not None and sample_weights.requires_grad and torch.is_grad_enabled():
         return ()  # their gradient needs the rows
     poolable = _poolable(placement, layout)
-    if 8 * (count + (placement.size - 1) * batch * layout.width) <= FEW_BYTES and poolable.all():
+    if (
+        8 * (count + (placement.size - 1) * batch.size * layout.width) <= FEW_BYTES
+        and poolable.all()
+    ):
         return tuple(range(len(poolable)))
-    return () if count == bags else _long_bags(placement, flat, batch, poolable, sample_weights)
+    return () if count == bags else _long_bags(placement, batch, poolable)
 
 
-def _long_bags(
-    placement: Placement,
-    flat: FlatIds,
-    batch: int,
-    poolable: np.ndarray,
-    sample_weights: Tensor | None,
-) -> tuple[int, ...]:
-    """Compares the bytes there and back, as if a rank sent to itself too."""
+def _long_bags(placement: Placement, batch: CheckedBatch, poolable: np.ndarray) -> tuple[int, ...]:
+    """The tables for which pooling moves fewer bytes, counting what a rank sends to itself too."""
+    flat, sample_weights = batch.flat, batch.sample_weights
     count = len(flat.values)
     row = 8 * np.array(placement.widths)[placement.stacks]
-    pooling = placement.size * batch * np.diff(flat.tables.bounds) * (row + 8)
+    pooling = placement.size * batch.size * np.diff(flat.tables.bounds) * (row + 8)
     pooling += np.diff(flat.bounds) * (8 if sample_weights is None else 16)
     rows = (MARGIN * pooling / (row + 16)).astype(np.int64) + 1
     wanted = np.where(poolable, rows, count + 1)

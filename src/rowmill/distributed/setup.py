@@ -1,4 +1,4 @@
-"""`distribute`."""
+"""`distribute`, which shards a model's tables and runs the rest under DDP."""
 
 import collections
 import contextlib
@@ -12,11 +12,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rowmill.distributed import gradients, splitting
-from rowmill.distributed.peers import Doing, Peers, join
+from rowmill.distributed.joining import join
+from rowmill.distributed.peers import Doing, Peers
 from rowmill.distributed.placement import Placement
 from rowmill.distributed.remote import Remote
 from rowmill.distributed.rounds import Rounds
-from rowmill.distributed.splitting import Lookup
+from rowmill.distributed.splitting import TableModule
 from rowmill.nn.keys import as_integer
 from rowmill.nn.tables import Tables
 from rowmill.ops.state import decay
@@ -26,11 +27,13 @@ Model = TypeVar("Model", bound=nn.Module)
 _NO_LIMIT = 2**63
 
 
-class _Plan(NamedTuple):
+class _ModulePlan(NamedTuple):
+    """What is to become of one module that holds tables."""
+
     name: str
-    module: Lookup
+    module: TableModule
     placement: Placement
-    remote: bool  # otherwise DDP looks after it, whole
+    remote: bool  # If not, the module stays whole and DDP averages its gradient.
 
 
 def distribute(model: Model, *, replicate_bytes: int = 1 << 20, **ddp_options: Any) -> Model:
@@ -62,27 +65,30 @@ def distribute(model: Model, *, replicate_bytes: int = 1 << 20, **ddp_options: A
         for plan in plans:
             splitting.check(plan.name, plan.module)
         _compare(peers, plans)
-    for _, module, placement, remote in plans:
-        if remote or splitting.weights_of(module)[0].is_meta:
-            splitting.split(module, placement, peers)
-        if remote:
-            _connect(rounds, module, placement)
+    for plan in plans:
+        if plan.remote or splitting.weights_of(plan.module)[0].is_meta:
+            splitting.split(plan.module, plan.placement, peers)
+        if plan.remote:
+            _connect(rounds, plan.module, plan.placement)
     model_.forward, model_.no_sync = _data_parallel(model, rounds, ddp_options)
     model_._rounds = rounds
     return model
 
 
 def rounds_of(module: nn.Module) -> Rounds | None:
-    """Those of a distributed model, or of one of its tables."""
+    """The rounds in which a distributed model, or one of its table modules, takes part."""
     remote = vars(module).get("_remote")
     return remote.rounds if remote else vars(module).get("_rounds")
 
 
-def _plan(model: nn.Module, limit: int, rank: int, size: int) -> list[_Plan]:
+def _plan(model: nn.Module, limit: int, rank: int, size: int) -> list[_ModulePlan]:
     uses = collections.Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
     plans = []
     for name, module in model.named_modules():
-        if not isinstance(module, Lookup) or splitting.weights_of(module)[0].dtype == torch.uint8:
+        if (
+            not isinstance(module, TableModule)
+            or splitting.weights_of(module)[0].dtype == torch.uint8
+        ):
             continue
         name, remote = name or "the model", True
         placement = splitting.place(module, limit, rank, size)
@@ -97,7 +103,7 @@ def _plan(model: nn.Module, limit: int, rank: int, size: int) -> list[_Plan]:
             if not placement.small.all():
                 warnings.warn(f"{name} is tied or parametrized, so it is not sharded", stacklevel=3)
             placement, remote = splitting.place(module, _NO_LIMIT, rank, size), False
-        plans.append(_Plan(name, module, placement, remote))
+        plans.append(_ModulePlan(name, module, placement, remote))
     made = {
         tensor for plan in plans for tensor in (*plan.module.parameters(), *plan.module.buffers())
     }
@@ -107,8 +113,8 @@ def _plan(model: nn.Module, limit: int, rank: int, size: int) -> list[_Plan]:
     return plans
 
 
-def _compare(peers: Peers, plans: list[_Plan]) -> None:
-    def describe(plan: _Plan) -> list[Any]:
+def _compare(peers: Peers, plans: list[_ModulePlan]) -> None:
+    def describe(plan: _ModulePlan) -> list[Any]:
         weights = [(w.dtype, w.requires_grad, w.is_meta) for w in splitting.weights_of(plan.module)]
         keys = getattr(getattr(plan.module, "key_maps", None), "tables", ())
         return [plan.name, plan.placement.tables, plan.placement.small.tolist(), weights, keys]
@@ -120,7 +126,7 @@ def _compare(peers: Peers, plans: list[_Plan]) -> None:
                 raise ValueError(f"the tables differ: {first} on rank 0, {second} on rank {rank}")
 
 
-def _connect(rounds: Rounds, module: Lookup, placement: Placement) -> None:
+def _connect(rounds: Rounds, module: TableModule, placement: Placement) -> None:
     module._remote = Remote(rounds, module, placement)
     if not placement.small.all():
         module.register_state_dict_pre_hook(_refuse_state_dict)
@@ -157,7 +163,7 @@ def _data_parallel(
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The model's new `forward` and `no_sync`."""
     inner = _InStep(model, rounds)
-    ours = {t for r in rounds.remotes for t in (*r.module.parameters(), *r.module.buffers())}
+    ours = {t for r in rounds.owners for t in (*r.module.parameters(), *r.module.buffers())}
     tensors = [
         *inner.named_parameters(remove_duplicate=False),
         *inner.named_buffers(remove_duplicate=False),

@@ -18,21 +18,21 @@ from rowmill.ops.layout import Feature
 from rowmill.ops.lookup.flat import tables_of
 from rowmill.ops.state import decay, ledger
 
-Lookup = Tables | Embedding | EmbeddingBag
+TableModule = Tables | Embedding | EmbeddingBag
 
 
-def weights_of(module: Lookup) -> list[Tensor]:
+def weights_of(module: TableModule) -> list[Tensor]:
     return module._weights() if isinstance(module, Tables) else [module.weight]
 
 
-def tables_in(module: Lookup) -> list[Feature]:
+def tables_in(module: TableModule) -> list[Feature]:
     if isinstance(module, Tables):
         return tables_of(module._layout).features
     mode = module.mode if isinstance(module, EmbeddingBag) else None
     return list(module._layout(module.weight, mode, True).features)
 
 
-def place(module: Lookup, limit: int, rank: int, size: int) -> Placement:
+def place(module: TableModule, limit: int, rank: int, size: int) -> Placement:
     tables, itemsize = tables_in(module), weights_of(module)[0].element_size()
     small = [t.rows * t.width * itemsize <= limit or t.rows < size for t in tables]
     maps = module.key_maps if isinstance(module, Tables) else None
@@ -43,7 +43,7 @@ def place(module: Lookup, limit: int, rank: int, size: int) -> Placement:
     return Placement(tables, waiting, small, rank, size)
 
 
-def check(name: str, module: Lookup) -> None:
+def check(name: str, module: TableModule) -> None:
     """Refuse what would be lost, or be wrong, once the rows are spread."""
     for weight in weights_of(module):
         if not (weight.is_cpu or weight.is_meta):
@@ -66,14 +66,17 @@ def check(name: str, module: Lookup) -> None:
         )
 
 
-def origins_of(module: Lookup) -> Sequence[Tensor | int]:
+def origins_of(module: TableModule) -> Sequence[Tensor | int]:
     """For each table of a module on the meta device, its given values or its seed."""
     return list(module._origins.values()) if isinstance(module, Tables) else drawing.new_seeds(1)
 
 
 @torch.no_grad()
-def split(module: Lookup, placement: Placement, peers: Peers | None) -> None:
-    """The first rank's values count, as in DDP. Without peers, this only makes the rows."""
+def split(module: TableModule, placement: Placement, peers: Peers | None) -> None:
+    """Leave the module with this rank's rows, taken from the first rank's values as in DDP.
+
+    Without peers, this only gives values to a module on the meta device.
+    """
     wholes = weights_of(module)
     shapes = {t.stack: t for t in sorted(placement.local, key=lambda table: table.base)}
     parts = []

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from rowmill.distributed.remote import Remote as Owner
+from rowmill.distributed.owner import Owner
 from rowmill.distributed.peers import Peers
 from rowmill.distributed.placement import Shard
 from rowmill.distributed.setup import rounds_of
@@ -41,7 +41,7 @@ def peers_of(model: object) -> Peers | None:
 
 def shares_of(model: nn.Module) -> dict[HolderRow, Share]:
     remotes = filter(None, (vars(module).get("_remote") for module in model.modules()))
-    return dict(share for remote in remotes for share in _shares(remote))
+    return dict(share for remote in remotes for share in _shares(remote.owner))
 
 
 def _shares(owner: Owner) -> Iterator[tuple[HolderRow, Share]]:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import rowmill as rm
-from rowmill.distributed.peers import Doing, Peers, as_array, join
+from rowmill.distributed.joining import join
+from rowmill.distributed.peers import Doing, Peers, as_array
 from rowmill.distributed.placement import Shard
 from rowmill.recipes.features.rows import EncodedRows, regroup
 from rowmill.recipes.folder.description import Description

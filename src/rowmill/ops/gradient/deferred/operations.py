@@ -45,7 +45,7 @@ def _transforms(new: Any, in_place: Any) -> Callable[[Callable[..., Any]], Calla
         @_handles(*new)
         def create(gradient: Any, *args: Any, **kwargs: Any) -> Any:
             rows = apply(gradient, *args, **kwargs)
-            return NotImplemented if rows is None else DeferredGradient.wrap(rows)
+            return NotImplemented if rows is None else gradient.derive(rows)
 
         @_handles(*in_place)
         def change(gradient: Any, *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +69,7 @@ def _alias(gradient: DeferredGradient) -> Tensor:
 def _clone(gradient: DeferredGradient, memory_format: Any = None) -> Tensor:
     cell = gradient._cell
     dense = None if cell.dense is None else cell.dense.clone()
-    return gradient.wrap(Cell(cell.rows, dense, cell.everywhere))
+    return gradient.derive(Cell(cell.rows, dense, cell.everywhere))
 
 
 @_handles(aten._to_copy.default)
@@ -81,7 +81,7 @@ def _convert(gradient: DeferredGradient, dtype: Any = None, device: Any = None, 
         return torch.empty(gradient.shape, dtype=dtype, device=device)
     numbers, values = (part.to(device) for part in rows.coalesce())
     table = TableSpec(rows.table.shape, dtype, values.device)
-    return gradient.wrap(RowGradient.of_rows(table, numbers, values))
+    return gradient.derive(RowGradient.of_rows(table, numbers, values))
 
 
 @_handles(aten.zero_.default)
@@ -164,7 +164,7 @@ def _add(left: Any, right: Any, alpha: float = 1) -> Any:
     first, second = _addend(left, like), _addend(right, like)
     if first is None or second is None:
         return NotImplemented
-    return DeferredGradient.wrap(first.plus(second.times(alpha)))
+    return like.derive(first.plus(second.times(alpha)))
 
 
 @_handles(aten.sub_.Tensor)
@@ -185,8 +185,8 @@ def _norm(
     whole = not dim or sorted(axis % 2 for axis in dim) == [0, 1]
     if ord <= 0 or keepdim or not whole:
         return NotImplemented
-    if (whole_norm := gradient._cell.whole_norm) is not None:
-        return whole_norm(gradient.resolve(), ord).to(dtype or gradient.dtype)
+    if (ranks := gradient._cell.ranks) is not None:
+        return ranks.norm(gradient.resolve(), ord).to(dtype or gradient.dtype)
     return NotImplemented if rows is None else rows.norm(ord).to(dtype or gradient.dtype)
 
 
@@ -198,7 +198,7 @@ def _to_sparse(gradient: Tensor, sparse_dim: int) -> Any:
 
 @_handles(aten._amp_foreach_non_finite_check_and_unscale_.default)
 def _unscale(gradients: list[Tensor], found: Tensor, inverse_scale: Tensor) -> None:
-    """`GradScaler.unscale_`."""
+    """Serves `GradScaler.unscale_`, which sets `found` if any gradient has overflowed."""
     dense = []
     for gradient in gradients:
         if (rows := _rows(gradient)) is None:
@@ -210,6 +210,9 @@ def _unscale(gradients: list[Tensor], found: Tensor, inverse_scale: Tensor) -> N
         gradient.mul_(inverse_scale)
     if dense:
         torch._amp_foreach_non_finite_check_and_unscale_(dense, found, inverse_scale)
+    cells = (gradient._cell for gradient in gradients if isinstance(gradient, DeferredGradient))
+    if ranks := next((cell.ranks for cell in cells if cell.ranks), None):
+        ranks.share_overflow(found)
 
 
 @_handles(aten._foreach_zero_.default)

@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,17 +16,26 @@ _DETACH, _inferring = torch.ops.aten.detach.default, torch.is_inference_mode_ena
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 
 
+class OtherRanks(Protocol):
+    """The ranks that hold the rest of a sharded table. All must make these calls together."""
+
+    def norm(self, own: RowGradient | Tensor, order: float) -> Tensor:
+        """The norm of the whole table's gradient, given this rank's part."""
+
+    def share_overflow(self, found: Tensor) -> None:
+        """Set `GradScaler`'s flag on every rank if it is set on any."""
+
+
 class Cell:
     """The value that a gradient and its detached aliases share."""
 
-    __slots__ = ("dense", "everywhere", "rows", "whole_norm")
+    __slots__ = ("dense", "everywhere", "ranks", "rows")
 
     def __init__(self, rows: RowGradient, dense: Tensor | None = None, everywhere: bool = False):
         self.rows = rows
         self.dense = dense  # once set it holds the values, and `rows` only which were looked up
         self.everywhere = everywhere  # a dense gradient was added, and that touches every row
-        # For one rank's rows of a table: gives the norm over all ranks, for an order.
-        self.whole_norm: Callable[[RowGradient | Tensor, float], Tensor] | None = None
+        self.ranks: OtherRanks | None = None  # set if these are one rank's rows of a table
 
     @backend.never_compiled
     def expanded(self, keep: bool) -> Tensor:
@@ -64,6 +73,12 @@ class DeferredGradient(Tensor):
         result._cell = cell
         return result
 
+    def derive(self, value: RowGradient | Cell) -> "DeferredGradient":
+        """A new gradient that was computed from this one, and so is spread over the same ranks."""
+        result = self.wrap(value)
+        result._cell.ranks = self._cell.ranks
+        return result
+
     def resolve(self) -> RowGradient | Tensor:
         """What an optimizer is to apply: some rows, or a dense tensor that touches all."""
         cell = self._cell
@@ -86,7 +101,12 @@ class DeferredGradient(Tensor):
         kwargs = kwargs or {}
         handler = HANDLERS.get(func)
         result = NotImplemented if handler is None else handler(*args, **kwargs)
-        return _run_densely(func, args, kwargs) if result is NotImplemented else result
+        if result is not NotImplemented:
+            return result
+        result = _run_densely(func, args, kwargs)
+        if handler is not None and torch.Tag.pointwise in func.tags:
+            return _keeping_ranks(args[0], result)
+        return result
 
     # These do not go through the dispatcher, and would find no memory behind the tensor.
 
@@ -105,6 +125,7 @@ class DeferredGradient(Tensor):
             else:
                 new = self.wrap(RowGradient.of_sparse(table, new.clone()))
         torch._C.TensorBase.data.__set__(self, new)  # type: ignore[attr-defined]
+        new._cell.ranks = new._cell.ranks or self._cell.ranks
         self._cell = new._cell
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -137,6 +158,16 @@ class DeferredGradient(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"DeferredGradient({self._snapshot()!r})"
+
+
+def _keeping_ranks(source: Any, result: Tensor) -> Tensor:
+    """A scaled or clamped copy of a shard's gradient is a shard's gradient, even if dense."""
+    if not isinstance(source, DeferredGradient) or source._cell.ranks is None:
+        return result
+    table = source._cell.rows.table
+    if type(result) is not Tensor or (result.shape, result.dtype) != (table.shape, table.dtype):
+        return result
+    return source.derive(Cell(RowGradient(table), result.contiguous(), everywhere=True))
 
 
 def _run_densely(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

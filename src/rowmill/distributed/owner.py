@@ -1,0 +1,125 @@
+"""The answering side of a lookup: this rank's rows of one module, and their gradient."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowmill.distributed.bags import BagShare, partial_sums
+from rowmill.distributed.gradients import Collector
+from rowmill.distributed.peers import Doing, Message, Peers, Received, as_array
+from rowmill.distributed.placement import LocalStack, Placement, stable_order
+from rowmill.distributed.splitting import weights_of
+from rowmill.kernels.tables.lookup import ABSENT
+from rowmill.nn.tables import Tables
+from rowmill.ops.keys import index as key_index
+from rowmill.ops.keys.rows import Ticket
+from rowmill.ops.layout import Feature, Layout, Options
+from rowmill.ops.lookup.dispatch import lookup
+from rowmill.ops.state import ledger
+
+
+class _RowRequest:
+    """One rank's request for rows, as an owner reads it."""
+
+    def __init__(self, source: int, learns: bool, message: Received, tables: int) -> None:
+        self.source, self.learns = source, learns
+        self.tables = np.arange(tables).repeat(message.integers(tables))
+        self.rows = message.integers(len(self.tables))
+        self.times = message.integers(len(self.tables)) if learns else None
+
+
+class Owner:
+    """Answers all ranks' lookups from the rows that this rank holds of one module.
+
+    `on_backward` is called whenever a backward pass reaches one of the module's lookups.
+    """
+
+    def __init__(
+        self, peers: Peers, module: Any, placement: Placement, on_backward: Callable[[], None]
+    ) -> None:
+        self.peers, self.module, self.placement = peers, module, placement
+        self.key_maps = module.key_maps if isinstance(module, Tables) else None
+        self.stacks = [LocalStack(placement, n) for n in range(len(placement.widths))]
+        self.collector = Collector(peers, module, placement, on_backward)
+        for weight, stack in zip(self.weights(), self.stacks, strict=True):
+            ledger.of(weight).stack = stack
+
+    def weights(self) -> list[Tensor]:
+        return weights_of(self.module)
+
+    def answer(
+        self, requests: Mapping[int, Received]
+    ) -> tuple[Mapping[int, Message], list[Ticket]]:
+        """The reply to each rank that asks, and the tickets of the keys that were learned.
+
+        A reply has the partial sums of the rank's bags, then the row of each id if the module has
+        raw keys, and then the values of the rows, stack by stack.
+        """
+        weights, placement = self.weights(), self.placement
+        replies: dict[int, list[np.ndarray]] = {}
+        row_requests, tickets = [], []
+        for source, message in requests.items():
+            count, wants_rows, learns = message.integers(3).tolist()
+            pooled = [BagShare.read(message) for _ in range(count)]
+            replies[source] = [partial_sums(bags, weights[bags.stack]) for bags in pooled]
+            if wants_rows:
+                row_requests.append(
+                    _RowRequest(source, bool(learns), message, len(placement.tables))
+                )
+        if self.key_maps is not None:
+            for learns in (True, False):
+                if group := [asked for asked in row_requests if asked.learns == learns]:
+                    tickets += self._translate(group, weights)
+        for asked in row_requests:
+            rows, tables = asked.rows, asked.tables
+            if asked.learns and asked.source != placement.rank:
+                wanted = ~placement.small[tables]
+                rows, tables = rows[wanted], tables[wanted]
+            values = map(_read, weights, placement.by_stack(rows, tables))
+            replies[asked.source] += [*([] if self.key_maps is None else [rows]), *values]
+        return replies, tickets
+
+    def _translate(
+        self, row_requests: Sequence[_RowRequest], weights: Sequence[Tensor]
+    ) -> list[Ticket]:
+        """Put rows in place of raw keys. All ranks' keys count as one batch, as in one process."""
+        assert self.key_maps is not None
+        placement, learns = self.placement, row_requests[0].learns
+        tables = np.concatenate([asked.tables for asked in row_requests])
+        order = stable_order(tables, len(placement.tables))
+        keys = np.concatenate([asked.rows for asked in row_requests])[order]
+        sizes = np.bincount(tables, minlength=len(placement.tables))
+        spans = np.stack([sizes.cumsum() - sizes, sizes.cumsum()], 1)[placement.keyed]
+        times = np.concatenate([q.times for q in row_requests])[order] if learns else None
+        batch, tickets = key_index.KeyBatch(keys, spans, keys.copy(), times), []
+        if learns:
+            # If one rank has no room, the others' copies of a small table must not change either.
+            agree = functools.partial(self.peers.exchange, Doing.ADMITTING_KEYS)
+            tickets.append(self.key_maps.map().learn(batch, weights, agree))
+        else:
+            self.key_maps.map().find(batch)
+        bases = np.array([table.base * table.allows_absent for table in placement.local])
+        rows = np.empty_like(keys)
+        rows[order] = batch.rows + bases.repeat(sizes) * (batch.rows >= 0)
+        ends = np.cumsum([len(asked.rows) for asked in row_requests])
+        for asked, own in zip(row_requests, np.split(rows, ends[:-1]), strict=True):
+            asked.rows = own
+        return tickets
+
+
+@functools.lru_cache(maxsize=256)
+def _reading_layout(rows: int, width: int) -> Layout:
+    return Layout((Feature("rows", "rows", 0, 0, rows, width, "sum", None, True),), Options())
+
+
+@torch.no_grad()
+def _read(weight: Tensor, rows: np.ndarray) -> np.ndarray:
+    """The bytes of these rows, with any pending decay applied. A row below 0 is zeros."""
+    if not len(rows):
+        return np.empty(0, np.uint8)
+    ids = torch.from_numpy(np.maximum(rows, ABSENT))[:, None]
+    return as_array(lookup(_reading_layout(*weight.shape), [weight], ids, None, None, False))
