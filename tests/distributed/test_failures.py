@@ -29,6 +29,19 @@ def test_a_bad_id(on_ranks):
     assert_all_close(on_ranks(3, with_a_bad_id), with_a_bad_id())
 
 
+def with_bad_offsets():
+    model = rm.distribute(rm.EmbeddingBag(50, 4, sparse=True), replicate_bytes=0)
+    with pytest.raises(ValueError, match=r"offsets\[1\] is 9") as caught:
+        model(torch.arange(3), torch.tensor([0, 9 if place()[0] else 2]))
+    return caught.value
+
+
+def test_bad_offsets_are_a_runtime_error_too_on_every_rank(on_ranks):
+    for error in on_ranks(2, with_bad_offsets):  # They have been pickled on the way.
+        assert isinstance(error, ValueError)
+        assert isinstance(error, RuntimeError)
+
+
 def with_a_nan(nonfinite):
     """Only the last rank's rows get it. Under max pooling, rows are always fetched."""
     model = rm.distribute(rm.Tables({"t": rm.Table(90, 4, pooling="max")}), replicate_bytes=0)

@@ -23,11 +23,14 @@ from torch import Tensor
 
 from rowmill.distributed.buffers import empty_bytes
 from rowmill.distributed.joining import polite_threads
+from rowmill.ops.lookup.inputs import OffsetsError
 
 Message = Sequence[np.ndarray]  # contiguous arrays
 _HEAD, _LEAST_ROOM, _MOST_ROOM = 24, 40, 2 << 20  # bytes of a frame
 _POLLING = 2e-3  # seconds
 _ZEROS = np.zeros(_MOST_ROOM, np.uint8)
+# An error reaches the other ranks as the nearest of its classes that has a name here.
+_ERROR_CLASSES = vars(builtins) | {OffsetsError.__name__: OffsetsError}
 
 
 class Doing(enum.IntEnum):
@@ -236,7 +239,7 @@ class Peers:
 
 def _can_rebuild(kind: type) -> bool:
     plain = not issubclass(kind, UnicodeError | BaseExceptionGroup)  # those take more than a text
-    return plain and getattr(builtins, kind.__name__, None) is kind
+    return plain and _ERROR_CLASSES.get(kind.__name__) is kind
 
 
 def _known_to_all(error: Exception) -> Exception:
@@ -248,7 +251,7 @@ def _check(doings: list[Doing], received: list[Received]) -> None:
     if Doing.FAILING in doings:
         rank = doings.index(Doing.FAILING)
         kind, text = received[rank].value()
-        raise _known_to_all(getattr(builtins, kind)(f"on rank {rank}: {text}"))
+        raise _known_to_all(_ERROR_CLASSES[kind](f"on rank {rank}: {text}"))
     kinds = set(doings)
     if len(kinds) > 1 and not (
         len(kinds) == 2 and Doing.LOOKING_UP in kinds and kinds <= _ABLE_TO_ANSWER

@@ -77,7 +77,7 @@ def _one_feature(name: str, given: Any) -> Flat:
         return ids.reshape(-1), torch.arange(ids.shape[0] + 1, device=ids.device) * length, weights
     inputs.check_integers(f"the offsets of feature {name!r}", offsets)
     if ids.dim() != 1 or offsets.dim() != 1 or offsets.shape[0] == 0:
-        raise ValueError(f"feature {name!r} needs 1-D ids and batch + 1 offsets")
+        raise inputs.OffsetsError(f"feature {name!r} needs 1-D ids and batch + 1 offsets")
     return ids, offsets.long(), weights
 
 
@@ -97,7 +97,7 @@ def _from_mapping(batch: Mapping[str, Any], features: Sequence[str]) -> Flat:
     ids, offsets, weights = zip(*map(_one_feature, features, given), strict=True)
     for name, own in zip(features, offsets, strict=True):
         if own.shape != offsets[0].shape:
-            raise ValueError(
+            raise inputs.OffsetsError(
                 f"feature {name!r} has {len(own) - 1} samples and {features[0]!r} has "
                 f"{len(offsets[0]) - 1}; a feature's offsets end with its number of ids"
             )
@@ -120,7 +120,7 @@ def _join_offsets(features: Sequence[str], ids: Sequence[Tensor], offsets: Tenso
         return joined.masked_fill(bad.any(), -1)  # the lookup refuses these
     if bad.any():
         at = int(bad.nonzero()[0])
-        raise ValueError(
+        raise inputs.OffsetsError(
             f"the offsets of feature {features[at]!r} run from {int(offsets[at, 0])} to "
             f"{int(offsets[at, -1])}, but must run from 0 to its number of ids, {counts[at]}"
         )

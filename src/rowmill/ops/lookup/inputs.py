@@ -16,6 +16,10 @@ from rowmill.ops.layout import Layout
 _INDEX_DTYPES = (torch.int64, torch.int32)
 
 
+class OffsetsError(ValueError, RuntimeError):
+    """Offsets that do not divide the ids into bags. torch raises a RuntimeError for those."""
+
+
 def check_integers(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
@@ -57,16 +61,16 @@ def batch_size(
         return shape[0]
     check_integers("offsets", offsets)
     if len(shape) != 1 or offsets.dim() != 1:
-        raise ValueError(
+        raise OffsetsError(
             f"ids and their offsets must be 1-D, not {list(shape)} and {list(offsets.shape)}"
         )
     bags = offsets.shape[0] - (1 if layout.options.closed else 0)
     if bags < 0 or bags % features:
-        raise ValueError(
+        raise OffsetsError(
             f"{features} feature(s) need {features} * batch + 1 offsets, not {offsets.shape[0]}"
         )
     if bags == 0 and shape[0] != 0:
-        raise ValueError(f"the offsets describe no bag, but there are {shape[0]} ids")
+        raise OffsetsError(f"the offsets describe no bag, but there are {shape[0]} ids")
     return bags // features
 
 
@@ -134,7 +138,7 @@ def check_values(
         at = int(bad.nonzero()[0])
         bag = min(at // max(batch, 1), len(layout.features) - 1)
         ending = "end at" if layout.options.closed else "stay within"
-        raise ValueError(
+        raise OffsetsError(
             f"offsets[{at}] is {int(offsets[at])}, for table {layout.features[bag].table!r}: "
             f"offsets must start at 0, never decrease, and {ending} the number of ids, {len(ids)}"
         )
