@@ -75,10 +75,16 @@ def task_count(lines: int) -> int:
 
 
 class Task:
-    """What a kernel's body knows of the task that it is running."""
+    """What a kernel's body knows of the task that it is running.
 
-    def __init__(self, index: Value, count: Value, result: Value, mirrored: Value) -> None:
-        self.index, self.count, self._result, self._mirrored = index, count, result, mirrored
+    `worker` numbers the threads of a launch, of which there are no more than it has tasks.
+    """
+
+    def __init__(
+        self, index: Value, count: Value, worker: Value, result: Value, mirrored: Value
+    ) -> None:
+        self.index, self.count, self.worker = index, count, worker
+        self._result, self._mirrored = result, mirrored
 
     def share(self, total: Value) -> tuple[Value, Value]:
         """This task's part of `range(total)`."""
@@ -86,7 +92,7 @@ class Task:
 
     def backwards(self) -> "Task":
         """The same tasks, with each worker starting on what an earlier kernel's did last."""
-        return Task(self._mirrored, self.count, self._result, self.index)
+        return Task(self._mirrored, self.count, self.worker, self._result, self.index)
 
     def report(self, number: Operand) -> None:
         """A launch returns the largest number that any task reported, or 0."""
@@ -119,7 +125,8 @@ def _emit_worker(
             return current.value < end
 
         with repeat(claim):
-            body(Task(current.value, tasks, context, first + end - 1 - current.value), *arguments)
+            mirrored = first + end - 1 - current.value
+            body(Task(current.value, tasks, worker, context, mirrored), *arguments)
 
 
 def _emit_runner(launches: Value, size: Value, available: Value, parallel_for: Value) -> None:
