@@ -12,6 +12,7 @@ import rowmill.cpu.fork  # noqa: F401  (must see a fork that comes before the fi
 if TYPE_CHECKING:
     from rowmill import optim as optim
     from rowmill.distributed import distribute as distribute
+    from rowmill.fusion import fuse as fuse
     from rowmill.io.checkpoint import load as load
     from rowmill.io.checkpoint import save as save
     from rowmill.io.vectors import read_vectors as read_vectors
@@ -38,6 +39,7 @@ _HOMES = {
     "Tables": "rowmill.nn.tables",
     "Keys": "rowmill.nn.keys",
     "convert": "rowmill.nn.convert",
+    "fuse": "rowmill.fusion",
     "quantize": "rowmill.nn.serving",
     "precompile": "rowmill.nn.serving",
     "distribute": "rowmill.distributed",

@@ -13,6 +13,16 @@ from llvmlite import ir
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+
+
+class _BrainFloat(ir.Type):
+    """bfloat16, which llvmlite has no class for. It serves to call the processor's products."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BF16 = _BrainFloat()
 INDEX_TYPES = {4: I32, 8: I64}
 LINE = 64
 
@@ -120,6 +130,10 @@ class Value:
         """The same bits as another type of the same size."""
         return Value(builder().bitcast(self.ir, self._shaped(element)))
 
+    def cast(self, kind: ir.Type) -> "Value":
+        """The same bits as a vector with another number of lanes."""
+        return Value(builder().bitcast(self.ir, kind))
+
     def lane(self, index: int) -> "Value":
         return Value(builder().extract_element(self.ir, I32(index)))
 
@@ -187,7 +201,12 @@ def _suffix(kind: ir.Type) -> str:
 def intrinsic(name: str, *arguments: Value) -> Value:
     """Call `llvm.<name>`, whose result has the type of its first argument."""
     kind = arguments[0].type
-    function = _declare(f"llvm.{name}.{_suffix(kind)}", kind, [a.type for a in arguments])
+    return external(f"llvm.{name}.{_suffix(kind)}", kind, *arguments)
+
+
+def external(name: str, result: ir.Type, *arguments: Value) -> Value:
+    """Call an intrinsic by its whole name."""
+    function = _declare(name, result, [argument.type for argument in arguments])
     return Value(builder().call(function, [argument.ir for argument in arguments]))
 
 

@@ -58,10 +58,20 @@ class TableModel(nn.Module):
             return self.head(numbers, self.tables(ids))
         if not self.training or self._plain == len(self.fields):
             return self.head(numbers, self.tables(ids, offsets, weights))
-        weights = torch.ones(len(ids)) if weights is None else weights
-        weights = _drop_tail(weights, int(offsets[self._plain * len(numbers)]), _WORD_DROPOUT)
+        weights = _drop_words(ids, offsets, weights, self._plain, len(self.fields))
         embedded = _drop_tail(self.tables(ids, offsets, weights), self.text_start, _TEXT_DROPOUT)
         return self.head(numbers, embedded)
+
+
+@torch.overrides.wrap_torch_function(lambda ids, *_: (ids,))
+def _drop_words(
+    ids: Tensor, offsets: Tensor, weights: Tensor | None, plain: int, fields: int
+) -> Tensor:
+    """The ids' weights, with dropout on the texts'. It reads a value, so tracers see one call."""
+    first_word = int(offsets[plain * (len(offsets) - 1) // fields])
+    return _drop_tail(
+        torch.ones(len(ids)) if weights is None else weights, first_word, _WORD_DROPOUT
+    )
 
 
 def _drop_tail(values: Tensor, start: int, share: float) -> Tensor:
@@ -69,7 +79,7 @@ def _drop_tail(values: Tensor, start: int, share: float) -> Tensor:
     return torch.cat([values[..., :start], functional.dropout(values[..., start:], share)], -1)
 
 
-class Stack(nn.Module):
+class FieldVectors(nn.Module):
     """[B, sum of widths] to [B, fields, dim], projecting the fields that have another width."""
 
     def __init__(self, fields: Sequence[Field]) -> None:
@@ -89,6 +99,9 @@ class Stack(nn.Module):
         return torch.cat([to(x.unflatten(1, (n, dim))) for x, (dim, n), to in parts], 1)
 
 
+Stack = FieldVectors  # its name in pickles from version 0.1
+
+
 def mlp(inputs: int, widths: Sequence[int]) -> nn.Sequential:
     """Linear layers, each followed by a ReLU."""
     layers: list[nn.Module] = []
@@ -102,5 +115,5 @@ def dense_input(*parts: Tensor) -> Tensor:
     device = parts[0].device.type
     if torch.is_autocast_enabled(device):
         parts = tuple(part.to(torch.get_autocast_dtype(device)) for part in parts)
-    parts = tuple(part for part in parts if part.shape[1])
+    parts = tuple(part for part in parts if part.size(1))
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0]

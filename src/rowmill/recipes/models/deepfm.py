@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from rowmill.recipes.models.base import Field, Stack, TableModel, dense_input, mlp
+from rowmill.recipes.models.base import Field, FieldVectors, TableModel, dense_input, mlp
 
 
 class DeepFM(TableModel):
@@ -19,7 +19,7 @@ class DeepFM(TableModel):
     ) -> None:
         super().__init__(fields)
         self.linear = nn.Linear(self.width + numbers, outputs)
-        self.stack = Stack(fields)
+        self.stack = FieldVectors(fields)
         self.pairs = nn.Linear(self.stack.dim, outputs, bias=False)
         self.deep = mlp(self.width + numbers, hidden).append(nn.Linear(hidden[-1], outputs))
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rowmill.recipes.models.base import Field, Stack, TableModel, dense_input, mlp
+from rowmill.recipes.models.base import Field, FieldVectors, TableModel, dense_input, mlp
 
 
 class DLRM(TableModel):
@@ -26,14 +26,14 @@ class DLRM(TableModel):
         bottom: Sequence[int] = (64,),
     ) -> None:
         super().__init__(fields)
-        self.stack = Stack(fields)
+        self.stack = FieldVectors(fields)
         self.bottom = mlp(numbers or self.width, [*bottom, self.stack.dim])
         self.dots = PairwiseDots(len(fields) + 1)
         inputs = self.stack.dim + len(self.dots.places) + self.width - self.text_start
         self.top = mlp(inputs, hidden).append(nn.Linear(hidden[-1], outputs))
 
     def head(self, numbers: Tensor, embedded: Tensor) -> Tensor:
-        own = self.bottom(numbers if numbers.shape[1] else embedded)
+        own = self.bottom(numbers if numbers.size(1) else embedded)
         vectors = torch.cat([own.unsqueeze(1), self.stack(embedded).to(own.dtype)], 1)
         texts = [embedded[:, self.text_start :]] if self.text_start < self.width else []
         return self.top(dense_input(own, self.dots(vectors), *texts))
@@ -51,7 +51,8 @@ class PairwiseDots(nn.Module):
         self.places, self.pairs = rows * count + columns, pairs.ravel()
 
     def forward(self, vectors: Tensor) -> Tensor:
-        if vectors.requires_grad:
+        # Whatever watches torch's calls, as a tracer does, is shown the plain operations.
+        if vectors.requires_grad and not torch.overrides.has_torch_function_unary(vectors):
             return _SymmetricGradient.apply(vectors, self.places, self.pairs)
         return _dots(vectors, self.places)
 

@@ -1,0 +1,219 @@
+"""One recorded form of call: making it, and running it again."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+
+from rowmill.fusion import graph, trees
+from rowmill.fusion.guard import Guard, Readings
+from rowmill.fusion.lowering import Lowering, origins
+from rowmill.fusion.program import FusedGraph
+from rowmill.fusion.recording import Recorded, Recorder, Traced, place_of_function
+from rowmill.fusion.refusal import UnfusableError
+from rowmill.fusion.shadow import LOOKUPS, Shadow, UnsuitedError, check_hooks, walk
+from rowmill.ops import backend
+
+PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
+
+
+@runtime_checkable
+class JaggedBatch(Protocol):
+    """TorchRec's `KeyedJaggedTensor`."""
+
+    def weights_or_none(self) -> Any: ...
+
+    def offsets(self) -> Tensor: ...
+
+
+class Cell:
+    """Stands for a tensor in a stored call or result: its place in the list of a call's values."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class Replayed:
+    """A recorded call that runs, as it is, before the graph."""
+
+    def __init__(self, call: Recorded, cells: dict[Traced, Cell], measured: set[Traced]) -> None:
+        self.function, self._in_place = call.function, call.in_place
+        self._grad_enabled = (
+            None if call.grad_enabled == torch.is_grad_enabled() else call.grad_enabled
+        )
+        self.args, self.kwargs = trees.replace(call.arguments, Traced, cells.__getitem__)
+        self.is_flat = not self.kwargs and all(isinstance(a, (Cell, *PLAIN)) for a in self.args)
+        self.results = [cells[result].number for result in call.results]
+        # A length that the model has read may depend on values, as that of `ids[mask]` does.
+        self._shapes = [(cells[r].number, r.shape) for r in call.results if r in measured]
+
+    def run(self, values: list[Any]) -> None:
+        if self.is_flat:
+            args, kwargs = [values[a.number] if type(a) is Cell else a for a in self.args], {}
+        else:
+            args, kwargs = trees.replace((self.args, self.kwargs), Cell, lambda c: values[c.number])
+        if self._in_place:  # the graph may yet read the value from before
+            args = [args[0].clone(), *args[1:]]
+        if self._grad_enabled is None:
+            result = self.function(*args, **kwargs)
+        else:
+            with torch.set_grad_enabled(self._grad_enabled):
+                result = self.function(*args, **kwargs)
+        result = args[0] if self._in_place else result
+        tensors = [result] if type(result) is Tensor else trees.leaves(result, Tensor)
+        if len(tensors) != len(self.results):
+            raise UnsuitedError
+        for number, tensor in zip(self.results, tensors, strict=False):
+            values[number] = tensor
+        for number, shape in self._shapes:
+            if values[number].shape != shape:
+                raise UnsuitedError
+
+
+class Supplied(NamedTuple):
+    """A given tensor that differs from call to call."""
+
+    number: int  # of its cell
+    node: graph.Node
+    dtype: Any
+
+
+class Recording(NamedTuple):
+    recorder: Recorder
+    readings: Readings
+    result: Any  # with a `Traced` for each tensor
+    lowering: Lowering
+
+
+def record(model: nn.Module, arguments: Any, lengths: Sequence[int]) -> Recording:
+    """Run the model on stand-ins for `(args, kwargs)`. Even the random state is kept."""
+    check_hooks(model)
+    lookups = [module for _, module in walk(model) if isinstance(module, LOOKUPS)]
+    recorder = Recorder({id(weight) for module in lookups for weight in module.parameters()})
+    shadow, readings, positions = Shadow(model, recorder), Readings(), iter(range(len(lengths)))
+    grad_enabled = torch.is_grad_enabled()
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad_enabled),
+        torch.autograd.graph.saved_tensors_hooks(_nothing, _nothing),
+    ):
+        args, kwargs = trees.replace(
+            arguments,
+            (Tensor, JaggedBatch),
+            lambda given: recorder.stand_in(given, next(positions)),
+        )
+        with recorder, readings.collecting():
+            result = shadow.model.forward(*args, **kwargs)
+        if recorder.refusal is not None:
+            raise recorder.refusal
+        result = trees.replace(result, Tensor, recorder.traced)
+        _check_result(model, result)
+        lowering = Lowering(recorder.calls, trees.leaves(result, Traced), lengths)
+    recorder.check_changes()
+    shadow.check_changes()
+    return Recording(recorder, readings, result, lowering)
+
+
+def _nothing(tensor: Any) -> Any:
+    """No backward pass follows a recording, and checkpointing must not count its tensors."""
+    return None
+
+
+def _check_result(model: nn.Module, result: Any) -> None:
+    for leaf in trees.ends(result):
+        if not isinstance(leaf, (Traced, *PLAIN)):
+            what = f"a forward pass that returns a {type(leaf).__name__}"
+            raise UnfusableError(what, place_of_function(type(model).forward))
+
+
+class Trace:
+    """All that one form of call needs. `fused` is None if the kernels have nothing to do in it.
+
+    `counted` are the arguments whose lengths matter. Unless the trace suits `any_batch`, they must
+    be the `lengths` that it was recorded with.
+    """
+
+    def __init__(
+        self, model: nn.Module, arguments: Any, lengths: Sequence[int], in_halves: bool
+    ) -> None:
+        recorder, readings, result, lowering = record(model, arguments, lengths)
+        used = set(graph.ancestors(lowering.outputs.values()))
+        givens = {value: node for value, node in lowering.givens.items() if node in used}
+        fixed = {key: node for key, node in givens.items() if _is_read_in_place(*key)}
+        supplied = {key: node for key, node in givens.items() if key not in fixed}
+        self.fixed = [value.outside for value, _ in fixed]
+        others = [v.outside for v in recorder.outside if (v, False) not in fixed]
+        watched = [tensor for tensor in (*self.fixed, *others) if tensor is not None]
+        self.fused: FusedGraph | None = None
+        if any(node.sampled for node in supplied.values()) and all(map(_is_ordinary, watched)):
+            nodes = [*fixed.values(), *supplied.values()]
+            self.fused = FusedGraph(nodes, list(lowering.outputs.values()), in_halves)
+        indices = [value.outside for value in lowering.indices if value.outside is not None]
+        watched = list(filter(_is_ordinary, watched))
+        self.guard = Guard(model, readings, watched, indices if self.fused else [])
+
+        measured = {value for value in recorder.measured if value.sized_by}
+        sources = {value for value, _ in supplied} | measured
+        self.counted = frozenset[int]().union(*(value.sized_by for value in sources))
+        self.lengths, self.any_batch = lengths, lowering.any_batch and not measured
+
+        returned = [
+            value for value in trees.leaves(result, Traced) if value not in lowering.outputs
+        ]
+        looked_up = [value for call in lowering.lookups for value in call.results]
+        inner = {value for value in measured if lowering.is_inside(value)}
+        needed = origins([*(sources - inner), *returned, *looked_up])
+        calls = [call for call in recorder.calls if not needed.isdisjoint(call.results)]
+        values = needed.union(lowering.outputs, *(call.results for call in calls))
+        cells = {v: Cell(v.argument) for v in values if v.argument is not None}
+        rest = [value for value in values if value not in cells]
+        cells.update((value, Cell(len(lengths) + n)) for n, value in enumerate(rest))
+        self.rest = [value.outside for value in rest]
+        self.steps = [Replayed(call, cells, measured) for call in calls]
+        self.supplied = [
+            Supplied(cells[v].number, node, v.dtype) for (v, _), node in supplied.items()
+        ]
+        self.supplied_batch = next((given for given in self.supplied if given.node.sampled), None)
+        self._outputs = [cells[value].number for value in lowering.outputs]
+        self._result = trees.replace(result, Traced, cells.__getitem__)
+        self._copied = [cells[value].number for value in returned if value.constant]
+
+    def run(self, arguments: list[Any]) -> Any:
+        """The model's result, from the tensors among its arguments."""
+        assert self.fused is not None
+        assert self.supplied_batch is not None
+        values = arguments + self.rest
+        for step in self.steps:
+            step.run(values)
+        number, node, _ = self.supplied_batch
+        batch = len(values[number]) // node.shape[0]
+        tensors: list[Any] = self.fixed.copy()
+        for number, node, dtype in self.supplied:
+            tensor = values[number]
+            if tensor.dtype is not dtype or tensor.shape != graph.shape_in_batch(node, batch):
+                raise UnsuitedError
+            if not (backend.in_memory(tensor) or tensor.numel() == 0 < batch):
+                raise UnsuitedError
+            tensors.append((tensor if dtype is torch.float32 else tensor.float()).contiguous())
+        return self.assemble(values, self.fused.run(tensors, batch))
+
+    def assemble(self, values: list[Any], outputs: Sequence[Tensor]) -> Any:
+        if type(self._result) is Cell:
+            return outputs[0]
+        for number, output in zip(self._outputs, outputs, strict=False):
+            values[number] = output
+        for number in self._copied:
+            values[number] = values[number].clone()
+        return trees.replace(self._result, Cell, lambda cell: values[cell.number])
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return backend.in_memory(tensor) or (tensor.is_cpu and tensor.numel() == 0)
+
+
+def _is_read_in_place(value: Traced, sampled: bool) -> bool:
+    outside = value.outside
+    is_float = value.dtype == torch.float32
+    return outside is not None and not sampled and is_float and outside.is_contiguous()

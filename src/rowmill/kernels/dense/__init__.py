@@ -1,0 +1,1 @@
+"""Kernels that take tiles of samples through a model's dense layers."""

@@ -1,0 +1,70 @@
+"""Elementary functions of float32 scalars or vectors, to a few units in the last place.
+
+LLVM's own would call the C library once for each lane.
+"""
+
+import math
+from collections.abc import Sequence
+
+from rowmill.kernels.jit.code import F32, I32, Value, as_value, intrinsic, maximum, minimum, select
+
+_LN2_HIGH = 0.693359375  # has so few bits that its product with an exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The lowest power comes first."""
+    result = as_value(coefficients[-1], x.type)
+    for coefficient in coefficients[-2::-1]:
+        result = result * x + coefficient
+    return result
+
+
+def exp(x: Value) -> Value:
+    bounded = minimum(maximum(x, -104), 89)
+    shifter = 1.5 * 2.0**23  # adding it rounds to an integer, which lands in the low bits
+    shifted = bounded * (1 / math.log(2)) + shifter
+    whole = shifted - shifter
+    rest = bounded - whole * _LN2_HIGH - whole * _LN2_LOW
+    result = _polynomial(rest, [1 / math.factorial(power) for power in range(8)])
+    # Two factors, because the whole power of two may be too large or small for a float.
+    biased = shifted.view(I32) - as_value(shifter, F32).view(I32) + 254
+    half = biased >> 1
+    return result * (half << 23).view(F32) * ((biased - half) << 23).view(F32)
+
+
+def log(x: Value) -> Value:
+    subnormal = x < 2.0**-126
+    # Counting from the square root of a half leaves a mantissa between that and twice that.
+    root = as_value(math.sqrt(0.5), F32).view(I32)
+    bits = select(subnormal, x * 2.0**24, x).view(I32) - root + (127 << 23)
+    mantissa = ((bits & 0x7FFFFF) + root).view(F32)
+    whole = ((bits >> 23) - 127).to(F32) - subnormal.to(F32) * 24
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = ratio * _polynomial(ratio * ratio, [2 / odd for odd in (1, 3, 5, 7, 9)])
+    result = select(x < math.inf, whole * _LN2_HIGH + (series + whole * _LN2_LOW), x)
+    return select(x == 0, -math.inf, select(x < 0, math.nan, result))
+
+
+def log1p(x: Value) -> Value:
+    rounded = x + 1  # the quotient below undoes this sum's rounding
+    return select((rounded == 1) | (x == math.inf), x, log(rounded) * (x / (rounded - 1)))
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + exp(0 - x))
+
+
+def tanh(x: Value) -> Value:
+    size = intrinsic("fabs", x)
+    series = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
+    return select(size < 0.25, series, intrinsic("copysign", 1 - 2 / (exp(size * 2) + 1), x))
+
+
+def erf(x: Value) -> Value:
+    """The series near zero, and elsewhere Abramowitz and Stegun's 7.1.26, good to 1.5e-7."""
+    size, scale = intrinsic("fabs", x), 2 / math.sqrt(math.pi)
+    terms = [scale * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(6)]
+    fitted = [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
+    tail = _polynomial(1 / (size * 0.3275911 + 1), fitted) * exp(0 - x * x)
+    return select(size < 0.5, x * _polynomial(x * x, terms), intrinsic("copysign", 1 - tail, x))

@@ -1,0 +1,154 @@
+"""Routines that bring values into tiles and out of them."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from rowmill.kernels.dense.tiles import Geometry, Group, routine, row_table
+from rowmill.kernels.jit.code import (
+    F32,
+    I32,
+    LINE,
+    Array,
+    Value,
+    constants,
+    either,
+    load,
+    loop,
+    minimum,
+    prefetch,
+    select,
+    store,
+)
+
+SPARE = -1  # as a slot: the group's spare memory
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """Transpose a square by swapping ever larger blocks across its diagonal."""
+    rows, size, step = list(rows), len(rows), 1
+    while step < size:
+        low = [size + lane - step if lane & step else lane for lane in range(size)]
+        high = [size + lane if lane & step else lane + step for lane in range(size)]
+        for upper in (row for row in range(size) if not row & step):
+            first, second = rows[upper], rows[upper + step]
+            rows[upper], rows[upper + step] = (
+                first.shuffle(low, second),
+                first.shuffle(high, second),
+            )
+        step *= 2
+    return rows
+
+
+def _place(geometry: Geometry, group: Group, sample: Value) -> Value:
+    """The address of a sample's lane in the first row of its tile."""
+    return group.tile(sample // geometry.samples) + sample % geometry.samples * 4
+
+
+def _squares(geometry: Geometry, width: Value) -> Iterator[Value]:
+    """Loop over the first columns of squares. The last square overlaps the one before it."""
+    with loop(0, width, geometry.lanes) as column:
+        yield minimum(column, width - geometry.lanes)
+
+
+class Reading(NamedTuple):
+    slot: Any  # of a contiguous [batch, width] tensor
+    width: Any
+    target: Any  # the first of `width` rows
+
+
+@routine
+def read_samples(geometry: Geometry, zeros: bool, /, group: Group, fields: Reading) -> None:
+    """Fill rows from a tensor. Lanes past the batch's end repeat its last sample, or are `zeros`.
+
+    With zeros for their gradients, such lanes add nothing to the parameters' gradients.
+    """
+    lanes, width, last = geometry.lanes, fields.width, group.samples - 1
+    samples = Array(group.tensor(fields.slot) + group.first * width * 4, stride=width * 4)
+    end = group.tiles * geometry.samples
+
+    def singly() -> None:
+        with loop(0, end) as sample:
+            source = Array(samples.at(minimum(sample, last)), F32)
+            target = Array(_place(geometry, group, sample) + fields.target, F32, geometry.row_bytes)
+            with loop(0, width) as column:
+                value = source[column]
+                target[column] = select(sample > last, 0, value) if zeros else value
+
+    if geometry.samples == 1:
+        return singly()
+    with either(width < lanes) as (narrow, wide):
+        with narrow:
+            singly()
+        with wide:
+            with loop(0, end, lanes) as first:
+                sources = [samples.at(minimum(first + lane, last)) for lane in range(lanes)]
+                target = _place(geometry, group, first) + fields.target
+                past = constants(I32, range(lanes)) > (last - first).to(I32)
+                for column in _squares(geometry, width):
+                    prefetch(samples.at(first + lanes) + column * (4 * lanes), 4 * lanes * lanes)
+                    square = [load(source + column * 4, geometry.vector) for source in sources]
+                    for lane, row in enumerate(_transposed(square)):
+                        address = target + (column + lane) * geometry.row_bytes
+                        store(address, select(past, 0, row) if zeros else row)
+    return None
+
+
+class Writing(NamedTuple):
+    slot: Any  # of a contiguous [batch, width] tensor, or SPARE
+    width: Any
+    rows: Any  # a table
+
+
+@routine
+def write_samples(geometry: Geometry, /, group: Group, fields: Writing) -> None:
+    """Write rows out, sample by sample."""
+    lanes, width, last = geometry.lanes, fields.width, group.samples - 1
+    spare = fields.slot == SPARE
+    tensor = group.tensor(select(spare, 0, fields.slot)) + group.first * width * 4
+    samples = Array(select(spare, group.spare, tensor), stride=width * 4)
+    rows = row_table(fields.rows)
+
+    def singly() -> None:
+        with loop(0, group.samples) as sample:
+            source, target = _place(geometry, group, sample), Array(samples.at(sample), F32)
+            with loop(0, width) as column:
+                target[column] = load(source + rows[column], F32)
+
+    if geometry.samples == 1:
+        return singly()
+    with either(width < lanes) as (narrow, wide):
+        with narrow:
+            singly()
+        with wide:
+            with loop(0, group.samples, lanes) as first:
+                targets = [samples.at(minimum(first + lane, last)) for lane in range(lanes)]
+                source = _place(geometry, group, first)
+                for column in _squares(geometry, width):
+                    ahead = samples.at(first + lanes) + column * (4 * lanes)
+                    prefetch(ahead, max(LINE, 4 * lanes * lanes), write=True)
+                    square = [
+                        load(source + rows[column + n], geometry.vector) for n in range(lanes)
+                    ]
+                    # Lanes past the end share the last sample's place, so that one is written last.
+                    for target, sample in list(zip(targets, _transposed(square), strict=True))[
+                        ::-1
+                    ]:
+                        store(target + column * 4, sample)
+    return None
+
+
+class Keeping(NamedTuple):
+    row: Any  # the first, in the tile
+    kept: Any  # the first, among the tile's kept rows
+    size: Any  # in bytes
+
+
+@routine
+def keep_rows(geometry: Geometry, restore: bool, /, group: Group, fields: Keeping) -> None:
+    """Copy rows to where the backward pass will find them, or `restore` them from there."""
+    with loop(0, group.tiles) as tile:
+        places = group.tile(tile) + fields.row, group.kept + tile * group.kept_size + fields.kept
+        source, target = places[::-1] if restore else places
+        with loop(0, fields.size, geometry.row_bytes) as at:
+            prefetch(places[1] + at + 2048, geometry.row_bytes, write=not restore)
+            store(target + at, load(source + at, geometry.row))

@@ -1,0 +1,163 @@
+"""Routines for products with a weight matrix, and for that matrix's gradient.
+
+With `halves`, each 32-bit number of both factors is a pair of bfloat16 that are neighbours along
+the sum, and the processor multiplies and adds both pairs at once.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rowmill.kernels.dense import halves as pairs
+from rowmill.kernels.dense.tiles import Geometry, Group, routine, row_table
+from rowmill.kernels.jit.code import (
+    F32,
+    I32,
+    Array,
+    Value,
+    Variable,
+    across_lanes,
+    as_value,
+    constants,
+    load,
+    loop,
+    minimum,
+    select,
+    store,
+    when,
+)
+
+DOWN = 6  # rows of a block of registers. Results have room for a whole last block.
+
+
+class _Block:
+    """Sums of outer products of DOWN numbers and a few vectors, held in registers."""
+
+    def __init__(self, geometry: Geometry, across: int, halves: bool) -> None:
+        self._kind, self._halves = geometry.vector, halves
+        self.sums = [[Variable(0, self._kind) for _ in range(across)] for _ in range(DOWN)]
+
+    def add(self, numbers: Sequence[Value], vectors: Sequence[Value]) -> None:
+        """Both are given by their addresses."""
+        loaded = [load(address, self._kind) for address in vectors]
+        for sums, address in zip(self.sums, numbers, strict=True):
+            number = as_value(load(address, F32), self._kind)
+            for total, other in zip(sums, loaded, strict=True):
+                if self._halves:
+                    total.value = pairs.dot(total.value, number, other)
+                else:
+                    total.value += number * other
+
+
+def _runs(count: Value, sizes: Sequence[int]) -> Iterator[tuple[Value, int]]:
+    """Cover `range(count)` with runs of these sizes. The caller's body is emitted for each size."""
+    done = as_value(0)
+    for size in sizes:
+        end = count - count % size
+        with loop(done, end, size) as start:
+            yield start, size
+        done = end
+
+
+class Product(NamedTuple):
+    """target[n] = the sum over k of weight[n, k] * rows[k]."""
+
+    slot: Any  # of the weight
+    outputs: Any
+    depth: Any
+    output_stride: Any  # of the weight, in bytes
+    depth_stride: Any
+    rows: Any  # a table
+    target: Any
+
+
+@routine
+def multiply(geometry: Geometry, halves: bool, /, group: Group, fields: Product) -> None:
+    weight, rows, size = group.tensor(fields.slot), row_table(fields.rows), 4 * geometry.lanes
+    with loop(0, fields.outputs, DOWN) as first:
+        outputs = [minimum(first + down, fields.outputs - 1) for down in range(DOWN)]
+        weights = [weight + output * fields.output_stride for output in outputs]
+        for tile, tiles in _runs(group.tiles, (2, 1) if geometry.across == 4 else (1,)):
+            starts = [group.tile(tile + n) + half for n in range(tiles) for half in (0, size)]
+            block = _Block(geometry, len(starts), halves)
+            with loop(0, fields.depth) as step:
+                row, along = rows[step], step * fields.depth_stride
+                block.add([at + along for at in weights], [start + row for start in starts])
+            for down, sums in enumerate(block.sums):
+                target = fields.target + (first + down) * geometry.row_bytes
+                for start, total in zip(starts, sums, strict=True):
+                    store(start + target, total.value)
+
+
+@routine
+def multiply_one(geometry: Geometry, /, group: Group, fields: Product) -> None:
+    """`multiply` for a tile of one sample, with the vectors along the weight's rows."""
+    weight, lanes, given = group.tensor(fields.slot), geometry.lanes, Array(group.spare, F32)
+    target = Array(group.work + fields.target, F32)
+    with loop(0, fields.depth) as step:
+        given[step] = load(group.work + row_table(fields.rows)[step], F32)
+    along_depth = (fields.depth_stride == 4) & (fields.depth >= lanes)
+    along_outputs = ~along_depth & (fields.output_stride == 4) & (fields.outputs >= lanes)
+
+    with when(along_depth), loop(0, fields.outputs, DOWN) as first:
+        outputs = [minimum(first + down, fields.outputs - 1) for down in range(DOWN)]
+        weights = [Array(weight + output * fields.output_stride, F32) for output in outputs]
+        # The last vector overlaps the one before it, so only its new lanes count.
+        last, whole = fields.depth - lanes, (fields.depth - 1) & -lanes
+        new = constants(I32, range(lanes)) >= (whole - last).to(I32)
+        tail = load(given.at(last), geometry.vector)
+        sums = [Variable(select(new, load(w.at(last), tail.type) * tail, 0)) for w in weights]
+        with loop(0, whole, lanes) as step:
+            numbers = load(given.at(step), geometry.vector)
+            for total, row in zip(sums, weights, strict=True):
+                total.value += load(row.at(step), geometry.vector) * numbers
+        for output, total in zip(outputs, sums, strict=True):
+            target[output] = across_lanes("fadd", total.value)
+
+    with when(along_outputs), loop(0, fields.outputs, 4 * lanes) as first:
+        outputs = [minimum(first + n * lanes, fields.outputs - lanes) for n in range(4)]
+        sums = [Variable(0, geometry.vector) for _ in outputs]
+        with loop(0, fields.depth) as step:
+            row = Array(weight + step * fields.depth_stride, F32)
+            for total, output in zip(sums, outputs, strict=True):
+                total.value += load(row.at(output), geometry.vector) * given[step]
+        for output, total in zip(outputs, sums, strict=True):
+            store(target.at(output), total.value)
+
+    with when(~along_depth & ~along_outputs), loop(0, fields.outputs) as output:
+        row = Array(weight + output * fields.output_stride, F32, fields.depth_stride)
+        total = Variable(0, F32)
+        with loop(0, fields.depth) as step:
+            total.value += row[step] * given[step]
+        target[output] = total.value
+
+
+class Outer(NamedTuple):
+    """sums[n, k] += the sum over samples s of rows[n] at s, times spare[s, k]."""
+
+    rows: Any  # a table, padded to whole blocks
+    count: Any
+    vectors: Any  # in a row of the spare memory, and of the sums
+    start: Any  # among the sums
+
+
+@routine
+def add_outer(geometry: Geometry, halves: bool, /, group: Group, fields: Outer) -> None:
+    size, per_step = 4 * geometry.lanes, 2 if halves else 1
+    stride, rows = fields.vectors * size, row_table(fields.rows)
+    for column, across in _runs(fields.vectors, (4, 2, 1) if geometry.across == 4 else (2, 1)):
+        with loop(0, fields.count, DOWN) as first:
+            block = _Block(geometry, across, halves)
+            with loop(0, group.tiles) as tile:
+                numbers = [group.tile(tile) + rows[first + down] for down in range(DOWN)]
+                before = tile * geometry.samples
+                samples = minimum(group.samples - before, geometry.samples)
+                spare = Array(
+                    group.spare + before * stride + column * size, stride=stride * per_step
+                )
+                with loop(0, (samples + (per_step - 1)) // per_step) as step:
+                    vectors = [spare.at(step) + n * size for n in range(across)]
+                    block.add([at + step * 4 for at in numbers], vectors)
+            for down, sums in enumerate(block.sums):
+                target = group.sums + fields.start + (first + down) * stride + column * size
+                for n, total in enumerate(sums):
+                    store(target + n * size, load(target + n * size, geometry.vector) + total.value)
