@@ -52,10 +52,11 @@ def _from_jagged(batch: Any, features: Sequence[str]) -> Flat:
     )
     if list(keys) == list(features):
         return ids, offsets, weights
-    size, parts = (len(offsets) - 1) // max(len(keys), 1), {}
+    size, parts = (offsets.shape[0] - 1) // max(len(keys), 1), {}
     for position, key in enumerate(keys):
         own = offsets[position * size : (position + 1) * size + 1]
-        span = slice(int(own[0]), int(own[-1]))
+        # A trace would keep an int as a constant.
+        span = slice(*(end if torch.jit.is_tracing() else int(end) for end in (own[0], own[-1])))
         parts[key] = (ids[span], own - own[0], None if weights is None else weights[span])
     return _from_mapping(parts, features)
 
@@ -113,10 +114,13 @@ def _from_mapping(batch: Mapping[str, Any], features: Sequence[str]) -> Flat:
 def _join_offsets(features: Sequence[str], ids: Sequence[Tensor], offsets: Tensor) -> Tensor:
     """One list from a row of offsets for each feature. Joining would hide a wrong first or last."""
     counts = [own.shape[0] for own in ids]
-    starts = torch.tensor(list(itertools.accumulate(counts, initial=0)), device=offsets.device)
-    bad = (offsets[:, 0] != 0) | (offsets[:, -1] != starts.diff())
+    if torch.jit.is_tracing():  # `torch.tensor` would keep the counts as constants.
+        starts = torch.stack([offsets.new_full((), count) for count in (0, *counts)]).cumsum(0)
+    else:
+        starts = torch.tensor(list(itertools.accumulate(counts, initial=0)), device=offsets.device)
+    bad = (offsets[:, 0] != 0) | (offsets[:, -1] != starts[1:] - starts[:-1])
     joined = torch.cat([(offsets[:, :-1] + starts[:-1, None]).reshape(-1), starts[-1:]])
-    if torch.compiler.is_compiling() or not backend.has_values(offsets):
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not backend.has_values(offsets):
         return joined.masked_fill(bad.any(), -1)  # the lookup refuses these
     if bad.any():
         at = int(bad.nonzero()[0])

@@ -88,13 +88,15 @@ def bag_numbers(layout: Layout, ids: Tensor, offsets: Tensor | None, batch: int)
     return positions if len(layout.features) > 1 else positions // ids.shape[1]
 
 
-def bad_offsets(layout: Layout, ids: Tensor, offsets: Tensor) -> Tensor:
+def bad_offsets(layout: Layout, ids: Tensor, offsets: Tensor, batch: int) -> Tensor:
     """A flag for each offset that does not start at 0, decreases, or misses the end."""
     count, place = ids.shape[0], torch.arange(offsets.shape[0], device=offsets.device)
-    bad = (offsets > count) | (offsets < offsets.roll(1)) & (place > 0)
+    bad = (offsets > count) | (offsets < offsets.roll(1, 0)) & (place > 0)
     bad = bad | (place == 0) & (offsets != 0)
     if layout.options.closed:
         bad = bad | (place == offsets.shape[0] - 1) & (offsets != count)
+        # A traced graph has lost the check that the offsets divide among the features.
+        bad = bad | (place > len(layout.features) * batch)
     return bad
 
 
@@ -134,7 +136,7 @@ def check_values(
 
     `shape` is that of the caller's ids, if these have been reshaped.
     """
-    if offsets is not None and (bad := bad_offsets(layout, ids, offsets)).any():
+    if offsets is not None and (bad := bad_offsets(layout, ids, offsets, batch)).any():
         at = int(bad.nonzero()[0])
         bag = min(at // max(batch, 1), len(layout.features) - 1)
         ending = "end at" if layout.options.closed else "stay within"

@@ -10,7 +10,8 @@ from rowmill.ops import backend
 from rowmill.ops.gradient.delivery import Destination
 from rowmill.ops.gradient.rows import TableSpec
 from rowmill.ops.layout import Layout
-from rowmill.ops.lookup import inputs, packed
+from rowmill.ops.lookup import exportable, inputs, packed
+from rowmill.ops.lookup.maximum import pool_maximum
 from rowmill.ops.state import decay
 
 
@@ -47,16 +48,13 @@ def read_rows(
     return vectors.detach() * pending.factors(rows, dtype) + (vectors - vectors.detach())
 
 
-def _pool_maximum(vectors: Tensor, sources: Tensor, used: Tensor, bags: int) -> Tensor:
-    """Each column's largest value, from the earliest id that has it."""
-    count, width = vectors.shape
-    index, values = sources[:, None].expand(-1, width), vectors.detach()
-    values = values.masked_fill(~used[:, None], float("-inf"))
-    best = values.new_full((bags, width), float("-inf")).scatter_reduce(0, index, values, "amax")
-    wins = ((values == best[sources]) | values.isnan()) & used[:, None]
-    places = torch.where(wins, torch.arange(count, device=vectors.device)[:, None], count)
-    winners = places.new_full((bags, width), count).scatter_reduce(0, index, places, "amin")
-    return torch.cat([vectors, vectors.new_zeros(1, width)]).gather(0, winners)
+def _read_as_torch(layout: Layout, weight: Tensor, rows: Tensor, pending: Any) -> Tensor:
+    """`read_rows`, with torch's own dense gradient."""
+    options = layout.options
+    padding = layout.features[0].padding if options.reads_padding else None
+    return read_rows(
+        weight, rows, pending, padding_idx=padding, scale_grad_by_freq=options.by_frequency
+    )
 
 
 class _PortableCall:
@@ -81,20 +79,17 @@ class _PortableCall:
         # A traced graph cannot raise by itself. Bad input becomes a row that no table has.
         self.bad = self.ids.bad
         if static and offsets is not None:
-            self.bad = self.bad | inputs.bad_offsets(layout, ids, offsets).any()
+            self.bad = self.bad | inputs.bad_offsets(layout, ids, offsets, batch).any()
 
     def _vectors(self, number: int, weight: Tensor, pending: Any, own: Any) -> Tensor:
-        options, first = self.layout.options, self.layout.features[0]
+        options = self.layout.options
         rows = torch.where(self.ids.stack == number, self.ids.rows, 0)
         rows = rows.masked_fill(self.bad, weight.shape[0])[own]
         if options.bits:
             width = next(f.width for f in self.layout.features if f.stack == number)
             return packed.unpack(weight.index_select(0, rows), width, options.bits)
         if self.static or not (weight.requires_grad and torch.is_grad_enabled()):
-            padding = first.padding if options.reads_padding else None
-            return read_rows(
-                weight, rows, pending, padding_idx=padding, scale_grad_by_freq=options.by_frequency
-            )
+            return _read_as_torch(self.layout, weight, rows, pending)
         trained = ~(self.ids.padding | self.ids.absent)[own]
         destination = Destination(
             weight, TableSpec.of(weight), self.layout.stacks[number], options.sparse
@@ -118,7 +113,7 @@ class _PortableCall:
             factors = torch.where(used, self.sample_weights[own], 0)
             vectors = torch.where(used[:, None], vectors, 0) * factors.to(vectors.dtype)[:, None]
         if features[0].pooling == "max":
-            pooled = _pool_maximum(vectors, sources, used, bags)
+            pooled = pool_maximum(vectors, sources, used, bags)
         else:
             vectors = vectors.masked_fill(~used[:, None], 0)
             pooled = vectors.new_zeros(bags, vectors.shape[1]).index_add(0, sources, vectors)
@@ -153,6 +148,13 @@ def lookup(
         )
     if not static:
         inputs.check_values(layout, ids, offsets, batch)
+    elif exportable.is_wanted():
+
+        def read(stack: int, rows: Tensor) -> Tensor:
+            return _read_as_torch(layout, weights[stack], rows, decays[stack])
+
+        exported = exportable.ExportedCall(layout, ids, offsets, sample_weights, batch)
+        return exported.output(weights, read)
     call = _PortableCall(layout, ids, offsets, sample_weights, batch, static)
     pooled = [list(call.pool(n, weight, decays[n]).unbind()) for n, weight in enumerate(weights)]
     return torch.cat([pooled[feature.stack].pop(0) for feature in layout.features], 1)
