@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from rowmill import cli, recipes
-from rowmill.recipes.training import curve
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -18,12 +17,6 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
-
-
-@pytest.fixture(autouse=True)
-def no_picture(monkeypatch):
-    """Drawing takes longer than these trainings do. The `trained` model has its picture."""
-    monkeypatch.setattr(curve, "draw", lambda progress, path: None)
 
 
 @pytest.fixture(scope="session")

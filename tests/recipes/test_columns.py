@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rowmill.recipes.features.columns import Column
-from rowmill.recipes.features.fitted import NumberFeature
+from rowmill.recipes.features.fitted import NumberFeature, Ranker
 from rowmill.recipes.features.inference import infer_kind
+from rowmill.recipes.features.numbering import hashes_of
 from rowmill.recipes.features.vocabulary import RARE, Tally, Vocabulary
-from rowmill.recipes.reading.source import Dataset
-from rowmill.recipes.settings import ReadOptions
 from rowmill.recipes.tasks.classification import LabelSurvey
-from rowmill.recipes.training.survey import _Reservoir, split
+from rowmill.recipes.training import holdout
+from tests.recipes.support import chunk_of, tokens_of
 
 RNG = np.random.default_rng(0)
 
@@ -40,6 +40,15 @@ RNG = np.random.default_rng(0)
         ("country", ["United States of America", "Isle of Man and more"] * 50, "categorical"),
         ("genres", ["Action|Horror", "Drama"], "bag"),
         ("tags", ["['a', 'b']", "[]"], "bag"),
+        ("user_id", ["99999", "1e+05", "100001"], "categorical"),
+        ("views", ["1e+16", "3.0"], "numeric"),
+        ("seen", ["5001^5002", "5003", "5001^5007^5009"], "bag"),
+        ("seen", ["7,31,2", "9", "4,4"], "bag"),
+        ("seen", [f"{a},{b}" for a in range(1, 9) for b in range(1, 30)], "bag"),
+        ("price", [f"{a},{b:02}" for a in range(1, 9) for b in range(30)], "numeric"),
+        ("genres", [f"{a};{b}" for a in "abcdefgh" for b in "abcdefgh"], "bag"),
+        ("tags", ["['a' 'b']", "('a',)", 'c("a", "b")', "{a,b}"], "bag"),
+        ("city", [f"Town{i}, S{i % 5}" for i in range(99)], "categorical"),
         ("body", [f"where is my card number {i}?" for i in range(9)], "text"),
         ("body", [f"我的卡还没有到怎么办{i}" for i in range(9)], "text"),
     ],
@@ -64,18 +73,18 @@ def test_kinds_are_inferred(name, values, kind):
     ],
 )
 def test_tokens(column, cells, expected):
-    tokens, rows = column.tokens(pl.Series(cells))
-    assert [tokens.filter(rows == row).to_list() for row in range(len(cells))] == expected
+    assert tokens_of(column, cells) == expected
 
 
 WORDS = st.lists(st.text("ab0", max_size=3) | st.just("a token too long to be held inline"))
 
 
 @given(parts=st.lists(WORDS), queries=WORDS, min_count=st.integers(1, 3))
-def test_the_vocabulary_agrees_with_a_dictionary(parts, queries, min_count):
+def test_the_vocabulary_agrees_with_a_dictionary(path, parts, queries, min_count):
     tally, counts = Tally(), Counter(word for part in parts for word in part)
     for part in parts:
-        tally.add(pl.Series(part, dtype=pl.String))
+        ids = tally.add(spellings := pl.Series(part, dtype=pl.String), hashes_of(spellings))
+        assert tally.counts()["token"].gather(ids).to_list() == part
     vocabulary = Vocabulary.of(tally.counts(), pl.col("count") >= min_count)
     kept = sorted((w for w in counts if counts[w] >= min_count), key=lambda w: (-counts[w], w))
     assert vocabulary.tokens.to_list() == kept
@@ -87,7 +96,7 @@ def test_the_vocabulary_agrees_with_a_dictionary(parts, queries, min_count):
 def test_a_large_vocabulary_finds_every_token_and_no_other():
     tokens, tally = pl.int_range(120_000, eager=True).cast(pl.String), Tally()
     for start in range(0, 60_000, 10_000):
-        tally.add(tokens[start : start + 10_000])
+        tally.add(part := tokens[start : start + 10_000], hashes_of(part))
     vocabulary = Vocabulary.of(tally.counts(), pl.col("count") == 1)
     rows = vocabulary.rows(tokens)
     assert vocabulary.tokens.gather(rows[:60_000] - 1).equals(tokens[:60_000])
@@ -107,32 +116,32 @@ def test_a_mostly_zero_column_keeps_ranges_for_the_rest():
     assert len(NumberFeature.fit(Column("x", "numeric"), values).edges) > 40
 
 
-def test_the_sample_of_numbers_is_uniform_and_ignores_chunking():
-    samples = []
-    for parts in (1, 37):
-        reservoir = _Reservoir(4000)
-        reservoir.rows = reservoir.rows[:, :1]
-        for part in np.array_split(np.arange(50_000.0)[:, None], parts):
-            reservoir.add(part)
-        samples.append(np.sort(reservoir.rows[:, 0]))
-    assert np.array_equal(*samples)
-    assert len(set(samples[0])) == 1000
-    assert abs(samples[0].mean() - 25_000) < 1500
+FLOATS = st.floats(width=64) | st.integers(-5, 5).map(float)
+
+
+@given(st.lists(st.lists(FLOATS, max_size=30), min_size=1, max_size=3), st.lists(FLOATS))
+def test_the_kernel_ranks_numbers_to_the_bit_as_numpy_does(samples, more):
+    samples = [np.clip(sample, -1e200, 1e200).round(3) for sample in samples]
+    samples = [*samples, RNG.lognormal(size=9000)]
+    features = [NumberFeature.fit(Column("x", "numeric"), sample) for sample in samples]
+    values = np.array([np.concatenate([more, np.resize(sample, 150)]) for sample in samples])
+    ranks, ids = Ranker(features).encode(values, len(features) + 2)
+    for position, feature in enumerate(features):
+        expected_ranks, expected_ids = feature.encode(values[position])
+        assert np.array_equal(ranks[:, position], expected_ranks.astype(np.float32))
+        assert np.array_equal(ids[:, position], expected_ids)
 
 
 @given(rows=st.integers(1, 3000), share=st.floats(0.01, 0.5), cut=st.integers(0, 3000))
 def test_the_validation_share_is_exact_and_ignores_chunking(rows, share, cut):
     def held(*sizes, seed=1):
-        return np.concatenate([mask for _, mask in split(map(range, sizes), share, seed)])
+        parts = np.split(np.arange(sum(sizes)), sizes[:-1])
+        return np.concatenate([holdout.at_random(part, share, seed) for part in parts])
 
     whole = held(rows)
     assert np.array_equal(whole, held(min(cut, rows), max(rows - cut, 0)))
     assert abs(whole.sum() - rows * share) <= 1
     assert whole.sum() < 30 or not np.array_equal(whole, held(rows, seed=2))
-
-
-def chunk_of(values):
-    return next(Dataset(pl.DataFrame({"y": values}), ReadOptions(), ["y"]).chunks(["y"]))
 
 
 def label_of(values, positive=None):

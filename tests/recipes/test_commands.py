@@ -108,7 +108,7 @@ def test_a_column_that_lost_its_values_gets_a_warning(rowmill, trained, clicks, 
 
 
 def test_data_written_another_way_gets_a_warning(rowmill, trained, clicks, tmp_path):
-    changed = clicks.with_columns(pl.col("user_id").cast(int), pl.col("price") * 1000)
+    changed = clicks.with_columns(user_id="u" + pl.col("user_id"), price=pl.col("price") * 1000)
     changed.write_csv(tmp_path / "new.csv")
     warnings = rowmill("evaluate", trained.model, tmp_path / "new.csv").err
     assert re.search(r"100% of the column 'user_id' is new.*'price' is around", warnings, re.S)

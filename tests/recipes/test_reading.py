@@ -13,9 +13,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rowmill.recipes.reading import decoding
-from rowmill.recipes.reading.source import Dataset
-from rowmill.recipes.settings import ReadOptions
+from rowmill.recipes import limits
+from tests.recipes.support import chunks, texts
 
 NAMES = ["clicked", "user_id", "price", "note"]
 ROWS = [
@@ -31,16 +30,8 @@ def written(rows=(NAMES, *ROWS), **dialect):
     return text.getvalue()
 
 
-def chunks(path, names=NAMES, **reading):
-    reading = ReadOptions(**reading)
-    source = Dataset(
-        path, reading, reading.names or names[:1], [reading.names] if reading.names else []
-    )
-    return list(source.chunks(names))
-
-
 def rows_of(path, names=NAMES, **reading):
-    return [row for chunk in chunks(path, names, **reading) for row in chunk.cells.rows()]
+    return texts(path, names, **reading)
 
 
 @pytest.fixture
@@ -141,7 +132,7 @@ def test_a_single_column_keeps_its_commas_and_quoted_empty_rows(save):
 def test_any_table_survives_any_cut_into_blocks(
     tmp_path, monkeypatch, rows, separator, line_end, encoding, block
 ):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", block)
+    monkeypatch.setattr(limits, "CHUNK_BYTES", block)
     parts = [written([row], delimiter=separator)[:-1] + line_end for row in ["abc", *rows]]
     (path := tmp_path / "any.csv").write_bytes("".join(parts).encode(encoding))
     assert rows_of(path, ["a", "b", "c"]) == rows
@@ -155,19 +146,20 @@ def test_any_table_survives_any_cut_into_blocks(
         (CLEAN + "1,2,3\n", "line 6: 3 fields where the table has 4"),
         (CLEAN + "1,2,3,4,5\n", "line 6: 5 fields where the table has 4.*needs quotes"),
         ("clicked,user_id,price,note\n1,2,3\n1,2,3,4,5\n", "line 2: 3 fields"),
-        (CLEAN + '1,2,3,"open\n0,1,2,3\n', "line 6: a quote opens"),
-        (CLEAN + '1,2,3,"a" b\n', "line 6: text follows a closing quote"),
+        (CLEAN + '1,2,3,"cut\nshort\n', "line 6: a quote opens"),
+        (CLEAN + '1,2,3,"cut short', "line 6: a quote opens"),
+        (CLEAN + '1,2,3,"a, b" c\n', "line 6: text follows a closing quote"),
         (CLEAN.replace("price", "prize"), "line 1: no column 'price' .is it 'prize'"),
         (CLEAN.replace("note", "Price"), "more than one column is named 'price'"),
         (written(ROWS), "line 1: no column 'clicked'.*--columns"),
         ("", "is empty"),
-        ('{"clicked": 1, "price": 2}\n', "looks like JSON"),
+        ('[{"clicked": 1, "price": 2}]\n', "JSON, but not JSON Lines"),
         (b"PK\x03\x04....", "Excel"),
         (b"PAR1\x15 and no more", "cannot be read"),
         (gzip.compress(CLEAN.encode())[:-9], "cut short"),
-        (CLEAN.encode("utf-16")[:-1], "line 5: not valid utf-16"),
-        (CLEAN.encode() + "1,2,3,é\n".encode("cp1252"), "line 6: the text is not UTF-8"),
-        (written([NAMES, [1, 2, 3, "Привет"]]).encode("cp1251"), "line 2: .*--encoding"),
+        pytest.param((CLEAN * 900).encode("utf-16")[:-1], "line 4500: .* utf-16", id="cut utf-16"),
+        pytest.param((CLEAN * 900).encode() + b"1,2,3,\xe9\n", "line 4501: .* utf-8", id="mixed"),
+        (written([NAMES, *[[1, 2, 3, "Привет как дела"]] * 30]).encode("cp1251"), "line 2: .*--encoding"),
         ("clicked" + ",c" * 5000 + "\n", "5,001 columns, past the limit of 5,000"),
         pytest.param(CLEAN + "x" * (9 << 20), "line 6: the row is longer", id="endless line"),
         pytest.param(
@@ -189,7 +181,7 @@ def numbers(save, *columns, delimiter=";", **reading):
     names = [f"c{i}" for i in range(len(columns))]
     rows = [["id", *names], *zip(range(99), *columns, strict=False)]
     path = save(written(rows, delimiter=delimiter))
-    return chunks(path, names, **reading)[0].numbers(names)[:, 0].tolist()
+    return chunks(path, ["id"], names, **reading)[0].numbers[0].tolist()
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ import torch
 
 import rowmill as rm
 from rowmill import recipes
-from rowmill.recipes.folder import description as folder
+from rowmill.recipes.folder import commit
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.reading import decoding
+from rowmill.recipes import limits
 from rowmill.recipes.settings import MODELS, OPTIMIZERS
 from rowmill.recipes.training import fitting
 
@@ -99,7 +99,7 @@ def test_a_spreadsheets_files_train_the_same_model(train, clicks, tmp_path, monk
     text = clicks[:700, ::-1].write_csv(separator=";", decimal_comma=True, line_terminator="\r\n")
     parts[0].write_bytes(f"Clicks in May\r\n\r\n{text};;;;\r\n".encode("cp1252"))
     clicks[700:].rename(str.upper).write_parquet(parts[1])
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", 9000)
+    monkeypatch.setattr(limits, "CHUNK_BYTES", 9000)
     train(parts, out="messy")
     assert_same_weights(tmp_path / "clean", tmp_path / "messy")
 
@@ -190,15 +190,15 @@ def test_a_kill_loses_only_the_work_since_the_checkpoint(train, trained, tmp_pat
 def test_a_failure_while_the_model_is_saved_can_be_resumed(train, tmp_path, monkeypatch):
     expected = train(out="unbroken")["logloss"]
     train(seed=5)
-    write = folder.write
+    publish = commit.publish
 
-    def full_disk(path, description):
+    def full_disk(path, *arguments):
         if path.name == "model":
             raise OSError("no space left")
-        write(path, description)
+        publish(path, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="no space"):  # noqa: PT012
-        patch.setattr(folder, "write", full_disk)
+        patch.setattr(commit, "publish", full_disk)
         train(overwrite=True)
     assert train(resume=True)["logloss"] == expected
 
@@ -249,10 +249,12 @@ def test_a_version_1_folder_still_predicts_the_same():
 def test_a_damaged_or_newer_folder_is_refused(trained, tmp_path):
     model = shutil.copytree(trained.model, tmp_path / "model")
     stored = json.loads((model / "model.json").read_text())
-    (model / "vocabulary.parquet").write_bytes(b"other")
+    next(model.glob("vocabulary-*")).write_bytes(b"other")
     for content, message in [
-        (json.dumps(stored), "vocabulary.parquet is damaged"),
+        (json.dumps(stored), r"vocabulary-.*parquet is damaged"),
         (json.dumps(stored | {"version": 99}), "version 99.*upgrade"),
+        (json.dumps(stored | {"files": {"weights": ["../other"]}}), "model.json is damaged"),
+        ("[" * 100_000 + "]" * 100_000, "nested too deeply"),
         (json.dumps(stored)[:-5], "model.json is damaged"),
     ]:
         (model / "model.json").write_text(content)

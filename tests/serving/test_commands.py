@@ -11,7 +11,6 @@ import torch
 from rowmill import recipes
 from rowmill.kernels.tables import forward
 from rowmill.recipes.serving.latency_requests import Requests
-from rowmill.recipes.training import curve
 from tests.cpu.machines import linux_only
 
 

@@ -19,7 +19,10 @@ def _reading(help: str, metavar: str) -> Any:
     return typer.Option(help=help, metavar=metavar, rich_help_panel="Reading")
 
 
-Files = Annotated[list[Path], typer.Argument(help="CSV, TSV or Parquet files, or folders of them.")]
+Files = Annotated[
+    list[Path],
+    typer.Argument(help="CSV, TSV, Parquet, JSON Lines or fastText files, or folders of them."),
+]
 Model = Annotated[Path, typer.Argument(help="A folder that `rowmill train` wrote.")]
 Mmap = Annotated[
     bool, typer.Option("--mmap", help="Map the tables, and share them among processes.")

@@ -21,15 +21,15 @@ def quantize(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a copy of a model whose tables have 8, 4 or 2 bits a number, for serving."""
-    from rowmill.recipes.folder import description as folder
+    from rowmill.recipes.folder import commit, description
 
     if bits not in (8, 4, 2):
         raise ValueError(f"--bits must be 8, 4 or 2, not {bits}")
     if out.resolve() == model.resolve():
         raise ValueError(f"--out {out} would replace the original, which quantising cannot restore")
-    if (out / folder.UNFINISHED).exists():
+    if (out / description.UNFINISHED).exists():
         raise ValueError(f"--out {out} holds an unfinished training run; save elsewhere")
-    folder.check_target(out, overwrite)
+    commit.check_target(out, overwrite)
     original = recipes.load(model, mmap=sys.platform != "win32")  # The tables may outgrow memory.
     copy = original.quantize(bits)
     copy.save(out, overwrite=overwrite)

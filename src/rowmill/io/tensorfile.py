@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+from rowmill.io import jsontext
+
 DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -98,7 +100,7 @@ def read_header(read: Callable[[int], bytes], name: str, capacity: float) -> Hea
         raise ValueError(f"{name}: the header claims to be longer than the file can hold")
     tensors = {}
     try:
-        for key, entry in json.loads(read(length - 8)).items():
+        for key, entry in jsontext.parse(read(length - 8), "it").items():
             if key != "__metadata__":
                 spec = Spec.parse(entry["dtype"], entry["shape"])
                 begin, end = map(int, entry["data_offsets"])

@@ -13,7 +13,7 @@ from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.settings import ReadOptions, TrainOptions
 
 if TYPE_CHECKING:
-    from rowmill.recipes.reading.source import Data, FilePath
+    from rowmill.recipes.reading.dataset import Data, FilePath
     from rowmill.recipes.serving.predictor import Predictor
 
 __all__ = ["load", "train"]
@@ -35,8 +35,9 @@ def train(
 ) -> dict[str, Any]:
     """Train a model into the folder `out`, and return what `rowmill train --json` prints.
 
-    `data`, `valid` and `test` are each a path, a Polars DataFrame or a list of them. `options` are
-    the command's other flags, such as `label="clicked"`, `bag=["genres"]` or `min_count=5`.
+    `data`, `valid` and `test` are each a path; a Polars, pandas or Arrow table; a lazy frame; a
+    dict of columns; a list of dicts; or a list of any of these. `options` are the command's other
+    flags, such as `label="clicked"`, `bag=["genres"]` or `min_count=5`.
     """
     from rowmill.recipes.training import preparing
     from rowmill.recipes.training import run as training

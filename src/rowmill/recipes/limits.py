@@ -1,4 +1,6 @@
-"""What is refused at once, because it is far likelier a mistake than a data set."""
+"""How much is read at once, and what is refused because it is likelier a mistake than data."""
+
+CHUNK_BYTES = 8 << 20
 
 MAX_COLUMNS = 5_000
 MAX_CLASSES = 10_000

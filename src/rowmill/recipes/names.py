@@ -6,12 +6,15 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
+# RecBole's headers give each column a type, as in `user_id:token`.
+TYPE_SUFFIX = re.compile(r":(token_seq|token|float_seq|float)$")
+
 
 @functools.lru_cache(maxsize=1 << 14)
 def key(name: str) -> str:
     """What spellings of one column share: `User ID`, `user-id ` and `user_id` are the same."""
     folded = unicodedata.normalize("NFKC", name).casefold().replace("\ufeff", "")
-    return re.sub(r"[\s_-]+", "_", folded.strip())
+    return re.sub(r"[\s_-]+", "_", TYPE_SUFFIX.sub("", folded.strip()))
 
 
 def find(name: str, names: Sequence[str], origin: str) -> str:

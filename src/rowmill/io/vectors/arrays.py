@@ -1,6 +1,5 @@
 """A matrix in a `.npy` or safetensors file, with its tokens in a list of their own."""
 
-import json
 import tokenize
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rowmill.io import tensorfile
+from rowmill.io import jsontext, tensorfile
 from rowmill.io.vectors import tokens as token_lists
 from rowmill.io.vectors.source import BLOCK_BYTES, VectorBlock, VectorStream, decode, open_source
 
@@ -46,7 +45,8 @@ def read_tokens(path: Path) -> list[str]:
         text = decode(b"".join(iter(source.read, b"")))
     if path.name.lower().endswith((".json", ".json.gz")):
         try:
-            return token_lists.in_order(json.loads(text), "the token list")
+            listed = jsontext.parse(text.encode(errors="surrogatepass"), "the token list")
+            return token_lists.in_order(listed, "the token list")
         except (ValueError, TypeError) as error:
             raise ValueError(f"{path}: {error}") from None
     lines = text.replace("\r\n", "\n").rstrip("\n")
@@ -101,14 +101,36 @@ def _open_npy(source: VectorStream) -> tuple[int, int, Take]:
 
     if not by_column:
         return rows, width, take
-    rest = take(rows).reshape(width, rows).T
+    return _whole(take(rows).reshape(width, rows).T)
 
-    def take_transposed(count: int) -> np.ndarray:
+
+def _whole(matrix: np.ndarray) -> tuple[int, int, Take]:
+    rest = matrix
+
+    def take(count: int) -> np.ndarray:
         nonlocal rest
         block, rest = rest[:count], rest[count:]
         return block
 
-    return rows, width, take_transposed
+    return len(matrix), matrix.shape[1], take
+
+
+def _model2vec(source: VectorStream, header: tensorfile.Header) -> np.ndarray:
+    """A token's vector is the row that `mapping` names for it, times its entry in `weights`."""
+    tensors, position = {}, header.length
+    for name, (spec, offset) in sorted(header.tensors.items(), key=lambda item: item[1][1]):
+        if offset < position or not spec.nbytes:
+            raise ValueError(f"{source.name}: the tensor {name!r} is empty or overlaps another")
+        data = _read_exactly(source, offset - position + spec.nbytes)
+        tensor = torch.frombuffer(data, dtype=spec.dtype, offset=offset - position)
+        tensors[name], position = tensor.reshape(spec.shape), offset + spec.nbytes
+    matrix = tensors["embeddings"].float()
+    mapping = tensors.get("mapping", torch.arange(len(matrix), device="cpu")).long()
+    weights = tensors.get("weights", torch.ones_like(mapping))
+    in_range = ((mapping >= 0) & (mapping < len(matrix))).all()
+    if mapping.ndim != 1 or weights.shape != mapping.shape or not in_range:
+        raise ValueError(f"{source.name}: its 'weights' or 'mapping' do not fit its 'embeddings'")
+    return matrix[mapping].mul_(weights.float()[:, None]).numpy()
 
 
 def _open_safetensors(source: VectorStream) -> tuple[int, int, Take]:
@@ -121,7 +143,11 @@ def _open_safetensors(source: VectorStream) -> tuple[int, int, Take]:
     if len(matrices) != 1:
         found = ", ".join(list(matrices)[:8]) or "none"
         raise ValueError(f"{source.name}: expected one floating-point matrix, found {found}")
-    [(spec, offset)] = matrices.values()
+    [(name, (spec, offset))] = matrices.items()
+    if name == "embeddings" and {"weights", "mapping"} & set(header.tensors):
+        return _whole(_model2vec(source, header))
+    if others := [other for other in header.tensors if other != name]:
+        source.note("tensors beside the matrix, which are left out", 0, ", ".join(others))
     for position in range(header.length, offset, BLOCK_BYTES):
         _read_exactly(source, min(BLOCK_BYTES, offset - position))
     rows, width = spec.shape

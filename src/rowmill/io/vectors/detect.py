@@ -69,6 +69,9 @@ def _counted(
     """Hold the lines to the count in their header."""
     seen = 0
     for block in blocks:
+        # GloVe's own program leaves its last row, for unknown words, out of the count.
+        if seen + len(block.tokens) == count + 1 and block.tokens[-1:] == ["<unk>"]:
+            count += 1
         if seen + len(block.tokens) > count:
             problem = f"the file goes on after the {count} vectors that its header names"
             raise source.error(block.places[count - seen], problem)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -54,19 +55,30 @@ def read_vectors(
     wanted = None if vocab is None else in_order(vocab, "vocab")
     generator = np.random.default_rng(seed)
     with open_source(Path(path)) as source:
-        if arrays.is_array(source.peek(9)):
-            listed = arrays.find_tokens(Path(path)) if tokens is None else tokens
-            if isinstance(listed, str | os.PathLike):
-                listed = arrays.read_tokens(Path(listed))
-            blocks = arrays.read_blocks(source, in_order(listed, "tokens"), limit)
-        elif tokens is not None:
-            raise ValueError(f"{path} names its own tokens; to choose among them, pass vocab=")
-        else:
-            blocks = detect.read_blocks(source, limit)
-        blocks = _checked(source, blocks)
+        blocks = _checked(source, _blocks(source, Path(path), limit, tokens))
         vectors = _gather(blocks) if wanted is None else _select(blocks, wanted, generator)
     source.warn(stacklevel=2)
     return vectors
+
+
+def each_block(path: Path) -> Iterator[VectorBlock]:
+    """What `read_vectors(path)` gives, a block at a time."""
+    with open_source(path) as source:
+        yield from _checked(source, _blocks(source, path, None, None))
+    source.warn(stacklevel=2)
+
+
+def _blocks(
+    source: VectorStream, path: Path, limit: int | None, tokens: Any
+) -> Iterator[VectorBlock]:
+    if arrays.is_array(source.peek(9)):
+        listed = arrays.find_tokens(path) if tokens is None else tokens
+        if isinstance(listed, str | os.PathLike):
+            listed = arrays.read_tokens(Path(listed))
+        return arrays.read_blocks(source, in_order(listed, "tokens"), limit)
+    if tokens is not None:
+        raise ValueError(f"{path} names its own tokens; to choose among them, pass vocab=")
+    return detect.read_blocks(source, limit)
 
 
 def _checked(source: VectorStream, blocks: Iterator[VectorBlock]) -> Iterator[VectorBlock]:

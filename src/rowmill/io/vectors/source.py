@@ -14,17 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rowmill.io.text import MARKED, SAMPLE_BYTES, encoding_of
+
 BLOCK_BYTES = 4 << 20
+MAX_LINE_BYTES = 16 << 20
 _BEST_DEFLATE_RATIO = 1032
 _NOTES_SHOWN = 5
 _PAPERWORK = ("readme", "license", "licence", "copying", "notice", "thumbs.db", ".")
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 class VectorBlock(NamedTuple):
@@ -62,16 +58,17 @@ class VectorStream:
         return data
 
     def as_utf8(self) -> None:
-        """Drop a byte-order mark, and recode what follows if the mark says that it is not UTF-8."""
-        start = self.peek(4)
-        if start.startswith(codecs.BOM_UTF8):
-            self.read(3)
-        elif encoding := next((name for mark, name in _MARKS if start.startswith(mark)), None):
-            self._stream = _Recoded(self._ahead, self._stream, encoding)
-            self._ahead = b""
+        """Recode UTF-16 and UTF-32. Other bytes stay: they may be floats, or tokens to be kept."""
+        if encoding := encoding_of(self.peek(SAMPLE_BYTES), MARKED):
+            self._stream, self._ahead = _Recoded(self._ahead, self._stream, encoding), b""
+        else:
+            self._ahead = self._ahead.removeprefix(codecs.BOM_UTF8)
 
     def error(self, place: int, problem: str) -> ValueError:
         return ValueError(f"{self.name}, {self.unit} {place}: {problem}")
+
+    def too_long(self, place: int) -> ValueError:
+        return self.error(place, f"it is longer than the limit of {MAX_LINE_BYTES >> 20} MiB")
 
     def note(self, problem: str, place: int, token: str) -> None:
         """Keep a doubt for `warn`, so that a thousand of a kind make one warning."""

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rowmill.cpu import fork
-from rowmill.io.vectors.source import BLOCK_BYTES, VectorBlock, VectorStream, decode
+from rowmill.io.vectors.source import BLOCK_BYTES, MAX_LINE_BYTES, VectorBlock, VectorStream, decode
 
 _SAMPLE_LINES = 100
 _NUMBER = re.compile(rb"[-+]?(\d+\.?\d*(e[-+]?\d+)?|\.\d+(e[-+]?\d+)?|nan|inf|infinity)", re.I)
@@ -61,6 +61,8 @@ def read_blocks(
 ) -> Iterator[VectorBlock]:
     """Parse up to `limit` vectors. `line` is the number of the line that comes next."""
     for text in _whole_lines(source):
+        if text is None:
+            raise source.too_long(line)
         block = _parse_regular(text, width, line)
         if block is None:
             block = _parse_any(source, text, width, line, limit)
@@ -76,12 +78,14 @@ def _line_break(head: bytes) -> bytes:
     return b"\r" if b"\n" not in head and b"\r" in head else b"\n"
 
 
-def _whole_lines(source: VectorStream) -> Iterator[bytes]:
-    """The rest of the file in pieces that each end in a line feed."""
+def _whole_lines(source: VectorStream) -> Iterator[bytes | None]:
+    """The rest of the file in pieces that each end in a line feed, or None for an endless line."""
     line_break = _line_break(source.peek(BLOCK_BYTES))
     rest = b""
     while data := source.read(BLOCK_BYTES):
         data = data.replace(b"\r", b"\n") if line_break == b"\r" else data
+        if len(rest) + (data.find(b"\n") + 1 or len(data)) > MAX_LINE_BYTES:
+            yield None
         if end := data.rfind(b"\n") + 1:
             yield rest + memoryview(data)[:end]
             rest = b""

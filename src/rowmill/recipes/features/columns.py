@@ -1,62 +1,74 @@
 """The kinds of column, and how each turns its cells into tokens."""
 
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 import polars as pl
+
+from rowmill.recipes.features import lists, words
+from rowmill.recipes.reading.chunk import Chunk, as_text, in_seconds
 
 Kind = Literal["numeric", "categorical", "bag", "text"]
 # A model's features stand in this order, and by name within a kind.
 KINDS: tuple[Kind, ...] = ("numeric", "categorical", "bag", "text")
 
-# A word, or any other visible character. Scripts without spaces go by the character.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_WORD = rf"[\w--[{_UNSPACED}]]+|[^\s\p{{C}}]"
+
+class Spellings(NamedTuple):
+    """A column's tokens in the order of its rows, as the data spells them."""
+
+    tokens: pl.Series
+    lengths: np.ndarray | None = None  # how many each row has, unless that is always one
 
 
 @dataclass(frozen=True)
 class Column:
+    """A column's definition. The defaults are those of a model in a version 1 folder."""
+
     name: str
     kind: Kind
-    separator: str = "|"  # between a bag's items
+    separator: str = "|"  # the marks that may join a bag's items; a cell's first one counts
     bigrams: bool = False  # whether a text's pairs of words are tokens too
     caseless: bool = False  # whether a categorical column's values are read in lower case
+    by_value: bool = False  # whether tokens are identities (see `values`), and not spellings
+    day_first: bool | None = None  # how training's dates showed that 01/02/2024 is read
+    compounds: tuple[str, ...] = ()  # a pretrained file's tokens that stay whole in a text
 
     @property
     def is_pooled(self) -> bool:
         return self.kind in ("bag", "text")
 
-    def tokens(self, cells: pl.Series) -> tuple[pl.Series, np.ndarray]:
-        """All the cells' tokens, and the row that each is from, in order."""
+    @property
+    def has_identities(self) -> bool:
+        return self.by_value and self.kind != "text"
+
+    @cached_property
+    def _compounds(self) -> frozenset[str]:
+        return frozenset(self.compounds)
+
+    def spellings(self, chunk: Chunk) -> Spellings:
         if not self.is_pooled:
-            tokens = cells.str.to_lowercase() if self.caseless else whole_numbers(cells)
-            return tokens, np.arange(len(cells))
-        if self.kind == "bag":
-            items, rows = _flat(cells.str.strip_chars("[]").str.split(self.separator))
-            items = items.str.strip_chars(" \t\n'\"")
-            present = (items != "").to_numpy()
-            return items.filter(present), rows[present]
-        folded = cells.str.normalize("NFKC").str.to_lowercase().str.replace_all("\u2019", "'")
-        words, rows = _flat(folded.str.extract_all(_WORD))
-        return _with_bigrams(words, rows) if self.bigrams else (words, rows)
+            return Spellings(self._categories(chunk))
+        if self.kind == "text":
+            tokens, rows = words.words_of(chunk.text(self.name), self._compounds)
+            tokens, rows = words.with_bigrams(tokens, rows) if self.bigrams else (tokens, rows)
+        elif self.by_value:
+            tokens, rows = lists.items_of(chunk.cells[self.name], self.separator, chunk.where)
+        else:
+            cells = chunk.text(self.name).str.strip_chars("[]")
+            tokens, rows = lists.flat(cells.str.split(self.separator))
+            tokens = tokens.str.strip_chars(" \t\n'\"")
+            present = (tokens != "").to_numpy()
+            tokens, rows = tokens.filter(present), rows[present]
+        return Spellings(tokens, np.bincount(rows, minlength=len(chunk)))
 
-
-def whole_numbers(cells: pl.Series) -> pl.Series:
-    """Read `12.0` as `12`: that is what becomes of ids in a data frame once one is missing."""
-    if not cells.str.ends_with(".0").any():
-        return cells
-    return cells.str.replace(r"^(-?[0-9]+)\.0$", "${1}")
-
-
-def _flat(lists: pl.Series) -> tuple[pl.Series, np.ndarray]:
-    rows = np.repeat(np.arange(len(lists)), lists.list.len().to_numpy())
-    return lists.explode(empty_as_null=False), rows
-
-
-def _with_bigrams(words: pl.Series, rows: np.ndarray) -> tuple[pl.Series, np.ndarray]:
-    first = np.flatnonzero(rows[:-1] == rows[1:])
-    pairs = words.gather(first) + " " + words.gather(first + 1)
-    rows = np.concatenate([rows, rows[first]])
-    order = np.argsort(rows, kind="stable")
-    return pl.concat([words, pairs]).gather(order), rows[order]
+    def _categories(self, chunk: Chunk) -> pl.Series:
+        cells = (
+            as_text(in_seconds(chunk.cells[self.name])) if self.by_value else chunk.text(self.name)
+        )
+        if self.caseless:
+            return cells.str.to_lowercase()
+        if self.by_value or not cells.str.ends_with(".0").any():
+            return cells
+        return cells.str.replace(r"^(-?[0-9]+)\.0$", "${1}")

@@ -1,15 +1,19 @@
 """Columns fitted to the training rows: each knows its table's rows and encodes cells as them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
+from rowmill.kernels.encoding import ranks as kernels
+from rowmill.ops import backend
+from rowmill.recipes.features import dates
 from rowmill.recipes.features.columns import Column
-from rowmill.recipes.features.rows import Ragged
+from rowmill.recipes.features.values import identities, likenesses, may_change
 from rowmill.recipes.features.vocabulary import RARE, Vocabulary
 
-_MAX_RANGES = 64
+_MAX_RANGES = kernels.MAX_EDGES
 _MIN_RANGE_ROWS = 100
 
 
@@ -52,6 +56,38 @@ class NumberFeature:
         return f"{self.edges[0]:.6g} to {self.edges[-1]:.6g}" + _share(missing, "missing")
 
 
+class Ranker:
+    """`NumberFeature.encode` for several columns in one pass."""
+
+    def __init__(self, features: Sequence[NumberFeature]) -> None:
+        self._features = features
+        self._fit = all(len(feature.edges) <= kernels.MAX_EDGES for feature in features)
+        self._scales = np.zeros((len(features), kernels.SCALE_SIZE))
+        for scale, feature in zip(self._scales, features if self._fit else (), strict=False):
+            edges, slopes = scale[:-1].reshape(2, -1)
+            count = len(feature.edges)
+            edges[:count], edges[max(count, 1) :], scale[-1] = feature.edges, np.inf, count - 1
+            with np.errstate(all="ignore"):
+                slopes[: max(count - 1, 0)] = 1 / np.diff(feature.edges)
+        self._empty = np.flatnonzero(self._scales[:, -1] < 0)
+        self._scales[self._empty, -1] = 0
+
+    def encode(self, values: np.ndarray, id_columns: int) -> tuple[np.ndarray, np.ndarray]:
+        """From [columns, rows] to the ranks [rows, columns], and ids that start with the ranges."""
+        values = np.ascontiguousarray(values, np.float64)
+        columns, rows = values.shape
+        assert columns == len(self._features) <= id_columns
+        ranks, ids = np.empty((rows, columns), np.float32), np.empty((rows, id_columns), np.int32)
+        if columns and self._fit and backend.kernels_allowed():
+            addresses = (array.ctypes.data for array in (self._scales, ranks, ids))
+            kernels.rank()(1, values.ctypes.data, columns, rows, *addresses, id_columns)
+            ids[:, self._empty] = 0
+        else:
+            for position, feature in enumerate(self._features):
+                ranks[:, position], ids[:, position] = feature.encode(values[position])
+        return ranks, ids
+
+
 @dataclass(frozen=True)
 class TokenFeature:
     """A categorical, bag or text column, with a table row for each token that is common enough."""
@@ -63,9 +99,24 @@ class TokenFeature:
     def counts(self) -> np.ndarray:
         return self.vocabulary.counts
 
-    def encode(self, cells: pl.Series) -> Ragged:
-        tokens, rows = self.column.tokens(cells)
-        return Ragged.of(self.vocabulary.rows(tokens), np.bincount(rows, minlength=len(cells)))
+    def rows(self, spellings: pl.Series) -> np.ndarray:
+        """The row of each spelling: that of its own token, its identity's, or its likeness's."""
+        vocabulary = self.vocabulary
+        rows = vocabulary.rows(spellings)
+        if not self.column.has_identities or not len(missed := np.flatnonzero(rows == RARE)):
+            return rows
+        spellings = spellings.gather(missed)
+        if len(vocabulary.respelled):
+            rows[missed] = vocabulary.rows_of_alike(spellings)
+        if (odd := may_change(spellings)).any():
+            spellings, missed = spellings.filter(odd), missed[odd.to_numpy()]
+            order = dates.day_order(spellings)
+            tokens = identities(spellings, self.column.day_first if order is None else order)
+            found, alike = vocabulary.rows(tokens), likenesses(tokens)
+            for others in (vocabulary.rows(alike), vocabulary.rows_of_alike(alike)):
+                found = np.where(found == RARE, others, found)
+            rows[missed] = found
+        return rows
 
     @property
     def rare_share(self) -> float:
@@ -73,7 +124,7 @@ class TokenFeature:
 
     def describe(self) -> str:
         things = {
-            "bag": f"items, split at {self.column.separator!r}",
+            "bag": "items",
             "text": "words and pairs" if self.column.bigrams else "words",
         }.get(self.column.kind, "values")
         return f"{len(self.vocabulary) - 1:,} {things}" + _share(self.rare_share, "rare")

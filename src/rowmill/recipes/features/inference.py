@@ -5,11 +5,14 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from rowmill.recipes.features.columns import KINDS, Column, Kind, whole_numbers
+from rowmill.recipes.features import lists
+from rowmill.recipes.features.columns import KINDS, Column, Kind
+from rowmill.recipes.features.values import identities
 from rowmill.recipes.monitor import log
-from rowmill.recipes.names import find, key, shown
+from rowmill.recipes.names import TYPE_SUFFIX, find, key, shown
+from rowmill.recipes.reading.chunk import Selection, as_text, in_seconds
+from rowmill.recipes.reading.dataset import Dataset
 from rowmill.recipes.reading.numbers import is_missing, is_number
-from rowmill.recipes.reading.source import Dataset
 from rowmill.recipes.settings import CRITEO_COLUMNS, ReadOptions, TrainOptions
 
 _SAMPLE_ROWS = 50_000
@@ -25,31 +28,60 @@ _ID_NAMES = {
 }
 
 
+# What pandas and R call the row numbers that they store, and what they may call them.
+_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0(\.\d+)?|\.\.\.1")
+_MAYBE_INDEX = ("index", "level_0", "X", "_c0", "rownames", "row.names")
+_DECLARED = {"token": "categorical", "token_seq": "bag", "float": "numeric", "float_seq": "bag"}
+
+
 def choose_columns(
     source: Dataset, label: str, settings: TrainOptions, reading: ReadOptions
 ) -> list[Column]:
     """Every column that the model will use, in the order of its features."""
-    stated = _stated_kinds(source, label, settings)
-    if reading.format == "criteo":
-        counts, ids = CRITEO_COLUMNS[1:14], CRITEO_COLUMNS[14:]
-        stated = dict.fromkeys(counts, "numeric") | dict.fromkeys(ids, "categorical") | stated
+    stated = _declared_kinds(source, reading) | _stated_kinds(source, label, settings)
     names = [name for name in source.names if name != label and stated.get(name) != "ignore"]
-    if not names:
-        raise ValueError(f"{source.origin}: there is no column to learn from besides the label")
-    sample = _sample(source, names)
-    columns = []
-    for name in names:
-        values = sample[name].filter(sample[name] != "")
+    sample, columns = _sample(source, names), []
+    for name, cells in sample.items():
         kind = next((kind for kind in KINDS if kind == stated.get(name)), None)
-        kind = kind or infer_kind(name, values)
-        separator = _bag_separator(values) if kind == "bag" else "|"
-        bigrams = settings.bigrams and kind == "text"
-        caseless = kind == "categorical" and _are_truths(values)
-        columns.append(Column(name, kind, separator, bigrams, caseless))
+        if kind is None and name in _MAYBE_INDEX and _counts_rows(as_text(cells)):
+            log.warning(f"the column {shown(name)} only numbers the rows, and is left out")
+        else:
+            columns.append(_column(cells, kind, settings.bigrams, source.separator))
+    if not columns:
+        raise ValueError(f"{source.origin}: there is no column to learn from besides the label")
     for option in ("bigrams", "vectors"):
         if getattr(settings, option) and all(column.kind != "text" for column in columns):
             raise ValueError(f"--{option} needs a text column; name one with --text")
     return sorted(columns, key=lambda column: (KINDS.index(column.kind), key(column.name)))
+
+
+def _column(cells: pl.Series, kind: Kind | None, bigrams: bool, separator: str | None) -> Column:
+    name, values = cells.name, as_text(cells)
+    values = values.filter(values != "")
+    kind = kind or ("bag" if cells.dtype == pl.List else infer_kind(name, values, separator))
+    return Column(
+        name,
+        kind,
+        separator=lists.choose_marks(cells) if kind == "bag" else "|",
+        bigrams=bigrams and kind == "text",
+        caseless=kind == "categorical" and _are_truths(values),
+        by_value=True,
+    )
+
+
+def _declared_kinds(source: Dataset, reading: ReadOptions) -> dict[str, str]:
+    """What the format or the header says."""
+    if reading.format == "criteo":
+        counts, ids = CRITEO_COLUMNS[1:14], CRITEO_COLUMNS[14:]
+        return dict.fromkeys(counts, "numeric") | dict.fromkeys(ids, "categorical")
+    if source.is_fasttext:
+        return {"text": "text"}
+    typed = {name: _DECLARED[m[1]] for name in source.names if (m := TYPE_SUFFIX.search(name))}
+    return typed | dict.fromkeys(filter(_INDEX.fullmatch, source.names), "ignore")
+
+
+def _counts_rows(values: pl.Series) -> bool:
+    return len(values) >= 20 and values.str.contains("^[0-9]+$").all() and values.is_unique().all()
 
 
 def _stated_kinds(source: Dataset, label: str, settings: TrainOptions) -> dict[str, str]:
@@ -64,31 +96,42 @@ def _stated_kinds(source: Dataset, label: str, settings: TrainOptions) -> dict[s
     return stated
 
 
-def _sample(source: Dataset, names: Sequence[str]) -> pl.DataFrame:
-    wanted = min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(names))
-    sample = pl.DataFrame(schema=dict.fromkeys(names, pl.String))
-    for chunk in source.chunks(names):
-        sample = pl.concat([sample, chunk.cells])
-        if len(sample) >= wanted or sample.estimated_size() > _SAMPLE_BYTES:
+def _sample(source: Dataset, names: Sequence[str]) -> dict[str, pl.Series]:
+    """The first rows: as lists where every file has lists, and otherwise as text."""
+    wanted, rows, size = min(_SAMPLE_ROWS, _SAMPLE_CELLS // max(len(names), 1)), 0, 0.0
+    parts: dict[str, list[pl.Series]] = {name: [] for name in names}
+    for chunk in source.chunks(Selection(names)):
+        for name, own in parts.items():
+            own.append(cells := in_seconds(chunk.cells[name].head(wanted - rows)))
+            size += cells.estimated_size()
+        if (rows := rows + len(chunk)) >= wanted or size > _SAMPLE_BYTES:
             break
-    return sample.head(wanted)
+    if not rows:
+        raise ValueError(f"{source} has no rows of data")
+    for own in parts.values():
+        are_lists = all(cells.dtype == pl.List for cells in own)
+        own[:] = (cells.cast(pl.List(pl.String)) if are_lists else as_text(cells) for cells in own)
+    return {name: pl.concat(own).alias(name) for name, own in parts.items()}
 
 
-def infer_kind(name: str, values: pl.Series) -> Kind:
-    """The kind of a column with these values, none of them empty."""
+def infer_kind(name: str, values: pl.Series, separator: str | None = None) -> Kind:
+    """The kind of a column with these values, none of them empty, in a file with `separator`."""
     distinct = values.unique()
     distinct = distinct.filter(~is_missing(distinct))
     if distinct.is_empty():
         return "categorical"
     numbers = distinct.filter(is_number(distinct))
+    if _are_joined_ids(name, distinct, numbers, separator):
+        return "bag"
     # A few words among many numbers are typing errors, which reading will then point out.
     if len(numbers) >= 0.95 * len(distinct):
-        return "categorical" if _are_ids(name, whole_numbers(numbers), len(values)) else "numeric"
+        return "categorical" if _are_ids(name, numbers, len(values)) else "numeric"
     words = _mean_count(distinct, r"\S+")
     barred = distinct.str.contains("|", literal=True).sum() >= 0.2 * len(distinct)
     if barred and words < 4 * (1 + _mean_count(distinct, r"\|")):
         return "bag"
-    if distinct.str.contains(r"^\[.*\]$").all():
+    printed = distinct.str.contains(lists.PRINTED).all() and not distinct.str.contains('":').any()
+    if printed or any(_items_recur(distinct, mark) for mark in "^;,\x01\x02"):
         return "bag"
     if len(distinct) > 50 and distinct.str.contains(r"^\W?\s?-?[0-9][0-9.,]*\s?\D{0,3}$").all():
         log.warning(
@@ -101,14 +144,46 @@ def infer_kind(name: str, values: pl.Series) -> Kind:
     return "text" if words >= 3.5 and is_varied else "categorical"
 
 
+def _are_joined_ids(
+    name: str, distinct: pl.Series, numbers: pl.Series, separator: str | None
+) -> bool:
+    """Whether these are lists of whole numbers, where 7,31 may also be a decimal."""
+    if not distinct.str.contains(r"^[0-9]+(?:(?:[,;^] ?| )[0-9]+)*$").all():
+        return False
+    if len(numbers) < 0.95 * len(distinct):
+        return not distinct.str.contains("[, ]0[0-9]").any()
+    decimals = distinct.str.extract("^[0-9]+,([0-9]+)$").drop_nulls()
+    if decimals.str.len_bytes().n_unique() < 2 or decimals.str.starts_with("0").any():
+        return False
+    # Whoever writes 7,3 for a number does not write 7,30.
+    if decimals.str.ends_with("0").any() and len(distinct) > 50:
+        return True
+    if separator in (",", None):
+        example = distinct.filter(distinct.str.contains(",", literal=True)).sort()[0]
+        log.warning(
+            f"the column {shown(name)} has values such as {shown(example)}, which are read as "
+            "numbers with a decimal comma; if they are lists, name the column with --bag"
+        )
+    return False
+
+
+def _items_recur(distinct: pl.Series, mark: str) -> bool:
+    """Whether the values are many combinations, joined by `mark`, of far fewer short items."""
+    if distinct.str.contains(mark, literal=True).sum() < 0.2 * len(distinct):
+        return False
+    items = lists.flat(distinct.str.split(mark))[0].str.strip_chars().unique()
+    return len(items) <= len(distinct) / 2 and _mean_count(items, r"\S+") < 3
+
+
 def _mean_count(values: pl.Series, pattern: str) -> float:
     return float(values.str.count_matches(pattern).to_numpy().mean())
 
 
 def _are_ids(name: str, numbers: pl.Series, rows: int) -> bool:
+    spellings, numbers = numbers, identities(numbers).unique()
     if not numbers.str.contains(r"^-?[0-9]+$").all():
         return False
-    if numbers.str.contains(r"^0[0-9]|[0-9]{16}").any():
+    if spellings.str.contains(r"^0[0-9]|^-?[0-9]{16}").any():
         return True
     words = key(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)).split("_")
     if (
@@ -118,14 +193,15 @@ def _are_ids(name: str, numbers: pl.Series, rows: int) -> bool:
     ):
         return True
     # Hundreds of values that fill their range, and each recur, are a numbering.
-    integers = numbers.cast(pl.Int64).to_numpy()
+    integers = numbers.cast(pl.Float64).to_numpy()
     span = integers.max() - integers.min() + 1
     return bool(200 < len(integers) <= rows / 10 and len(integers) >= 0.8 * span)
 
 
 def _are_truths(values: pl.Series) -> bool:
     """Parquet, pandas and spreadsheets spell these `true`, `True` and `TRUE`."""
-    distinct = values.unique()
+    if (distinct := values.unique()).len() > 50:
+        return False
     words = distinct.filter(~is_missing(distinct)).str.to_lowercase()
     return len(words) > 0 and words.is_in(["true", "false", "yes", "no"]).all()
 

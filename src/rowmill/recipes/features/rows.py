@@ -33,6 +33,10 @@ class Ragged(NamedTuple):
         return np.diff(self.offsets)
 
     def take(self, index: np.ndarray | slice) -> "Ragged":
+        if isinstance(index, slice):
+            start, stop, _ = index.indices(len(self.offsets) - 1)
+            offsets = self.offsets[start : max(start, stop) + 1]
+            return Ragged(self.ids[offsets[0] : offsets[-1]], offsets - offsets[0])
         starts = self.offsets[:-1][index]
         lengths = self.offsets[1:][index] - starts
         shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
@@ -50,8 +54,13 @@ class EncodedRows:
         return len(self.labels)
 
     def __getitem__(self, index: np.ndarray | slice) -> "EncodedRows":
+        """Consecutive rows, or those at these positions."""
         bags = tuple(bag.take(index) for bag in self.bags)
-        return EncodedRows(self.labels[index], self.numbers[index], self.ids[index], bags)
+        labels, numbers, ids = (
+            array[index] if isinstance(index, slice) else array.take(index, axis=0)
+            for array in (self.labels, self.numbers, self.ids)
+        )
+        return EncodedRows(labels, numbers, ids, bags)
 
     @staticmethod
     def join(parts: Sequence["EncodedRows"]) -> "EncodedRows":

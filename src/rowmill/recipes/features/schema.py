@@ -1,12 +1,16 @@
 """Everything that turns a file's cells into a model's input."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from rowmill.recipes.features.fitted import NumberFeature, TokenFeature
-from rowmill.recipes.features.rows import EncodedRows
-from rowmill.recipes.reading.source import Chunk
+from rowmill.recipes.features.columns import Column
+from rowmill.recipes.features.fitted import NumberFeature, Ranker, TokenFeature
+from rowmill.recipes.features.rows import EncodedRows, Ragged
+from rowmill.recipes.reading.chunk import Chunk, Selection
 from rowmill.recipes.tasks.classification import Classification
 
 
@@ -21,27 +25,44 @@ class Schema:
         """One for each of the model's tables, in their order."""
         return (*self.numbers, *self.tokens)
 
-    def names(self, *, labelled: bool) -> list[str]:
+    def selection(self, *, labelled: bool, also: Sequence[str] = ()) -> Selection:
         """The columns that `encode` needs."""
-        return [self.label.name] * labelled + [feature.column.name for feature in self.features]
-
-    def values(self, chunk: Chunk) -> np.ndarray:
-        """The chunk's numeric columns."""
-        return chunk.numbers([feature.column.name for feature in self.numbers])
+        columns = [feature.column for feature in self.features]
+        return selection_of(columns, [self.label.name] * labelled + list(also))
 
     def encode(self, chunk: Chunk, *, labelled: bool) -> EncodedRows:
         """The chunk's rows. Without labels, they are all given class 0."""
         labels = self.label.encode(chunk) if labelled else np.zeros(len(chunk), np.int32)
-        numbers = np.empty((len(chunk), len(self.numbers)), np.float32)
-        ids, bags = [], []
-        for position, values in enumerate(self.values(chunk).T):
-            numbers[:, position], rows = self.numbers[position].encode(values)
-            ids.append(rows)
-        for feature in self.tokens:
-            encoded = feature.encode(chunk.cells[feature.column.name])
-            if feature.column.is_pooled:
-                bags.append(encoded)
-            else:
-                ids.append(encoded.ids)
-        matrix = np.array(ids, np.int32).reshape(len(ids), len(chunk)).T.copy()
-        return EncodedRows(labels, numbers, matrix, tuple(bags))
+        spelled = (feature.column.spellings(chunk) for feature in self.tokens)
+        found = [(f.rows(s.tokens), s.lengths) for f, s in zip(self.tokens, spelled, strict=True)]
+        return self.assemble(labels, chunk.numbers, found)
+
+    def assemble(
+        self,
+        labels: np.ndarray,
+        numbers: np.ndarray,
+        tokens: Sequence[tuple[np.ndarray, np.ndarray | None]],
+    ) -> EncodedRows:
+        """From raw `numbers`, and each other column's table rows with a pooled one's lengths."""
+        single = [rows for rows, lengths in tokens if lengths is None]
+        ranks, ids = self._ranker.encode(numbers, len(self.numbers) + len(single))
+        if single:
+            ids[:, len(self.numbers) :] = np.stack(single).T
+        bags = tuple(Ragged.of(rows, lengths) for rows, lengths in tokens if lengths is not None)
+        return EncodedRows(labels, ranks, ids, bags)
+
+    @cached_property
+    def _ranker(self) -> Ranker:
+        return Ranker(self.numbers)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+def selection_of(columns: Sequence[Column], others: Sequence[str]) -> Selection:
+    """What to read for these columns, and for `others` such as the label."""
+    return Selection(
+        cells=[*others, *(column.name for column in columns if column.kind != "numeric")],
+        numbers=[column.name for column in columns if column.kind == "numeric"],
+        raw_durations=not all(column.by_value for column in columns),
+    )

@@ -5,51 +5,60 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
+from rowmill.recipes.features import values
+from rowmill.recipes.features.numbering import Numbering, hashes_of
+
 RARE = 0  # the row that rare and unseen values share
 
 
 class Tally:
-    """Counts tokens in memory that follows the number of distinct ones."""
+    """Gives each spelling a provisional id and counts it, in memory that follows their number."""
 
     def __init__(self) -> None:
-        self._parts = [pl.DataFrame(schema={"token": pl.String, "count": pl.Int64})]
-        self._unmerged = 0
+        self._numbering = Numbering()
+        self._spellings = [pl.Series(dtype=pl.String)]
+        self._counts = np.zeros(0, np.int64)
 
-    def add(self, tokens: pl.Series) -> None:
-        counts = tokens.alias("token").value_counts().cast({"count": pl.Int64})
-        self._parts.append(_detached(counts))
-        self._unmerged += len(counts)
-        # Merging only once the new counts rival the old keeps the total work linear.
-        if self._unmerged > max(len(self._parts[0]), 1 << 14):
-            self.counts()
+    def add(self, spellings: pl.Series, hashes: np.ndarray) -> np.ndarray:
+        """The ids of these spellings, whose `hashes_of` the caller has worked out."""
+        ids, firsts = self._numbering.enter(hashes)
+        if len(firsts):
+            # A copy: Polars' strings are views, which would keep their whole chunk alive.
+            self._spellings.append(spellings.gather(firsts) + "")
+        if len(self._numbering) > len(self._counts):
+            self._counts = np.append(self._counts, np.zeros(len(self._numbering), np.int64))
+        np.add.at(self._counts, ids, 1)
+        return ids
+
+    def discount(self, ids: np.ndarray) -> None:
+        np.subtract.at(self._counts, ids, 1)
 
     def counts(self) -> pl.DataFrame:
-        merged = pl.concat(self._parts).group_by("token").agg(pl.col("count").sum())
-        self._parts, self._unmerged = [_detached(merged)], 0
-        return self._parts[0]
-
-
-def _detached(counts: pl.DataFrame) -> pl.DataFrame:
-    """Copy the tokens: Polars' strings are views, which would keep their whole chunk alive."""
-    return counts.with_columns(pl.col("token") + "")
+        """The spelling and the count of each id, in order."""
+        tokens = pl.concat(self._spellings, rechunk=True)
+        return pl.DataFrame({"token": tokens, "count": self._counts[: len(tokens)]})
 
 
 class Vocabulary:
-    """The token of each table row, commonest first, and how often training saw it.
+    """The token of each table row, and how often training saw it.
 
-    Row `RARE` has no token, and counts all that was too rare for a row of its own.
+    Row `RARE` has no token, and counts all that was too rare for a row of its own. `of` puts the
+    commonest first, but nothing relies on that order, so rows may be appended.
     """
 
     def __init__(self, entries: pl.DataFrame) -> None:
         self.entries = entries
 
+    def __reduce__(self) -> tuple[type, tuple[pl.DataFrame]]:
+        return Vocabulary, (self.entries,)
+
     def __setstate__(self, state: dict[str, pl.DataFrame]) -> None:
-        self.entries = state["entries"]
+        self.entries = state["entries"]  # earlier releases pickled their index too
 
     @classmethod
     def of(cls, counts: pl.DataFrame, keep: pl.Expr) -> "Vocabulary":
         kept = counts.filter(keep).sort("count", "token", descending=[True, False])
-        rare = {"token": [None], "count": [counts.filter(~keep)["count"].sum()]}
+        rare = {"token": [None], "count": [counts["count"].sum() - kept["count"].sum()]}
         return cls(pl.concat([pl.DataFrame(rare, schema=kept.schema), kept]))
 
     def __len__(self) -> int:
@@ -65,48 +74,32 @@ class Vocabulary:
         return self.entries["count"].to_numpy()
 
     def rows(self, tokens: pl.Series) -> np.ndarray:
-        return self._index.find(tokens)
+        """The row of exactly each token."""
+        rows = self._index.find(hashes_of(tokens))
+        rows += 1
+        return rows
+
+    def rows_of_alike(self, likenesses: pl.Series) -> np.ndarray:
+        """The row of the one token that has each likeness and is spelled otherwise."""
+        index, rows = self._stand_ins
+        return rows[index.find(hashes_of(likenesses))]
 
     @cached_property
-    def _index(self) -> "TokenIndex":
-        return TokenIndex(self.tokens)
+    def respelled(self) -> pl.DataFrame:
+        """The `row`, `token` and `likeness` of the tokens that are not their own likeness."""
+        table = pl.DataFrame({"token": self.tokens, "likeness": values.likenesses(self.tokens)})
+        return table.with_row_index("row", 1).filter(pl.col("token") != pl.col("likeness"))
 
+    @cached_property
+    def _index(self) -> Numbering:
+        index = Numbering()
+        index.enter(hashes_of(self.tokens))
+        if len(index) < len(self.tokens):
+            raise ValueError("the vocabulary is damaged: it lists a value twice")
+        return index
 
-class TokenIndex:
-    """An open-addressed hash table, probed for a whole column at once.
-
-    A join in Polars would hash the whole vocabulary again for every chunk. The 64-bit hashes are
-    distinct within the vocabulary and never stored, so their function may change with Polars.
-    """
-
-    def __init__(self, tokens: pl.Series) -> None:
-        self.seed = 0
-        while (hashes := tokens.hash(self.seed)).n_unique() < len(tokens):
-            if tokens.n_unique() < len(tokens):
-                raise ValueError("the vocabulary is damaged: it lists a value twice")
-            self.seed += 1
-        self.hashes = np.concatenate([np.zeros(1, np.uint64), hashes.to_numpy()])
-        self.slots = np.full(1 << (2 * len(self.hashes)).bit_length(), RARE, np.int32)
-        rows = np.arange(1, len(self.hashes), dtype=np.int32)
-        at = self._home(self.hashes[1:])
-        while len(rows):
-            free = np.flatnonzero(self.slots[at] == RARE)[::-1]  # the commonest writes last
-            self.slots[at[free]] = rows[free]
-            lost = self.slots[at] != rows
-            rows, at = rows[lost], self._next(at[lost])
-
-    def _home(self, hashes: np.ndarray) -> np.ndarray:
-        return (hashes >> np.uint64(65 - len(self.slots).bit_length())).astype(np.int64)
-
-    def _next(self, at: np.ndarray) -> np.ndarray:
-        return (at + 1) & (len(self.slots) - 1)
-
-    def find(self, tokens: pl.Series) -> np.ndarray:
-        hashes = tokens.hash(self.seed).to_numpy()
-        at = self._home(hashes)
-        found = rows = self.slots[at]
-        pending = np.arange(len(hashes))
-        while len(wrong := np.flatnonzero((self.hashes[rows] != hashes) & (rows != RARE))):
-            pending, hashes, at = pending[wrong], hashes[wrong], self._next(at[wrong])
-            found[pending] = rows = self.slots[at]
-        return found
+    @cached_property
+    def _stand_ins(self) -> tuple[Numbering, np.ndarray]:
+        table, index = self.respelled.filter(pl.col("likeness").is_unique()), Numbering()
+        index.enter(hashes_of(table["likeness"]))
+        return index, np.append(table["row"].to_numpy(), RARE).astype(np.int32)

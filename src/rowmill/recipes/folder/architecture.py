@@ -37,6 +37,5 @@ class Architecture:
             text = feature.column.kind == "text"
             dim, frozen = (self.text_dim, self.freeze_text) if text else (self.dim, False)
             fields.append(Field(feature.column.name, len(feature.counts), dim, text, frozen))
-        outputs = 1 if schema.label.is_binary else len(schema.label.classes)
         options = {"hidden": self.hidden} if self.hidden else {}
-        return _CLASSES[self.model](fields, len(schema.numbers), outputs, **options)
+        return _CLASSES[self.model](fields, len(schema.numbers), schema.label.outputs, **options)

@@ -1,17 +1,22 @@
-"""A model folder's description of itself: the one place that knows this stored format."""
+"""A model folder's description of itself: the one place that knows this stored format.
+
+`model.json` names every other file of the model, each under its role. In version 1 those had fixed
+names; since version 2 each save makes new ones, as `commit` explains.
+"""
 
 import io
 import json
-import os
-import shutil
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import polars as pl
 import xxhash
 
+from rowmill.io import jsontext
 from rowmill.recipes.features.columns import Column
 from rowmill.recipes.features.fitted import NumberFeature, TokenFeature
 from rowmill.recipes.features.schema import Schema
@@ -19,15 +24,20 @@ from rowmill.recipes.features.vocabulary import Vocabulary
 from rowmill.recipes.folder.architecture import Architecture
 from rowmill.recipes.tasks.classification import Classification
 
-FORMAT, VERSION = "rowmill-model", 1
+FORMAT, VERSION = "rowmill-model", 2
 
 DESCRIPTION = "model.json"
-VOCABULARY = "vocabulary.parquet"
-WEIGHTS = "weights"
 CURVE = "learning-curve.png"
 CHECKPOINT = "checkpoint"
 # A model folder of its own, with a checkpoint besides, for as long as training is under way.
 UNFINISHED = "unfinished"
+
+# A file or folder that a save made: its role, a random tag and perhaps a suffix.
+SAVED_NAME = re.compile(r"(weights|vocabulary|model|curve)-[0-9a-f]{16}(\.[a-z]+)?")
+Files = Mapping[str, Sequence[str]]  # names by role
+VERSION_1_FILES: Files = {"weights": ["weights"], "vocabulary": ["vocabulary.parquet"]}
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -39,125 +49,154 @@ class Description:
     file_columns: tuple[str, ...] = ()  # of a file without a header, if training had one
     training: dict[str, Any] = field(default_factory=dict)  # a record; prediction needs none of it
     bits: int | None = None  # of each number in the tables, if they are quantised
+    plain_lines: bool = False  # whether training read fastText's lines, which need no header
 
 
-def write(folder: Path, description: Description) -> None:
-    """The description is written last: a folder that has one is complete."""
-    schema, vocabulary = description.schema, io.BytesIO()
+@dataclass(frozen=True)
+class SavedModel:
+    """One version of the model in a folder."""
+
+    folder: Path
+    description: Description
+    files: Files
+
+    @property
+    def weights(self) -> Path:
+        return self.folder / self.files["weights"][0]
+
+
+def encode_vocabulary(schema: Schema) -> bytes:
     parts = [
         feature.vocabulary.entries.select(pl.lit(feature.column.name).alias("column"), pl.all())
         for feature in schema.tokens
     ]
     empty = pl.DataFrame(schema={"column": pl.String, "token": pl.String, "count": pl.Int64})
-    pl.concat([empty, *parts]).write_parquet(vocabulary)
+    pl.concat([empty, *parts]).write_parquet(stored := io.BytesIO())
+    return stored.getvalue()
+
+
+def encode(description: Description, files: Files, vocabulary: bytes) -> bytes:
+    schema = description.schema
     document = {
         "format": FORMAT,
         "version": VERSION,
+        "files": files,
         "label": asdict(schema.label),
         "numbers": [
             {"column": asdict(f.column), "edges": f.edges.tolist(), "counts": f.counts.tolist()}
             for f in schema.numbers
         ],
         "tokens": [{"column": asdict(f.column), "rows": len(f.counts)} for f in schema.tokens],
-        "vocabulary_xxh3": xxhash.xxh3_64_hexdigest(vocabulary.getbuffer()),
+        "vocabulary_xxh3": xxhash.xxh3_64_hexdigest(vocabulary),
         "architecture": asdict(description.architecture),
         "file_columns": description.file_columns,
+        "plain_lines": description.plain_lines,
         "training": description.training,
         "bits": description.bits,
     }
-    _put(folder / VOCABULARY, vocabulary.getvalue())
-    _put(folder / DESCRIPTION, json.dumps(document, indent=1).encode() + b"\n")
+    return json.dumps(document, indent=1).encode() + b"\n"
 
 
-def _put(path: Path, content: bytes) -> None:
-    """Give the file its name only once it is whole and on disk."""
-    partial = path.with_suffix(path.suffix + ".partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+def read(folder: Path) -> SavedModel:
+    """The folder's model, for a caller that holds the folder or does not need the weights."""
+    return using(folder, lambda saved: saved)
 
 
-def read(folder: Path) -> Description:
-    path = folder / DESCRIPTION
-    if not path.is_file():
-        raise _no_model(folder)
+def using(folder: Path, use: Callable[[SavedModel], Result]) -> Result:
+    """Call `use` on the folder's model, and on the next if a save removes its files meanwhile."""
+    stored = _stored(folder)
+    while True:
+        try:
+            return use(_decode(stored, folder))
+        except (OSError, ValueError):
+            if stored == (stored := _stored(folder)):
+                raise
+
+
+def files_in_use(folder: Path) -> Files | None:
+    """What the folder's description names; None if it is damaged or too new to say."""
     try:
-        document = json.loads(path.read_bytes())
-        if document["format"] != FORMAT:
-            raise ValueError(f"{path} does not describe a rowmill model")
-        if document["version"] > VERSION:
-            raise ValueError(
-                f"{path} has format version {document['version']}, and this rowmill reads up to "
-                f"{VERSION}; upgrade rowmill"
-            )
-        return _parse(document, folder)
-    except (KeyError, TypeError, json.JSONDecodeError, UnicodeDecodeError) as error:
+        return _files(_document(_stored(folder), folder / DESCRIPTION))
+    except FileNotFoundError:
+        return {}
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def _stored(folder: Path) -> bytes:
+    if not (folder / DESCRIPTION).is_file():
+        raise _no_model(folder)
+    return (folder / DESCRIPTION).read_bytes()
+
+
+def _document(stored: bytes, path: Path) -> dict[str, Any]:
+    document = jsontext.parse(stored, path)
+    if document["format"] != FORMAT:
+        raise ValueError(f"{path} does not describe a rowmill model")
+    if document["version"] > VERSION:
+        raise ValueError(
+            f"{path} has format version {document['version']}, and this rowmill reads up to "
+            f"{VERSION}; upgrade rowmill"
+        )
+    return document
+
+
+def _files(document: dict[str, Any]) -> Files:
+    if document["version"] == 1:
+        return VERSION_1_FILES
+    for names in document["files"].values():
+        if foreign := [name for name in names if not SAVED_NAME.fullmatch(name)]:
+            raise KeyError(foreign[0])
+    return document["files"]
+
+
+def _decode(stored: bytes, folder: Path) -> SavedModel:
+    path = folder / DESCRIPTION
+    try:
+        document = _document(stored, path)
+        files = _files(document)
+        if len(files["weights"]) != 1:
+            raise KeyError("weights")
+        return SavedModel(folder, _description(document, folder / files["vocabulary"][0]), files)
+    except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged, or not a rowmill model's: {error!r}") from None
 
 
-def _parse(document: dict[str, Any], folder: Path) -> Description:
-    stored = (folder / VOCABULARY).read_bytes()
+def _description(document: dict[str, Any], vocabulary_file: Path) -> Description:
+    stored = vocabulary_file.read_bytes()
     if xxhash.xxh3_64_hexdigest(stored) != document["vocabulary_xxh3"]:
-        raise ValueError(f"{folder / VOCABULARY} is damaged, or belongs to another model")
+        raise ValueError(f"{vocabulary_file} is damaged, or belongs to another model")
     entries, start, tokens = pl.read_parquet(stored, columns=["token", "count"]), 0, []
     for item in document["tokens"]:
         vocabulary = Vocabulary(entries.slice(start, item["rows"]))
-        tokens.append(TokenFeature(Column(**item["column"]), vocabulary))
+        tokens.append(TokenFeature(_column(item["column"]), vocabulary))
         start += item["rows"]
     numbers = [
-        NumberFeature(Column(**item["column"]), np.array(item["edges"]), np.array(item["counts"]))
+        NumberFeature(_column(item["column"]), np.array(item["edges"]), np.array(item["counts"]))
         for item in document["numbers"]
     ]
     label, shape = document["label"], document["architecture"]
+    task = Classification(label["name"], tuple(label["classes"]))
     return Description(
-        Schema(
-            Classification(label["name"], tuple(label["classes"])), tuple(numbers), tuple(tokens)
-        ),
-        Architecture(**shape | {"hidden": tuple(shape["hidden"])}),
-        tuple(document["file_columns"]),
-        document["training"],
-        document.get("bits"),
+        schema=Schema(task, tuple(numbers), tuple(tokens)),
+        architecture=Architecture(**shape | {"hidden": tuple(shape["hidden"])}),
+        file_columns=tuple(document["file_columns"]),
+        training=document["training"],
+        bits=document.get("bits"),
+        plain_lines=document.get("plain_lines", False),
     )
 
 
+def _column(stored: dict[str, Any]) -> Column:
+    return Column(**stored | {"compounds": tuple(stored.get("compounds", ()))})
+
+
 def _no_model(folder: Path) -> FileNotFoundError:
-    if (folder / UNFINISHED / DESCRIPTION).is_file():
-        usable = (folder / UNFINISHED / WEIGHTS).exists()
+    if (work := folder / UNFINISHED).joinpath(DESCRIPTION).is_file():
+        usable = any(work.glob("weights*/manifest.json"))
         return FileNotFoundError(
             f"the training of {folder} is unfinished; go on with `rowmill train ... --resume`"
-            + (f", or use the best model so far, {folder / UNFINISHED}" if usable else "")
+            + (f", or use the best model so far, {work}" if usable else "")
         )
     problem = f"it has no {DESCRIPTION}" if folder.is_dir() else "there is no such folder"
     return FileNotFoundError(f"{folder} is not a model: {problem}")
-
-
-def check_target(folder: Path, overwrite: bool) -> None:
-    """Refuse a folder in which saving would replace anything but a model that may be replaced."""
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file; a model is saved as a folder")
-    taken = [n for n in (DESCRIPTION, VOCABULARY, WEIGHTS, CURVE) if (folder / n).exists()]
-    if taken and not (_is_model(folder) or _is_model(folder / UNFINISHED)):
-        raise FileExistsError(f"{folder / taken[0]} is not part of a rowmill model; save elsewhere")
-    if taken and not overwrite:
-        raise FileExistsError(f"{folder} holds a model already; pass --overwrite to replace it")
-
-
-def vacate(folder: Path) -> None:
-    """Call this before saving weights, which must never be read with an old vocabulary."""
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / DESCRIPTION).unlink(missing_ok=True)
-    (folder / CURVE).unlink(missing_ok=True)
-
-
-def _is_model(folder: Path) -> bool:
-    path = folder / DESCRIPTION
-    return path.is_file() and f'"{FORMAT}"'.encode() in path.read_bytes()
-
-
-def discard(unfinished: Path) -> None:
-    """Remove a run's working folder, and first what would let anybody resume from half of it."""
-    if unfinished.exists():
-        (unfinished / DESCRIPTION).unlink(missing_ok=True)
-        shutil.rmtree(unfinished)

@@ -1,1 +1,1 @@
-"""Data files, as people save them, to chunks of clean text cells that know their line."""
+"""Files and frames, as people save them, to chunks of typed columns that know their lines."""

@@ -4,30 +4,49 @@ The header is the row that holds the names which the caller is looking for. That
 title or export notes above it, and tells the true separator from commas in the values.
 """
 
-import csv
 import itertools
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rowmill.recipes.limits import MAX_COLUMNS
 from rowmill.recipes.names import key, listed, shown
-from rowmill.recipes.reading.decoding import TextBlock
-from rowmill.recipes.reading.records import FileLayout, is_unfinished, long_fields, split_lines
+from rowmill.recipes.reading.blocks import TextFile
+from rowmill.recipes.reading.quotes import Record, Splitter, habits_of
 
-SEPARATORS = ",\t;|"
+_SEPARATORS = ",\t;|"
+_SPACED_HEADER = re.compile(r'"[^"\n]*"( "[^"\n]*")+\n')  # as R's write.table writes by default
 _HEADER_WITHIN = 50  # rows
 _SAMPLE_ROWS = 200
-_SAMPLE_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What the caller knows of the columns before a file is opened."""
+
+    names: Sequence[str]  # that a header is known by
+    # The lists of names that a file without a header may have; the first that fits is taken.
+    positional: Sequence[Sequence[str]] = ()
+    plain_lines: bool = False  # whether a file without a header has one text on each line
+
+
+@dataclass(frozen=True)
+class FileLayout:
+    """How one file is written."""
+
+    splitter: Splitter
+    names: tuple[str, ...]  # one for each field; "" where a field has none
+    first_line: int  # of the data
+    has_header: bool
 
 
 @dataclass(frozen=True)
 class _Split:
     """The first rows, as one separator splits them."""
 
-    separator: str
-    quoting: bool
+    splitter: Splitter
     lines: list[int]
     rows: list[list[str]]
 
@@ -38,17 +57,11 @@ class _Split:
         return width, count / widths.total()
 
 
-def detect(
-    blocks: Iterator[TextBlock],
-    path: Path,
-    wanted: Sequence[str],
-    positional: Sequence[Sequence[str]],
-    warn: Callable[[str], None],
-) -> FileLayout:
-    """Find the header that has the `wanted` names, or else name the fields by `positional`."""
-    text = _head(blocks)
-    with long_fields():
-        readings = [_read(text, separator) for separator in SEPARATORS]
+def detect(file: TextFile, head: str, whole: bool, expected: Expected) -> FileLayout:
+    """The layout of a file that starts with `head`, which may be the `whole` of it."""
+    path, wanted = file.path, expected.names
+    separators = _SEPARATORS + " " * bool(_SPACED_HEADER.match(head))
+    readings = [_read(head, whole, separator) for separator in separators]
     readings = [reading for reading in readings if reading.rows]
     if not readings:
         raise ValueError(f"{path} is empty")
@@ -62,40 +75,52 @@ def detect(
         key=lambda c: (c[0], len(c[1].rows[c[2]]) > 1, c[1].usual_width(c[2])[::-1]),
     )
     # Where there may be no header, one value that happens to be a name does not make one.
-    if hits >= (len(wanted) // 2 + 1 if positional else 1):
+    if hits >= (len(wanted) // 2 + 1 if expected.positional else min(len(wanted), 1)):
         layout = _with_header(reading, row)
-    elif positional:
-        reading, row, layout = _without_header(readings, positional, path, plainest)
+    elif expected.positional:
+        reading, row, layout = _without_header(readings, expected.positional, path, plainest)
     else:
         raise _no_header(plainest, wanted, path)
     if row:
-        warn(f"{path}: skipped what stands above line {reading.lines[row]}, where the table starts")
-    return layout
+        file.warn(f"skipped what stands above line {reading.lines[row]}, where the table starts")
+    rows = [r for r in reading.rows[row + layout.has_header :] if len(r) == len(layout.names)]
+    habits = habits_of([fields for fields in rows if "\n" not in "".join(fields)])
+    return replace(layout, splitter=replace(layout.splitter, habits=habits))
 
 
-def _head(blocks: Iterator[TextBlock]) -> str:
-    head = b""
-    for block in blocks:
-        head += block.text
-        if len(head) > _SAMPLE_BYTES:
-            break
-    return head[: head.find(b"\n", _SAMPLE_BYTES) + 1 or None].decode()
-
-
-def _read(text: str, separator: str) -> _Split:
-    # Tab-separated files often have no quoting, and then a quote is part of the value.
-    quoting = separator != "\t" or not any(
-        isinstance(fields, csv.Error)
-        and (len(text.encode()) < _SAMPLE_BYTES or not is_unfinished(fields))
-        for _, fields in split_lines(text, separator, True, strict=True)
-    )
+def _read(text: str, whole: bool, separator: str) -> _Split:
+    splitter = Splitter(separator)
+    if '"' in text and separator in text:
+        faults = _faults(splitter, text, whole)
+        if faults and '\\"' in text:
+            escaped = replace(splitter, backslash=True)
+            if (fewer := _faults(escaped, text, whole)) < faults:
+                splitter, faults = escaped, fewer
+        # Tab-separated files often have no quoting, and then a quote is part of the value.
+        if faults and separator == "\t":
+            splitter = Splitter(separator, quoting=False)
     records = (
-        (line, fields)
-        for line, fields in split_lines(text, separator, quoting, strict=False)
-        if isinstance(fields, list) and any(field.strip() for field in fields)
+        (line, fields) for line, fields, _ in _records(splitter, text) if "".join(fields).strip()
     )
     sample = list(itertools.islice(records, _SAMPLE_ROWS))
-    return _Split(separator, quoting, [line for line, _ in sample], [row for _, row in sample])
+    return _Split(splitter, [line for line, _ in sample], [row for _, row in sample])
+
+
+def _records(splitter: Splitter, text: str) -> Iterator[tuple[int, list[str], Record]]:
+    """Each record's line and fields, and its strict reading, which has no fields if it failed."""
+    start, line = 0, 1
+    while start < len(text):
+        record = next(splitter.readings(text, start))
+        end = record.end if record.fields else text.index("\n", start) + 1
+        yield line, record.fields or splitter.alone(text[start : end - 1]), record
+        start, line = end, line + text.count("\n", start, end)
+
+
+def _faults(splitter: Splitter, text: str, whole: bool) -> int:
+    """How many records have quotes that make no sense. The sample's end may cut a value short."""
+    records = (record for _, _, record in _records(splitter, text))
+    records = itertools.takewhile(lambda record: whole or not record.is_open, records)
+    return sum(record.fields is None for record in records)
 
 
 def _best_header(reading: _Split, keys: set[str]) -> tuple[int, _Split, int]:
@@ -116,8 +141,16 @@ def _with_header(reading: _Split, row: int) -> FileLayout:
         names = names[:width]
     elif _only_padded(reading.rows[row + 1 :], len(names), width):
         names += [""] * (width - len(names))
+    elif width == len(names) + 1 and _has_row_names(reading.rows[row + 1 :], width):
+        names = ["", *names]
     first_line = reading.lines[row] + 1 + sum(field.count("\n") for field in fields)
-    return FileLayout(reading.separator, reading.quoting, tuple(names), first_line, has_header=True)
+    return FileLayout(reading.splitter, tuple(names), first_line, has_header=True)
+
+
+def _has_row_names(rows: list[list[str]], width: int) -> bool:
+    """R's write.table starts each row with a name of its own, for which the header has no field."""
+    names = {row[0] for row in rows if len(row) == width}
+    return len(names) == len(rows) and (len(rows) > 2 or all(map(str.isdecimal, names)))
 
 
 def _only_padded(rows: list[list[str]], named: int, width: int) -> bool:
@@ -136,9 +169,7 @@ def _without_header(
             # A title has no separator in it. Any other short row is an error.
             row = next(i for i, fields in enumerate(reading.rows) if len(fields) > 1 or width < 3)
             padded = (*names, *[""] * (width - len(names)))
-            layout = FileLayout(
-                reading.separator, reading.quoting, padded, reading.lines[row], False
-            )
+            layout = FileLayout(reading.splitter, padded, reading.lines[row], has_header=False)
             return reading, row, layout
     raise ValueError(
         f"{path}, line {plainest.lines[0]}: the rows have {plainest.usual_width()[0]} fields, but "
@@ -150,7 +181,7 @@ def _no_header(reading: _Split, wanted: Sequence[str], path: Path) -> ValueError
     width, _ = reading.usual_width()
     row = next(i for i, fields in enumerate(reading.rows) if len(fields) == width)
     if reading.rows[0][0].lstrip().startswith(("{", "[")):
-        return ValueError(f"{path} looks like JSON; save it as CSV, TSV or Parquet")
+        return ValueError(f"{path} is JSON, but not JSON Lines; write one object on each line")
     return ValueError(
         f"{path}, line {reading.lines[row]}: no column {shown(wanted[0])} among "
         f"{listed(reading.rows[row])}; if the file has no header, name its columns with --columns"

@@ -1,8 +1,7 @@
 """Text to numbers, with decimal points or commas, and without guessing between the two."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-import numpy as np
 import polars as pl
 
 from rowmill.recipes.names import shown
@@ -58,8 +57,13 @@ class NumberReader:
         self.decimal, self.doubt_points = decimal, doubt_points
         self.marks: dict[str, str] = {}
 
-    def read(self, cells: pl.DataFrame, where: Callable[[int], str]) -> np.ndarray:
-        """[rows, columns] of float64, with NaN for what is missing."""
+    def takes_points(self, names: Iterable[str], text: bytes) -> bool:
+        """Whether a parser of decimal points alone reads these columns of `text` right."""
+        marks = {self._mark(name) for name in names}
+        return "," not in marks and (marks == {"."} or not self.doubt_points or b"." not in text)
+
+    def read(self, cells: pl.DataFrame, where: Callable[[int], str]) -> pl.DataFrame:
+        """Columns of text as float64, with nulls for what is missing."""
         plain = cells.select(pl.all().cast(pl.Float64, strict=False))
         odd = {c.name for c in cells if (plain[c.name].is_null() & (c != "")).any()}
         in_doubt = any(cells[name].str.contains(r",|\..*\.").any() for name in odd) or (
@@ -73,7 +77,7 @@ class NumberReader:
                 if not self._mark(column.name):
                     self._refuse_ambiguous(column, where)
         careful = [c for c in cells if c.name in odd or self._mark(c.name) == ","]
-        return plain.with_columns(self._read_column(c, where) for c in careful).to_numpy()
+        return plain.with_columns(self._read_column(c, where) for c in careful)
 
     def _mark(self, name: str) -> str | None:
         """The column's own mark, or else the one on which the other columns agree."""

@@ -1,168 +1,172 @@
-"""Blocks of delimited text to cells.
+"""Blocks of delimited text to regular ones, in which every row is whole and has standard quotes.
 
-Polars parses a block once its shape is proven regular. Its parser pads short rows and names no
-lines, so any other block goes through the standard library's, which is slower and forgiving.
+Polars' parser pads short rows, names no lines and is misled by a stray quote, so it gets regular
+text only. Most blocks are proven regular by a few passes of NumPy. Any other is taken apart record
+by record, and that code alone decides what is allowed and words the errors.
 """
 
-import csv
-import io
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-import polars as pl
 
 from rowmill.recipes.limits import MAX_LINE_BYTES
-from rowmill.recipes.reading.decoding import TextBlock, too_long
+from rowmill.recipes.reading.blocks import TextBlock, TextFile, too_long
+from rowmill.recipes.reading.layout import FileLayout
+from rowmill.recipes.reading.quotes import Record
 
 _QUOTE, _NEWLINE = b'"\n'
 
 
 @dataclass(frozen=True)
-class FileLayout:
-    """How one file is written."""
-
-    separator: str
-    quoting: bool
-    names: tuple[str, ...]  # one for each field; "" where a field has none
-    first_line: int  # of the data
-    has_header: bool
+class RegularText:
+    text: bytes
+    lines: np.ndarray  # the line of the file on which each row starts
+    quoted: bool  # whether quotes in it enclose values
+    done: float  # the share of the file that has been read
 
 
-class Cells(NamedTuple):
-    frame: pl.DataFrame  # a text column for each field
-    lines: np.ndarray  # the line on which each row starts
-    text: bytes  # what they were parsed from
+class RecordScanner:
+    def __init__(self, file: TextFile, layout: FileLayout) -> None:
+        self.file, self.layout, self.splitter = file, layout, layout.splitter
+        self.width = len(layout.names)
 
+    def __iter__(self) -> Iterator[RegularText]:
+        rest = TextBlock.of(b"", self.layout.first_line, 0.0)  # a record that is not yet whole
+        for block in self.file.blocks():
+            if rest.text:
+                block = TextBlock.of(rest.text + block.text, rest.line, block.done)
+            if (block := block.from_line(rest.line)).text:
+                regular, line = self._proven(block) or self._repaired(block, final=False)
+                rest = block.from_line(line)
+                yield regular
+        if rest.text:
+            yield self._repaired(rest, final=True)[0]
 
-def split_lines(
-    text: str, separator: str, quoting: bool, *, strict: bool, first: int = 1
-) -> Iterator[tuple[int, list[str] | csv.Error]]:
-    """Each record's first line and its fields. An error takes the fields' place, and ends them."""
-    reader = csv.reader(
-        io.StringIO(text, newline="\n"),
-        delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=strict,
-    )
-    line = first
-    try:
-        for fields in reader:
-            yield line, fields
-            line = first + reader.line_num
-    except csv.Error as error:
-        yield line, error
-
-
-@contextmanager
-def long_fields() -> Iterator[None]:
-    """Lift the csv module's limit on a field, which is process-wide, for a moment."""
-    before = csv.field_size_limit(8 * MAX_LINE_BYTES)
-    try:
-        yield
-    finally:
-        csv.field_size_limit(before)
-
-
-def is_unfinished(error: csv.Error) -> bool:
-    return "unexpected end of data" in str(error)
-
-
-def parse(
-    blocks: Iterator[TextBlock], layout: FileLayout, path: Path
-) -> Iterator[tuple[Cells, float]]:
-    """The cells of each block, and the share of the file that has been read."""
-    rest, line = b"", layout.first_line
-    for block in blocks:
-        text = rest + block.text if rest else _from_line(block, line)
-        if not text:
-            continue
-        cells = _parse_regular(text, line, layout) or _parse_any(text, line, layout, path)
-        rest = text[len(cells.text) :]
-        line += cells.text.count(b"\n")
-        if len(rest) > MAX_LINE_BYTES:
-            raise too_long(path, line)
-        yield cells, block.done
-    if rest:
-        raise ValueError(f"{path}, line {line}: a quote opens in this row and never closes")
-
-
-def _from_line(block: TextBlock, line: int) -> bytes:
-    return block.text.split(b"\n", line - block.line)[-1] if line > block.line else block.text
-
-
-def _schema(layout: FileLayout) -> dict[str, type[pl.String]]:
-    return {str(position): pl.String for position in range(len(layout.names))}
-
-
-def _parse_regular(text: bytes, line: int, layout: FileLayout) -> Cells | None:
-    """Parse text whose rows all have the right length and standard quotes, else return None."""
-    separator, width = ord(layout.separator), len(layout.names)
-    quoted = layout.quoting and b'"' in text
-    kept = {separator, _NEWLINE, _QUOTE} if quoted else {separator, _NEWLINE}
-    marks = np.frombuffer(text.translate(None, bytes(set(range(256)) - kept)), np.uint8)
-    if quoted:
-        quotes = marks == _QUOTE
-        outside = ~np.logical_xor.accumulate(quotes) & ~quotes
-        ends = np.flatnonzero(outside[marks == _NEWLINE]) + 1  # the lines that end a record
-        if not len(ends):
+    def _proven(self, block: TextBlock) -> tuple[RegularText, int] | None:
+        """The block's whole records and the line after them, if they are regular as they are."""
+        if self.width == 1:  # a blank line has the right number of separators here
             return None
-        unfinished = np.count_nonzero(marks == _NEWLINE) - ends[-1]
-        text = text.rsplit(b"\n", unfinished + 1)[0] + b"\n" if unfinished else text
-        shape = marks[outside].tobytes().rstrip(bytes([separator]))
-        if not _quotes_are_standard(text, separator):
+        data = np.frombuffer(block.text, np.uint8)
+        separators = data == ord(self.splitter.separator)
+        counts = np.diff(_count_before(separators, block.ends), prepend=0)
+        if self.splitter.quoting and b'"' in block.text:
+            return self._proven_with_quotes(block, separators, counts)
+        if (counts != self.width - 1).any():
             return None
-    else:
-        ends, shape = np.arange(1, len(marks) // width + 1), marks.tobytes()
-    if width == 1 or shape != bytes([separator] * (width - 1) + [_NEWLINE]) * len(ends):
-        return None
-    frame = pl.read_csv(
-        # Polars would take a first cell that starts like a compressed file for one.
-        b"\n" + text,
-        skip_lines=1,
-        has_header=False,
-        schema=_schema(layout),
-        separator=layout.separator,
-        quote_char='"' if quoted else None,
-        empty_string_is_null=False,
-    )
-    return Cells(frame, line + np.concatenate([[0], ends[:-1]]), text)
+        lines = block.line + np.arange(len(counts))
+        return RegularText(block.text, lines, False, block.done), block.line + len(counts)
 
+    def _proven_with_quotes(
+        self, block: TextBlock, separators: np.ndarray, counts: np.ndarray
+    ) -> tuple[RegularText, int] | None:
+        if self.splitter.backslash and b"\\" in block.text:
+            return None
+        data = np.frombuffer(block.text, np.uint8)
+        quotes = np.flatnonzero(data == _QUOTE)
+        borders = [ord(self.splitter.separator), _NEWLINE, _QUOTE]
+        # A quote that starts the text looks back at the text's last byte, which is a line feed.
+        if not np.isin(data[np.append(quotes[::2] - 1, quotes[1::2] + 1)], borders).all():
+            return None
+        last = np.flatnonzero(quotes.searchsorted(block.ends) % 2 == 0)  # lines that end a record
+        if not len(last):
+            return None
+        first, ends = np.append(0, last[:-1] + 1), block.ends[last]
+        before = _count_before(separators, quotes[: quotes.searchsorted(ends[-1])])
+        enclosed = np.append(0, np.cumsum(before[1::2] - before[::2]))
+        outside = counts.cumsum()[last] - enclosed[quotes.searchsorted(ends) // 2]
+        if (np.diff(outside, prepend=0) != self.width - 1).any():
+            return None
+        starts = np.append(0, ends[:-1] + 1)
+        if (ends - starts).max() > MAX_LINE_BYTES:
+            return None
+        like_rows = (counts >= self.width - 1) | (np.diff(block.ends, prepend=-1) <= 2)
+        like_rows = np.logical_and.reduceat(like_rows[: last[-1] + 1], first)
+        for row in np.flatnonzero(like_rows & (last > first)):
+            record = block.text[starts[row] : ends[row]].decode()
+            if self._swallows_rows(record, block.line + first[row]):
+                return None
+        regular = RegularText(block.text[: ends[-1] + 1], block.line + first, True, block.done)
+        return regular, block.line + int(last[-1]) + 1
 
-def _quotes_are_standard(text: bytes, separator: int) -> bool:
-    ends = rf"\x{separator:02x}\n"
-    pattern = rf'\A(?:(?:"(?:[^"]|"")*"|[^"{ends}]*)[{ends}])*\z'
-    return bool(pl.Series([text.decode()]).str.contains(pattern).item())
+    def _swallows_rows(self, record: str, line: int) -> bool:
+        def warn() -> None:
+            self.file.warn(
+                "a quoted value runs over lines that could each be a row, and is read as one value",
+                line,
+            )
 
+        return self.splitter.swallows_rows(record, self.width, warn)
 
-def _parse_any(text: bytes, first: int, layout: FileLayout, path: Path) -> Cells:
-    width, rows, lines = len(layout.names), [], []
-    records = split_lines(text.decode(), layout.separator, layout.quoting, strict=True, first=first)
-    with long_fields():
-        for line, fields in records:
-            if isinstance(fields, csv.Error):
-                if not is_unfinished(fields):
-                    raise ValueError(
-                        f"{path}, line {line}: text follows a closing quote; "
-                        'inside a quoted value a quote is written twice ("")'
-                    )
-                text = text[: len(text) - len(text.split(b"\n", line - first)[-1])]
-            elif len(fields) == width:
-                rows.append(fields)
+    def _repaired(self, block: TextBlock, *, final: bool) -> tuple[RegularText, int]:
+        text, separator = block.text.decode(), self.splitter.separator
+        rows: list[str] = []
+        lines: list[int] = []
+        start, line, blank = 0, block.line, 0
+        while start < len(text):
+            end = text.index("\n", start) + 1
+            row = text[start : end - 1]
+            if '"' in row:
+                if (record := self._record(text, start, line, final)) is None:
+                    break
+                fields, end = record.fields or [], record.end
+                row = separator.join('"' + field.replace('"', '""') + '"' for field in fields)
+                count = len(fields)
+            else:
+                count = row.count(separator) + 1
+            if count == self.width and (count > 1 or row.strip()):
+                if blank and self.width == 1:
+                    self.file.warn('skipped blank lines; write an empty value as ""', blank)
+                rows.append(row + "\n")
                 lines.append(line)
-            elif any(field.strip() for field in fields):
-                raise ValueError(f"{path}, line {line}: {_ragged(len(fields), layout)}")
-    frame = pl.DataFrame(rows, schema=_schema(layout), orient="row")
-    return Cells(frame, np.array(lines, dtype=np.int64), text)
+            elif row.replace(separator, "").replace('"', "").strip():
+                raise ValueError(f"{self.file.path}, line {line}: {self._ragged(count)}")
+            else:
+                blank = blank or line
+            line, start = line + text.count("\n", start, end), end
+        return RegularText("".join(rows).encode(), np.array(lines, int), True, block.done), line
+
+    def _record(self, text: str, start: int, line: int, final: bool) -> Record | None:
+        """The record at `start`, whose first line has a quote; None if more text must come."""
+        end, readings = text.index("\n", start) + 1, []
+        for reading in self.splitter.readings(text, start):
+            if reading.is_open and not final and len(text) - start <= MAX_LINE_BYTES:
+                return None
+            readings.append(reading)
+            if len(reading.fields or ()) != self.width or reading.end - start > MAX_LINE_BYTES:
+                continue
+            if reading.end == end or not self._swallows_rows(text[start : reading.end], line):
+                return reading
+            break
+        usual, fields = readings[0], self.splitter.alone(text[start : end - 1])
+        if usual.end == end and usual.fields is not None:
+            return usual  # too wide or too narrow, which the caller reports
+        following = self.splitter.alone(text[end : text.find("\n", end)])
+        may_be_cut = usual.is_open and self.splitter.separator != "\t"
+        if len(fields) == self.width and not (may_be_cut and len(following) != self.width):
+            self.file.warn("a quote that does not enclose a value is read as text", line)
+            return Record(fields, end)
+        if usual.end - start > MAX_LINE_BYTES or (usual.is_open and not final):
+            raise too_long(self.file.path, line)
+        if usual.fields is not None:
+            return usual
+        problem = (
+            "a quote opens in this row and never closes"
+            if usual.is_open
+            else 'text follows a closing quote; inside a quoted value a quote is written twice ("")'
+        )
+        raise ValueError(f"{self.file.path}, line {line}: {problem}")
+
+    def _ragged(self, count: int) -> str:
+        found = f"{count} field{'s' * (count != 1)} where the table has {self.width}"
+        advice = f"; a value with {self.splitter.separator!r} in it needs quotes"
+        return found + advice * (count > self.width)
 
 
-def _ragged(count: int, layout: FileLayout) -> str:
-    width = len(layout.names)
-    found = f"{count} field{'s' * (count != 1)} where the table has {width}"
-    return (
-        f"{found}; a value with {layout.separator!r} in it needs quotes" if count > width else found
-    )
+def _count_before(marked: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """`marked.cumsum()` just before each position, counted 64 bytes at a time."""
+    bits = np.packbits(marked, bitorder="little")
+    words = np.append(bits, np.zeros(-len(bits) % 8, np.uint8)).view("<u8")
+    totals = np.bitwise_count(words).cumsum(dtype=np.int64)
+    later = words[positions >> 6] >> (positions & 63).astype(np.uint64)
+    return totals[positions >> 6] - np.bitwise_count(later)

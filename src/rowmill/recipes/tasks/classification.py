@@ -1,18 +1,21 @@
-"""The label column: its classes, and which of two is the positive one."""
+"""Predicting one of a label's classes."""
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
 import numpy as np
 import polars as pl
+from torch import Tensor
 
 from rowmill.recipes.limits import MAX_CLASSES
 from rowmill.recipes.monitor import log
 from rowmill.recipes.names import listed, shown
+from rowmill.recipes.reading.chunk import Chunk
 from rowmill.recipes.reading.numbers import MISSING
-from rowmill.recipes.reading.source import Chunk
+from rowmill.recipes.tasks import metrics
 
 _TRUE = ("1", "true", "yes", "y", "t")
 _FALSE = ("0", "-1", "false", "no", "n", "f")
@@ -32,6 +35,8 @@ def canonical(label: str) -> str:
 
 @dataclass(frozen=True)
 class Classification:
+    """The task: all that depends on what the label is. The rest only passes its arrays on."""
+
     name: str
     classes: tuple[str, ...]  # of two, the second is the positive one
 
@@ -39,18 +44,42 @@ class Classification:
     def is_binary(self) -> bool:
         return len(self.classes) == 2
 
+    @property
+    def outputs(self) -> int:
+        """Two classes have one logit, that of the second."""
+        return 1 if self.is_binary else len(self.classes)
+
+    def describe(self) -> str:
+        if self.is_binary:
+            return f"{shown(self.classes[1])} (positive) or {shown(self.classes[0])}"
+        return f"{len(self.classes):,} classes"
+
     def encode(self, chunk: Chunk) -> np.ndarray:
-        cells, numbers = chunk.cells[self.name], self._spellings()
+        cells, numbers = _cells(chunk, self.name), self._spellings()
         found = {}
         for value in cells.unique(maintain_order=True):
             found[value] = numbers.get(canonical(value), numbers.get(canonical(value).casefold()))
             if found[value] is None:
-                _refuse_empty(value, chunk, self.name)
+                where = chunk.where((cells == value).arg_true()[0])
+                _refuse_empty(value, where, self.name)
                 raise ValueError(
-                    f"{_first(value, chunk, self.name)}: the label {shown(value)} is not one of "
-                    f"the model's classes, which are {listed(self.classes)}"
+                    f"{where}: the label {shown(value)} is not one of the model's classes, which "
+                    f"are {listed(self.classes)}"
                 )
         return cells.replace_strict(found, return_dtype=pl.Int32).to_numpy()
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return metrics.loss(outputs, labels)
+
+    def scores(self) -> metrics.Scores:
+        return metrics.Scores()
+
+    def predictions(self, outputs: Tensor) -> pl.DataFrame:
+        if self.is_binary:
+            return pl.DataFrame({"probability": outputs[:, 0].sigmoid().numpy()})
+        probability, best = outputs.softmax(1).max(1)
+        label = pl.Series(self.classes).gather(best.numpy())
+        return pl.DataFrame({"label": label, "probability": probability.numpy()})
 
     def _spellings(self) -> dict[str, int]:
         """Each class by its name, and by looser spellings that can mean no other."""
@@ -64,13 +93,19 @@ class Classification:
         return numbers | {name: number for number, name in enumerate(self.classes)}
 
 
-def _first(value: str, chunk: Chunk, name: str) -> str:
-    return chunk.where((chunk.cells[name] == value).arg_true()[0])
+def _cells(chunk: Chunk, name: str) -> pl.Series:
+    cells = chunk.cells[name]
+    if cells.dtype == pl.List and (several := cells.list.len() > 1).any():
+        raise ValueError(
+            f"{chunk.where(several.arg_true()[0])}: the label {shown(name)} has several values, "
+            "and a classifier learns one for each row"
+        )
+    return chunk.text(name)
 
 
-def _refuse_empty(value: str, chunk: Chunk, name: str) -> None:
+def _refuse_empty(value: str, where: str, name: str) -> None:
     if not value:
-        raise ValueError(f"{_first(value, chunk, name)}: the label {shown(name)} is empty")
+        raise ValueError(f"{where}: the label {shown(name)} is empty")
 
 
 class LabelSurvey:
@@ -80,19 +115,44 @@ class LabelSurvey:
         self.name = name
         self.counts: Counter[str] = Counter()
         self.first_seen: dict[str, str] = {}
+        self._numbers: dict[str, int] = {}
 
-    def add(self, chunk: Chunk) -> None:
-        numbered = pl.DataFrame({"value": chunk.cells[self.name]}).with_row_index("row")
+    def add(self, chunk: Chunk) -> np.ndarray:
+        """Provisional class numbers for the chunk's rows, which `renumbering` makes final."""
+        cells, found = _cells(chunk, self.name), {}
+        numbered = pl.DataFrame({"value": cells}).with_row_index("row")
         groups = numbered.group_by("value", maintain_order=True).agg(pl.first("row"), pl.len())
         for value, row, count in groups.iter_rows():
-            _refuse_empty(value, chunk, self.name)
-            self.counts[canonical(value)] += count
-            self.first_seen.setdefault(canonical(value), chunk.where(row))
+            name = canonical(value)
+            _refuse_empty(value, chunk.where(row), self.name)
+            self.counts[name] += count
+            self.first_seen.setdefault(name, chunk.where(row))
+            found[value] = self._numbers.setdefault(name, len(self._numbers))
             if len(self.counts) > MAX_CLASSES:
                 raise ValueError(
                     f"{chunk.where(row)}: the label {shown(self.name)} has more than "
                     f"{MAX_CLASSES:,} classes, which is the limit; is it an id or a measurement?"
                 )
+        return cells.replace_strict(found, return_dtype=pl.Int32).to_numpy()
+
+    def renumbering(self, task: Classification) -> np.ndarray:
+        """The task's class for each provisional number."""
+        classes = {name: number for number, name in enumerate(task.classes)}
+        if unknown := [name for name in self._numbers if name not in classes]:
+            raise ValueError(
+                f"{self.first_seen[unknown[0]]}: the label {shown(unknown[0])} is not one of the "
+                f"model's classes, which are {listed(task.classes)}"
+            )
+        return np.array([classes[name] for name in self._numbers], np.int32)
+
+    @classmethod
+    def merged(cls, surveys: Sequence["LabelSurvey"]) -> "LabelSurvey":
+        """What several ranks found together."""
+        whole = cls(surveys[0].name)
+        for survey in surveys:
+            whole.counts += survey.counts
+            whole.first_seen = survey.first_seen | whole.first_seen
+        return whole
 
     def label(self, positive: str | None) -> Classification:
         classes = sorted(self.counts)

@@ -6,19 +6,19 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 import rowmill as rm
+from rowmill.recipes import parallel
 from rowmill.recipes.features.rows import EncodedRows, regroup
-from rowmill.recipes.folder import description as folder
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.settings import OPTIMIZERS, TrainOptions
 from rowmill.recipes.training import interrupts
-from rowmill.recipes.training.spool import Spool
+from rowmill.recipes.training.preparing import Prepared
 from rowmill.recipes.training.team import Team
 
 CHECKPOINT_SECONDS = 120.0
@@ -66,39 +66,44 @@ class Progress:
     seconds: float = 0.0
 
 
+class RunFolders(NamedTuple):
+    weights: Path  # the best so far
+    checkpoint: Path
+
+
 class Fit:
-    """Trains `model`, and keeps its best weights and a checkpoint in the folder `work`."""
+    """Trains `model`, and keeps its best weights and a checkpoint in `folders`."""
 
     def __init__(
         self,
         model: TableModel,
-        training: Spool,
-        validation: Spool,
+        data: Prepared,
         settings: TrainOptions,
-        work: Path,
+        folders: RunFolders,
         monitor: Monitor,
         team: Team,
     ) -> None:
-        self.model, self.training, self.validation = model, training, validation
-        self.settings, self.work, self.monitor, self.team = settings, work, monitor, team
+        self.model, self.task = model, data.description.schema.label
+        self.training, self.validation = data.training, data.validation
+        self.settings, self.folders, self.monitor, self.team = settings, folders, monitor, team
         self.table_optimizer = table_optimizer(model, settings)
         self.dense_optimizer = dense_optimizer(model, settings)
-        self.batch_size = settings.batch_size or default_batch_size(len(training))
-        self.steps = math.ceil(len(training) / self.batch_size)
+        self.batch_size = settings.batch_size or default_batch_size(len(self.training))
+        self.steps = math.ceil(len(self.training) / self.batch_size)
         self.bf16 = uses_bf16(settings.precision, self.batch_size)
         self.progress = Progress()
         self.saved_at = time.monotonic()
 
     def resume(self) -> None:
-        extra = rm.load(self.work / folder.CHECKPOINT, self.model, self.table_optimizer)
+        extra = rm.load(self.folders.checkpoint, self.model, self.table_optimizer)
         self.dense_optimizer.load_state_dict(extra["dense_optimizer"])
         self.progress = Progress(**extra["progress"])
 
     def run(self) -> None:
         """Go on until validation stops improving, and leave the best weights in the model."""
-        progress, settings = self.progress, self.settings
+        progress = self.progress
         with interrupts.deferred() as interrupted:
-            while progress.epoch < settings.epochs and progress.misses < settings.patience:
+            while not self._is_over():
                 self.monitor.stage(f"Epoch {progress.epoch + 1}")
                 self.model.train()
                 for rows in self._batches():
@@ -111,14 +116,19 @@ class Fit:
                         interrupted[:] = interrupted or max(stops)  # another rank's signal
                         return
                 self._end_epoch()
-                self._checkpoint()
+                if not self._is_over() or any(self.team.gather(bool(interrupted))):
+                    self._checkpoint()
         if progress.step:  # resumed with fewer epochs than were under way
-            rm.load(self.work / folder.WEIGHTS, self.model)
+            rm.load(self.folders.weights, self.model)
+
+    def _is_over(self) -> bool:
+        progress, settings = self.progress, self.settings
+        return progress.epoch >= settings.epochs or progress.misses >= settings.patience
 
     def _batches(self) -> Iterator[EncodedRows]:
         """What is left of the current epoch."""
         rng = np.random.default_rng([self.settings.seed, self.progress.epoch])
-        batches = regroup(self.training.shuffled(rng), self.batch_size)
+        batches = regroup(parallel.ahead(self.training.shuffled(rng)), self.batch_size)
         return itertools.islice(batches, self.progress.step, None)
 
     def _step(self, rows: EncodedRows) -> None:
@@ -128,7 +138,7 @@ class Fit:
         own = team.share(rows)
         with torch.autocast("cpu", torch.bfloat16, enabled=self.bf16):
             outputs = self.model(*own.batch())
-        loss = team.loss(outputs.float(), own, len(rows))
+        loss = team.loss(self.task, outputs.float(), own, len(rows))
         loss.backward()
         for optimizer in (self.table_optimizer, self.dense_optimizer):
             optimizer.step()
@@ -154,15 +164,15 @@ class Fit:
         loss = sum(total for epoch, total, _ in progress.curve if epoch > progress.epoch)
         progress.epoch, progress.step = progress.epoch + 1, 0
         record = {"epoch": progress.epoch, "train_logloss": loss / len(self.training)}
-        record |= self.team.score(self.model, self.validation.in_order())
+        record |= self.team.score(self.model, self.task, self.validation.in_order())
         progress.history.append(record)
         self.monitor.checked(record)
         best = progress.best["logloss"] if progress.best else math.inf
         if record["logloss"] < best:
             progress.best = record
-            rm.save(self.work / folder.WEIGHTS, self.model)
+            rm.save(self.folders.weights, self.model)
         else:
-            rm.load(self.work / folder.WEIGHTS, self.model)
+            rm.load(self.folders.weights, self.model)
         progress.misses = 0 if record["logloss"] < best * (1 - _MIN_GAIN) else progress.misses + 1
         if progress.misses:
             for group in self.table_optimizer.param_groups + self.dense_optimizer.param_groups:
@@ -173,5 +183,5 @@ class Fit:
             "progress": asdict(self.progress),
             "dense_optimizer": self.dense_optimizer.state_dict(),
         }
-        rm.save(self.work / folder.CHECKPOINT, self.model, self.table_optimizer, extra=extra)
+        rm.save(self.folders.checkpoint, self.model, self.table_optimizer, extra=extra)
         self.saved_at = time.monotonic()

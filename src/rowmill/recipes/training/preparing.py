@@ -1,22 +1,29 @@
-"""From training files to a model's description and its encoded rows, in two passes."""
+"""From training files to a model's description and its encoded rows."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import polars as pl
+
+from rowmill.recipes.features.columns import Column
 from rowmill.recipes.features.inference import choose_columns
 from rowmill.recipes.features.schema import Schema
 from rowmill.recipes.folder.architecture import Architecture
 from rowmill.recipes.folder.description import Description
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.names import find, key, listed, shown
-from rowmill.recipes.reading.source import Data, Dataset
-from rowmill.recipes.serving.predictor import labelled_rows
+from rowmill.recipes.names import find, key, listed
+from rowmill.recipes.reading.dataset import Data, Dataset
+from rowmill.recipes.reading.layout import Expected
+from rowmill.recipes.serving.new_data import labelled_rows
 from rowmill.recipes.settings import ReadOptions, TrainOptions
+from rowmill.recipes.training import holdout
 from rowmill.recipes.training.pretrained import Pretrained
 from rowmill.recipes.training.spool import Spool
-from rowmill.recipes.training.survey import Survey, split
+from rowmill.recipes.training.survey import HeldOut, Survey
+from rowmill.recipes.training.team import UNLIKE_RANKS, Team
 
 
 @dataclass
@@ -38,34 +45,56 @@ class Prepared:
 
 @contextmanager
 def prepare(
-    inputs: Inputs, settings: TrainOptions, scratch: Path, monitor: Monitor
+    inputs: Inputs,
+    settings: TrainOptions,
+    scratch: Path,
+    monitor: Monitor,
+    team: Team,
+    known: Description | None = None,
 ) -> Iterator[Prepared]:
-    """Read everything, the test data too, so that no fault in it shows only after training."""
+    """Read everything, the test data too, so that no fault in it shows only after training.
+
+    With a `known` description nothing is inferred or fitted: the rows are encoded as it says.
+    """
     if inputs.valid is not None and settings.valid_fraction is not None:
         raise ValueError("pass either --valid or --valid-fraction, not both")
     share = 0.0 if inputs.valid is not None else settings.valid_fraction or 0.1
+    held_out = functools.partial(holdout.at_random, share=share, seed=settings.seed)
     source, label = _open(inputs, settings)
-    schema, pretrained = _survey(source, label, inputs.reading, settings, share, monitor)
-    monitor.columns(_summary(schema, source))
-    width = pretrained.weights.shape[1] if pretrained else None
-    if width and settings.dim not in (None, width) and _is_all_text(schema):
-        raise ValueError(f"--dim {settings.dim} cannot apply: the vectors have width {width}")
-    description = Description(schema, Architecture.choose(settings, width), inputs.reading.names)
-
+    if team.size > 1 and len(set(map(tuple, team.gather(source.signature())))) > 1:
+        raise ValueError(UNLIKE_RANKS)
     with ExitStack() as stack:
+        monitor.stage("Reading")
+        pretrained = None
+        if known:
+            columns = [feature.column for feature in known.schema.features]
+        else:
+            columns = choose_columns(source, label, settings, inputs.reading)
+            if settings.vectors:
+                pretrained = stack.enter_context(closing(Pretrained(settings.vectors, scratch)))
+                columns = _with_compounds(columns, pretrained.compounds)
         training, validation, test = (
             stack.enter_context(closing(Spool(scratch))) for _ in range(3)
         )
-        monitor.stage("Encoding")
-        for data, spool in ((inputs.valid, validation), (inputs.test, test)):
-            if data is not None:
-                for rows in labelled_rows(description, data, inputs.reading, Monitor()):
-                    spool.append(rows)
-        for chunk, held in split(source.chunks(schema.names(labelled=True)), share, settings.seed):
-            rows = schema.encode(chunk, labelled=True)
-            training.append(rows[~held])
-            validation.append(rows[held])
-            monitor.advance(len(chunk), chunk.done)
+        with closing(Survey(label, columns, scratch, team)) as survey:
+            survey.read(source, monitor)
+            description = known or replace(
+                _describe(survey, held_out, settings, pretrained),
+                file_columns=inputs.reading.names,
+                plain_lines=source.is_fasttext,
+            )
+            monitor.columns(_summary(description.schema, source))
+            monitor.stage("Encoding")
+            for data, spool in ((inputs.valid, validation), (inputs.test, test)):
+                if data is not None:
+                    for rows in labelled_rows(description, data, inputs.reading, Monitor()):
+                        spool.append(rows)
+            done = 0
+            for rows, held in survey.encoded(description.schema, held_out):
+                training.append(rows)
+                validation.append(held)
+                done += len(rows) + len(held)
+                monitor.advance(len(rows) + len(held), done / survey.rows)
         for spool in (training, validation, test):
             spool.finish()
         if not len(validation):
@@ -77,14 +106,18 @@ def prepare(
 
 
 def _open(inputs: Inputs, settings: TrainOptions) -> tuple[Dataset, str]:
-    reading = inputs.reading
-    label = settings.label or ("label" if reading.format == "criteo" else None)
-    if label is None:
-        raise ValueError("name the column to predict with --label")
-    source = Dataset(
-        inputs.data, reading, reading.names or [label], [reading.names] if reading.names else []
-    )
-    if reading.names and set(map(key, reading.names)) != set(map(key, source.names)):
+    reading, label = inputs.reading, settings.label or "label"
+    expected = Expected(reading.names or [label], [reading.names] if reading.names else [])
+    is_named = bool(settings.label or reading.format == "criteo")
+    no_label = ValueError("name the column to predict with --label")
+    try:
+        source = Dataset(inputs.data, reading, expected)
+    except ValueError as error:
+        raise (error if is_named else no_label) from None
+    if not (is_named or source.is_fasttext):
+        raise no_label
+    named, partitions = set(map(key, reading.names)), set(map(key, source.partitions))
+    if named and named | partitions != set(map(key, source.names)):
         raise ValueError(
             f"{source.origin}: the file names its own columns, {listed(source.names)}; "
             f"leave out --{'format' if reading.format else 'columns'}"
@@ -92,34 +125,25 @@ def _open(inputs: Inputs, settings: TrainOptions) -> tuple[Dataset, str]:
     return source, find(label, source.names, source.origin)
 
 
-def _survey(
-    source: Dataset,
-    label: str,
-    reading: ReadOptions,
-    settings: TrainOptions,
-    share: float,
-    monitor: Monitor,
-) -> tuple[Schema, Pretrained | None]:
-    if settings.vectors and not Path(settings.vectors).exists():
-        raise FileNotFoundError(f"{settings.vectors}: no such file")
-    monitor.stage("Reading")
-    survey = Survey(label, choose_columns(source, label, settings, reading))
-    survey.read(source, share, settings.seed, monitor)
-    pretrained = Pretrained(settings.vectors, survey.words()) if settings.vectors else None
-    known = pretrained.rows if pretrained else {}
-    return survey.schema(settings.positive, settings.min_count, known), pretrained
+def _with_compounds(columns: list[Column], compounds: tuple[str, ...]) -> list[Column]:
+    return [replace(c, compounds=compounds) if c.kind == "text" else c for c in columns]
 
 
-def _is_all_text(schema: Schema) -> bool:
-    return all(feature.column.kind == "text" for feature in schema.features)
+def _describe(
+    survey: Survey, held_out: HeldOut, settings: TrainOptions, pretrained: Pretrained | None
+) -> Description:
+    if pretrained is None:
+        schema = survey.fit(held_out, settings, pl.Series(dtype=pl.String))
+        return Description(schema, Architecture.choose(settings, None))
+    schema, width = survey.fit(held_out, settings, pretrained.tokens), pretrained.width
+    pretrained.check_coverage(schema)
+    if settings.dim not in (None, width) and all(f.column.kind == "text" for f in schema.features):
+        raise ValueError(f"--dim {settings.dim} cannot apply: the vectors have width {width}")
+    return Description(schema, Architecture.choose(settings, width))
 
 
 def _summary(schema: Schema, source: Dataset) -> list[tuple[str, str, str]]:
     """Every column of the source, in its order."""
-    classes = schema.label.classes
-    about = f"{len(classes):,} classes"
-    if schema.label.is_binary:
-        about = f"{shown(classes[1])} (positive) or {shown(classes[0])}"
-    lines: dict[str, tuple[str, str]] = {schema.label.name: ("label", about)}
-    lines |= {f.column.name: (f.column.kind, f.describe()) for f in schema.features}
-    return [(name, *lines.get(name, ("ignored", ""))) for name in source.names]
+    lines: dict[str, tuple[str, str]] = {key(schema.label.name): ("label", schema.label.describe())}
+    lines |= {key(f.column.name): (f.column.kind, f.describe()) for f in schema.features}
+    return [(name, *lines.get(key(name), ("ignored", ""))) for name in source.names]

@@ -1,9 +1,14 @@
 """Starting text tables from pretrained word vectors."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
+import polars as pl
 import torch
 
-import rowmill as rm
+from rowmill.io.vectors.read import each_block
+from rowmill.recipes.features import words
 from rowmill.recipes.features.schema import Schema
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.monitor import log
@@ -11,27 +16,51 @@ from rowmill.recipes.training.team import Team
 
 
 class Pretrained:
-    """The vectors that a file has for the training data's words."""
+    """A file's tokens, in the form that texts are read in. The vectors wait in a temporary file."""
 
-    def __init__(self, path: str, words: list[str]) -> None:
-        vectors = rm.read_vectors(path, vocab=words)
-        missing = set(vectors.missing)
-        self.rows = {word: row for row, word in enumerate(words) if word not in missing}
-        self.weights = vectors.weights
-        if not self.rows:
-            raise ValueError(
-                f"{path} has a vector for none of the {len(words):,} words in the text"
-            )
-        if len(self.rows) < len(words) / 5:
-            log.warning(f"{path} has vectors for only {len(self.rows):,} of {len(words):,} words")
+    def __init__(self, path: str, scratch: Path) -> None:
+        if not Path(path).exists():
+            raise FileNotFoundError(f"{path}: no such file")
+        self._path, self._file = path, tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+        parts = []
+        for block in each_block(Path(path)):
+            self._file.write(block.values.tobytes())
+            self.width: int = block.values.shape[1]
+            valid = [token.encode(errors="replace").decode() for token in block.tokens]
+            parts.append(pl.Series(valid, dtype=pl.String))
+        spelled = pl.concat(parts)
+        table = pl.DataFrame({"token": words.folded(spelled)}).with_row_index("row")
+        # Of "us", "US" and "Us", the one in lower case is taken, or else the first.
+        table = table.sort(pl.lit(table["token"] != spelled), maintain_order=True)
+        self._rows = table.unique("token", keep="first")
+        self.tokens = self._rows["token"]
+
+    def close(self) -> None:
+        self._file.close()
+
+    @property
+    def compounds(self) -> tuple[str, ...]:
+        return tuple(self.tokens.filter(words.are_compounds(self.tokens)))
+
+    def check_coverage(self, schema: Schema) -> None:
+        texts = (f.vocabulary.tokens for f in schema.tokens if f.column.kind == "text")
+        tokens = pl.concat(texts).unique()
+        tokens = tokens.filter(~tokens.str.contains(" ", literal=True))
+        if not (found := tokens.is_in(self.tokens.implode()).sum()):
+            raise ValueError(f"{self._path} has a vector for none of the words in the text")
+        if found < len(tokens) / 5:
+            log.warning(f"{self._path} has vectors for only {found:,} of {len(tokens):,} words")
 
     def copy_into(self, model: TableModel, schema: Schema, team: Team) -> None:
-        """Words without a vector, and pairs of words, keep their small random start."""
+        """Words without a vector keep their small random start, as do most pairs of words."""
         for feature in schema.tokens:
             if feature.column.kind == "text":
-                held = model.tables.weight(feature.column.name)
-                source = np.array([-1, *(self.rows.get(t, -1) for t in feature.vocabulary.tokens)])
-                source = source[team.first_row(held, len(source)) :][: len(held)]
-                found = np.flatnonzero(source >= 0)
+                held, entries = model.tables.weight(feature.column.name), feature.vocabulary.entries
+                own = entries.slice(team.first_row(held, len(entries)), len(held))
+                found = own.with_row_index("place").join(self._rows, "token").sort("row")
+                vectors = np.empty((len(found), self.width), np.float32)
+                for vector, row in zip(vectors, found["row"], strict=True):
+                    self._file.seek(row * vector.nbytes)
+                    self._file.readinto(vector)
                 with torch.no_grad():
-                    held[found] = self.weights[source[found]]
+                    held[found["place"].to_list()] = torch.from_numpy(vectors)

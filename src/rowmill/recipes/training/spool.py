@@ -49,7 +49,7 @@ class Spool:
         self._starts.append(self._file.tell())
         pickle.dump(page, self._file, protocol=5)
         for array in page.arrays():
-            self.digest.update(array.tobytes())
+            self.digest.update(np.ascontiguousarray(array).data)
             self._bytes += array.nbytes
 
     def _read(self, page: int) -> EncodedRows:
@@ -57,7 +57,9 @@ class Spool:
         return pickle.load(self._file)
 
     def in_order(self) -> Iterator[EncodedRows]:
-        return map(self._read, range(len(self._starts)))
+        for first in range(0, len(self._starts), _MIN_WINDOW_PAGES):
+            pages = range(len(self._starts))[first : first + _MIN_WINDOW_PAGES]
+            yield EncodedRows.join([self._read(page) for page in pages])
 
     def shuffled(self, rng: np.random.Generator) -> Iterator[EncodedRows]:
         """Every row once, a shuffled window at a time.

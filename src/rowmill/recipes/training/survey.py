@@ -1,110 +1,194 @@
-"""The first pass over the training data: its classes, vocabularies and numeric ranges."""
+"""The one pass over the training data.
 
-from collections.abc import Iterator, Mapping, Sequence
+Each spelling gets a provisional id as it is first met, and the rows go to a temporary file with
+those ids and their raw numbers. Once all are counted, the features are fitted and the rows are
+renumbered, with no second look at the input. Under `torchrun` each rank does this for its turn of
+the chunks.
+"""
+
+import pickle
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.features.columns import Column
+from rowmill.recipes import parallel
+from rowmill.recipes.features import dates, words
+from rowmill.recipes.features.columns import Column, Spellings
 from rowmill.recipes.features.fitted import NumberFeature, TokenFeature
-from rowmill.recipes.features.schema import Schema
+from rowmill.recipes.features.numbering import hashes_of
+from rowmill.recipes.features.rows import EncodedRows
+from rowmill.recipes.features.schema import Schema, selection_of
+from rowmill.recipes.features.values import identities
 from rowmill.recipes.features.vocabulary import Tally, Vocabulary
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.names import listed
-from rowmill.recipes.reading.source import Chunk, Dataset
+from rowmill.recipes.names import listed, shown
+from rowmill.recipes.reading.chunk import Chunk
+from rowmill.recipes.reading.dataset import Dataset
+from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.classification import LabelSurvey
+from rowmill.recipes.training.team import Team
 
 _SAMPLE_ROWS = 100_000
 _SAMPLE_CELLS = 4_000_000
 
-
-def split(chunks: Iterator[Chunk], share: float, seed: int) -> Iterator[tuple[Chunk, np.ndarray]]:
-    """Each chunk, and which of its rows are held out for validation.
-
-    One random row is taken from every stretch of `1 / share` rows. So even a small or sorted file
-    gives up its exact share of each class, and the choice does not depend on how it was chunked.
-    """
-    start = 0
-    for chunk in chunks:
-        position = np.arange(start, start := start + len(chunk))
-        if not share:
-            yield chunk, np.zeros(len(chunk), dtype=bool)
-            continue
-        stretch = np.floor(position * share)
-        first, end = np.ceil(stretch / share), np.ceil((stretch + 1) / share)
-        yield chunk, position == first + np.floor(_uniform(stretch, seed) * (end - first))
+# For rows' places in all the input, whether each is held out for validation.
+HeldOut = Callable[[np.ndarray], np.ndarray]
 
 
-def _uniform(numbers: np.ndarray, seed: int) -> np.ndarray:
-    """A value in [0, 1) for each number, from the SplitMix64 generator's mixing function."""
-    x = (numbers.astype(np.uint64) + np.uint64((seed << 32) + 1)) * np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return (x >> np.uint64(11)) / 2.0**53
+@dataclass(frozen=True)
+class _Draft:
+    """A chunk's rows with provisional ids."""
 
-
-class _Reservoir:
-    """A uniform sample of rows: those that drew the smallest random numbers."""
-
-    def __init__(self, width: int) -> None:
-        self.size = min(_SAMPLE_ROWS, _SAMPLE_CELLS // max(width, 1))
-        self.rows, self.draws = np.empty((0, width)), np.empty(0)
-        self.rng = np.random.default_rng(0)
-
-    def add(self, rows: np.ndarray) -> None:
-        draws = self.rng.random(len(rows))
-        if len(self.draws) < self.size:
-            room = self.size - len(self.draws)
-            self.rows = np.concatenate([self.rows, rows[:room]])
-            self.draws = np.concatenate([self.draws, draws[:room]])
-            rows, draws = rows[room:], draws[room:]
-        if len(draws):
-            order = np.argpartition(np.concatenate([self.draws, draws]), self.size)
-            arriving, leaving = order[: self.size], order[self.size :]
-            arriving, leaving = arriving[arriving >= self.size], leaving[leaving < self.size]
-            self.rows[leaving] = rows[arriving - self.size]
-            self.draws[leaving] = draws[arriving - self.size]
+    labels: np.ndarray
+    numbers: np.ndarray  # [numeric columns, rows], as they were read
+    ids: list[np.ndarray]  # for each other column
+    lengths: list[np.ndarray | None]  # of each row's ids, for a bag or a text
 
 
 class Survey:
-    """Counts of the training rows. Held-out rows add nothing but their classes."""
+    def __init__(self, label: str, columns: Sequence[Column], scratch: Path, team: Team) -> None:
+        self._columns, self._team, self._labels = columns, team, LabelSurvey(label)
+        self._numeric = [column for column in columns if column.kind == "numeric"]
+        self._others = [column for column in columns if column.kind != "numeric"]
+        self._tallies = [Tally() for _ in self._others]
+        self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+        self._starts: list[int] = []  # the place in all the input of each own draft's first row
+        self.rows = 0  # of all ranks
 
-    def __init__(self, label: str, columns: Sequence[Column]) -> None:
-        self.labels = LabelSurvey(label)
-        self.numeric = [column for column in columns if column.kind == "numeric"]
-        self.sample = _Reservoir(len(self.numeric))
-        self.tallies = {column: Tally() for column in columns if column.kind != "numeric"}
+    def close(self) -> None:
+        self._file.close()
 
-    def read(self, source: Dataset, share: float, seed: int, monitor: Monitor) -> None:
-        numeric = [column.name for column in self.numeric]
-        names = [self.labels.name, *numeric, *(column.name for column in self.tallies)]
-        for chunk, held in split(source.chunks(names), share, seed):
-            self.labels.add(chunk)
-            self.sample.add(chunk.numbers(numeric)[~held])
-            cells = chunk.cells.filter(~held)
-            for column, tally in self.tallies.items():
-                tally.add(column.tokens(cells[column.name])[0])
-            monitor.advance(len(chunk), chunk.done)
-        if not self.labels.counts:
+    def read(self, source: Dataset, monitor: Monitor) -> None:
+        def spell(chunk: Chunk) -> tuple[Chunk, list[Spellings], list[np.ndarray]]:
+            spelled = [column.spellings(chunk) for column in self._others]
+            return chunk, spelled, [hashes_of(own.tokens) for own in spelled]
+
+        team, sizes = self._team, []
+        selection = selection_of(self._columns, [self._labels.name])
+        chunks = source.chunks(selection, team.rank, team.size)
+        with closing(parallel.mapped(spell, chunks)) as results:
+            for chunk, spelled, hashes in results:
+                columns = zip(self._tallies, spelled, hashes, strict=True)
+                ids = [tally.add(own.tokens, hashed) for tally, own, hashed in columns]
+                lengths = [own.lengths for own in spelled]
+                draft = _Draft(self._labels.add(chunk), chunk.numbers, ids, lengths)
+                pickle.dump(draft, self._file, protocol=5)
+                sizes.append((chunk.batch, len(sizes), len(chunk), team.rank))
+                monitor.advance(len(chunk) * team.size, chunk.done)
+        for _, _, size, rank in sorted(s for own in team.gather_objects(sizes) for s in own):
+            self._starts += [self.rows] * (rank == team.rank)
+            self.rows += size
+        if not self.rows:
             raise ValueError(f"{source} has no rows of data")
 
-    def words(self) -> list[str]:
-        """Every word of the text columns."""
-        counts = [t.counts() for column, t in self.tallies.items() if column.kind == "text"]
-        words = pl.concat(counts)["token"].unique().sort()
-        return words.filter(~words.str.contains(" ", literal=True)).to_list()
+    def _drafts(self) -> Iterator[tuple[np.ndarray, _Draft]]:
+        """This rank's rows again, with their places in all the input."""
+        self._file.seek(0)
+        for start in self._starts:
+            draft = pickle.load(self._file)
+            yield start + np.arange(len(draft.labels)), draft
 
-    def schema(self, positive: str | None, min_count: int, pretrained: Mapping[str, int]) -> Schema:
-        """Fit the features, using up the counts. A word with a vector needs no more than one."""
-        label = self.labels.label(positive)
-        numbers = tuple(map(NumberFeature.fit, self.numeric, self.sample.rows.T))
-        tokens = []
-        for column in list(self.tallies):
-            keep = pl.col("count") >= min_count
-            if column.kind == "text" and pretrained:
-                keep |= pl.col("token").is_in(list(pretrained))
-            vocabulary = Vocabulary.of(self.tallies.pop(column).counts(), keep)
-            tokens.append(TokenFeature(column, vocabulary))
+    def fit(self, held_out: HeldOut, settings: TrainOptions, pretrained: pl.Series) -> Schema:
+        """Features from the training rows; held-out ones add nothing but their classes.
+
+        A word among the `pretrained` ones gets a row however rare it is.
+        """
+        task = LabelSurvey.merged(self._team.gather_objects(self._labels)).label(settings.positive)
+        sample = np.hstack(self._team.gather_objects(self._set_aside(held_out)))
+        numbers = tuple(map(NumberFeature.fit, self._numeric, sample))
+        counts = [pl.concat(self._team.gather_objects(tally.counts())) for tally in self._tallies]
+
+        def fit(position: int) -> TokenFeature:
+            column, keep = self._others[position], pl.col("count") >= settings.min_count
+            if column.kind == "text" and len(pretrained):
+                keep |= pl.col("token").is_in(pretrained.implode()) & (pl.col("count") > 0)
+            return _fit_tokens(column, counts[position], keep, merge=self._team.size > 1)
+
+        tokens = tuple(parallel.mapped(fit, range(len(counts))))
+        for feature in tokens:
+            _warn_of_doubts(feature)
         if idle := [feature.column.name for feature in tokens if len(feature.vocabulary) == 1]:
-            log.warning(f"nothing is learnt from {listed(idle)}: no value occurs {min_count} times")
-        return Schema(label, numbers, tuple(tokens))
+            least = settings.min_count
+            log.warning(f"nothing is learnt from {listed(idle)}: no value occurs {least} times")
+        return Schema(task, numbers, tokens)
+
+    def _set_aside(self, held_out: HeldOut) -> np.ndarray:
+        """Take the held-out rows out of the counts, and return a sample of the others' numbers."""
+        size = min(_SAMPLE_ROWS, _SAMPLE_CELLS // max(len(self._numeric), 1), self.rows)
+        chosen = np.sort(np.random.default_rng(0).choice(self.rows, size, replace=False))
+        samples = [np.empty((len(self._numeric), 0))]
+        for places, draft in parallel.ahead(self._drafts()):
+            held = held_out(places)
+            rows = np.flatnonzero(held)
+            for tally, ids, lengths in zip(self._tallies, draft.ids, draft.lengths, strict=True):
+                tally.discount(ids[rows if lengths is None else held.repeat(lengths)])
+            own = chosen[slice(*chosen.searchsorted([places[0], places[-1] + 1]))] - places[0]
+            samples.append(draft.numbers[:, own[~held[own]]])
+        return np.hstack(samples)
+
+    def encoded(
+        self, schema: Schema, held_out: HeldOut
+    ) -> Iterator[tuple[EncodedRows, EncodedRows]]:
+        """All ranks' rows in the order of the input, as pairs of training and held-out ones."""
+        classes = self._labels.renumbering(schema.label)
+        spellings = [tally.counts()["token"] for tally in self._tallies]
+        self._tallies.clear()
+        final = list(
+            parallel.mapped(lambda i: schema.tokens[i].rows(spellings[i]), range(len(spellings)))
+        )
+        spellings.clear()
+
+        def renumber(
+            item: tuple[np.ndarray, _Draft],
+        ) -> tuple[int, tuple[EncodedRows, EncodedRows]]:
+            places, draft = item
+            columns = zip(final, draft.ids, draft.lengths, strict=True)
+            tokens = [(rows.take(ids), lengths) for rows, ids, lengths in columns]
+            rows = schema.assemble(classes[draft.labels], draft.numbers, tokens)
+            held = held_out(places)
+            return int(places[0]), (rows[np.flatnonzero(~held)], rows[np.flatnonzero(held)])
+
+        with closing(parallel.mapped(renumber, self._drafts())) as own:
+            yield from self._team.in_order(own)
+
+
+def _fit_tokens(
+    column: Column, counts: pl.DataFrame, keep: pl.Expr, *, merge: bool
+) -> TokenFeature:
+    """`counts` has a row for each spelling, or with `merge` perhaps several."""
+    spellings = counts["token"]
+    if column.has_identities:
+        column = replace(column, day_first=dates.day_order(spellings))
+        if (tokens := identities(spellings, column.day_first)) is not spellings:
+            counts, merge = counts.with_columns(token=tokens), True
+    elif column.compounds:
+        seen = spellings.filter(words.are_compounds(spellings)).unique().sort()
+        column = replace(column, compounds=tuple(seen))
+    if merge:
+        counts = counts.group_by("token").agg(pl.col("count").sum())
+    return TokenFeature(column, Vocabulary.of(counts, keep))
+
+
+def _warn_of_doubts(feature: TokenFeature) -> None:
+    """Name the spellings that may or may not be what they seem."""
+    if not feature.column.has_identities:
+        return
+    name, vocabulary = shown(feature.column.name), feature.vocabulary
+    common = vocabulary.tokens.head(1000)
+    if len(common) and common.str.contains(dates.EITHER_ORDER).sum() > len(common) / 4:
+        example = common.filter(common.str.contains(dates.EITHER_ORDER))[0]
+        log.warning(
+            f"the column {name} has dates such as {shown(example)}, in which day and month cannot "
+            "be told apart; they are read as text, and will not match dates in another form"
+        )
+    numbers = vocabulary.respelled.filter(pl.col("token").str.contains("^[-+0-9.]+$"))
+    if len(twins := numbers.filter(vocabulary.rows(numbers["likeness"]) > 0)):
+        _, token, likeness = twins.row(0)
+        log.warning(
+            f"the column {name} has both {shown(token)} and {shown(likeness)}; they stay apart"
+        )

@@ -1,9 +1,12 @@
 """What training does differently under `torchrun`: each rank takes its share of every batch."""
 
 import contextlib
+import heapq
+import pickle
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,8 +17,12 @@ from rowmill.distributed.placement import Shard
 from rowmill.recipes.features.rows import EncodedRows, regroup
 from rowmill.recipes.folder.description import Description
 from rowmill.recipes.models.base import INITIAL_SCALE, TableModel
-from rowmill.recipes.serving import predictor
-from rowmill.recipes.tasks import metrics
+from rowmill.recipes.serving import scoring
+from rowmill.recipes.tasks.classification import Classification
+
+Item = TypeVar("Item")
+
+UNLIKE_RANKS = "every rank must be given the same data and the same options"
 
 
 class Team:
@@ -39,7 +46,16 @@ class Team:
                 function(*args)
 
     def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, which must suit JSON."""
         return [value]
+
+    def gather_objects(self, value: Item) -> list[Item]:
+        """The same for arrays, frames and whatever else can be pickled."""
+        return [value]
+
+    def in_order(self, own: Iterable[tuple[int, Item]]) -> Iterator[Item]:
+        """All ranks' items, by the number that comes with each. A rank's own are in order."""
+        return (item for _, item in own)
 
     def build(self, description: Description) -> TableModel:
         return description.architecture.build(description.schema)
@@ -51,12 +67,14 @@ class Team:
     def share(self, rows: EncodedRows) -> EncodedRows:
         return rows
 
-    def loss(self, outputs: Tensor, own: EncodedRows, total: int) -> Tensor:
+    def loss(self, task: Classification, outputs: Tensor, own: EncodedRows, total: int) -> Tensor:
         """Its mean over the ranks is the mean loss of a batch of `total` rows."""
-        return metrics.loss(outputs, torch.from_numpy(own.labels))
+        return task.loss(outputs, torch.from_numpy(own.labels))
 
-    def score(self, model: nn.Module, parts: Iterable[EncodedRows]) -> dict[str, Any]:
-        return predictor.score(model, parts)
+    def score(
+        self, model: nn.Module, task: Classification, parts: Iterable[EncodedRows]
+    ) -> dict[str, Any]:
+        return scoring.score(model, task, parts)
 
 
 class _Several(Team):
@@ -73,10 +91,25 @@ class _Several(Team):
     def gather(self, value: Any) -> list[Any]:
         return self._peers.gather(Doing.STEPPING, value)
 
+    def gather_objects(self, value: Item) -> list[Item]:
+        data = np.frombuffer(pickle.dumps(value, protocol=5), np.uint8)
+        message = [np.array([len(data)]), data]
+        _, received = self._peers.exchange(Doing.SETTING_UP, [message] * self.size)
+        return [pickle.loads(m.array(int(m.integers(1)[0]), np.uint8).data) for m in received]
+
+    def in_order(self, own: Iterable[tuple[int, Item]]) -> Iterator[Item]:
+        def items_of(rank: int) -> Iterator[tuple[int, Item]]:
+            items = iter(own if rank == self.rank else ())
+            while (item := self.gather_objects(next(items, None))[rank]) is not None:
+                yield item
+
+        merged = heapq.merge(*map(items_of, range(self.size)), key=lambda item: item[0])
+        return (item for _, item in merged)
+
     @torch.no_grad()
     def build(self, description: Description) -> TableModel:
         """Each rank makes only its own rows, whose values do not depend on the number of ranks."""
-        with torch.device("meta"), predictor.Undrawn():
+        with torch.device("meta"), scoring.Undrawn():
             model = super().build(description)
         for layer in model.modules():
             if isinstance(layer, nn.Linear):
@@ -89,15 +122,17 @@ class _Several(Team):
     def share(self, rows: EncodedRows) -> EncodedRows:
         return rows[slice(*Shard.of(len(rows), self.rank, self.size)[:2])]
 
-    def loss(self, outputs: Tensor, own: EncodedRows, total: int) -> Tensor:
-        mean = super().loss(outputs, own, total) if len(own) else outputs.sum()
+    def loss(self, task: Classification, outputs: Tensor, own: EncodedRows, total: int) -> Tensor:
+        mean = super().loss(task, outputs, own, total) if len(own) else outputs.sum()
         return mean * (len(own) * self.size / total)
 
-    def score(self, model: nn.Module, parts: Iterable[EncodedRows]) -> dict[str, Any]:
+    def score(
+        self, model: nn.Module, task: Classification, parts: Iterable[EncodedRows]
+    ) -> dict[str, Any]:
         """Every rank gets all outputs, so that all come to the same decisions."""
         model.eval()
-        scores = metrics.Scores()
-        for rows in regroup(parts, predictor.BATCH_ROWS * self.size):
+        scores = task.scores()
+        for rows in regroup(parts, scoring.BATCH_ROWS * self.size):
             with torch.no_grad():
                 own = model(*self.share(rows).batch())
             _, received = self._peers.exchange(Doing.STEPPING, [[as_array(own)]] * self.size)
@@ -105,5 +140,5 @@ class _Several(Team):
                 message.rows(Shard.of(len(rows), rank, self.size).rows, own.shape[1], own.dtype)
                 for rank, message in enumerate(received)
             ]
-            scores.add(predictor.finite(torch.cat(outputs)), rows.labels)
+            scores.add(scoring.finite(torch.cat(outputs)), rows.labels)
         return scores.result()

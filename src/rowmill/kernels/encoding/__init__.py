@@ -1,0 +1,1 @@
+"""Kernels that turn hashed values into ids, and numbers into ranks."""

@@ -1,0 +1,112 @@
+"""The items of a list, however it was stored, printed or joined."""
+
+import codecs
+import re
+from collections.abc import Callable
+
+import numpy as np
+import polars as pl
+
+from rowmill.recipes.features.values import NULLS
+from rowmill.recipes.reading.chunk import as_text, cleaned, in_seconds
+
+# In the order in which they are taken for the one that joins a list. Hive's are the two controls.
+MARKS = "|^;\x02\x01\t, "
+_RARE_MARKS = "/~#+:&"
+
+# As Python, NumPy, JSON, R, Spark and PostgreSQL print lists.
+PRINTED = (
+    r"(?s)^(?:(?:array\()?\[(.*)\](?:(?:, dtype=.*)?\))?|\{(.*)\}"
+    r"""|c?\(((?:['"0-9-].*[,'"].*|[0-9].*,)?)\)|set\(\)|(?:character|integer|numeric)\(0\))$"""
+)
+_QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
+_ITEM = rf"(?s){_QUOTED}|[^,\s][^,]*"
+_NUMPY_SCALAR = rf"np\.\w+\(({_QUOTED}|[^)]*)\)"
+_ESCAPE = re.compile(
+    r"""(?:\\(?:u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|x[0-9a-fA-F]{2}|[nrtbf\\'"/]))+"""
+)
+
+
+def flat(lists: pl.Series) -> tuple[pl.Series, np.ndarray]:
+    """All the items, and the row that each is from."""
+    rows = np.repeat(np.arange(len(lists)), lists.list.len().fill_null(0).to_numpy())
+    return lists.explode(empty_as_null=False, keep_nulls=False), rows
+
+
+def items_of(
+    cells: pl.Series, marks: str, where: Callable[[int], str]
+) -> tuple[pl.Series, np.ndarray]:
+    """Each item as text, and its row. A joined list is cut at the first of `marks` that it has."""
+    if cells.dtype == pl.List:
+        items, rows = flat(cells)
+        items = cleaned(as_text(in_seconds(items)))
+    else:
+        items, rows = _parsed(as_text(cells), marks, where)
+    present = (items != "").to_numpy()
+    return (items, rows) if present.all() else (items.filter(present), rows[present])
+
+
+def _unwrapped(cells: pl.Series) -> tuple[pl.Series, pl.Series]:
+    """The cells without the brackets of printed lists, and which had them."""
+    if not (printed := cells.str.contains(PRINTED)).any():
+        return cells, printed
+    inner = cells.str.replace(PRINTED, "${1}${2}${3}").str.replace_all(_NUMPY_SCALAR, "${1}")
+    # NumPy breaks a long array over lines.
+    return inner.str.replace_all(r"\s*\n\s*", " ").zip_with(printed, cells), printed
+
+
+def _parsed(
+    cells: pl.Series, marks: str, where: Callable[[int], str]
+) -> tuple[pl.Series, np.ndarray]:
+    cells, printed = _unwrapped(cells)
+    listed = printed & cells.str.contains(r"""^\s*['"]|,|^None ['"]""")
+    lists, uncut = cells.str.split(marks[0]), ~listed & ~cells.str.contains(marks[0], literal=True)
+    for mark in marks[1:]:
+        if (has_mark := uncut & cells.str.contains(mark, literal=True)).any():
+            lists, uncut = cells.str.split(mark).zip_with(has_mark, lists), uncut & ~has_mark
+    if listed.any():
+        lists = cells.str.extract_all(_ITEM).zip_with(listed, lists)
+    items, rows = flat(lists)
+    items, in_print = items.str.strip_chars(), printed.gather(rows)
+    if (omitted := in_print & items.str.contains(r"^\.\.\.($| )")).any():
+        raise ValueError(
+            f"{where(rows[omitted.arg_true()[0]])}: a list was printed with '...' in place of most "
+            "of its items; write it with tolist(), or save the table as Parquet"
+        )
+    items = items.set(items.is_in(NULLS) & (in_print | cells.is_in(NULLS).gather(rows)), "")
+    if (quoted := items.str.contains(rf"(?s)^(?:{_QUOTED})$")).any():
+        items = items.str.slice(1).str.head(-1).zip_with(quoted, items)
+        if escaped := items.filter(quoted & items.str.contains("\\", literal=True)).to_list():
+            plain = items.replace({text: _ESCAPE.sub(_unescaped, text) for text in set(escaped)})
+            items = plain.zip_with(quoted, items)
+    return cleaned(items), rows
+
+
+def _unescaped(escapes: re.Match[str]) -> str:
+    text = codecs.decode(re.sub(r"(\\\\)|\\(/)", r"\1\2", escapes[0]), "unicode_escape")
+    # JSON writes a character past U+FFFF as two surrogates.
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def choose_marks(sample: pl.Series) -> str:
+    """The mark that joins these lists, then the usual ones that none of their items has."""
+    own = ""
+    if sample.dtype != pl.List:
+        cells, printed = _unwrapped(as_text(sample))
+        cells = cells.filter((cells != "") & ~(printed & cells.str.contains(r"""^\s*['"]""")))
+        counts = {m: int(cells.str.contains(m, literal=True).sum()) for m in MARKS + _RARE_MARKS}
+        # A stray bar in one item must not outweigh the commas in all the others.
+        least = max(max(counts[mark] for mark in MARKS.strip(" ")) / 20, 1)
+        usual = (mark for mark in MARKS if counts[mark] >= least)
+        rare = (mark for mark in _RARE_MARKS if counts[mark] > len(cells) / 5)
+        own = next(usual, "") or next(rare, "")
+    items, _ = items_of(sample, own or "\0", lambda row: f"the column {sample.name!r}")
+    return (
+        own
+        + "".join(
+            mark
+            for mark in MARKS
+            if mark != own and not items.str.contains(mark, literal=True).any()
+        )
+        or "\0"
+    )

@@ -1,0 +1,67 @@
+"""Dense numbers for values, through a hash table that is probed for a whole column at once.
+
+A value stands in the table as its 64-bit hash. The hashes are never stored, so their function may
+change with Polars.
+"""
+
+import numpy as np
+import polars as pl
+
+from rowmill.kernels.encoding import numbering as kernels
+from rowmill.kernels.jit import memory
+from rowmill.kernels.keys.index import MAX_ROWS, SLOT_SIZE, slot_count
+from rowmill.ops import backend
+
+
+def hashes_of(tokens: pl.Series) -> np.ndarray:
+    return tokens.hash().to_numpy()
+
+
+class Numbering:
+    """Gives each distinct hash the next number, from 0. Any number of threads may `find`."""
+
+    def __init__(self) -> None:
+        self._portable: dict[int, int] | None = None if backend.kernels_allowed() else {}
+        self._count = self._room = 0
+        self._keys = [np.empty(0, np.uint64)]
+        self._slots = memory.zeros(slot_count(0) * SLOT_SIZE)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def find(self, hashes: np.ndarray) -> np.ndarray:
+        """Each hash's number as int32, or -1."""
+        hashes = np.ascontiguousarray(hashes, np.uint64)
+        if self._portable is not None:
+            return np.array([self._portable.get(key, -1) for key in hashes.tolist()], np.int32)
+        out = np.empty(len(hashes), np.int32)
+        kernels.find()(1, *self._arguments(hashes, out))
+        return out
+
+    def enter(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each hash's number, and where each of the new ones first stands."""
+        hashes, known = np.ascontiguousarray(hashes, np.uint64), self._count
+        if known + len(hashes) > MAX_ROWS // 2:
+            raise ValueError(f"a column has more than {MAX_ROWS // 2:,} different values")
+        if (table := self._portable) is not None:
+            out = np.array([table.setdefault(key, len(table)) for key in hashes.tolist()], np.int32)
+            numbers, firsts = np.unique(out, return_index=True)
+            self._count = len(table)
+            return out, firsts[numbers >= known]
+        if known + len(hashes) > self._room:
+            self._room = 2 * known + len(hashes)
+            self._slots = memory.zeros(slot_count(self._room) * SLOT_SIZE)
+            self._keys = [np.concatenate(self._keys)]
+            self._enter(self._keys[0], 0)
+        out, firsts = self._enter(hashes, known)
+        self._keys.append(hashes[firsts])
+        self._count += len(firsts)
+        return out, firsts
+
+    def _enter(self, hashes: np.ndarray, known: int) -> tuple[np.ndarray, np.ndarray]:
+        out, firsts = np.empty(len(hashes), np.int32), np.empty(len(hashes), np.int64)
+        new = kernels.enter()(1, *self._arguments(hashes, out), known, firsts.ctypes.data)
+        return out, firsts[:new]
+
+    def _arguments(self, hashes: np.ndarray, out: np.ndarray) -> tuple[int, ...]:
+        return self._slots.ctypes.data, self._room, hashes.ctypes.data, len(hashes), out.ctypes.data

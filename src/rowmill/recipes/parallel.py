@@ -1,0 +1,54 @@
+"""Threads that keep reading, encoding and the model at work together.
+
+Polars, NumPy and the kernels all release the interpreter's lock while they work.
+"""
+
+import collections
+import contextlib
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_END: Any = object()
+# Each worker holds a chunk, so this bounds memory. Polars spreads a chunk over further cores.
+_MOST_WORKERS = 8
+
+
+def workers() -> int:
+    """As many as torch has threads, which is what the user or the launcher has allowed."""
+    import torch
+
+    return min(torch.get_num_threads(), _MOST_WORKERS)
+
+
+def ahead(items: Iterable[Item], depth: int = 2) -> Generator[Item, None, None]:
+    """The same items, of which another thread makes up to `depth` before they are needed."""
+    iterator = iter(items)
+    thread = ThreadPoolExecutor(1, "rowmill-ahead")
+    try:
+        coming = collections.deque(thread.submit(next, iterator, _END) for _ in range(depth))
+        while (item := coming.popleft().result()) is not _END:
+            coming.append(thread.submit(next, iterator, _END))
+            yield item
+    finally:
+        thread.shutdown(cancel_futures=True)
+        if isinstance(iterator, Generator):
+            iterator.close()
+
+
+def mapped(
+    function: Callable[[Item], Result], items: Iterable[Item]
+) -> Generator[Result, None, None]:
+    """`map` on several threads. Results and errors come in the order of the items."""
+    count = workers()
+    threads = ThreadPoolExecutor(count, "rowmill-worker")
+    try:
+        started: Iterable[Future[Result]] = (threads.submit(function, item) for item in items)
+        with contextlib.closing(ahead(started, count + 1)) as futures:
+            for future in futures:
+                yield future.result()
+    finally:
+        threads.shutdown(cancel_futures=True)

@@ -1,0 +1,73 @@
+"""Tables that Python code hands over, as Polars frames."""
+
+import datetime
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+_LISTS = (list, tuple, set, frozenset, np.ndarray, range)
+_PLAIN = (str, int, float, bool, bytes, datetime.date, datetime.time, datetime.timedelta)
+
+
+def as_frame(data: Any) -> pl.DataFrame | None:
+    """A pandas or Arrow table, a dict of columns, or one or more records; None for all else."""
+    if isinstance(data, pl.DataFrame):
+        return data
+    if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
+        # An index with a name is data, as it is in the CSV that pandas writes.
+        named = [name for name in data.index.names if name is not None and name not in data]
+        return _of_columns(list((data.reset_index(named) if named else data).items()))
+    if isinstance(data, Mapping):
+        if all(isinstance(v, _LISTS) or getattr(v, "shape", ()) for v in data.values()):
+            return _of_columns(list(data.items()))
+        data = [data]
+    if isinstance(data, list | tuple) and data and all(isinstance(r, Mapping) for r in data):
+        names = dict.fromkeys(name for record in data for name in record)
+        return _of_columns([(name, [record.get(name) for record in data]) for name in names])
+    return pl.DataFrame(data) if hasattr(data, "__arrow_c_stream__") else None
+
+
+def _of_columns(columns: Sequence[tuple[Any, Any]]) -> pl.DataFrame:
+    try:
+        return pl.DataFrame([_series(values).alias(str(name)) for name, values in columns])
+    except (pl.exceptions.ShapeError, pl.exceptions.DuplicateError) as error:
+        raise ValueError(f"the columns do not make a table: {error}") from None
+
+
+def _series(values: Any) -> pl.Series:
+    if isinstance(values, pl.Series):
+        return values
+    kind = getattr(values, "dtype", None)
+    if isinstance(kind, np.dtype) and kind.kind in "biufU":
+        return pl.Series(np.asarray(values))
+    if hasattr(values, "isna"):  # a column of pandas
+        if kind != np.dtype(object) and sys.modules.get("pyarrow"):
+            return pl.Series(pl.from_pandas(values))
+        values = values.astype(object).where(~values.isna(), None)
+    values = list(values)
+    kinds = set(map(type, values)) - {type(None)}
+    if len(kinds) == 1 and kinds <= set(_PLAIN):
+        try:
+            return pl.Series(values)
+        except (OverflowError, TypeError):  # whole numbers past the range of the first one's type
+            pass
+    if any(issubclass(kind, Mapping) for kind in kinds):
+        return pl.Series(values, dtype=pl.Object)  # refused only if the column is wanted
+    return pl.Series(list(map(_spelled, values)), dtype=pl.String)
+
+
+def _spelled(value: Any) -> str | None:
+    """A value of a column with several types, as a text file would have it."""
+    if isinstance(value, _LISTS):
+        items = [_spelled(item) for item in value]
+        items = sorted(items, key=str) if isinstance(value, set | frozenset) else items
+        return json.dumps(items, ensure_ascii=False)
+    if isinstance(value, bool | np.bool_):
+        return str(value).lower()
+    text = str(value)
+    is_missing = not isinstance(value, str) and text in ("None", "nan", "NaT", "<NA>")
+    return None if is_missing else text

@@ -1,0 +1,108 @@
+"""Splitting one record into fields, however its writer treated quotes.
+
+A quote that opens a value may be closed many lines later. That is a value with line breaks in it,
+or else a stray quote which would swallow the rows in between. `Splitter.swallows_rows` tells which.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+_NUMBER = re.compile(r"[-+]?[0-9.,]*([eE][-+]?[0-9]+)?|NA")
+_FEW_VALUES = 10
+_MANY_LINES = 5
+
+# What a column's cells are like in ordinary rows: these few values, or with None numbers.
+Habits = Mapping[int, frozenset[str] | None]
+
+
+class Record(NamedTuple):
+    """What starts at some position of a text. Without fields, its quotes make no sense."""
+
+    fields: list[str] | None
+    end: int  # where the next record starts
+    is_open: bool = False  # whether the text ends inside a quoted value
+
+
+@dataclass(frozen=True)
+class Splitter:
+    separator: str
+    quoting: bool = True  # without it, quotes are ordinary characters
+    backslash: bool = False  # whether the file writes \" for a quote, as Spark and R do
+    habits: Habits = field(default_factory=dict)
+
+    @cached_property
+    def _patterns(self) -> dict[str, re.Pattern[str]]:
+        separator, pad = re.escape(self.separator), "" if self.separator == " " else " *"
+        patterns = {"opening": f'{pad}"', "plain": rf"[^{separator}\n]*"}
+        for name, inside in (("doubled", '[^"]++|""'), ("backslash", r'[^"\\]++|\\.|""')):
+            patterns[name] = rf'{pad}"((?:{inside})*+)"{pad}(?=[{separator}\n])'
+            patterns[f"open {name}"] = rf'{pad}"(?:{inside})*+\Z'
+        return {name: re.compile(pattern, re.DOTALL) for name, pattern in patterns.items()}
+
+    def readings(self, text: str, start: int) -> Iterator[Record]:
+        """The record at `start` under the file's way to escape a quote, then under the other."""
+        end = text.index("\n", start) + 1
+        if not self.quoting or text.find('"', start, end) < 0:
+            yield Record(text[start : end - 1].split(self.separator), end)
+            return
+        yield self._split(text, start, self.backslash)
+        yield self._split(text, start, not self.backslash)
+
+    def alone(self, line: str) -> list[str]:
+        """The fields of one line, in which a quote that is not properly closed is text."""
+        if not self.quoting or '"' not in line:
+            return line.split(self.separator)
+        return self._split(line + "\n", 0, self.backslash, forgiving=True).fields or []
+
+    def _split(self, text: str, start: int, backslash: bool, forgiving: bool = False) -> Record:
+        patterns, name = self._patterns, "backslash" if backslash else "doubled"
+        fields = []
+        while True:
+            if match := patterns[name].match(text, start):
+                fields.append(_unescaped(match[1]) if backslash else match[1].replace('""', '"'))
+            elif patterns["opening"].match(text, start) and not forgiving:
+                return Record(None, start, bool(patterns[f"open {name}"].match(text, start)))
+            else:
+                match = patterns["plain"].match(text, start)
+                assert match is not None
+                fields.append(match[0])
+            start = match.end() + 1
+            if text[start - 1] == "\n":
+                return Record(fields, start)
+
+    def swallows_rows(self, record: str, width: int, in_doubt: Callable[[], None]) -> bool:
+        """Whether the lines of a record are each a row of the table, and not one row together."""
+        rows = [self.alone(line) for line in record.split("\n") if line.strip()]
+        if len(rows) < 2 or width == 1 or any(len(row) != width for row in rows):
+            if width == 1 and len(rows) >= _MANY_LINES:
+                in_doubt()
+            return False
+        if self.habits:
+            return sum(map(self._is_usual, rows)) >= 0.8 * len(rows)
+        if self.separator == "\t" or len(rows) >= _MANY_LINES:
+            return True
+        in_doubt()
+        return False
+
+    def _is_usual(self, row: Sequence[str]) -> bool:
+        cells = ((row[position].strip(' "'), habit) for position, habit in self.habits.items())
+        return all(cell in habit if habit else _NUMBER.fullmatch(cell) for cell, habit in cells)
+
+
+def _unescaped(value: str) -> str:
+    return re.sub(r'\\(["\\])|"(")', r"\1\2", value)
+
+
+def habits_of(rows: Sequence[Sequence[str]]) -> Habits:
+    """What the columns of these rows, all equally wide, have in common."""
+    habits: dict[int, frozenset[str] | None] = {}
+    for position, cells in enumerate(zip(*rows, strict=True)):
+        values = frozenset(cell.strip(' "') for cell in cells)
+        if any(values) and all(map(_NUMBER.fullmatch, values)):
+            habits[position] = None
+        elif 1 < len(values) <= min(_FEW_VALUES, len(cells) / 4):
+            habits[position] = values
+    return habits

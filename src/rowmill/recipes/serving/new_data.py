@@ -1,0 +1,57 @@
+"""Reading data for a model whose columns are settled."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+
+from rowmill.recipes import parallel
+from rowmill.recipes.features.drift import DriftWatch
+from rowmill.recipes.features.rows import EncodedRows
+from rowmill.recipes.features.schema import Schema
+from rowmill.recipes.folder.description import Description
+from rowmill.recipes.monitor import Monitor
+from rowmill.recipes.names import key
+from rowmill.recipes.reading.chunk import Chunk, Selection
+from rowmill.recipes.reading.dataset import Data, Dataset
+from rowmill.recipes.reading.layout import Expected
+from rowmill.recipes.settings import ReadOptions
+
+
+def open_for(
+    description: Description, data: Data, reading: ReadOptions, selection: Selection
+) -> Dataset:
+    """A file without a header has the training columns, the label or not."""
+    columns, label = reading.names or description.file_columns, description.schema.label.name
+    unlabelled = [name for name in columns if key(name) != key(label)]
+    expected = Expected(
+        names=list(dict.fromkeys([*selection.cells, *selection.numbers])),
+        positional=[columns, unlabelled] if columns else [],
+        plain_lines=description.plain_lines,
+    )
+    return Dataset(data, reading, expected)
+
+
+def encoded(
+    schema: Schema, chunks: Iterable[Chunk], monitor: Monitor, *, labelled: bool
+) -> Iterator[tuple[Chunk, EncodedRows]]:
+    """Each chunk and its rows. Later chunks are read and encoded while the caller works."""
+
+    def encode(chunk: Chunk) -> tuple[Chunk, EncodedRows]:
+        return chunk, schema.encode(chunk, labelled=labelled)
+
+    watch = DriftWatch(schema)
+    with closing(parallel.mapped(encode, chunks)) as results:
+        for chunk, rows in results:
+            watch.check(chunk, rows)
+            yield chunk, rows
+            monitor.advance(len(chunk), chunk.done)
+
+
+def labelled_rows(
+    description: Description, data: Data, reading: ReadOptions, monitor: Monitor
+) -> Iterator[EncodedRows]:
+    selection, rows = description.schema.selection(labelled=True), None
+    source = open_for(description, data, reading, selection)
+    for _, rows in encoded(description.schema, source.chunks(selection), monitor, labelled=True):
+        yield rows
+    if rows is None:
+        raise ValueError(f"{source} has no rows of data")

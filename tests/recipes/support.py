@@ -1,0 +1,32 @@
+"""Reading without training."""
+
+import numpy as np
+import polars as pl
+
+from rowmill.recipes.reading.chunk import Selection
+from rowmill.recipes.reading.dataset import Dataset
+from rowmill.recipes.reading.layout import Expected
+from rowmill.recipes.settings import ReadOptions
+
+
+def chunks(data, names, numbers=(), **reading):
+    reading = ReadOptions(**reading)
+    expected = Expected(reading.names or names[:1], [reading.names] if reading.names else [])
+    return list(Dataset(data, reading, expected).chunks(Selection(names, numbers)))
+
+
+def texts(data, names, **reading):
+    """Every row, as text."""
+    frames = (pl.DataFrame([c.text(name) for name in names]) for c in chunks(data, names, **reading))
+    return [row for frame in frames for row in frame.rows()]
+
+
+def chunk_of(values, name="y"):
+    return chunks(pl.DataFrame({name: values}), [name])[0]
+
+
+def tokens_of(column, cells):
+    """The spellings in each cell."""
+    tokens, lengths = column.spellings(chunk_of(cells, column.name))
+    ends = np.cumsum([1] * len(cells) if lengths is None else lengths)
+    return [part.tolist() for part in np.split(tokens.to_numpy(), ends[:-1])]
