@@ -22,7 +22,7 @@ lint: .venv/.dev
 bench: .venv/.dev build/peers/.installed
 	$(BIN)/python -m benchmarks $(SUITES)
 
-# Only the sharding suite sees these. TorchRec's own requirements would bring FBGEMM's GPU build.
+# Only the suites that need them see these. TorchRec's own requirements would bring FBGEMM's GPU build.
 build/peers/.installed: benchmarks/peers.txt | $(BIN)/python
 	rm -rf $(@D)
 	$(INSTALL) --no-deps --target $(@D) --requirement $<

@@ -32,8 +32,8 @@ def criteo_shaped(rng, count):
     return pl.DataFrame({str(number): column for number, column in enumerate(columns)})
 
 
-def write_log(path, rows):
-    rng = np.random.default_rng(0)
+def write_log(path, rows, seed=0):
+    rng = np.random.default_rng(seed)
     with path.open("wb") as file:
         for _ in range(rows // PART):
             criteo_shaped(rng, PART).write_csv(file, separator="\t", include_header=False)
@@ -48,7 +48,7 @@ def measure(rows, folder):
         result = json.loads(child.stdout.read())
         usage = os.wait4(child.pid, 0)[2]
     seconds = time.perf_counter() - start
-    vocabulary = pl.read_parquet(model / "vocabulary.parquet", columns=["count"])
+    vocabulary = pl.read_parquet(next(model.glob("vocabulary-*")), columns=["count"])
     return {
         "rows": rows,
         "file_mb": log.stat().st_size >> 20,
@@ -56,7 +56,7 @@ def measure(rows, folder):
         "fitting_rows_per_second": result["rows_per_second"],
         "auc": result["auc"],
         "table_rows": len(vocabulary),
-        "weights_mb": sum(path.stat().st_size for path in (model / "weights").iterdir()) >> 20,
+        "weights_mb": sum(path.stat().st_size for path in model.glob("weights-*/*")) >> 20,
         "peak_mb": usage.ru_maxrss >> (20 if sys.platform == "darwin" else 10),
     }
 

@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-from unittest import mock
 
 import numpy as np
 import polars as pl
@@ -16,7 +15,6 @@ import torch
 
 import rowmill as rm
 from rowmill import recipes
-from rowmill.recipes.training import curve
 from tests.distributed.support import place
 
 # Tables this wide are sharded. The last batch has one row, which leaves a rank without any.
@@ -38,8 +36,7 @@ def files(tmp_path_factory):
 def train(files, out, **options):
     data = {"valid": files / "valid.csv", "test": files / "valid.csv", "categorical": ["user"]}
     options = OPTIONS | data | {"ignore": ["note"]} | options
-    with mock.patch.object(curve, "draw"):
-        return recipes.train(files / "train.csv", out=out, **options)
+    return recipes.train(files / "train.csv", out=out, **options)
 
 
 class Stopper(recipes.Monitor):
@@ -76,7 +73,7 @@ def test_ranks_go_on_as_one_process_would(on_ranks, files, tmp_path):
         pytest.approx(expected["logloss"], 1e-3)
     ] * 5
     assert_same_model(out, tmp_path / "one", 1e-3)
-    stored = json.loads((out / "weights/manifest.json").read_text())["tensors"]
+    stored = json.loads(next(out.glob("weights-*/manifest.json")).read_text())["tensors"]
     assert len(stored["model/tables.user.weight"]["parts"]) == 3
 
 

@@ -17,7 +17,9 @@ def chunks(data, names, numbers=(), **reading):
 
 def texts(data, names, **reading):
     """Every row, as text."""
-    frames = (pl.DataFrame([c.text(name) for name in names]) for c in chunks(data, names, **reading))
+    frames = (
+        pl.DataFrame([c.text(name) for name in names]) for c in chunks(data, names, **reading)
+    )
     return [row for frame in frames for row in frame.rows()]
 
 

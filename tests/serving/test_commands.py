@@ -19,9 +19,7 @@ def saved(tmp_path_factory, clicks):
     folder = tmp_path_factory.mktemp("serving")
     paths = SimpleNamespace(data=folder / "clicks.csv", model=folder / "m", small=folder / "m8")
     clicks.write_csv(paths.data)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(curve, "draw", lambda progress, path: None)
-        recipes.train(paths.data, label="clicked", out=paths.model, epochs=3)
+    recipes.train(paths.data, label="clicked", out=paths.model, epochs=3)
     recipes.load(paths.model).quantize(8).save(paths.small)
     return paths
 

@@ -146,8 +146,9 @@ def _open_safetensors(source: VectorStream) -> tuple[int, int, Take]:
     [(name, (spec, offset))] = matrices.items()
     if name == "embeddings" and {"weights", "mapping"} & set(header.tensors):
         return _whole(_model2vec(source, header))
-    if others := [other for other in header.tensors if other != name]:
-        source.note("tensors beside the matrix, which are left out", 0, ", ".join(others))
+    for other, (own, _) in header.tensors.items():
+        if own.shape == spec.shape[:1] and own.dtype.is_floating_point:
+            source.note("tensors with a number for each row, which are not applied", 0, other)
     for position in range(header.length, offset, BLOCK_BYTES):
         _read_exactly(source, min(BLOCK_BYTES, offset - position))
     rows, width = spec.shape

@@ -32,7 +32,7 @@ class DriftWatch:
             [feature.rare_share < 0.5 for feature in schema.tokens], bool
         )
         ends = [f.edges[[0, -1]] if len(f.edges) > 1 else [np.nan] * 2 for f in schema.numbers]
-        self._low, self._high = np.reshape(ends, (-1, 2)).T
+        self._low, self._high = np.array(ends, float).reshape(-1, 2).T
         self._waiting: list[tuple[Chunk, EncodedRows]] = []  # too few rows to judge by themselves
         self._warned: set[str] = set()
 

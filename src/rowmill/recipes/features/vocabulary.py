@@ -58,7 +58,7 @@ class Vocabulary:
     @classmethod
     def of(cls, counts: pl.DataFrame, keep: pl.Expr) -> "Vocabulary":
         kept = counts.filter(keep).sort("count", "token", descending=[True, False])
-        rare = {"token": [None], "count": [counts["count"].sum() - kept["count"].sum()]}
+        rare = {"token": [None], "count": [int(counts["count"].sum()) - int(kept["count"].sum())]}
         return cls(pl.concat([pl.DataFrame(rare, schema=kept.schema), kept]))
 
     def __len__(self) -> int:

@@ -42,7 +42,8 @@ def words_of(texts: pl.Series, compounds: Set[str]) -> tuple[pl.Series, np.ndarr
 
 def joined(pieces: list[str], compounds: Set[str]) -> list[str]:
     """The pieces of a text without spaces, joined from the left into the longest compounds."""
-    words, start = [], 0
+    words: list[str] = []
+    start = 0
     while start < len(pieces):
         ends = range(min(start + _LONGEST_COMPOUND, len(pieces)), start + 1, -1)
         end = next((e for e in ends if "".join(pieces[start:e]) in compounds), start + 1)

@@ -8,7 +8,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -188,7 +188,7 @@ def _description(document: dict[str, Any], vocabulary_file: Path) -> Description
 
 
 def _column(stored: dict[str, Any]) -> Column:
-    return Column(**stored | {"compounds": tuple(stored.get("compounds", ()))})
+    return replace(column := Column(**stored), compounds=tuple(column.compounds))
 
 
 def _no_model(folder: Path) -> FileNotFoundError:

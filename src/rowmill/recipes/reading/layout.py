@@ -119,8 +119,8 @@ def _records(splitter: Splitter, text: str) -> Iterator[tuple[int, list[str], Re
 def _faults(splitter: Splitter, text: str, whole: bool) -> int:
     """How many records have quotes that make no sense. The sample's end may cut a value short."""
     records = (record for _, _, record in _records(splitter, text))
-    records = itertools.takewhile(lambda record: whole or not record.is_open, records)
-    return sum(record.fields is None for record in records)
+    certain = itertools.takewhile(lambda record: whole or not record.is_open, records)
+    return sum(record.fields is None for record in certain)
 
 
 def _best_header(reading: _Split, keys: set[str]) -> tuple[int, _Split, int]:

@@ -59,7 +59,9 @@ class TypedTable:
     def ends(self) -> str:
         """The number of rows, and the first and last of them, as text."""
         ends = self.table.head(_PROBE_ROWS), self.table.tail(_PROBE_ROWS)
-        return ascii([self.rows, *(end.select(pl.exclude(pl.Object)).collect().rows() for end in ends)])
+        return ascii(
+            [self.rows, *(end.select(pl.exclude(pl.Object)).collect().rows() for end in ends)]
+        )
 
     def _column(self, name: str) -> pl.Expr:
         column, kind = pl.nth(self.names.index(name)), self.types[name]

@@ -48,10 +48,12 @@ def encoded(
 
 def labelled_rows(
     description: Description, data: Data, reading: ReadOptions, monitor: Monitor
-) -> Iterator[EncodedRows]:
+) -> Iterator[tuple[Chunk, EncodedRows]]:
     selection, rows = description.schema.selection(labelled=True), None
     source = open_for(description, data, reading, selection)
-    for _, rows in encoded(description.schema, source.chunks(selection), monitor, labelled=True):
-        yield rows
+    for chunk, rows in encoded(
+        description.schema, source.chunks(selection), monitor, labelled=True
+    ):
+        yield chunk, rows
     if rows is None:
         raise ValueError(f"{source} has no rows of data")

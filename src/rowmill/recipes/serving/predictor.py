@@ -64,8 +64,10 @@ class Predictor:
         """`rows`, `logloss`, and `auc` for two classes or `accuracy` for more."""
         monitor = monitor or Monitor()
         monitor.stage("Evaluating")
-        rows = labelled_rows(self.description, data, ReadOptions(**reading), monitor)
-        return scoring.score(self.module, self.description.schema.label, rows)
+        scorer, scores = scoring.Scorer(self.module), self.description.schema.label.scores()
+        for chunk, rows in labelled_rows(self.description, data, ReadOptions(**reading), monitor):
+            scores.add(scorer(rows, chunk.done), rows.labels)
+        return scores.result()
 
     def predict(self, data: Data, *, keep: Sequence[str] = (), **reading: Any) -> pl.DataFrame:
         """A row for each of the data's: the columns `keep`, `label` if need be, `probability`."""
@@ -89,7 +91,7 @@ class Predictor:
         source = open_for(self.description, data, ReadOptions(**reading), selection)
         monitor.stage("Predicting")
         yield pl.DataFrame(schema=dict.fromkeys(keep, pl.String) | dict(empty.schema))
+        scorer = scoring.Scorer(self.module)
         for chunk, rows in encoded(schema, source.chunks(selection), monitor, labelled=False):
-            outputs = torch.cat([own for _, own in scoring.logits(self.module, [rows])])
             kept = [chunk.text(name).alias(name) for name in keep]
-            yield pl.DataFrame([*kept, *schema.label.predictions(outputs)])
+            yield pl.DataFrame([*kept, *schema.label.predictions(scorer(rows, chunk.done))])

@@ -1,5 +1,6 @@
 """A model's outputs and metrics for encoded rows."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -7,10 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+import rowmill as rm
 from rowmill.recipes.features.rows import EncodedRows, regroup
 from rowmill.recipes.tasks.classification import Classification
 
 BATCH_ROWS = 4096
+# Fusing compiles a model of a new shape for a second or two, which only this many rows repay.
+FUSE_FROM_ROWS = 100_000
 
 
 class Undrawn(torch.overrides.TorchFunctionMode):
@@ -18,6 +22,20 @@ class Undrawn(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if func is Tensor.normal_ else func(*args, **kwargs or {})
+
+
+class Scorer:
+    """Runs a model on chunk after chunk, and a fused copy of it if the input proves large."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._rows, self._is_fused = module.eval(), 0, False
+
+    def __call__(self, rows: EncodedRows, done: float) -> Tensor:
+        """The outputs for `rows`, with which the share `done` of the input has been read."""
+        self._rows += len(rows)
+        if not self._is_fused and self._rows >= FUSE_FROM_ROWS * max(done, 0.01):
+            self._module, self._is_fused = rm.fuse(copy.copy(self._module)), True
+        return torch.cat([outputs for _, outputs in logits(self._module, [rows])])
 
 
 def logits(module: nn.Module, parts: Iterable[EncodedRows]) -> Iterator[tuple[EncodedRows, Tensor]]:

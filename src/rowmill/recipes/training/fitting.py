@@ -16,6 +16,7 @@ from rowmill.recipes import parallel
 from rowmill.recipes.features.rows import EncodedRows, regroup
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.monitor import Monitor
+from rowmill.recipes.serving.scoring import FUSE_FROM_ROWS
 from rowmill.recipes.settings import OPTIMIZERS, TrainOptions
 from rowmill.recipes.training import interrupts
 from rowmill.recipes.training.preparing import Prepared
@@ -91,6 +92,11 @@ class Fit:
         self.batch_size = settings.batch_size or default_batch_size(len(self.training))
         self.steps = math.ceil(len(self.training) / self.batch_size)
         self.bf16 = uses_bf16(settings.precision, self.batch_size)
+        # Fused, a CPU without bf16 products would compute in fp32, and so ignore the option.
+        is_honoured = not self.bf16 or uses_bf16("auto", 1 << 30)
+        self.is_fused = len(self.training) >= FUSE_FROM_ROWS and is_honoured
+        if self.is_fused:
+            rm.fuse(model)
         self.progress = Progress()
         self.saved_at = time.monotonic()
 
@@ -105,7 +111,7 @@ class Fit:
         with interrupts.deferred() as interrupted:
             while not self._is_over():
                 self.monitor.stage(f"Epoch {progress.epoch + 1}")
-                self.model.train()
+                self._set_training(True)
                 for rows in self._batches():
                     self._step(rows)
                     due = time.monotonic() - self.saved_at > CHECKPOINT_SECONDS
@@ -120,6 +126,11 @@ class Fit:
                     self._checkpoint()
         if progress.step:  # resumed with fewer epochs than were under way
             rm.load(self.folders.weights, self.model)
+
+    def _set_training(self, training: bool) -> None:
+        self.model.train(training)
+        if self.is_fused and self.bf16:  # scores are always worked out in fp32
+            rm.fuse(self.model, "bf16" if training else "fp32")
 
     def _is_over(self) -> bool:
         progress, settings = self.progress, self.settings
@@ -136,7 +147,7 @@ class Fit:
         # Dropout depends on the step alone, so a resumed run draws what an unbroken one would.
         torch.default_generator.manual_seed(hash((self.settings.seed, progress.rows)) ^ team.rank)
         own = team.share(rows)
-        with torch.autocast("cpu", torch.bfloat16, enabled=self.bf16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.bf16 and not self.is_fused):
             outputs = self.model(*own.batch())
         loss = team.loss(self.task, outputs.float(), own, len(rows))
         loss.backward()
@@ -164,6 +175,7 @@ class Fit:
         loss = sum(total for epoch, total, _ in progress.curve if epoch > progress.epoch)
         progress.epoch, progress.step = progress.epoch + 1, 0
         record = {"epoch": progress.epoch, "train_logloss": loss / len(self.training)}
+        self._set_training(False)
         record |= self.team.score(self.model, self.task, self.validation.in_order())
         progress.history.append(record)
         self.monitor.checked(record)

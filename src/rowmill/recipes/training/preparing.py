@@ -87,7 +87,7 @@ def prepare(
             monitor.stage("Encoding")
             for data, spool in ((inputs.valid, validation), (inputs.test, test)):
                 if data is not None:
-                    for rows in labelled_rows(description, data, inputs.reading, Monitor()):
+                    for _, rows in labelled_rows(description, data, inputs.reading, Monitor()):
                         spool.append(rows)
             done = 0
             for rows, held in survey.encoded(description.schema, held_out):

@@ -61,6 +61,6 @@ class Pretrained:
                 vectors = np.empty((len(found), self.width), np.float32)
                 for vector, row in zip(vectors, found["row"], strict=True):
                     self._file.seek(row * vector.nbytes)
-                    self._file.readinto(vector)
+                    self._file.readinto(vector.data)
                 with torch.no_grad():
                     held[found["place"].to_list()] = torch.from_numpy(vectors)

@@ -68,7 +68,8 @@ class Survey:
             spelled = [column.spellings(chunk) for column in self._others]
             return chunk, spelled, [hashes_of(own.tokens) for own in spelled]
 
-        team, sizes = self._team, []
+        team = self._team
+        sizes: list[tuple[int, ...]] = []  # of each draft, behind its place in the input
         selection = selection_of(self._columns, [self._labels.name])
         chunks = source.chunks(selection, team.rank, team.size)
         with closing(parallel.mapped(spell, chunks)) as results:
