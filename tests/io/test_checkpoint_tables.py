@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import rowmill as rm
-from rowmill.ops.state import decay
+from rowmill.ops.state.table import pending_decay, stored_rows
 from tests.io.support import frozen, mapped_share, written_by
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -106,17 +106,17 @@ def test_resumed_training_gives_the_bits_of_unbroken_training(tmp_path, name, op
 @pytest.mark.parametrize("mmap", [False, True])
 def test_pending_decay_is_served_without_an_optimizer(tmp_path, mmap, device):
     model, _ = trained(tmp_path)
-    assert decay.pending(model.bag.weight).product < 0.95
+    assert pending_decay(model.bag.weight).product < 0.95
     with torch.device(device):
         served = Model(1)
     with torch.inference_mode():
         rm.load(tmp_path, served, mmap=mmap)
         assert torch.equal(served(EVERY_ID), model(EVERY_ID))
-    assert frozen(served) == frozen(model)
     if mmap and sys.platform == "linux":
         for weight in (served.bag.weight, served.tables.stacks[0].weight):
-            assert mapped_share(weight, tmp_path) == 1
-            assert mapped_share(decay.pending(weight).stamps, tmp_path) == 1
+            assert mapped_share(stored_rows(weight), tmp_path) == 1
+            assert mapped_share(pending_decay(weight).stamps, tmp_path) == 1
+    assert frozen(served) == frozen(model)
 
 
 def test_resuming_on_the_meta_device(tmp_path):

@@ -182,7 +182,7 @@ def forms(seed, batch, longest):
 
 @pytest.mark.parametrize("bits", [(0, 0, 0), (8, 2, 4)])
 def test_tables_in_every_form_and_quantised(bits):
-    model = Forms(*bits).requires_grad_(False)
+    model = Forms(*bits)
     run = export(model, forms(0, 5, 4), False, fixed=[3])
     for seed, size in enumerate(SIZES):
         assert_same(run, model, forms(seed, *size))
@@ -231,9 +231,7 @@ def test_pending_decay_is_exported(dynamo):
     optimizer = rm.optim.SGD(model.parameters(), lr=0.5, weight_decay=1, decay="exact")
     model(torch.tensor([0])).sum().backward()
     optimizer.step()
-    [rows] = export(model.requires_grad_(dynamo), (torch.tensor([0, 1]),), dynamo)(
-        torch.arange(ROWS)
-    )
+    [rows] = export(model, (torch.tensor([0, 1]),), dynamo)(torch.arange(ROWS))
     assert rows.tolist() == [[0, 0]] + [[0.5, 0.5]] * (ROWS - 1)
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rowmill as rm
+from rowmill.ops.state.table import stored_rows
 from tests.optim.catalogue import Reference
 from tests.reference import bag_of, close, seeded
 
@@ -61,13 +62,13 @@ def test_a_million_steps_worth_of_decay_stays_finite(dtype):
     assert (weight[1:] == 0).all()
 
 
-def test_the_weight_shows_stored_values_until_settled():
+def test_decay_is_pending_until_it_is_settled():
     bag, optimizer = exact()
     start = bag.weight.detach().clone()
     idle(bag, optimizer, 3)
-    assert torch.equal(bag.weight[1:], start[1:])
+    assert torch.equal(stored_rows(bag.weight)[1:], start[1:])
     optimizer.settle()
-    close(bag.weight, 0.95**3 * start)
+    close(stored_rows(bag.weight), 0.95**3 * start)
     idle(bag, optimizer, 1)
     close(bag.state_dict()["weight"], 0.95**4 * start)
 
@@ -107,7 +108,7 @@ def test_an_optimizer_of_other_parameters_leaves_decay_pending():
     start = bag.weight.detach().clone()
     idle(bag, optimizer, 3)
     torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]).step()
-    assert torch.equal(bag.weight[1:], start[1:])
+    assert torch.equal(stored_rows(bag.weight)[1:], start[1:])
 
 
 def test_pending_decay_follows_the_module():

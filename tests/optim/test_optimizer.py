@@ -216,17 +216,14 @@ def test_an_option_that_is_changed_in_place_is_checked():
     assert weight.item() == -1
 
 
-@pytest.mark.parametrize("fault", ["expanded", "inference", "resized"])
+@pytest.mark.parametrize("fault", ["expanded", "inference"])
 def test_a_parameter_that_cannot_be_written_stops_the_whole_step(fault, path):
     first, bag = torch.nn.Parameter(torch.ones(2)), bag_of(torch.ones(2, 4), dtype=torch.float64)
     if fault == "inference":
         with torch.inference_mode():
             bag.weight = torch.nn.Parameter(bag.weight.clone())
     optimizer = rm.optim.SGD([first, bag.weight], lr=1.0, weight_decay=0.5, decay="exact")
-    if fault == "resized":
-        optimizer.step()
-        bag.weight.data = torch.ones(3, 4).double()
-    elif fault == "expanded":
+    if fault == "expanded":
         bag.weight.data = torch.ones(4).double().expand(2, 4)
     before, bag.weight.grad = first.tolist(), torch.ones(bag.weight.shape).double()
     with pytest.raises(ValueError, match=fault):

@@ -3,15 +3,18 @@
 These are a gradient's norm, `GradScaler`'s search for an overflow, and whether to take a step.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from rowmill.distributed.peers import Doing, Peers
+from rowmill.ops import internals
 from rowmill.ops.gradient.deferred import DeferredGradient
 from rowmill.ops.gradient.rows import RowGradient
-from rowmill.optim.engine.stepping import Stepper
+
+Read = TypeVar("Read")
 
 
 class ShardPeers(NamedTuple):
@@ -57,11 +60,11 @@ class ShardGradient(Tensor):
     """
 
     _ranks: ShardPeers
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = internals.no_torch_function
 
     @classmethod
     def of(cls, gradient: Tensor, ranks: ShardPeers) -> "ShardGradient":
-        result = Tensor._make_subclass(cls, gradient)
+        result = internals.make_subclass(cls, gradient)
         result._ranks = ranks
         return result
 
@@ -84,9 +87,9 @@ class _ShardValues(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.ignoring_subclasses():
             result = func(*args, **kwargs or {})
-        if func is torch._amp_foreach_non_finite_check_and_unscale_:
+        if func is internals.unscale_gradients:
             gradients, found = args[:2]
             next(own for own in gradients if isinstance(own, cls))._ranks.share_overflow(found)
         return result
@@ -104,22 +107,11 @@ class StepAgreement:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
 
-    def may_step(self, optimizer: Any) -> bool:
-        """Whether the gradients are finite on every rank. All raise, skip or step together."""
+    def agree(self, read: Callable[[], Read | None]) -> Read | None:
+        """What `read` gives, or None if it gives that on any rank. If one raises, all do."""
         with self._peers.failing_together():
-            return all(self._peers.gather(Doing.STEPPING, _is_finite(optimizer)))
+            own = read()
+            return own if all(self._peers.gather(Doing.STEPPING, own is not None)) else None
 
     def max(self, value: float) -> float:
         return max(self._peers.gather(Doing.STEPPING, value))
-
-
-def _is_finite(optimizer: Any) -> bool:
-    for number, group in enumerate(optimizer.param_groups):
-        for param in () if group["nonfinite"] == "ignore" else group["params"]:
-            stepper = Stepper(param, optimizer._vector_is_one_row)
-            gradient = stepper.read()
-            if gradient is not None and (found := stepper.first_nonfinite(gradient)):
-                if group["nonfinite"] == "raise":
-                    raise FloatingPointError(optimizer._describe_nonfinite(param, number, *found))
-                return False
-    return True

@@ -104,7 +104,7 @@ class Request:
             by_stack = self.placement.by_stack(asked, self.tables[asked])
             for own, buffer in zip(by_stack, buffers, strict=True):
                 values = reply.rows(len(own), buffer.shape[1], dtype)
-                put_rows(buffer, torch.from_numpy(places[own]), values)
+                put_rows(buffer, places[own], values)
         return buffers
 
     def _numbers(self, skips_padding: bool) -> np.ndarray:

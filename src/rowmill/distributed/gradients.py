@@ -19,12 +19,12 @@ from rowmill.distributed.bags import BagGradient, BagShare, stage
 from rowmill.distributed.buffers import empty_rows
 from rowmill.distributed.peers import Peers, Received, as_array
 from rowmill.distributed.placement import Placement, stable_order
-from rowmill.distributed.splitting import weights_of
-from rowmill.ops import backend
+from rowmill.nn.access import TableAccess
+from rowmill.ops import backend, internals
 from rowmill.ops.gradient.deferred import Cell, DeferredGradient
 from rowmill.ops.gradient.grouping import Staged
-from rowmill.ops.gradient.rows import RowGradient, RowValues, TableSpec
-from rowmill.ops.state import decay, ledger
+from rowmill.ops.gradient.rows import Dating, RowGradient, RowValues, TableSpec
+from rowmill.ops.state.table import state_of
 
 _UNUSED = -1  # in place of a count of rows
 
@@ -55,7 +55,7 @@ class _Fetched(torch.autograd.Function):
         return rows[0]
 
     @staticmethod
-    @backend.never_compiled
+    @internals.never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("a distributed table's gradient cannot be made with create_graph")
@@ -67,7 +67,11 @@ class Collector:
     """Collects one module's gradients in a backward pass, and delivers those that ranks send."""
 
     def __init__(
-        self, peers: Peers, module: Any, placement: Placement, on_backward: Callable[[], None]
+        self,
+        peers: Peers,
+        module: TableAccess,
+        placement: Placement,
+        on_backward: Callable[[], None],
     ) -> None:
         self._peers, self._module, self._placement = peers, module, placement
         self._on_backward = on_backward
@@ -131,7 +135,7 @@ class Collector:
     def deliver(self, received: Sequence[Received]) -> None:
         """Add what all ranks sent to the weights' gradients. If nobody used one, it gets none."""
         pooled = [self._read_pooled(message) for message in received]
-        for stack, weight in enumerate(weights_of(self._module)):
+        for stack, weight in enumerate(self._module.weights):
             rows, values, dtype = [], [], backend.compute_dtype(weight.dtype)
             for message in received:
                 for _ in range(2):
@@ -163,13 +167,12 @@ class Collector:
         return found
 
     def _accumulate(self, stack: int, weight: Tensor, gradient: RowGradient) -> None:
-        found, peers = ledger.of(weight), self._peers
+        found, peers = state_of(weight), self._peers
         for optimizer in found.optimizers:
             optimizer._ranks = StepAgreement(peers)
-        if not found.optimizers:
-            decay.settle(weight)  # whatever trains it will not know of pending decay
+        gradient.dating = Dating.now(found.admissions)
         new: Tensor
-        if not getattr(self._module, "sparse", True):
+        if not self._module.layout.options.sparse:
             cell = Cell(RowGradient(gradient.table), gradient.to_dense(), everywhere=True)
             new = DeferredGradient.wrap(cell)
         else:

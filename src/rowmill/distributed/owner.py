@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,14 +11,13 @@ from rowmill.distributed.bags import BagShare, partial_sums
 from rowmill.distributed.gradients import Collector
 from rowmill.distributed.peers import Doing, Message, Peers, Received, as_array
 from rowmill.distributed.placement import LocalStack, Placement, stable_order
-from rowmill.distributed.splitting import weights_of
 from rowmill.kernels.tables.lookup import ABSENT
-from rowmill.nn.tables import Tables
+from rowmill.nn.access import TableAccess
 from rowmill.ops.keys import index as key_index
-from rowmill.ops.keys.rows import Ticket
+from rowmill.ops.keys.pins import PinnedLookup
 from rowmill.ops.layout import Feature, Layout, Options
 from rowmill.ops.lookup.dispatch import lookup
-from rowmill.ops.state import ledger
+from rowmill.ops.state.table import state_of
 
 
 class _RowRequest:
@@ -39,29 +37,33 @@ class Owner:
     """
 
     def __init__(
-        self, peers: Peers, module: Any, placement: Placement, on_backward: Callable[[], None]
+        self,
+        peers: Peers,
+        tables: TableAccess,
+        placement: Placement,
+        on_backward: Callable[[], None],
     ) -> None:
-        self.peers, self.module, self.placement = peers, module, placement
-        self.key_maps = module.key_maps if isinstance(module, Tables) else None
+        self.peers, self.tables, self.placement = peers, tables, placement
+        self.key_maps = tables.key_maps
         self.stacks = [LocalStack(placement, n) for n in range(len(placement.widths))]
-        self.collector = Collector(peers, module, placement, on_backward)
+        self.collector = Collector(peers, tables, placement, on_backward)
         for weight, stack in zip(self.weights(), self.stacks, strict=True):
-            ledger.of(weight).stack = stack
+            state_of(weight).stack = stack
 
     def weights(self) -> list[Tensor]:
-        return weights_of(self.module)
+        return self.tables.weights
 
     def answer(
         self, requests: Mapping[int, Received]
-    ) -> tuple[Mapping[int, Message], list[Ticket]]:
-        """The reply to each rank that asks, and the tickets of the keys that were learned.
+    ) -> tuple[Mapping[int, Message], list[PinnedLookup]]:
+        """The reply to each rank that asks, and the lookups in which keys were learned.
 
         A reply has the partial sums of the rank's bags, then the row of each id if the module has
         raw keys, and then the values of the rows, stack by stack.
         """
         weights, placement = self.weights(), self.placement
         replies: dict[int, list[np.ndarray]] = {}
-        row_requests, tickets = [], []
+        row_requests, pins = [], []
         for source, message in requests.items():
             count, wants_rows, learns = message.integers(3).tolist()
             pooled = [BagShare.read(message) for _ in range(count)]
@@ -73,7 +75,7 @@ class Owner:
         if self.key_maps is not None:
             for learns in (True, False):
                 if group := [asked for asked in row_requests if asked.learns == learns]:
-                    tickets += self._translate(group, weights)
+                    pins += self._translate(group, weights)
         for asked in row_requests:
             rows, tables = asked.rows, asked.tables
             if asked.learns and asked.source != placement.rank:
@@ -81,11 +83,11 @@ class Owner:
                 rows, tables = rows[wanted], tables[wanted]
             values = map(_read, weights, placement.by_stack(rows, tables))
             replies[asked.source] += [*([] if self.key_maps is None else [rows]), *values]
-        return replies, tickets
+        return replies, pins
 
     def _translate(
         self, row_requests: Sequence[_RowRequest], weights: Sequence[Tensor]
-    ) -> list[Ticket]:
+    ) -> list[PinnedLookup]:
         """Put rows in place of raw keys. All ranks' keys count as one batch, as in one process."""
         assert self.key_maps is not None
         placement, learns = self.placement, row_requests[0].learns
@@ -95,11 +97,11 @@ class Owner:
         sizes = np.bincount(tables, minlength=len(placement.tables))
         spans = np.stack([sizes.cumsum() - sizes, sizes.cumsum()], 1)[placement.keyed]
         times = np.concatenate([q.times for q in row_requests])[order] if learns else None
-        batch, tickets = key_index.KeyBatch(keys, spans, keys.copy(), times), []
+        batch, pins = key_index.KeyBatch(keys, spans, keys.copy(), times), []
         if learns:
             # If one rank has no room, the others' copies of a small table must not change either.
             agree = functools.partial(self.peers.exchange, Doing.ADMITTING_KEYS)
-            tickets.append(self.key_maps.map().learn(batch, weights, agree))
+            pins.append(self.key_maps.map().learn(batch, weights, agree))
         else:
             self.key_maps.map().find(batch)
         bases = np.array([table.base * table.allows_absent for table in placement.local])
@@ -108,7 +110,7 @@ class Owner:
         ends = np.cumsum([len(asked.rows) for asked in row_requests])
         for asked, own in zip(row_requests, np.split(rows, ends[:-1]), strict=True):
             asked.rows = own
-        return tickets
+        return pins
 
 
 @functools.lru_cache(maxsize=256)

@@ -23,6 +23,7 @@ from torch import Tensor
 
 from rowmill.distributed.buffers import empty_bytes
 from rowmill.distributed.joining import polite_threads
+from rowmill.ops import internals
 from rowmill.ops.lookup.inputs import OffsetsError
 
 Message = Sequence[np.ndarray]  # contiguous arrays
@@ -150,9 +151,13 @@ class Peers:
     """All ranks, on a process group of their own, so that DDP's traffic cannot get in between."""
 
     def __init__(self) -> None:
-        timeout = dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout  # type: ignore[union-attr]
+        timeout = internals.default_group_timeout()
         with polite_threads():
             self.group: Any = dist.new_group(backend="gloo", timeout=timeout)
+        # The group's method is quicker than torch's function. Older versions have another name.
+        self._all_to_all = (
+            getattr(self.group, "all_to_all_single", None) or self.group.alltoall_base
+        )
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.bytes_sent = 0
         # What the ranks were doing in the last two exchanges, which marks a point of a step.
@@ -171,13 +176,13 @@ class Peers:
         result = empty_bytes(sum(expected))
         tensors = torch.from_numpy(result), torch.from_numpy(data)
         try:
-            _wait(dist.all_to_all_single(*tensors, expected, sent, self.group, async_op=True))
+            _wait(self._all_to_all(*tensors, expected, sent))
         except RuntimeError as error:  # A rank has died, so the error cannot be passed on.
             raise _known_to_all(error) from None
         ends = itertools.accumulate(expected, initial=0)
         return [result[first:end] for first, end in itertools.pairwise(ends)]
 
-    @torch._disable_dynamo
+    @internals.outside_graphs
     def exchange(
         self, doing: Doing, messages: Sequence[Message] | None = None
     ) -> tuple[list[Doing], list[Received]]:

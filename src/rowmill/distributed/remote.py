@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rowmill.distributed import routes
@@ -19,7 +18,8 @@ from rowmill.distributed.placement import Placement
 from rowmill.distributed.pooling import Pooling
 from rowmill.distributed.rounds import Rounds
 from rowmill.distributed.routes import CheckedBatch
-from rowmill.ops import backend
+from rowmill.nn.access import TableAccess
+from rowmill.ops import internals
 from rowmill.ops.layout import Layout
 from rowmill.ops.lookup.dispatch import lookup
 
@@ -27,7 +27,7 @@ from rowmill.ops.lookup.dispatch import lookup
 class Remote:
     """Stands in for a module's lookup, and asks the ranks that own the rows."""
 
-    def __init__(self, rounds: Rounds, module: Any, placement: Placement) -> None:
+    def __init__(self, rounds: Rounds, module: TableAccess, placement: Placement) -> None:
         self.rounds, self.placement, self.number = rounds, placement, len(rounds.owners)
         self.owner = Owner(rounds.peers, module, placement, rounds.expect_gradients)
         self._room = np.ones(len(placement.tables), np.int64)  # for each table's distinct rows
@@ -36,7 +36,7 @@ class Remote:
     def __reduce__(self) -> Any:
         return self.rounds.peers.__reduce__()
 
-    @torch._disable_dynamo
+    @internals.outside_graphs
     def lookup(
         self,
         layout: Layout,
@@ -47,7 +47,7 @@ class Remote:
         training: bool,
     ) -> Tensor:
         """As `ops.lookup.dispatch.lookup`, where `layout` is that of the whole tables."""
-        if backend.is_transformed() or torch.compiler.is_exporting():
+        if internals.is_transformed() or internals.is_exporting():
             raise RuntimeError("a distributed model cannot be exported, traced or transformed")
         with self.rounds.forward_pass() as outputs:
             batch = CheckedBatch.of(layout, ids, offsets, sample_weights)

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.nn.parallel.distributed import _find_tensors
 
 from rowmill.distributed.owner import Owner
 from rowmill.distributed.peers import Doing, Message, Peers, Received
+from rowmill.ops import internals
 from rowmill.ops.keys.keymap import is_recomputing
-from rowmill.ops.keys.rows import Ticket
+from rowmill.ops.keys.pins import PinnedLookup
 
 
 class Rounds:
@@ -24,8 +24,8 @@ class Rounds:
     def __init__(self, peers: Peers) -> None:
         self.peers = peers
         self.owners: list[Owner] = []
-        self._tickets: list[Ticket] | None = None  # of the forward pass that is running
-        self._due: list[Ticket] | None = None  # of the backward pass that is running
+        self._pins: list[PinnedLookup] | None = None  # of the forward pass that is running
+        self._due: list[PinnedLookup] | None = None  # of the backward pass that is running
         self._aligned = False
 
     def __reduce__(self) -> Any:
@@ -35,20 +35,20 @@ class Rounds:
     def forward_pass(self) -> Iterator[list[Any]]:
         """Wraps a model's forward, or a lone lookup. The block adds its outputs to the list."""
         outputs: list[Any] = []
-        if self._tickets is not None or is_recomputing():
+        if self._pins is not None or is_recomputing():
             yield outputs
             return
-        self._tickets, self._due = [], None
+        self._pins, self._due = [], None
         try:
             with self.peers.failing_together():
                 self._begin()
                 yield outputs
                 self._meet(Doing.ENDING_A_FORWARD_PASS)
-            self._follow(outputs, self._tickets)
+            self._follow(outputs, self._pins)
         finally:
-            self._tickets = None
+            self._pins = None
 
-    @torch._disable_dynamo
+    @internals.outside_graphs
     def _begin(self) -> None:
         for owner in self.owners:
             owner.collector.clear()  # A backward pass that failed may have left gradients.
@@ -63,19 +63,21 @@ class Rounds:
                 self.peers.copy_from_first(weight.detach()[:rows])
         self._aligned = True
 
-    @torch._disable_dynamo
-    def _follow(self, outputs: list[Any], tickets: list[Ticket]) -> None:
+    @internals.outside_graphs
+    def _follow(self, outputs: list[Any], pins: list[PinnedLookup]) -> None:
         """Any backward pass must end with an exchange, also if it reaches no table on this rank."""
-        tensors = [tensor for tensor in _find_tensors(outputs) if tensor.grad_fn is not None]
+        tensors = [
+            tensor for tensor in internals.find_tensors(outputs) if tensor.grad_fn is not None
+        ]
         for tensor in tensors:
-            tensor.register_hook(lambda _: self.expect_gradients(tickets))
-        for ticket in () if tensors else tickets:
-            ticket.hold()
+            tensor.register_hook(lambda _: self.expect_gradients(pins))
+        for pin in () if tensors else pins:
+            pin.wait_for_replay()
 
     def ask(self, requests: Sequence[Message]) -> list[Received]:
         return self._meet(Doing.LOOKING_UP, requests)
 
-    @torch._disable_dynamo
+    @internals.outside_graphs
     def _meet(self, doing: Doing, messages: Sequence[Message] | None = None) -> list[Received]:
         """Exchange messages, and answer the lookups of any ranks that ask meanwhile.
 
@@ -98,28 +100,27 @@ class Rounds:
             by_module.setdefault(int(message.integers(1)[0]), {})[source] = message
         answers: list[Message] = [()] * self.peers.size
         for module, requests in by_module.items():
-            replies, tickets = self.owners[module].answer(requests)
+            replies, pins = self.owners[module].answer(requests)
             for source, reply in replies.items():
                 answers[source] = reply
-            if self._tickets is not None:
-                self._tickets += tickets
+            if self._pins is not None:
+                self._pins += pins
         return answers
 
-    def expect_gradients(self, tickets: Sequence[Ticket] = ()) -> None:
+    def expect_gradients(self, pins: Sequence[PinnedLookup] = ()) -> None:
         """Call this from a backward pass. The exchange is queued before DDP's wait for its own."""
         if self._due is None:
-            self._due, again = [], torch._C._autograd._get_current_graph_task_keep_graph()
-            engine = torch.autograd.Variable._execution_engine
-            engine.queue_callback(lambda: self._end_backward(again))
-        self._due += tickets
+            self._due, again = [], internals.keeps_graph()
+            internals.after_backward(lambda: self._end_backward(again))
+        self._due += pins
 
     @torch.no_grad()
     def _end_backward(self, again: bool) -> None:
-        tickets, self._due = self._due or [], None
+        pins, self._due = self._due or [], None
         parts = zip(*(owner.collector.messages() for owner in self.owners), strict=True)
         messages = [list(itertools.chain(*own)) for own in parts]
         received = self._meet(Doing.ENDING_A_BACKWARD_PASS, messages)
-        for ticket in tickets:
-            ticket.redeem(again)
+        for pin in pins:
+            pin.note_backward(again)
         for owner in self.owners:
             owner.collector.deliver(received)

@@ -17,10 +17,10 @@ from rowmill.distributed.peers import Doing, Peers
 from rowmill.distributed.placement import Placement
 from rowmill.distributed.remote import Remote
 from rowmill.distributed.rounds import Rounds
-from rowmill.distributed.splitting import TableModule
+from rowmill.nn.access import TableAccess, TableModule, table_modules
 from rowmill.nn.keys import as_integer
 from rowmill.nn.tables import Tables
-from rowmill.ops.state import decay
+from rowmill.ops.state.table import gives_stored_rows
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,7 +31,7 @@ class _ModulePlan(NamedTuple):
     """What is to become of one module that holds tables."""
 
     name: str
-    module: TableModule
+    tables: TableAccess
     placement: Placement
     remote: bool  # If not, the module stays whole and DDP averages its gradient.
 
@@ -53,9 +53,9 @@ def distribute(model: Model, *, replicate_bytes: int = 1 << 20, **ddp_options: A
     model_: Any = model
     if join() == 1:
         for plan in _plan(model, _NO_LIMIT, 0, 1):
-            if splitting.weights_of(plan.module)[0].is_meta:
-                splitting.check(plan.name, plan.module)
-                splitting.split(plan.module, plan.placement, None)
+            if plan.tables.weights[0].is_meta:
+                splitting.check(plan.name, plan.tables)
+                splitting.split(plan.tables, plan.placement, None)
         model_.no_sync = contextlib.nullcontext
         return model
 
@@ -63,13 +63,13 @@ def distribute(model: Model, *, replicate_bytes: int = 1 << 20, **ddp_options: A
     with peers.failing_together():
         plans = _plan(model, replicate_bytes, peers.rank, peers.size)
         for plan in plans:
-            splitting.check(plan.name, plan.module)
+            splitting.check(plan.name, plan.tables)
         _compare(peers, plans)
     for plan in plans:
-        if plan.remote or splitting.weights_of(plan.module)[0].is_meta:
-            splitting.split(plan.module, plan.placement, peers)
+        if plan.remote or plan.tables.weights[0].is_meta:
+            splitting.split(plan.tables, plan.placement, peers)
         if plan.remote:
-            _connect(rounds, plan.module, plan.placement)
+            _connect(rounds, plan.tables, plan.placement)
     model_.forward, model_.no_sync = _data_parallel(model, rounds, ddp_options)
     model_._rounds = rounds
     return model
@@ -77,21 +77,18 @@ def distribute(model: Model, *, replicate_bytes: int = 1 << 20, **ddp_options: A
 
 def rounds_of(module: nn.Module) -> Rounds | None:
     """The rounds in which a distributed model, or one of its table modules, takes part."""
-    remote = vars(module).get("_remote")
+    remote = TableAccess(module).remote if isinstance(module, TableModule) else None
     return remote.rounds if remote else vars(module).get("_rounds")
 
 
 def _plan(model: nn.Module, limit: int, rank: int, size: int) -> list[_ModulePlan]:
     uses = collections.Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
     plans = []
-    for name, module in model.named_modules():
-        if (
-            not isinstance(module, TableModule)
-            or splitting.weights_of(module)[0].dtype == torch.uint8
-        ):
+    for name, tables in table_modules(model):
+        if tables.weights[0].dtype == torch.uint8:
             continue
-        name, remote = name or "the model", True
-        placement = splitting.place(module, limit, rank, size)
+        name, module, remote = name or "the model", tables.module, True
+        placement = splitting.place(tables, limit, rank, size)
         if not isinstance(module, Tables):
             if module.max_norm is not None and size > 1:
                 raise ValueError(
@@ -99,13 +96,15 @@ def _plan(model: nn.Module, limit: int, rank: int, size: int) -> list[_ModulePla
                     "optimizer max_norm instead"
                 )
             remote = module.sparse or not placement.small.all()
-        if any(uses[id(weight)] != 1 for weight in splitting.weights_of(module)):
+        if any(uses[id(weight)] != 1 for weight in tables.weights):
             if not placement.small.all():
                 warnings.warn(f"{name} is tied or parametrized, so it is not sharded", stacklevel=3)
-            placement, remote = splitting.place(module, _NO_LIMIT, rank, size), False
-        plans.append(_ModulePlan(name, module, placement, remote))
+            placement, remote = splitting.place(tables, _NO_LIMIT, rank, size), False
+        plans.append(_ModulePlan(name, tables, placement, remote))
     made = {
-        tensor for plan in plans for tensor in (*plan.module.parameters(), *plan.module.buffers())
+        tensor
+        for plan in plans
+        for tensor in (*plan.tables.module.parameters(), *plan.tables.module.buffers())
     }
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if tensor.is_meta and tensor not in made:
@@ -115,8 +114,8 @@ def _plan(model: nn.Module, limit: int, rank: int, size: int) -> list[_ModulePla
 
 def _compare(peers: Peers, plans: list[_ModulePlan]) -> None:
     def describe(plan: _ModulePlan) -> list[Any]:
-        weights = [(w.dtype, w.requires_grad, w.is_meta) for w in splitting.weights_of(plan.module)]
-        keys = getattr(getattr(plan.module, "key_maps", None), "tables", ())
+        weights = [(w.dtype, w.requires_grad, w.is_meta) for w in plan.tables.weights]
+        keys = getattr(plan.tables.key_maps, "tables", ())
         return [plan.name, plan.placement.tables, plan.placement.small.tolist(), weights, keys]
 
     found = peers.gather(Doing.SETTING_UP, [repr(describe(plan)) for plan in plans])
@@ -126,11 +125,11 @@ def _compare(peers: Peers, plans: list[_ModulePlan]) -> None:
                 raise ValueError(f"the tables differ: {first} on rank 0, {second} on rank {rank}")
 
 
-def _connect(rounds: Rounds, module: TableModule, placement: Placement) -> None:
-    module._remote = Remote(rounds, module, placement)
+def _connect(rounds: Rounds, tables: TableAccess, placement: Placement) -> None:
+    tables.connect(Remote(rounds, tables, placement))
     if not placement.small.all():
-        module.register_state_dict_pre_hook(_refuse_state_dict)
-    for weight in splitting.weights_of(module):
+        tables.module.register_state_dict_pre_hook(_refuse_state_dict)
+    for weight in tables.weights:
         frozen = not weight.requires_grad
         weight.requires_grad_().register_hook(gradients.refuse_direct_use)
         weight.requires_grad_(not frozen)
@@ -138,7 +137,7 @@ def _connect(rounds: Rounds, module: TableModule, placement: Placement) -> None:
 
 def _refuse_state_dict(*_: Any) -> None:
     """Saving the first rank's, as is usual under DDP, would lose all other rows."""
-    if not decay._stored.get():
+    if not gives_stored_rows():
         raise RuntimeError(
             "a sharded table has no state_dict, since each rank has only its own rows; call "
             "rm.save and rm.load on every rank"
@@ -163,7 +162,8 @@ def _data_parallel(
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The model's new `forward` and `no_sync`."""
     inner = _InStep(model, rounds)
-    ours = {t for r in rounds.owners for t in (*r.module.parameters(), *r.module.buffers())}
+    modules = [owner.tables.module for owner in rounds.owners]
+    ours = {t for module in modules for t in (*module.parameters(), *module.buffers())}
     tensors = [
         *inner.named_parameters(remove_duplicate=False),
         *inner.named_buffers(remove_duplicate=False),

@@ -14,7 +14,7 @@ from rowmill.fusion.refusal import UnfusableError
 from rowmill.fusion.shadow import LOOKUPS, Compiled, UnsuitedError
 from rowmill.fusion.trace import PLAIN, JaggedBatch, Trace
 from rowmill.kernels.dense import halves
-from rowmill.ops import backend
+from rowmill.ops import backend, internals
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -150,7 +150,7 @@ class FusedForward(Compiled):
 def _kernels_can_run() -> bool:
     return (
         backend.kernels_allowed()
-        and not backend.is_transformed()
+        and not internals.is_transformed()
         and not torch.is_autocast_enabled("cpu")
         and not torch._C._is_torch_function_mode_enabled()
     )

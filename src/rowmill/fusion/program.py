@@ -16,7 +16,7 @@ from rowmill.kernels.dense import halves, tiles
 from rowmill.kernels.dense.tiles import SAMPLES_PER_UNIT, Geometry
 from rowmill.kernels.jit.launch import address_of, task_count, threads
 from rowmill.kernels.jit.memory import Scratch
-from rowmill.ops import backend
+from rowmill.ops import backend, internals
 
 FEW_SAMPLES = 4  # so many are quicker one by one than in a tile that is mostly empty
 _WORK_PER_LINE = 256  # multiplications in the time that it takes to move a cache line
@@ -232,7 +232,7 @@ class Fused(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @backend.never_compiled
+    @internals.never_compiled
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("a fused model has no second derivatives, so no create_graph=True")

@@ -1,16 +1,18 @@
 """What every module that holds a table's weight does when it is saved, loaded, copied or moved."""
 
-import copy
-import weakref
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 
+from rowmill.nn import packed_rows
 from rowmill.ops import backend
-from rowmill.ops.state import decay, ledger
+from rowmill.ops.state.table import find_state, state_of, stored_rows
 
 
 def as_matrix(values: Any, name: str) -> Tensor:
@@ -29,86 +31,64 @@ def as_matrix(values: Any, name: str) -> Tensor:
     return values
 
 
-class _SettlesCopy:
-    """Stands in a module's state, to settle the decay of a deep copy that has no optimizer.
-
-    Such a copy, an average of the weights for one, is written to directly and has no `settle()`.
-    Whether an optimizer is copied too is known only at the end, when the memo is dropped.
-    """
-
-    def __init__(self, weight: Tensor) -> None:
-        self._weight = weight
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()  # an unpickled weight may share its memory with the original
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> None:
-        if (copied := copy.deepcopy(self._weight, memo)) is not self._weight:
-            weakref.finalize(self, _settle_unowned, copied)  # the memo alone keeps `self`
+def _note_replication(parent: torch.nn.Module, _: str, child: torch.nn.Module | None) -> None:
+    """Tables must give DDP a gradient that it can reduce, also from outside its forward."""
+    if isinstance(parent, DistributedDataParallel) and child is not None:
+        ignored = getattr(parent, "parameters_to_ignore", ())
+        for name, param in child.named_parameters():
+            if name not in ignored and (state := find_state(param)) is not None:
+                state.replicas.add(parent)
 
 
-def _settle_unowned(weight: Tensor) -> None:
-    if not ledger.of(weight).optimizers:
-        decay.settle(weight)
+@functools.cache
+def _watch_for_replication() -> None:
+    register_module_module_registration_hook(_note_replication)
 
 
 class HoldsTable(torch.nn.Module):
-    """Keeps `weight` on huge pages, and its pending decay with it."""
+    """Keeps `weight` on huge pages, and makes it known as a table's."""
 
     weight: Tensor
-    _bits = 0  # of quantised rows
 
     def _own_weight(self) -> Tensor | None:
         return self._parameters.get("weight")  # a parametrization takes it away
 
     def _adopt_weight(self) -> None:
+        _watch_for_replication()
         if (weight := self._own_weight()) is not None:
-            ledger.of(weight).is_table = True
+            state_of(weight).is_table = True
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
-        super().register_parameter(name, param)
+        super().register_parameter(name, None if param is None else packed_rows.parameter_of(param))
         self._adopt_weight()
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        weight = self._own_weight()
-        if weight is not None and (values := decay.for_state_dict(weight)) is not weight:
-            destination[prefix + "weight"] = values
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
-        weight = self._own_weight()
-        if weight is None or prefix + "weight" not in state_dict:
-            return super()._load_from_state_dict(state_dict, prefix, *others)
-        decay.settle(weight)
-        super()._load_from_state_dict(state_dict, prefix, *others)
-        return decay.restore_saved(weight)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        before = self._own_weight()
-        pending = None if before is None else decay.pending(before)
-        address = before.data_ptr() if before is not None and backend.in_memory(before) else 0
+        before = self._address()
         super()._apply(fn, recurse)
         self._adopt_weight()
-        after = self._own_weight()
-        if after is not None and backend.in_memory(after) and after.data_ptr() != address:
-            backend.use_huge_pages(after)
-        if after is not None and pending is not None:
-            ledger.of(after).decay = None if after.is_meta else pending
+        if (weight := self._own_weight()) is not None and self._address() != before:
+            backend.use_huge_pages(weight)
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
-        state, weight = super().__getstate__(), self._own_weight()
-        if weight is not None and (pending := decay.pending(weight)) is not None:
-            state["_pending_decay"] = (pending.stamps, pending.product)
-            state["_settles_copy"] = _SettlesCopy(weight)
-        return state
+    def _address(self) -> int:
+        if (weight := self._own_weight()) is None or not backend.in_memory(stored_rows(weight)):
+            return 0
+        return stored_rows(weight).data_ptr()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        # Release 0.1 pickled a weight as it was stored, with its stamps and their product here.
         pending = state.pop("_pending_decay", None)
         state.pop("_settles_copy", None)
         super().__setstate__(state)
         self._adopt_weight()
         if (weight := self._own_weight()) is not None:
             backend.use_huge_pages(weight)
-            if pending is not None:
-                ledger.of(weight).decay = decay.PendingDecay(*pending)
+            if pending is not None and state_of(weight).decay is None:  # a tie has it already
+                stamps, product = pending
+                state_of(weight).resume_decay(stamps, product, unshared=True)
+
+
+def output_dtype_after(fn: Callable[[Tensor], Tensor], dtype: torch.dtype | None) -> Any:
+    """What a quantised table's lookups give once a module's `to` has applied `fn`."""
+    result = fn(torch.empty(0, dtype=dtype or torch.float32, device="cpu")).dtype
+    return result if result.is_floating_point and result is not torch.float32 else None

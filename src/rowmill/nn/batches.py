@@ -13,10 +13,11 @@ from rowmill.ops.lookup import inputs
 Flat = tuple[Tensor, Tensor | None, Tensor | None]  # ids, offsets, sample weights
 
 
-def flatten(batch: Any, features: Sequence[str]) -> Flat:
+def flatten(batch: Any, features: Sequence[str], others: Sequence[str] = ()) -> Flat:
+    """The input of a lookup of `features`. A dict may also have `others`, which are ignored."""
     if isinstance(batch, Mapping):
-        if unknown := [name for name in batch if name not in features]:
-            raise ValueError(f"the features are {list(features)}, not {unknown}")
+        if unknown := [name for name in batch if name not in features and name not in others]:
+            raise ValueError(f"the features are {list(others or features)}, not {unknown}")
         try:
             return _from_mapping(batch, features)
         except RuntimeError:
@@ -44,14 +45,13 @@ def _from_jagged(batch: Any, features: Sequence[str]) -> Flat:
     """TorchRec's `KeyedJaggedTensor`. Modules often share one, so it may have other keys too."""
     if hasattr(batch, "variable_stride_per_key") and batch.variable_stride_per_key():
         raise ValueError("every feature of a KeyedJaggedTensor must have the same batch size")
-    keys, ids, offsets, weights = (
-        batch.keys(),
-        batch.values(),
-        batch.offsets(),
-        batch.weights_or_none(),
-    )
-    if list(keys) == list(features):
-        return ids, offsets, weights
+    flat = batch.values(), batch.offsets(), batch.weights_or_none()
+    return flat if list(batch.keys()) == list(features) else reorder(batch.keys(), flat, features)
+
+
+def reorder(keys: Sequence[str], flat: Any, features: Sequence[str]) -> Flat:
+    """From flat input that has the features `keys`, that for `features`."""
+    ids, offsets, weights = flat
     size, parts = (offsets.shape[0] - 1) // max(len(keys), 1), {}
     for position, key in enumerate(keys):
         own = offsets[position * size : (position + 1) * size + 1]

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import torch
 
 from rowmill.nn.embedding import Embedding, EmbeddingBag
-from rowmill.nn.tables import _Stack
+from rowmill.nn.stacks import _Stack
 from rowmill.ops import backend
+from rowmill.ops.state.table import stored_rows
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -58,5 +59,5 @@ def convert(model: Model, sparse: bool = True) -> Model:
         if _is_plain(module, _OURS.values()):
             module.sparse = sparse
             module._adopt_weight()
-            backend.use_huge_pages(module.weight)
+            backend.use_huge_pages(stored_rows(module._table_weight()))
     return model

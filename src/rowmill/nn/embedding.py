@@ -1,17 +1,20 @@
 """Drop-in subclasses of `torch.nn.Embedding` and `torch.nn.EmbeddingBag`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from rowmill.nn.base import HoldsTable, as_matrix
+from rowmill.nn.base import HoldsTable, as_matrix, output_dtype_after
+from rowmill.nn.packed_rows import plain, view_of
 from rowmill.ops import backend
-from rowmill.ops.layout import Layout, single_table
+from rowmill.ops.layout import Layout, Options, single_table
 from rowmill.ops.lookup import inputs, packed
-from rowmill.ops.lookup.dispatch import limit_norms, lookup
-from rowmill.ops.state import decay
+from rowmill.ops.lookup.dispatch import lookup
+from rowmill.ops.lookup.eager import limit_norms
+from rowmill.ops.state.table import state_of
 
 
 def _taking_arrays(original: Any) -> Any:
@@ -19,7 +22,9 @@ def _taking_arrays(original: Any) -> Any:
 
     @functools.wraps(original.__func__)
     def from_pretrained(cls: type, embeddings: Any, *args: Any, **kwargs: Any) -> Any:
-        module = original.__func__(cls, as_matrix(embeddings, "embeddings"), *args, **kwargs)
+        source = as_matrix(embeddings, "embeddings")
+        module = original.__func__(cls, source, *args, **kwargs)
+        state_of(module.weight).follow(source)
         backend.use_huge_pages(module.weight)
         return module
 
@@ -34,11 +39,40 @@ class _OneTable(HoldsTable):
     scale_grad_by_freq: bool
     sparse: bool
     _remote: Any = None  # answers lookups once `rm.distribute` has spread the rows over ranks
+    _bits = 0  # of quantised rows
+    _output_dtype: torch.dtype | None = None  # of their lookups, unless that is float32
+
+    def __getattr__(self, name: str) -> Any:
+        value: Any = super().__getattr__(name)
+        if name != "weight" or not self._bits:
+            return value
+        compiling = torch.compiler.is_compiling()
+        return (torch.compiler.disable(view_of) if compiling else view_of)(value)
+
+    def _table_weight(self) -> Tensor:
+        weight = self._parameters.get("weight")
+        return self.weight if weight is None else weight
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if (weight := self._own_weight()) is not None and not keep_vars:
+            state_of(weight).follow(destination[prefix + "weight"])
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *others)
+        weight, given = self._own_weight(), state_dict.get(prefix + "weight")
+        if weight is not None and isinstance(given, Tensor):
+            state_of(weight).follow(given)  # which `assign=True` has made the weight's memory
+            state_of(weight).restore_saved_decay()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        if self._bits:
+            self._output_dtype = output_dtype_after(fn, self._output_dtype)
+        return super()._apply(fn, recurse)
 
     def reset_parameters(self) -> None:
         if self._remote is not None:
             raise RuntimeError("reset the parameters before rm.distribute")
-        decay.settle(self.weight)  # or it would be taken from the new values
         backend.use_huge_pages(self.weight, populated=False)
         super().reset_parameters()  # type: ignore[misc]
 
@@ -51,7 +85,7 @@ class _OneTable(HoldsTable):
         `embedding_dim` is needed only if the codes do not fill their last byte. The `weight` of a
         quantised module is in the same layout.
         """
-        rows = as_matrix(rows, "rows")
+        rows = plain(as_matrix(rows, "rows"))
         packed.check_bits(bits)
         width = packed.width_of(rows, bits) if embedding_dim is None else embedding_dim
         if rows.dtype != torch.uint8 or width < 1 or rows.shape[1] != packed.row_bytes(width, bits):
@@ -71,16 +105,20 @@ class _OneTable(HoldsTable):
         rows, width = weight.shape
         if self._remote is not None:
             rows = self._remote.placement.tables[0].rows
+        options = Options(self.sparse, closed, mode is None, self.scale_grad_by_freq, self._bits)
         return single_table(
             "EmbeddingBag" if mode else "Embedding",
-            *(rows, self.embedding_dim if self._bits else width, mode or "sum", self.padding_idx),
-            *(self.sparse, closed, mode is None, self.scale_grad_by_freq, self._bits),
+            rows,
+            self.embedding_dim if self._bits else width,
+            mode or "sum",
+            self.padding_idx,
+            options,
         )
 
     def _lookup(
         self, mode: str | None, closed: bool, ids: Tensor, offsets: Any, sample_weights: Any
     ) -> Tensor:
-        weight = self.weight
+        weight = self._table_weight()
         layout = self._layout(weight, mode, closed)
         if self._remote is not None:
             return self._remote.lookup(
@@ -93,7 +131,8 @@ class _OneTable(HoldsTable):
 
                 limit = tracing.norm_limiter(layout, weight, self.training)
             limit(layout, weight, ids, offsets, sample_weights, self.max_norm, self.norm_type)
-        return lookup(layout, (weight,), ids, offsets, sample_weights, self.training)
+        out = lookup(layout, (weight,), ids, offsets, sample_weights, self.training)
+        return out if self._output_dtype is None else out.to(self._output_dtype)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", bits={self._bits}" if self._bits else "")
@@ -118,7 +157,7 @@ class Embedding(_OneTable, torch.nn.Embedding):
         try:
             rows = self._lookup(None, True, ids, None, None)
         except IndexError:
-            layout = self._layout(self.weight, None, True)
+            layout = self._layout(self._table_weight(), None, True)
             inputs.check_values(layout, ids, None, len(ids), input.shape)
             raise
         return rows.view(*input.shape, rows.shape[1])

@@ -1,6 +1,6 @@
 """Many tables behind one call."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,30 +8,17 @@ from torch import Tensor
 
 from rowmill.kernels.keys.index import PADDING
 from rowmill.nn import batches, drawing
-from rowmill.nn.base import HoldsTable
-from rowmill.nn.keys import KeyMaps
+from rowmill.nn.base import output_dtype_after
+from rowmill.nn.handle import TableHandle
+from rowmill.nn.key_maps import KeyMaps
+from rowmill.nn.selection import Selection, select
+from rowmill.nn.stacks import StackedTables, _Stack
 from rowmill.nn.table import Table
-from rowmill.ops import backend
-from rowmill.ops.gradient.delivery import TableView
+from rowmill.nn.table_weight import table_weight
+from rowmill.ops import internals
 from rowmill.ops.layout import Feature, Layout, Options
 from rowmill.ops.lookup.dispatch import lookup
-from rowmill.ops.state import decay
-
-
-class _Stack(HoldsTable, torch.nn.Embedding):
-    """Tables of one width, one under the other. `Tables` saves and loads them by name.
-
-    It is an `Embedding` because that is how DistributedDataParallel knows a sparse gradient.
-    """
-
-    def _save_to_state_dict(self, *args: Any) -> None:
-        pass
-
-    def _load_from_state_dict(self, *args: Any) -> None:
-        pass
-
-    def reset_parameters(self) -> None:
-        backend.use_huge_pages(self.weight, populated=False)
+from rowmill.ops.state.table import state_of
 
 
 def _place(tables: Mapping[str, Table]) -> tuple[list[Feature], list[Table]]:
@@ -46,8 +33,10 @@ def _place(tables: Mapping[str, Table]) -> tuple[list[Feature], list[Table]]:
         stacks[kind] = stack, base + table.rows, table
         keyed = table.keys is not None
         padding = PADDING if keyed and table.padding_idx is not None else table.padding_idx
-        place = (stack, base, table.rows, table.dim, table.pooling, padding, keyed)
-        features += [Feature(feature, name, *place) for feature in table.features or (name,)]
+        place = Feature(
+            name, name, stack, base, table.rows, table.dim, table.pooling, padding, keyed
+        )
+        features += [place._replace(name=feature) for feature in table.features or (name,)]
     return features, [table for _, _, table in stacks.values()]
 
 
@@ -62,13 +51,18 @@ class Tables(torch.nn.Module):
       batch + 1 offsets;
     - TorchRec's `KeyedJaggedTensor`.
 
+    With `features=[...]`, only those are looked up, and the input and output have that order.
+
     Gradients are sparse. Tables of one width share a parameter, so that the cost in Python does not
     grow with their number; `state_dict` has an entry "<table>.weight" for each, and for raw keys
-    also "<table>.keys", "<table>.seed" and, with a `min_count`, "<table>.waiting".
+    also "<table>.keys", "<table>.seed" and, with a `min_count`, "<table>.waiting". Those names are
+    also attributes, as in `tables.user.weight`, unless a module already has one of the table's.
     """
 
     key_maps: KeyMaps | None
+    _stacked: list[StackedTables]
     _remote: Any = None  # answers lookups once `rm.distribute` has spread the rows over ranks
+    _output_dtype: torch.dtype | None = None  # of quantised tables' lookups, unless that is float32
 
     def __init__(
         self, tables: Mapping[str, Table], dtype: torch.dtype = torch.float32, device: Any = None
@@ -101,8 +95,38 @@ class Tables(torch.nn.Module):
             name: seeds[name] if t.weight is None else t.weight for name, t in tables.items()
         }
         self._origins = origins if meta else {}  # for `rm.distribute`, which makes the rows
+        self._attach()
         self._initialise(origins)
-        self._untouched = [weight._version for weight in self._weights() if meta]
+        self._untouched = [internals.version(weight) for weight in self._weights() if meta]
+
+    def _attach(self) -> None:
+        """Derive what is never pickled, after any change of the stacks, tables or keys."""
+        modules: list[Any] = list(self.stacks)
+        stacked = vars(self).setdefault("_stacked", [StackedTables(module) for module in modules])
+        places = sorted(self._tables.values(), key=lambda place: place.base)
+        for number, stack in enumerate(stacked):
+            stack.places = {place.table: place for place in places if place.stack == number}
+            stack.bits, stack.origins = self._layout.options.bits, self._origins
+            stack.distributed = self._remote is not None
+            if not stack.distributed:
+                state_of(stack.weight).stack = self._layout.stacks[number]
+        if self.key_maps is not None:
+            self.key_maps.attach(modules)
+        if "_handles" not in vars(self):
+            self._handles: dict[str, TableHandle] = {}
+            for name, place in self._tables.items():
+                if not hasattr(self, name):
+                    self._handles[name] = vars(self)[name] = TableHandle(name, stacked[place.stack])
+        self._refresh_handles()
+
+    def _refresh_handles(self) -> None:
+        for handle in self._handles.values():
+            handle.attach(self.key_maps)
+
+    def _stack_of(self, name: str) -> StackedTables:
+        if name not in self._tables:
+            raise ValueError(f"there is no table {name!r}; there are {list(self._tables)}")
+        return self._stacked[self._tables[name].stack]
 
     def _new_key_maps(
         self, tables: Mapping[str, Table], seeds: Mapping[str, int], meta: bool
@@ -118,14 +142,12 @@ class Tables(torch.nn.Module):
     @torch.no_grad()
     def _initialise(self, origins: Mapping[str, Tensor | int]) -> None:
         for name, table in self._tables.items():
-            drawing.fill(self.weight(name), table, origins[name])
+            drawing.fill(self._stack_of(name).rows(name), table, origins[name])
 
     def reset_parameters(self) -> None:
         """Draw every table afresh, pretrained and frozen ones too, and forget all raw keys."""
         if self._remote is not None:
             raise RuntimeError("reset the parameters before rm.distribute")
-        for weight in self._weights():
-            decay.settle(weight)
         self._initialise(dict(zip(self._tables, drawing.new_seeds(len(self._tables)), strict=True)))
         if self.key_maps is not None:
             self.key_maps.clear(self._weights()[0].is_meta)
@@ -140,97 +162,134 @@ class Tables(torch.nn.Module):
         return [stack._parameters["weight"] for stack in stacks._modules.values()]
 
     def weight(self, name: str) -> Tensor:
-        """A live [rows, dim] view of a table."""
-        if name not in self._tables:
-            raise ValueError(f"there is no table {name!r}; there are {list(self._tables)}")
-        table = self._tables[name]
-        weight, first, end = self._weights()[table.stack], table.base, table.base + table.rows
-        if torch.compiler.is_compiling() or backend.is_transformed():
-            return weight[first:end]
-        return TableView.apply(weight, first, end)
+        """A live [rows, dim] view of a table, which also serves names that are no attributes."""
+        stack = self._stack_of(name)
+        if torch.compiler.is_compiling() or internals.is_transformed():
+            return stack.weight[stack.span(name)]
+        return table_weight(stack, name, lasting=False)
 
     def forward(
-        self, ids: Any, offsets: Tensor | None = None, weights: Tensor | None = None
+        self,
+        ids: Any,
+        offsets: Tensor | None = None,
+        weights: Tensor | None = None,
+        *,
+        features: Sequence[str] | None = None,
     ) -> Tensor:
-        if not isinstance(ids, Tensor):
-            if offsets is not None or weights is not None:
-                raise TypeError(
-                    f"with offsets or weights, ids must be a tensor, not {type(ids).__name__}"
-                )
-            ids, offsets, weights = batches.flatten(ids, self._names)
-        elif offsets is None and len(self._names) == 1 and ids.dim() == 2 and ids.shape[1] != 1:
+        if not isinstance(ids, Tensor) and (offsets is not None or weights is not None):
+            raise TypeError(
+                f"with offsets or weights, ids must be a tensor, not {type(ids).__name__}"
+            )
+        selection = None if features is None else select(self._layout, features)
+        single = len(self._names if selection is None else selection.names) == 1
+        is_matrix = single and offsets is None and isinstance(ids, Tensor) and ids.dim() == 2
+        if is_matrix and ids.shape[1] != 1:
             raise ValueError(f"without offsets, ids must be [batch, 1], not {list(ids.shape)}")
-        call = (self._layout, self._weights(), ids, offsets, weights, self.training)
+        if selection is not None:
+            return self._forward_some(selection, ids, offsets, weights)
+        if not isinstance(ids, Tensor):
+            ids, offsets, weights = batches.flatten(ids, self._names)
+        return self._lookup(self._layout, self._weights(), ids, offsets, weights)
+
+    def _forward_some(self, selection: Selection, *given: Any) -> Tensor:
+        weights, flat = self._weights(), selection.flatten(*given)
+        if self._remote is not None:
+            out = self._lookup(self._layout, weights, *selection.widen(*flat))
+            return selection.arrange(out, self._names)
+        out = self._lookup(selection.layout, [weights[stack] for stack in selection.stacks], *flat)
+        return selection.arrange(out, selection.ordered)
+
+    def _lookup(self, layout: Layout, weights: list[Tensor], *flat: Any) -> Tensor:
+        if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
+            # That exporter knows only the tensors of the `state_dict`. Others must be constants.
+            weights = [weight.data for weight in weights]
         front: Any = self._remote or self._modules["key_maps"]
         if front is None:
-            return lookup(*call)
-        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
-            return torch.compiler.disable(front.lookup)(*call)
-        return front.lookup(*call)
+            call = lookup
+        elif torch.compiler.is_compiling() and not internals.is_exporting():
+            call = torch.compiler.disable(front.lookup)
+        else:
+            call = front.lookup
+        ids, offsets, sample_weights = flat
+        out = call(layout, weights, ids, offsets, sample_weights, self.training)
+        return out if self._output_dtype is None else out.to(self._output_dtype)
 
-    def split(self, out: Tensor) -> dict[str, Tensor]:
-        """Views of an output, by feature."""
-        if out.dim() == 0 or out.shape[-1] != self._layout.width:
-            raise ValueError(f"the output must be {self._layout.width} wide, not {list(out.shape)}")
-        widths = [feature.width for feature in self._layout.features]
-        return dict(zip(self._names, out.split(widths, -1), strict=True))
+    def split(self, out: Tensor, features: Sequence[str] | None = None) -> dict[str, Tensor]:
+        """Views of an output, by feature. `features` are those of the lookup, if it had any."""
+        selection = select(self._layout, self._names if features is None else features)
+        if out.dim() == 0 or out.shape[-1] != selection.layout.width:
+            width = selection.layout.width
+            raise ValueError(f"the output must be {width} wide, not {list(out.shape)}")
+        widths = [selection.widths[name] for name in selection.names]
+        return dict(zip(selection.names, out.split(widths, -1), strict=True))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        values = [decay.for_state_dict(weight) for weight in self._weights()]
+        entries = [stack.entries(keep_vars) for stack in self._stacked]
         for name, table in self._tables.items():
-            rows = values[table.stack][table.base : table.base + table.rows]
-            destination[f"{prefix}{name}.weight"] = rows if keep_vars else rows.detach()
-        destination.update({prefix + name: values for name, values in self._key_entries().items()})
+            destination[f"{prefix}{name}.weight"] = entries[table.stack][name]
+        for name, values in self.key_maps.entries().items() if self.key_maps is not None else ():
+            destination[prefix + name] = values
 
-    def _key_entries(self) -> dict[str, Tensor]:
-        return {} if self.key_maps is None else self.key_maps.entries()
-
-    @torch.no_grad()
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, strict: bool, *reports: list[str]
     ) -> None:
         missing, unexpected, errors = reports
-        keys = {f"{prefix}{name}.weight": name for name in self._tables}
-        maps = {prefix + name: own for name, own in self._key_entries().items()}
-        known, reported = keys.keys() | maps.keys(), len(unexpected)
+        weights = {f"{prefix}{name}.weight": name for name in self._tables}
+        maps = {prefix + name: name for name in self.key_maps.views()} if self.key_maps else {}
+        known, reported = weights | maps, len(unexpected)
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, *reports)
         unexpected[reported:] = [key for key in unexpected[reported:] if key not in known]
         inner = (f"{prefix}stacks.", f"{prefix}key_maps.")
         unexpected += [key for key in state_dict if key.startswith(inner) and key not in known]
-        missing += [key for key in (*keys, *maps) if key not in state_dict]
-        if fault := _fault_in_keys(maps, state_dict):
+        missing += [key for key in known if key not in state_dict]
+        if fault := self._fault_in(state_dict, prefix):
             errors.append(fault)
             return
-
-        given = {name: state_dict[key] for key, name in keys.items() if key in state_dict}
-        for name, values in given.items():
-            own = self.weight(name)
-            if not isinstance(values, Tensor) or values.shape != own.shape:
-                found = list(getattr(values, "shape", ()))
-                errors.append(f"size mismatch for table {name!r}: {found}, not {list(own.shape)}")
-                return
-            if values.is_floating_point() != own.is_floating_point():
-                errors.append(f"table {name!r} is {own.dtype}, and cannot load {values.dtype}")
-                return
+        given = {name: state_dict[key] for key, name in weights.items() if key in state_dict}
+        for stack in self._stacked:
+            stack.load(given, assign=metadata.get("assign_to_params_buffers", False))
         if self.key_maps is not None and (found := maps.keys() & state_dict.keys()):
-            self.key_maps.load_entries({key.removeprefix(prefix): state_dict[key] for key in found})
-        stack: Any
-        for number, stack in enumerate(self.stacks):
-            names = [name for name, table in self._tables.items() if table.stack == number]
-            names.sort(key=lambda name: self._tables[name].base)
-            if metadata.get("assign_to_params_buffers") and any(name in given for name in names):
-                decay.settle(stack.weight)
-                joined = torch.cat([given.get(name, self.weight(name)) for name in names])
-                stack.weight = torch.nn.Parameter(joined, stack.weight.requires_grad)
-                backend.use_huge_pages(joined)
-            elif loaded := [name for name in names if name in given]:
-                # The values may be views of this very stack, in another order.
-                sources = [_apart(given[name], stack.weight, self.weight(name)) for name in loaded]
-                decay.settle(stack.weight)
-                for name, values in zip(loaded, sources, strict=True):
-                    self.weight(name).copy_(values)
-                decay.restore_saved(stack.weight)
+            self.key_maps.load_entries({maps[key]: state_dict[key] for key in found})
+        self._refresh_handles()
+
+    def _fault_in(self, state_dict: Mapping[str, Any], prefix: str) -> str | None:
+        for name, table in self._tables.items():
+            keys, rows = f"{prefix}{name}.keys", f"{prefix}{name}.weight"
+            if table.allows_absent and (keys in state_dict) != (rows in state_dict):
+                return f"{keys} and {rows} mean nothing apart; load both or neither"
+            if rows not in state_dict:
+                continue
+            values, own = state_dict[rows], self._stack_of(name).weight
+            if not isinstance(values, Tensor) or values.shape != (table.rows, own.shape[1]):
+                found = list(getattr(values, "shape", ()))
+                return (
+                    f"size mismatch for table {name!r}: {found}, not {[table.rows, own.shape[1]]}"
+                )
+            if values.is_floating_point() != own.is_floating_point():
+                return f"table {name!r} is {own.dtype}, and cannot load {values.dtype}"
+        return None if self.key_maps is None else self.key_maps.fault_in(state_dict, prefix)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        if self._layout.options.bits:
+            self._output_dtype = output_dtype_after(fn, self._output_dtype)
+        super()._apply(fn, recurse)
+        self._refresh_handles()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        derived = ("_stacked", "_handles")
+        return {
+            name: value
+            for name, value in super().__getstate__().items()
+            if name not in derived and not isinstance(value, TableHandle)
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._attach()
+        if self.key_maps is not None:
+            self.key_maps.note_load()
 
     def __repr__(self) -> str:
         bits = self._layout.options.bits
@@ -241,23 +300,3 @@ class Tables(torch.nn.Module):
             for name, table in self._tables.items()
         ]
         return "\n".join([f"{type(self).__name__}(", *lines, ")"])
-
-
-def _fault_in_keys(own: Mapping[str, Tensor], given: Mapping[str, Any]) -> str | None:
-    for key, tensor in own.items():
-        if key.endswith(".keys") and (key in given) != ((rows := key[:-4] + "weight") in given):
-            return f"{key} and {rows} mean nothing apart; load both or neither"
-        values = given.get(key, tensor)
-        if not isinstance(values, Tensor) or values.dtype != torch.int64:
-            return f"{key} must be an int64 tensor"
-        if values.shape != tensor.shape:
-            return f"size mismatch for {key}: {list(values.shape)}, not {list(tensor.shape)}"
-    return None
-
-
-def _apart(values: Tensor, stack: Tensor, target: Tensor) -> Tensor:
-    """`values`, copied if writing to other rows of the stack could change them."""
-    if not (backend.in_memory(values) and backend.in_memory(stack)):
-        return values
-    inside = 0 <= values.data_ptr() - stack.data_ptr() < stack.nbytes
-    return values.clone() if inside and values.data_ptr() != target.data_ptr() else values

@@ -2,52 +2,36 @@
 
 import os
 import struct
-from collections.abc import Callable
-from typing import Any, TypeVar
+import warnings
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
-from torch._subclasses import FakeTensor
-from torch.autograd import forward_ad
 
 from rowmill.kernels.jit import memory
+from rowmill.ops import internals
 
 DTYPE_NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 CPU = torch.device("cpu")
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 forced_portable = os.environ.get("ROWMILL_PORTABLE", "") not in ("", "0")
+if not forced_portable and not memory.can_become_executable():
+    forced_portable = True
+    warnings.warn(
+        "this process may not make memory executable (as under systemd's MemoryDenyWriteExecute or "
+        "SELinux), so rowmill runs on plain torch operations, more slowly; set ROWMILL_PORTABLE=1 "
+        "to choose that without a warning",
+        stacklevel=1,
+    )
 
 
 def kernels_allowed() -> bool:
     """False under ROWMILL_PORTABLE, and under a dispatch mode, which could not see a kernel."""
-    return not (forced_portable or torch._C._len_torch_dispatch_stack())
-
-
-def is_transformed() -> bool:
-    """Whether `torch.func`, forward-mode AD or `jit.trace` needs ordinary torch operations."""
-    return bool(
-        torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-    )
-
-
-def never_compiled(function: Function) -> Function:
-    """Keep `torch.compile` out of a function that torch calls back, and out of all that it calls.
-
-    Unlike `torch.compiler.disable`, this costs a call nothing and does not load the compiler.
-    """
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
+    return not (forced_portable or internals.dispatch_modes())
 
 
 def has_values(tensor: Tensor) -> bool:
-    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+    return not (tensor.is_meta or isinstance(tensor, internals.FakeTensor))
 
 
 def in_memory(tensor: Tensor) -> bool:

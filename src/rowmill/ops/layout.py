@@ -28,16 +28,18 @@ class Feature(NamedTuple):
 class StackLayout:
     """The features that read one weight, in the form that the kernels take.
 
-    The features of a table are adjacent in the input. A stack is all max pooling or none.
+    The features of a table are adjacent in the input, and tables come in the order of their rows.
+    A stack is all max pooling or none. `height` is its number of rows, if it has other tables too.
     """
 
-    def __init__(self, features: tuple[Feature, ...], number: int) -> None:
+    def __init__(self, features: tuple[Feature, ...], number: int, height: int = 0) -> None:
         columns = list(itertools.accumulate((f.width for f in features), initial=0))
         self.positions = [i for i, feature in enumerate(features) if feature.stack == number]
         self.features = own = [features[position] for position in self.positions]
         self.columns = [columns[position] for position in self.positions]
         self.width = own[0].width
-        self.shape = (max(feature.base + feature.rows for feature in own), self.width)
+        self.shape = (height or max(feature.base + feature.rows for feature in own), self.width)
+        self.is_whole = not height
         self.lines = 1 + self.width // 16  # a measure of the work that one row is
         self.maximum = own[0].pooling == "max"
         self.skips = any(f.padding is not None or f.allows_absent for f in own)
@@ -75,10 +77,9 @@ def renumber_bounds(tables: array, step: int) -> array:
 
 
 @functools.lru_cache(maxsize=1024)
-def _stacks(features: tuple[Feature, ...]) -> tuple[StackLayout, ...]:
-    return tuple(
-        StackLayout(features, number) for number in range(max(f.stack for f in features) + 1)
-    )
+def _stacks(features: tuple[Feature, ...], heights: tuple[int, ...]) -> tuple[StackLayout, ...]:
+    heights = heights or (0,) * (max(feature.stack for feature in features) + 1)
+    return tuple(StackLayout(features, number, height) for number, height in enumerate(heights))
 
 
 class Options(NamedTuple):
@@ -90,10 +91,15 @@ class Options(NamedTuple):
 
 
 class Layout:
-    """Everything about a lookup but its tensors."""
+    """Everything about a lookup but its tensors.
 
-    def __init__(self, features: tuple[Feature, ...], options: Options) -> None:
-        self.features, self.options = features, options
+    `heights` are the stacks' numbers of rows, for a lookup that leaves out some of their tables.
+    """
+
+    def __init__(
+        self, features: tuple[Feature, ...], options: Options, heights: tuple[int, ...] = ()
+    ) -> None:
+        self.features, self.options, self.heights = features, options, heights
         self.width = sum([feature.width for feature in features])
 
     @functools.cached_property
@@ -103,14 +109,14 @@ class Layout:
 
     @functools.cached_property
     def stacks(self) -> tuple[StackLayout, ...]:
-        return _stacks(self.features)
+        return _stacks(self.features, self.heights)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layout, (self.features, self.options)
+        return Layout, (self.features, self.options, self.heights)
 
 
 def _single_table(
-    kind: str, rows: int, width: int, pooling: str, padding: int | None, *options: Any
+    kind: str, rows: int, width: int, pooling: str, padding: int | None, options: Options
 ) -> Layout:
     if pooling not in POOLINGS:
         raise ValueError(f"mode must be 'sum', 'mean' or 'max', not {pooling!r}")
@@ -119,7 +125,7 @@ def _single_table(
     rows, width = int(rows), int(width)  # `jit.trace` gives sizes as tensors
     name = f"{kind}({rows}, {width})"
     padding = None if padding is None else padding % rows
-    return Layout((Feature(name, name, 0, 0, rows, width, pooling, padding),), Options(*options))
+    return Layout((Feature(name, name, 0, 0, rows, width, pooling, padding),), options)
 
 
 _remembered = functools.lru_cache(maxsize=1024)(_single_table)

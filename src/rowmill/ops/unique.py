@@ -12,7 +12,7 @@ from torch import Tensor
 from rowmill.kernels.jit.launch import address_of, task_count, threads
 from rowmill.kernels.jit.memory import Scratch
 from rowmill.kernels.tables import unique as kernels
-from rowmill.ops import backend
+from rowmill.ops import backend, internals
 from rowmill.ops.lookup import inputs
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -87,7 +87,9 @@ def _hash_keys(keys: Tensor) -> Numbering:
 
 
 def _on_kernels(values: Tensor) -> bool:
-    return backend.in_memory(values) and backend.kernels_allowed() and not backend.is_transformed()
+    return (
+        backend.in_memory(values) and backend.kernels_allowed() and not internals.is_transformed()
+    )
 
 
 def _select(values: Tensor, dim: int, index: Tensor, reuse_index: bool = False) -> Tensor:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from rowmill.ops import internals
+
 
 def reset_arrays(tensors: Iterable[Tensor] | Tensor) -> None:
     """Set every tensor to zero in place, outside autograd.
@@ -18,8 +20,8 @@ def reset_arrays(tensors: Iterable[Tensor] | Tensor) -> None:
     try:
         # Unlike `no_grad`, this skips autograd's work on each tensor. Versions still advance.
         compiling = torch.compiler.is_compiling()
-        with torch.no_grad() if compiling else torch._C._AutoDispatchBelowAutograd():
-            torch._foreach_zero_(tensors)
+        with torch.no_grad() if compiling else internals.below_autograd():
+            internals.zero_all(tensors)
     except TypeError:
         for position, value in enumerate(tensors):
             if not isinstance(value, Tensor):
@@ -36,7 +38,7 @@ def zero_grad(module_or_params: torch.nn.Module | Iterable[Tensor] | Tensor) -> 
     elif isinstance(params, Tensor):
         params = [params]
     gradients = [gradient for param in params if (gradient := param.grad) is not None]
-    if torch._C._any_requires_grad(gradients):  # left by `create_graph`
+    if internals.any_requires_grad(gradients):  # left by `create_graph`
         for gradient in gradients:
             if gradient.requires_grad:
                 gradient.detach_()

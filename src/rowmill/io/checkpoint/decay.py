@@ -6,7 +6,7 @@ round once more than unbroken training does, and would change every row between 
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,8 +15,8 @@ from rowmill.io.checkpoint.layout import ModelLayout
 from rowmill.io.checkpoint.reader import Reader
 from rowmill.io.checkpoint.rows import RowLoad
 from rowmill.io.tensorfile import Spec
-from rowmill.nn.base import HoldsTable
-from rowmill.ops.state import decay, ledger
+from rowmill.ops.state.decay import new_stamps
+from rowmill.ops.state.table import TableState, find_state, pending_decay, state_of
 
 
 def describe(
@@ -25,7 +25,7 @@ def describe(
     """The stamps and product of each stored table that has decay pending, by the table's name."""
     records = {}
     for name, holder in layout.holders.items():
-        if (pending := decay.pending(holder)) is None:
+        if (pending := pending_decay(holder)) is None:
             continue
         if not (tiles := layout.tiles(holder)):
             raise ValueError(
@@ -34,26 +34,41 @@ def describe(
             )
         for key, slot in tiles.items():
             stamps = slot.store(encoder, f"decay/{key}", pending.stamps)
-            records[entries[key]["$tensor"]] = {"stamps": stamps, "product": pending.product}
+            records[entries[key]["$tensor"]] = _Record(
+                stamps, pending.product, pending.seed
+            )._asdict()
     return records
+
+
+def _states(layout: ModelLayout) -> list[TableState]:
+    return list(filter(None, map(find_state, layout.holders.values())))
 
 
 @contextlib.contextmanager
 def set_aside(layout: ModelLayout) -> Iterator[None]:
     """Hide pending decay from `load_state_dict`, which would write it into the rows."""
-    found = filter(None, map(ledger.find, layout.holders.values()))
-    kept = [(entry, entry.decay, entry.saved_decay) for entry in found]
-    forget(layout)
+    kept = [(state, state.decay, state.saved_decay) for state in _states(layout)]
     try:
+        forget(layout)
         yield
     finally:
-        for entry, pending, saved in kept:
-            entry.decay, entry.saved_decay = pending, saved
+        for state, pending, saved in kept:
+            state.saved_decay = saved
+            if pending is not None and state.decay is None:
+                state.resume_decay(pending.stamps, pending.product, pending.seed, unshared=True)
 
 
-def forget(layout: ModelLayout) -> None:
-    for entry in filter(None, map(ledger.find, layout.holders.values())):
-        entry.decay = entry.saved_decay = None
+def forget(layout: ModelLayout, keep_values: bool = False) -> None:
+    """Drop pending decay before a load. `keep_values` is for rows that it will not overwrite."""
+    for state in _states(layout):
+        state.saved_decay = None
+        state.settle() if keep_values else state.discard_decay()
+
+
+class _Record(NamedTuple):
+    stamps: str  # the stored tensor's name
+    product: float
+    seed: int | None
 
 
 class DecayLoad:
@@ -72,49 +87,44 @@ class DecayLoad:
         if hooked := self.records.keys() - plain:
             raise ValueError(f"{min(hooked)} has exact decay pending, which a hook would not see")
         self.holders = {layout.slots[key].holder: key for key in self.records}
-        modules = (m for m in layout.model.modules() if isinstance(m, HoldsTable))
-        self.lazy = {module._own_weight() for module in modules}
         self.mapped = {holder: self._map(holder) for holder in self.holders} if mmap else {}
 
     def apply(self) -> None:
         for holder, key in self.holders.items():
-            if (mapped := self.mapped.get(holder)) is not None:
-                ledger.of(holder).decay = mapped
-            else:
-                self._read(holder, self.records[key][1])
-            if holder not in self.lazy:  # Torch's own modules read the rows as they are.
-                decay.settle(holder)
+            record, stamps = self.records[key], self.mapped.get(holder)
+            if stamps is None:
+                stamps = self._read(holder, record.product)
+            state_of(holder).resume_decay(stamps, record.product, record.seed)
 
-    def _checked(self, name: Any, record: dict[str, Any]) -> tuple[str, float]:
-        stamps, product = record["stamps"], float(record["product"])
+    def _checked(self, name: Any, record: dict[str, Any]) -> _Record:
+        stamps, product, seed = record["stamps"], float(record["product"]), record.get("seed")
         wanted = Spec(torch.float64, (self.reader.spec(name).rows,))
         if self.reader.spec(stamps) != wanted or not product > 0:
             raise ValueError(f"the decay of {name} is not valid")
-        return stamps, product
+        return _Record(stamps, product, None if seed is None else int(seed))
 
-    def _map(self, holder: torch.Tensor) -> decay.PendingDecay | None:
-        if holder not in self.lazy:
+    def _map(self, holder: torch.Tensor) -> torch.Tensor | None:
+        if not state_of(holder).is_table:
             raise ValueError(
                 f"{self.holders[holder]} has exact decay pending, which only rowmill's modules can "
                 "apply to a mapped table; use rm.convert(model), or mmap=False"
             )
         tiles = self.layout.tiles(holder)
-        products = {self.records[key][1] if key in self.records else None for key in tiles}
+        products = {self.records[key].product if key in self.records else None for key in tiles}
         if len(products) != 1:
             return None
-        sources = [mapping.StoredRows(self.records[k][0], 0, s.spec.rows) for k, s in tiles.items()]
-        stamps = mapping.mapped(self.reader, Spec(torch.float64, (len(holder),)), sources)
-        return decay.PendingDecay(stamps, self.records[self.holders[holder]][1])
+        sources = [
+            mapping.StoredRows(self.records[k].stamps, 0, s.spec.rows) for k, s in tiles.items()
+        ]
+        return mapping.mapped(self.reader, Spec(torch.float64, (len(holder),)), sources)
 
-    def _read(self, holder: torch.Tensor, product: float) -> None:
+    def _read(self, holder: torch.Tensor, product: float) -> torch.Tensor:
         """Rows that the checkpoint has no stamp for are up to date."""
-        pending = decay.begin(holder)
-        pending.stamps.fill_(product)
-        pending.product = product
+        all_stamps = new_stamps(holder, product)
         for key, slot in self.layout.tiles(holder).items():
-            if key in self.records:
-                name, own_product = self.records[key]
-                stamps = slot.of(pending.stamps)
-                stamps = stamps[: self.rows.read(name, slot, stamps)]
-                if own_product != product:  # It was saved in another stack.
-                    stamps.div_(own_product).mul_(product)
+            if (record := self.records.get(key)) is not None:
+                stamps = slot.of(all_stamps)
+                stamps = stamps[: self.rows.read(record.stamps, slot, stamps)]
+                if record.product != product:  # It was saved in another stack.
+                    stamps.div_(record.product).mul_(product)
+        return all_stamps

@@ -12,7 +12,8 @@ from rowmill.io.checkpoint import names
 from rowmill.io.checkpoint.shares import HolderRow, Share, peers_of, shares_of
 from rowmill.io.checkpoint.values import Encoder, holds_memory
 from rowmill.io.tensorfile import Spec
-from rowmill.ops.state import decay
+from rowmill.ops import internals
+from rowmill.ops.state.table import giving_stored_rows, stored_rows
 
 
 class Place(NamedTuple):
@@ -50,8 +51,9 @@ class Slot:
         return self.spec.with_rows(self.share.shard.total) if self.share else self.spec
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """These rows of the holder, or of anything else that has a row for each of its rows."""
-        return tensor.detach()[self.start : self.stop] if tensor.dim() else tensor.detach()
+        """These stored rows of the holder, or of anything that has a row for each of its rows."""
+        stored = stored_rows(tensor).detach()
+        return stored[self.start : self.stop] if stored.dim() else stored
 
     def store(self, encoder: Encoder, name: str, tensor: torch.Tensor, mapped: bool = True) -> str:
         """Have these rows of `tensor` written. `mapped` says that a load may want to map them."""
@@ -77,7 +79,7 @@ class ModelLayout:
         for name, holder in holders.items():
             if nn.parameter.is_lazy(holder):
                 raise ValueError(f"{name} has no shape yet; run the model once first")
-        with decay.stored_values():
+        with giving_stored_rows():
             entries = self.model.state_dict(keep_vars=True)
         self.plain_names = names.plain_names(self.model, [*holders, *entries])
         self.holders = {self.plain_names[name]: holder for name, holder in holders.items()}
@@ -126,7 +128,7 @@ class ModelLayout:
 
 def _storage(tensor: torch.Tensor) -> int:
     """Identifies a storage, also on the meta device, where none has an address."""
-    return tensor.untyped_storage()._cdata
+    return internals.storage_id(stored_rows(tensor).untyped_storage())
 
 
 def _locate(entry: torch.Tensor, holders: list[torch.Tensor]) -> Slot | None:
@@ -136,7 +138,7 @@ def _locate(entry: torch.Tensor, holders: list[torch.Tensor]) -> Slot | None:
     for holder in holders:
         if Spec.of(holder).with_rows(spec.rows) != spec or holder.stride() != entry.stride():
             continue
-        distance = int(entry.storage_offset() - holder.storage_offset())
+        distance = int(entry.storage_offset() - stored_rows(holder).storage_offset())
         start, rest = divmod(distance, max(1, holder.stride(0)) if holder.dim() else 1)
         if not rest and 0 <= start <= Spec.of(holder).rows - spec.rows:
             return Slot(holder, start, start + spec.rows)

@@ -12,8 +12,8 @@ from rowmill.io.checkpoint.layout import ModelLayout, Place
 from rowmill.io.checkpoint.reader import Reader
 from rowmill.io.checkpoint.rows import RowLoad
 from rowmill.io.tensorfile import Spec
-from rowmill.nn.keys import KeyMaps
-from rowmill.ops import backend
+from rowmill.nn.key_maps import KeyMaps
+from rowmill.ops import backend, internals
 
 
 def describe(layout: ModelLayout, encoder: values.Encoder) -> dict[str, Any]:
@@ -32,7 +32,7 @@ class ModelLoad:
     """A load in two phases. Making this checks and allocates, and changes nothing."""
 
     def __init__(self, layout: ModelLayout, reader: Reader, *, mmap: bool, grow: bool) -> None:
-        self.layout, self.reader = layout, reader
+        self.layout, self.reader, self.grow = layout, reader, grow
         entries = reader.content["model"]
         check_names("the model", entries, [*layout.slots, *layout.others])
         self.names = {key: self._stored_name(key, entries[key], grow) for key in layout.slots}
@@ -67,7 +67,7 @@ class ModelLoad:
         return self.fresh.get(id(holder), holder)
 
     def apply(self) -> None:
-        decay.forget(self.layout)
+        decay.forget(self.layout, keep_values=self.grow)
         for holder in self.layout.holders.values():
             if id(holder) in self.fresh:
                 _replace(holder, self.fresh.pop(id(holder)))
@@ -160,5 +160,5 @@ def _replace(holder: torch.Tensor, memory: torch.Tensor) -> None:
         holder.data = memory
         torch.autograd.graph.increment_version(holder)
         return
-    # `.data` cannot change the device, and `swap_tensors` refuses what a ledger refers to weakly.
-    torch._C._swap_tensor_impl(holder, memory.requires_grad_(holder.requires_grad))
+    # `.data` cannot change the device, and `swap_tensors` refuses a weakly referenced tensor.
+    internals.swap_contents(holder, memory.requires_grad_(holder.requires_grad))

@@ -11,6 +11,7 @@ from rowmill.distributed.owner import Owner
 from rowmill.distributed.peers import Peers
 from rowmill.distributed.placement import Shard
 from rowmill.distributed.setup import rounds_of
+from rowmill.nn.access import table_modules
 from rowmill.ops.keys.keymap import KeyedTable
 
 
@@ -40,7 +41,7 @@ def peers_of(model: object) -> Peers | None:
 
 
 def shares_of(model: nn.Module) -> dict[HolderRow, Share]:
-    remotes = filter(None, (vars(module).get("_remote") for module in model.modules()))
+    remotes = filter(None, (tables.remote for _, tables in table_modules(model)))
     return dict(share for remote in remotes for share in _shares(remote.owner))
 
 

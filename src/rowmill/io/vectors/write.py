@@ -18,7 +18,6 @@ from rowmill.io import disk, tensorfile
 from rowmill.io.vectors import arrays, detect, text
 from rowmill.io.vectors.source import BLOCK_BYTES, decode
 from rowmill.io.vectors.tokens import in_order
-from rowmill.ops.state import decay
 
 _FORMATS = ("word2vec", "word2vec-binary", "glove", "fasttext", "npy", "safetensors")
 _BY_SUFFIX = {
@@ -81,7 +80,7 @@ def _matrix(weights: Any, tokens: list[str]) -> Any:
             raise ValueError(
                 f"duplicate token {token!r} at positions {first[token]} and {position}"
             )
-    return decay.true_values(weights) if isinstance(weights, torch.Tensor) else weights
+    return weights
 
 
 def _compressing(file: Any, path: Path, member: str) -> Any:

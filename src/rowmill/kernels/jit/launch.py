@@ -189,12 +189,12 @@ class Kernel:
         names = list(inspect.signature(body).parameters)[1:]
         if len(names) > _MOST_ARGUMENTS:
             raise ValueError(f"kernel {name} has more than {_MOST_ARGUMENTS} arguments")
-        address = compiler.build(name, functools.partial(_emit_worker, body, len(names)), 3)
+        self.address = compiler.build(name, functools.partial(_emit_worker, body, len(names)), 3)
         _runner()  # so that no launch waits for the compiler
         # A function with the kernel's own parameters, so that Python matches their names at its
         # usual speed. `collections.namedtuple` makes its constructor in the same way.
         listed, pack = ", ".join(names), struct.Struct(f"{_HEADER + len(names)}q").pack
-        packing = f"_pack({address}, _tasks or 1, {len(names)}, {listed})"
+        packing = f"_pack({self.address}, _tasks or 1, {len(names)}, {listed})"
         self.prepare = eval(f"lambda _tasks, /, {listed}: {packing}", {"_pack": pack})
         self._by_name = eval(f"lambda _tasks, /, *, {listed or '_'}: {packing}", {"_pack": pack})
         self._names = frozenset(names)

@@ -1,5 +1,6 @@
 """Aligned memory on huge pages, and a pool of it for the buffers of a step."""
 
+import contextlib
 import ctypes
 import mmap
 import sys
@@ -15,14 +16,35 @@ _KEPT_BYTES = 128 << 20
 _KEPT_BLOCKS = 64
 
 
+def can_become_executable() -> bool:
+    """Whether memory that was written may then be run. LLVM does not check, and would crash."""
+    if sys.platform == "win32":
+        return True
+    with mmap.mmap(-1, mmap.PAGESIZE, access=mmap.ACCESS_COPY) as page:
+        address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page)))
+        access = mmap.PROT_READ | mmap.PROT_EXEC
+        return ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(len(page)), access) == 0
+
+
+def _is_mapped_file(address: int) -> bool:
+    """Each line of Linux's list has a range of addresses, and as its fifth field an inode or 0."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as mappings:
+        for line in mappings:
+            fields = line.split(maxsplit=5)
+            if address < int(fields[0].partition(b"-")[2], 16):
+                return fields[4] != b"0"
+    return False
+
+
 def use_huge_pages(address: int, size: int, populated: bool = False) -> None:
     """Ask Linux to back a range with huge pages; its contents stay as they are.
 
     Random rows of a large table otherwise miss the TLB on nearly every access. Pages that are
-    already `populated` are merged at once where the system can, else in the background.
+    already `populated` are merged at once where the system can, else in the background. A mapped
+    file is left alone, since merging would read all of it.
     """
     begin, end = -(-address // HUGE_PAGE) * HUGE_PAGE, (address + size) // HUGE_PAGE * HUGE_PAGE
-    if sys.platform == "linux" and begin < end:
+    if sys.platform == "linux" and begin < end and not (populated and _is_mapped_file(begin)):
         for advice in (_MADV_HUGEPAGE, _MADV_COLLAPSE)[: 1 + populated]:
             ctypes.CDLL(None).madvise(ctypes.c_void_p(begin), ctypes.c_size_t(end - begin), advice)
 

@@ -1,4 +1,4 @@
-"""Finds the rows of raw keys, and enters new keys. `ops.keys.index.Portable` is the readable twin.
+"""Finds the rows of raw keys, and enters new keys. `ops.keys.portable` is the readable twin.
 
 A table's *records* say which key has each row. An *index* is an open-addressing hash table from key
 to row, which can be rebuilt from them. The keys that wait for a row have records and an index too.
@@ -51,6 +51,7 @@ class KeyJob(NamedTuple):
     records: Any
     rows: Any
     slots: Any
+    marks: Any  # an int32 for each row: the last attempt whose batch had its key
     ring: Any  # the records of waiting keys, whose third field numbers their arrivals
     ring_size: Any
     ring_slots: Any
@@ -210,11 +211,13 @@ def plan(
     times: Value,
     out: Value,
     newcomers: Value,
+    due_keys: Value,
     scratch: Value,
+    attempt: Value,
 ) -> None:
-    """List and count the keys that have no row, changing no table.
+    """List and count the keys that have no row, and mark the rows of the others. No record changes.
 
-    A table's list starts at its first position. `scratch` has three slots for each position.
+    A table's lists start at its first position. `scratch` has three slots for each position.
     """
     rows = Array(out)
     with loop(*task.share(tables)) as number:
@@ -228,6 +231,9 @@ def plan(
             )
             new_keys, totals, places = record_columns(newcomers + job.begin * NEWCOMER_SIZE)
             found, due = Variable(0), Variable(0)
+            with loop(job.begin, job.end) as position:
+                # Keys without a row mark the spare place before the first row's.
+                Array(job.marks, I32)[maximum(rows[position], -1)] = attempt
             with loop(job.begin, job.end) as position:
                 with when(rows[position] == ABSENT):
                     key = Array(keys)[position]
@@ -244,6 +250,7 @@ def plan(
                 places[at] = place = waiting.get(new_keys[at])
                 with when(place != ABSENT):
                     totals[at] += record_columns(job.ring)[1][place]
+                Array(due_keys)[job.begin + due.value] = new_keys[at]
                 due.value = select(totals[at] >= job.min_count, due.value + 1, due.value)
             _field(jobs, "newcomers")[number] = found.value
             _field(jobs, "due")[number] = due.value

@@ -3,6 +3,7 @@
 from rowmill.kernels.jit.code import (
     F32,
     I8,
+    I32,
     Array,
     Value,
     Variable,
@@ -17,6 +18,8 @@ from rowmill.kernels.jit.code import (
 )
 from rowmill.kernels.jit.launch import Task, kernel
 from rowmill.kernels.keys.index import RECORD_SIZE, record_columns
+from rowmill.kernels.tables.lookup import NO_ENTRY
+from rowmill.kernels.tables.sort import table_at
 
 MIX_START = 0x9E3779B97F4A7C15
 MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
@@ -77,23 +80,47 @@ def find_ready(
     queued: Value,
     length: Value,
     floor: Value,
+    marks: Value,
+    attempt: Value,
     wanted: Value,
     out: Value,
 ) -> None:
-    """List places in the queue whose rows rank as they did and are older than `floor`.
+    """List places in the queue whose rows rank as they did, predate `floor` and are unmarked.
 
     It stops at `wanted` of them, and returns how many it found.
     """
     (keys, counts, dates), rows = record_columns(records), Array(queue)
     place, found = Variable(0), Variable(0)
     with repeat(lambda: (place.value < length) & (found.value < wanted)):
-        prefetch(keys.at(rows[minimum(place.value + _AHEAD, length - 1)]), RECORD_SIZE)
+        later = rows[minimum(place.value + _AHEAD, length - 1)]
+        prefetch(keys.at(later), RECORD_SIZE)
+        prefetch(Array(marks, I32).at(later))
         row = rows[place.value]
         rank = date = dates[row]
         if by_count:
             rank = minimum(counts[row], MOST_COUNTED) << DATE_BITS | date
         Array(out)[found.value] = place.value
         ready = (rank == Array(queued)[place.value]) & (date < floor)
+        ready &= Array(marks, I32)[row] != attempt
         found.value = select(ready, found.value + 1, found.value)
         place.value += 1
     task.report(found.value)
+
+
+@kernel
+def find_admitted_since(
+    task: Task,
+    tables: Value,
+    table_count: Value,
+    bounds: Value,
+    entries: Value,
+    admitted: Value,
+    clock: Value,
+) -> None:
+    """Returns 1 if a gradient has an entry for a row that got its key after `clock`."""
+    with loop(*task.share(table_count)) as table:
+        _, begin, count = table_at(tables, bounds, table)
+        with loop(begin, begin + count) as position:
+            entry = Array(entries)[position]
+            row = select(entry == NO_ENTRY, 0, entry >> 32)
+            task.fail_if((Array(admitted)[row] > clock) & (entry != NO_ENTRY))

@@ -23,27 +23,24 @@ class UpdateVariant(NamedTuple):
 class _UpdatedTable:
     """A weight and its state.
 
-    `layout` holds int64s: the address of the decay stamps, the seed, and an address and row
-    stride for the weight and for each state. `numbers` holds float64s: the product
-    of decay before and after this step, then the program's constants.
+    `places` holds int64s: an address and a row stride for the weight and for each state.
+    `constants` holds the program's, as float64s. `before` and `after` are the bits of the product
+    of decay before and after this step.
     """
 
-    def __init__(self, variant: UpdateVariant, width: Value, layout: Value, numbers: Value) -> None:
-        self._variant, self._width = variant, width
-        stamps, self._seed, weight, stride, *places = record(
-            layout, 0, 4 + 2 * len(variant.program.kinds)
-        )
-        self._weight, self._stamps = Array(weight, stride=stride), Array(stamps, F64)
+    def __init__(self, variant: UpdateVariant, arguments: dict[str, Value]) -> None:
+        self._variant, self._width, self._seed = variant, arguments["width"], arguments["seed"]
+        weight, stride, *places = record(arguments["places"], 0, 2 + 2 * len(variant.program.kinds))
+        self._weight, self._stamps = Array(weight, stride=stride), Array(arguments["stamps"], F64)
         self._states = [
             Array(address, _STATE_TYPES[kind], stride)
             for kind, address, stride in zip(
                 variant.program.kinds, places[::2], places[1::2], strict=True
             )
         ]
+        self._before, self._after = arguments["before"].view(F64), arguments["after"].view(F64)
         constants = sum(step[0] == "constant" for step in variant.program.steps)
-        self._before, self._after, *self._constants = (
-            Array(numbers, F64)[index] for index in range(2 + constants)
-        )
+        self._constants = [Array(arguments["constants"], F64)[index] for index in range(constants)]
         columns = variant.rows.unrolled or 128  # the processor's own prefetcher follows wide rows
         self._wanted = [(self._weight, columns * variant.rows.bits // 8)]
         self._wanted += [(self._stamps, 8)] * variant.decays
@@ -100,11 +97,15 @@ def update_rows(
     scale: Value,
     width: Value,
     spill: Value,
-    layout: Value,
-    numbers: Value,
+    places: Value,
+    constants: Value,
+    seed: Value,
+    stamps: Value,
+    before: Value,
+    after: Value,
 ) -> None:
     """Update each row among the sorted entries, once, with the sum of its gradients."""
-    table = _UpdatedTable(variant, width, layout, numbers)
+    table = _UpdatedTable(variant, dict(locals()))
     task = task.backwards()  # the rows that were looked up last may still be in the cache
     segments = Segments(variant.rows, sources, task, entries, count, gradients, scale, width, spill)
     with segments.each(table.prefetch, table.lines) as (row, gradient):
@@ -119,11 +120,15 @@ def update_all(
     gradients: Value,
     row_count: Value,
     width: Value,
-    layout: Value,
-    numbers: Value,
+    places: Value,
+    constants: Value,
+    seed: Value,
+    stamps: Value,
+    before: Value,
+    after: Value,
 ) -> None:
     """Update every row from a contiguous gradient of the weight's own type."""
-    table, rows = _UpdatedTable(variant, width, layout, numbers), variant.rows
+    table, rows = _UpdatedTable(variant, dict(locals())), variant.rows
     with loop(*task.share(row_count)) as row:
         address = gradients + row * rows.width(width) * (rows.bits // 8)
         table.update(row, lambda tile: rows.load(address, tile))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rowmill.ops import backend
+from rowmill.ops import internals
 
 _registering = threading.Lock()
 
@@ -49,5 +49,5 @@ def allow_clipping() -> None:
     with _registering:
         for name, kernel in _KERNELS.items():
             for key in ("SparseCPU", "SparseCUDA"):
-                if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key):
-                    torch.library.impl(f"aten::{name}", key, backend.never_compiled(kernel))
+                if not internals.has_kernel(f"aten::{name}", key):
+                    torch.library.impl(f"aten::{name}", key, internals.never_compiled(kernel))

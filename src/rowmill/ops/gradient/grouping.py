@@ -2,14 +2,14 @@
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.kernels.jit.launch import address_of, task_count
+from rowmill.kernels.jit.launch import Launch, address_of, run, task_count
 from rowmill.kernels.jit.memory import Scratch
 from rowmill.kernels.tables import backward, merge, segments, sort
 from rowmill.kernels.tables.rows import MAX_UNROLLED, RowFormat
@@ -33,6 +33,10 @@ class Staged(NamedTuple):
     weights: int = 0
     winners: int = 0
     skips: bool = False  # some entries get no gradient
+
+    @property
+    def table_count(self) -> int:
+        return len(self.tables) // _TABLE_FIELDS
 
 
 def peak(values: Tensor) -> float:
@@ -65,7 +69,8 @@ class Grouped:
     """The entries of some staged gradients, sorted by row."""
 
     def __init__(self, parts: Sequence[tuple[Staged, float]], shape: tuple[int, int]) -> None:
-        self.shape, self._owners = shape, [parts]
+        self.shape, self._spill_tasks = shape, 0
+        self._owners: list[object] = [parts]
         (part, factor), most = parts[0], parts[0][0].most
         if len(parts) == 1 and factor == 1 and not (part.skips or part.weights or part.winners):
             self.sources, self._gradients = _DIRECT, part.gradients
@@ -82,50 +87,68 @@ class Grouped:
     ) -> tuple[array, array, Scratch]:
         first = parts[0][0].tables
         if all(part.tables == first for part, _ in parts):
-            tables, groups = renumber_bounds(first, step=1), len(first) // _TABLE_FIELDS
+            tables, groups = renumber_bounds(first, step=1), parts[0][0].table_count
         else:
             tables, groups = _one_table(self.shape[0]), 1
         records = array("q")
         for part, factor in parts:
-            records.extend(
-                merge.PartRecord(
-                    *(address_of(part.tables), len(part.tables) // _TABLE_FIELDS),
-                    *(part.bounds, part.entries, part.gradients, part.weights, part.winners),
-                    backend.float64_bits(factor),
-                )
+            record = merge.PartRecord(
+                tables=address_of(part.tables),
+                table_count=part.table_count,
+                bounds=part.bounds,
+                entries=part.entries,
+                staged=part.gradients,
+                weights=part.weights,
+                winners=part.winners,
+                factor=backend.float64_bits(factor),
             )
+            records.extend(record)
         masked = any(part.winners for part, _ in parts)
         entries, links = Scratch(8 * most), Scratch(merge.Link.size(masked) * most)
         bounds = array("q", bytes(8 * (groups + 1)))
         merge.merge(masked)(
-            *(1, address_of(records), len(parts), groups, self.shape[1]),
-            *(entries.address, address_of(bounds), links.address),
+            1,
+            parts=address_of(records),
+            part_count=len(parts),
+            groups=groups,
+            width=self.shape[1],
+            out=entries.address,
+            out_bounds=address_of(bounds),
+            links=links.address,
         )
         self.sources, self._gradients = segments.Sources(True, masked), links.address
-        self._owners.append(links)  # type: ignore[arg-type]
+        self._owners.append(links)
         return tables, bounds, entries
 
-    def arguments(self, tasks: int, scale: float) -> tuple[tuple[int, ...], Scratch | None]:
-        """What every kernel that walks the rows takes first, and memory to hold while it runs."""
-        bits, width = backend.float64_bits(scale), self.shape[1]
-        spill = Scratch(4 * tasks * width) if width > MAX_UNROLLED else None
-        where = 0 if spill is None else spill.address
-        return (
-            tasks,
-            self._entries.address,
-            self.count,
-            self._gradients,
-            bits,
-            width,
-            where,
-        ), spill
+    def walk(self, prepare: Callable[..., Launch], tasks: int, scale: float, **own: int) -> Launch:
+        """A launch of a kernel that walks the rows, with the arguments that all of those take.
 
-    def _write_sums(self, scale: float, tasks: int, values: Tensor, *compact: int) -> None:
-        rows = RowFormat.of(backend.DTYPE_NAMES[values.dtype], self.shape[1])
-        arguments, _held = self.arguments(tasks, scale)
-        segments.write_sums(rows, self.sources, bool(compact))(
-            *arguments, values.data_ptr(), *(compact or (0, 0))
+        It can run for as long as this object lives.
+        """
+        width, spill = self.shape[1], 0
+        if width > MAX_UNROLLED:
+            if self._spill_tasks < tasks:
+                self._spill, self._spill_tasks = Scratch(4 * tasks * width), tasks
+                self._owners.append(self._spill)
+            spill = self._spill.address
+        return prepare(
+            tasks,
+            entries=self._entries.address,
+            count=self.count,
+            gradients=self._gradients,
+            scale=backend.float64_bits(scale),
+            width=width,
+            spill=spill,
+            **own,
         )
+
+    def _write_sums(
+        self, scale: float, tasks: int, values: Tensor, counts: int = 0, row_numbers: int = 0
+    ) -> None:
+        rows = RowFormat.of(backend.DTYPE_NAMES[values.dtype], self.shape[1])
+        prepare = segments.write_sums(rows, self.sources, counts != 0).prepare
+        out = {"values": values.data_ptr(), "counts": counts, "row_numbers": row_numbers}
+        run(self.walk(prepare, tasks, scale, **out))
 
     def coalesce(self, scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         tasks = task_count(self.lines)
@@ -146,8 +169,7 @@ class Grouped:
     def norm(self, scale: float) -> float:
         # The sum's rounding follows the tasks, so their number must not follow the threads.
         tasks = min(1 + self.lines // 8000, 256)
-        totals, (arguments, _held) = np.empty(tasks), self.arguments(tasks, scale)
-        segments.sum_squares(RowFormat.of("float32", self.shape[1]), self.sources)(
-            *arguments, totals.ctypes.data
-        )
+        totals = np.empty(tasks)
+        kernel = segments.sum_squares(RowFormat.of("float32", self.shape[1]), self.sources)
+        run(self.walk(kernel.prepare, tasks, scale, totals=totals.ctypes.data))
         return math.sqrt(totals.sum())

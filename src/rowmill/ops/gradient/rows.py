@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rowmill.kernels.jit.launch import address_of, task_count
+from rowmill.kernels.keys.rows import find_admitted_since
 from rowmill.kernels.tables.lookup import MAX_ENTRIES, MAX_ROWS
 from rowmill.ops import backend
 from rowmill.ops.gradient.grouping import Grouped, Staged, peak, stage_rows
+from rowmill.ops.state.admissions import Admissions
 
 _SURELY_FINITE = 1e37
 
@@ -30,28 +34,41 @@ class TableSpec(NamedTuple):
         return cls((weight.shape[0], weight.shape[1]), weight.dtype, weight.device)
 
 
+class Dating(NamedTuple):
+    """When a gradient of a table with raw keys was made. It means the keys of that time."""
+
+    admissions: Admissions
+    clock: int
+
+    @classmethod
+    def now(cls, admissions: Admissions | None) -> "Dating | None":
+        return None if admissions is None else cls(admissions, admissions.clock)
+
+
 class RowGradient:
     """`scale * sum(factor * part)`. It never changes; operations give new ones that share parts."""
 
-    __slots__ = ("_grouped", "parts", "scale", "table")
+    __slots__ = ("_grouped", "dating", "parts", "scale", "table")
 
     def __init__(
         self,
         table: TableSpec,
         parts: tuple[tuple[Staged | RowValues, float], ...] = (),
         scale: float = 1.0,
+        dating: Dating | None = None,
     ) -> None:
-        self.table, self.parts, self.scale = table, parts, scale
+        self.table, self.parts, self.scale, self.dating = table, parts, scale, dating
         self._grouped: Grouped | None = None
 
     @classmethod
-    def of_rows(cls, table: TableSpec, numbers: Tensor, values: Tensor) -> "RowGradient":
+    def of_rows(
+        cls, table: TableSpec, numbers: Tensor, values: Tensor, dating: Dating | None = None
+    ) -> "RowGradient":
         """Takes over `numbers` and `values`, which nobody may change afterwards."""
         if len(numbers) == 0:
             return cls(table)
-        return cls(
-            table, ((RowValues(numbers, values.to(backend.compute_dtype(table.dtype))), 1.0),)
-        )
+        part = RowValues(numbers, values.to(backend.compute_dtype(table.dtype)))
+        return cls(table, ((part, 1.0),), 1.0, dating)
 
     @classmethod
     def of_sparse(cls, table: TableSpec, sparse: Tensor) -> "RowGradient":
@@ -67,13 +84,26 @@ class RowGradient:
         return cls.of_rows(table, numbers, values.reshape(len(numbers), table.shape[1]))
 
     def times(self, factor: float) -> "RowGradient":
-        result = RowGradient(self.table, self.parts, self.scale * factor)
+        result = RowGradient(self.table, self.parts, self.scale * factor, self.dating)
         result._grouped = self._grouped
         return result
 
     def plus(self, other: "RowGradient") -> "RowGradient":
         parts = [(part, f * term.scale) for term in (self, other) for part, f in term.parts]
-        return RowGradient(self.table, tuple(parts))
+        return RowGradient(self.table, tuple(parts), 1.0, self.dating or other.dating)
+
+    def for_current_keys(self) -> "RowGradient":
+        """Without the rows that have gone to other keys since this gradient was made."""
+        if (dating := self.dating) is None or dating.clock == dating.admissions.clock:
+            return self
+        admitted, now = dating.admissions.admitted, Dating.now(dating.admissions)
+        if not any(_names_later_rows(part, admitted, dating.clock) for part, _ in self.parts):
+            result = RowGradient(self.table, self.parts, self.scale, now)
+            result._grouped = self._grouped
+            return result
+        numbers, values = self.coalesce()
+        kept = torch.from_numpy(admitted[numbers.numpy(force=True)] <= dating.clock)
+        return RowGradient.of_rows(self.table, numbers[kept], values[kept], now)
 
     def grouped(self) -> Grouped | None:
         """The entries sorted by row, or None if the kernels cannot take this gradient."""
@@ -150,6 +180,21 @@ class RowGradient:
         numbers, values = self.coalesce()
         found = first_nonfinite(values, values.shape)
         return None if found is None else (int(numbers[found[0]]), *found[1:])
+
+
+def _names_later_rows(part: Staged | RowValues, admitted: np.ndarray, clock: int) -> bool:
+    if isinstance(part, RowValues):
+        return bool((admitted[part.numbers.numpy(force=True)] > clock).any())
+    found = find_admitted_since()(
+        min(task_count(part.most), part.table_count),
+        tables=address_of(part.tables),
+        table_count=part.table_count,
+        bounds=part.bounds,
+        entries=part.entries,
+        admitted=admitted.ctypes.data,
+        clock=clock,
+    )
+    return found != 0
 
 
 def magnitude(values: Tensor) -> float:

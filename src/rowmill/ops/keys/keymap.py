@@ -1,18 +1,25 @@
 """The layer in front of a lookup that turns raw keys into rows, for all of a module's tables."""
 
+import operator
 import threading
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rowmill.kernels.keys.index import MAX_ROWS
-from rowmill.ops.keys import rows as key_rows
-from rowmill.ops.keys.eviction import Supply
-from rowmill.ops.keys.index import DATE, KEY, Compiled, KeyBatch, Portable, Records
-from rowmill.ops.keys.rows import Guard, Ticket
+from rowmill.ops import internals
+from rowmill.ops.keys import optimizers, pins
+from rowmill.ops.keys.eviction import Spared, Supply
+from rowmill.ops.keys.index import COUNT, DATE, KEY, CompiledIndex, KeyBatch, Records, new_marks
+from rowmill.ops.keys.optimizers import RowState
+from rowmill.ops.keys.pins import Floors, PinnedLookup
+from rowmill.ops.keys.portable import PortableIndex
+from rowmill.ops.keys.rows import initial_values, plan_rows
+from rowmill.ops.state.commit import Commit
+from rowmill.ops.state.table import admissions_of, pending_decay, stored_rows
 
 
 class KeyedTable(NamedTuple):
@@ -29,17 +36,16 @@ class KeyedTable(NamedTuple):
 
 def is_recomputing() -> bool:
     """Whether this forward pass runs inside a backward pass, as under activation checkpointing."""
-    return torch._C._current_graph_task_id() != -1
+    return internals.backward_pass() != -1
 
 
 def is_learning() -> bool:
     """Whether a module in training mode is being trained, rather than evaluated under `no_grad`.
 
-    Reentrant checkpointing also runs without gradients, but inside an autograd function, which
-    switches off forward-mode gradients too.
+    Reentrant checkpointing also runs without gradients, but inside an autograd function.
     """
-    inside_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return (torch.is_grad_enabled() or inside_function) and not is_recomputing()
+    trains = torch.is_grad_enabled() or internals.is_inside_autograd_function()
+    return trains and not is_recomputing()
 
 
 class KeyMap:
@@ -60,100 +66,158 @@ class KeyMap:
                 )
         self._tables, self._seeds, self._lock = tables, seeds, threading.Lock()
         self._records = [
-            Records(*arrays, table.min_count, table.padding)
-            for table, arrays in zip(tables, stored, strict=True)
+            Records(rows, ring, new_marks(len(rows)), table.min_count, table.padding)
+            for table, (rows, ring) in zip(tables, stored, strict=True)
         ]
-        self._index = (Compiled if compiled else Portable)(self._records)
+        self._index: Any = (CompiledIndex if compiled else PortableIndex)(self._records)
         self._supplies: list[Supply] = []  # serving needs none
-        self._date = 0
+        self._date = self._attempt = 0
         # For each table, at least the number of rows with a gradient pending.
         self._pending = np.array([table.rows for table in tables])
+        self._ahead = False  # of the records, while a commit is being prepared
+
+    def is_broken(self) -> bool:
+        """Whether an interrupt has left this out of step with the records, which are whole."""
+        if not self._ahead:
+            return False
+        with self._lock:
+            return self._ahead
 
     def find(self, batch: KeyBatch) -> None:
         """Fill in the rows and change nothing."""
         self._index.find(batch)
 
-    def replay(self, batch: KeyBatch, weights: Sequence[Tensor]) -> Ticket | None:
-        """Fill in the rows as an unfinished lookup of the same keys found them, if there is one."""
-        tickets = {t for table in self._tables for t in Guard.of(weights[table.stack]).open}
-        for ticket in sorted(tickets, key=lambda ticket: ticket.date):
-            if all(map(np.array_equal, ticket.batch[:2], batch[:2])):
-                batch.rows[:] = ticket.batch.rows
-                return ticket
-        self.find(batch)
-        return None
+    def replay(self, batch: KeyBatch, weights: Sequence[Tensor]) -> PinnedLookup | None:
+        """Fill in the rows as the lookup that is being recomputed found them, if there is one."""
+        stacks = {table.stack for table in self._tables}
+        if (pin := pins.recomputed_lookup(batch, [weights[stack] for stack in stacks])) is None:
+            self.find(batch)
+        return pin
 
     def learn(
         self, batch: KeyBatch, weights: Sequence[Tensor], agree: Callable[[], object] | None = None
-    ) -> Ticket:
-        """Count the keys, and give rows to those that are due. If this raises, nothing changed.
+    ) -> PinnedLookup:
+        """Count the keys, and give rows to those that are due: all of it, or nothing.
 
         `agree` is called once all is known to fit, and may still raise.
         """
         with self._lock:
             if not self._supplies:
                 self._start_learning()
-            now = self._date + 1
+            now, self._attempt = self._date + 1, self._attempt % (2**31 - 1) + 1
             trains = [weight.requires_grad for weight in weights]
             stacks = sorted({table.stack for table in self._tables if trains[table.stack]})
-            floors = {s: Guard.of(weights[s]).floor(weights[s], now) for s in stacks}
+            floors = {stack: pins.floors(weights[stack], now) for stack in stacks}
+            for stack in stacks:
+                optimizers.look_out(weights[stack])
 
-            found = self._index.find(batch)
-            due = self._index.plan(batch, found, [trains[table.stack] for table in self._tables])
-            needs = {
-                n: (count, floors[self._tables[n].stack]) for n, count in enumerate(due) if count
-            }
-            for number, (count, floor) in needs.items():
-                self._check_room(number, count, floor, batch)
+            search = self._index.find(batch)
+            learns = [trains[table.stack] for table in self._tables]
+            due = self._index.plan(batch, search, learns, self._attempt)
+            spared = {n: self._spared(n, len(keys), floors, batch) for n, keys in due.items()}
+            renewed = {self._tables[number].stack for number in due}
+            states = {stack: optimizers.row_states(weights[stack]) for stack in renewed}
             if agree is not None:
                 agree()
 
-            self._date = now
-            self._index.touch(batch, found, now)
-            earlier = self._pending if min(floors.values(), default=now) < now else 0
-            self._pending = earlier + batch.spans[:, 1] - batch.spans[:, 0]
-            targets = {number: self._supplies[number].take(*need) for number, need in needs.items()}
-            self._index.admit(batch, found, targets, now)
-            for stack in {self._tables[number].stack for number in targets}:
-                own = {n: rows for n, rows in targets.items() if self._tables[n].stack == stack}
-                self._renew(weights[stack], own)
-            return Ticket([weights[stack] for stack in stacks], now, batch)
+            self._ahead, commit = True, Commit()
+            targets = {n: self._supplies[n].take(len(keys), spared[n]) for n, keys in due.items()}
+            self._index.admit(commit, batch, search, targets, now)
+            for stack in renewed:
+                own = {n: keys for n, keys in due.items() if self._tables[n].stack == stack}
+                self._plan_new_rows(commit, weights[stack], own, targets, states[stack])
+                if any(spared[n].floor > floors[stack].preferred for n in own):
+                    commit.update(admissions_of(weights[stack]), unapplied=floors[stack].required)
+            earliest = min((own.preferred for own in floors.values()), default=now)
+            pending = batch.spans[:, 1] - batch.spans[:, 0] + self._pending * (earliest < now)
+            commit.update(self, _date=now, _pending=pending, _ahead=False)
+            commit.run()
+            return PinnedLookup([weights[stack] for stack in stacks], now, batch)
 
     def _start_learning(self) -> None:
         self._date = max(int(records.rows[:, DATE].max()) for records in self._records)
         self._supplies = [
-            Supply(records.rows, table.evict)
+            Supply(records, table.evict)
             for table, records in zip(self._tables, self._records, strict=True)
         ]
 
-    def _check_room(self, number: int, count: int, floor: int, batch: KeyBatch) -> None:
+    def _spared(
+        self, number: int, count: int, floors: Mapping[int, Floors], batch: KeyBatch
+    ) -> Spared:
+        """The rows that stay when `count` keys enter a table. It raises if they leave no room."""
         table, free = self._tables[number], self._supplies[number].free
-        if count <= free:
-            return
-        if table.evict is None:
+        required, preferred = floors[table.stack]
+        if count > free and table.evict is None:
             raise RuntimeError(
                 f"table {table.name!r} is full: {count} new keys need a row, and {free} of its "
                 f"{table.rows} rows are free; give it more rows, or evict='lru'"
             )
-        begin, end = batch.spans[number]
-        if end - begin + (self._pending[number] if floor <= self._date else 0) <= table.rows:
-            return
-        rows = batch.rows[begin:end]
-        pinned = self._records[number].rows[:, DATE] >= floor
-        pinned[rows[rows >= 0]] = True
-        if count > (spare := table.rows - np.count_nonzero(pinned)):
-            raise RuntimeError(
-                f"table {table.name!r} is too small: {count} new keys need a row, but only {spare} "
-                f"of its {table.rows} rows have no gradient pending; give it more rows, step more "
-                "often, or evaluate under eval() or no_grad()"
-            )
+        begin, end = batch.spans[number].tolist()
+        in_use = end - begin + (self._pending[number] if preferred <= self._date else 0)
+        if count <= free or in_use <= table.rows:
+            return Spared(preferred, self._attempt)
+        records = self._records[number]
+        for floor in (preferred, required):
+            stay = (records.rows[:, DATE] >= floor) | (records.marks == self._attempt)
+            if count <= (spare := table.rows - np.count_nonzero(stay)):
+                return Spared(floor, self._attempt)
+        raise RuntimeError(
+            f"table {table.name!r} is too small: {count} new keys need a row, but only {spare} "
+            f"of its {table.rows} rows have no gradient pending; give it more rows, step more "
+            "often, or evaluate under eval() or no_grad()"
+        )
 
-    def _renew(self, weight: Tensor, targets: dict[int, np.ndarray]) -> None:
-        tables = [self._tables[number] for number in targets]
-        counts = [len(rows) for rows in targets.values()]
-        keys = np.concatenate([self._records[n].rows[:, KEY][rows] for n, rows in targets.items()])
-        seeds = self._seeds[list(targets)].repeat(counts)
-        values = key_rows.initial_values(keys, seeds, weight.shape[1])
+    def _plan_new_rows(
+        self,
+        commit: Commit,
+        weight: Tensor,
+        due: Mapping[int, np.ndarray],
+        targets: Mapping[int, np.ndarray],
+        states: Sequence[RowState],
+    ) -> None:
+        """Give the keys of one stack their first values, with no decay pending and no history."""
+        tables, counts = [self._tables[n] for n in due], [len(keys) for keys in due.values()]
+        stored, seeds = stored_rows(weight), self._seeds[list(due)].repeat(counts)
+        values = initial_values(np.concatenate(list(due.values())), seeds, stored.shape[1])
         values *= np.array([table.std for table in tables], np.float32).repeat(counts)[:, None]
-        rows = np.concatenate(list(targets.values())) + np.repeat([t.base for t in tables], counts)
-        key_rows.renew(weight, torch.from_numpy(rows), torch.from_numpy(values))
+        rows = np.concatenate([targets[n] for n in due]) + np.repeat(
+            [t.base for t in tables], counts
+        )
+        plan_rows(commit, stored, rows, torch.from_numpy(values))
+        if (decay := pending_decay(weight)) is not None:
+            plan_rows(commit, decay.stamps, rows, decay.product)
+        _plan_new_keys(commit, weight, rows, states)
+
+    def succeed(self, earlier: "KeyMap", weights: Sequence[Tensor]) -> None:
+        """Take over from the map of records that have since been overwritten, as by a load.
+
+        Rows that now have other keys lose their pending gradients, and the state of optimizers
+        that were not loaded too.
+        """
+        if not earlier._supplies or earlier._ahead or earlier._tables != self._tables:
+            return
+        keys = np.concatenate([records.rows[:, KEY] for records in self._records])
+        ends = np.cumsum([table.rows for table in self._tables])
+        spans = np.stack([ends - [table.rows for table in self._tables], ends], 1)
+        earlier.find(batch := KeyBatch(keys, spans, np.empty_like(keys)))
+        commit = Commit()
+        for table, records, (begin, end) in zip(self._tables, self._records, spans, strict=True):
+            moved = (batch.rows[begin:end] != np.arange(table.rows)) & (records.rows[:, COUNT] > 0)
+            if moved.any():
+                weight, rows = weights[table.stack], table.base + np.flatnonzero(moved)
+                states = optimizers.row_states(weight, only_stepped=True)
+                _plan_new_keys(commit, weight, rows, states)
+                # An optimizer that is found later has been loaded, or has no state yet.
+                admissions = admissions_of(weight)
+                commit.update(admissions, clock_at_step=admissions.clock + 1)
+        commit.run()
+
+
+def _plan_new_keys(
+    commit: Commit, weight: Tensor, rows: np.ndarray, states: Sequence[RowState]
+) -> None:
+    admissions = admissions_of(weight)
+    for state in states:
+        state.plan_reset(commit, rows)
+    commit.note(operator.setitem, admissions.admitted, rows, admissions.clock + 1)
+    commit.update(admissions, clock=admissions.clock + 1)

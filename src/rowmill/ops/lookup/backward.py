@@ -9,14 +9,13 @@ from rowmill.kernels.jit.launch import address_of, task_count
 from rowmill.kernels.tables import backward as kernels
 from rowmill.kernels.tables.lookup import NO_ENTRY, SOURCE_MASK
 from rowmill.kernels.tables.rows import RowFormat
-from rowmill.ops import backend
+from rowmill.ops import backend, internals
 from rowmill.ops.gradient.delivery import Destination
 from rowmill.ops.gradient.grouping import Staged
-from rowmill.ops.gradient.rows import RowGradient
 from rowmill.ops.layout import StackLayout
 from rowmill.ops.lookup import inputs, portable
-from rowmill.ops.lookup.forward import Record, decay_arguments
-from rowmill.ops.state import decay
+from rowmill.ops.lookup.record import Record
+from rowmill.ops.state.table import pending_decay
 
 Gradients = tuple[Tensor | None, list[Tensor | None]]  # of the flat sample weights; of each stack
 
@@ -29,7 +28,8 @@ class Lookup(torch.autograd.Function):
         for number, weight in enumerate(weights):
             place = (weight, plan.tables[number], layout.stacks[number], layout.options.sparse)
             ctx.destinations.append(Destination(*place) if weight.requires_grad else None)
-        ctx.record = record = Record(plan, ids.numel())
+        ctx.plan = plan
+        ctx.record = record = Record(ids.numel(), plan.features, plan.bags)
         ctx.weights = weights
         ctx.saved = sample_weights is not None and sample_weights.requires_grad
         if ctx.saved:
@@ -37,7 +37,7 @@ class Lookup(torch.autograd.Function):
         return plan.run(weights, decays, ids, offsets, sample_weights, record)
 
     @staticmethod
-    @backend.never_compiled
+    @internals.never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         record = ctx.record
         if record is None:
@@ -50,21 +50,19 @@ class Lookup(torch.autograd.Function):
         how = _differentiably if torch.is_grad_enabled() else _on_kernels
         for_samples, for_weights = how(ctx, record, gradient, given)
         if given is not None and for_samples is not None:
-            if given.dim() == 2 and record.plan.features > 1:
-                for_samples = for_samples.view(-1, record.plan.batch).t()
+            if given.dim() == 2 and ctx.plan.features > 1:
+                for_samples = for_samples.view(-1, ctx.plan.batch).t()
             for_samples = for_samples.reshape(given.shape).to(given.dtype)
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not internals.keeps_graph():
             ctx.record = None  # a loss that is kept for logging must not keep the ids
         return None, for_samples, *for_weights
 
 
-# `Lookup.apply` without its Python wrapper, whose only job is torch.func; that never comes here.
-apply_lookup = super(torch.autograd.Function, Lookup).apply
-Lookup._backward_cls.apply = Lookup.backward  # likewise
+apply_lookup = internals.direct_apply(Lookup)  # torch.func never comes here
 
 
 def _on_kernels(ctx: Any, record: Record, gradient: Tensor, given: Tensor | None) -> Gradients:
-    dtype = record.plan.dtype
+    dtype = ctx.plan.dtype
     if not (backend.in_memory(gradient) and gradient.stride(1) == 1 and gradient.dtype is dtype):
         copy = torch.empty(gradient.shape, dtype=dtype, device=backend.CPU)
         gradient = copy.copy_(gradient.to_dense())
@@ -73,39 +71,47 @@ def _on_kernels(ctx: Any, record: Record, gradient: Tensor, given: Tensor | None
         factors = record.shares if factors is None else factors * record.shares
     for_samples = None if given is None else gradient.new_zeros(record.count, dtype=torch.float32)
     for_weights: list[Tensor | None] = []
-    for number, stager in enumerate(record.plan.stagers):
+    for number, stager in enumerate(ctx.plan.stagers):
         destination = ctx.destinations[number]
         if for_samples is not None:
-            stack, part = record.plan.layout.stacks[number], stager.copy(record, gradient, factors)
+            stack, part = ctx.plan.layout.stacks[number], stager.copy(record, gradient, factors)
             _add_sample_weight_gradient(record, stack, ctx.weights[number], part, for_samples)
         elif destination is not None:
             # Sums by row must be no larger than the copy by bag.
-            condenses = stager.may_condense and record.count <= record.plan.bags
+            condenses = stager.may_condense and record.count <= ctx.plan.bags
             part = (stager.condense if condenses else stager.copy)(record, gradient, factors)
-        for_weights.append(
-            destination and destination.deliver(RowGradient(destination.table, ((part, 1.0),)))
-        )
+        for_weights.append(destination and destination.deliver(part))
     return for_samples, for_weights
 
 
 def _add_sample_weight_gradient(
     record: Record, stack: StackLayout, weight: Tensor, part: Staged, out: Tensor
 ) -> None:
-    if weight.shape != stack.shape or not backend.is_table(weight):
+    decay = pending_decay(weight)
+    stored = weight if decay is None else decay.stored
+    if stored.shape != stack.shape or not backend.is_table(stored):
         raise RuntimeError("a table was replaced between a lookup and its backward pass")
-    rows = RowFormat.of(backend.DTYPE_NAMES[weight.dtype], stack.width)
+    rows = RowFormat.of(backend.DTYPE_NAMES[stored.dtype], stack.width)
     kernels.sample_weight_gradient(rows, stack.maximum)(
         task_count(record.count * stack.lines),
-        *(address_of(stack.feature_records), len(stack.positions), weight.data_ptr()),
-        *(weight.stride(0) * weight.element_size(), stack.width),
-        *decay_arguments(decay.pending(weight)),
-        *(record.entries, record.bounds, part.gradients, part.winners, out.data_ptr()),
+        features=address_of(stack.feature_records),
+        feature_count=len(stack.positions),
+        weight=stored.data_ptr(),
+        row_stride=stored.stride(0) * stored.element_size(),
+        width=stack.width,
+        stamps=0 if decay is None else decay.stamps.data_ptr(),
+        product=0 if decay is None else backend.float64_bits(decay.product),
+        entries=record.entries,
+        bounds=record.bounds,
+        staged=part.gradients,
+        winners=part.winners,
+        out=out.data_ptr(),
     )
 
 
 def _differentiably(ctx: Any, record: Record, gradient: Tensor, given: Tensor | None) -> Gradients:
     """The same in torch operations, for `create_graph`."""
-    plan, layout = record.plan, record.plan.layout
+    plan, layout = ctx.plan, ctx.plan.layout
     entries = record.view(record.entries, record.count, torch.int64)
     bounds = record.view(record.bounds, plan.features + 1, torch.int64).tolist()
     means = record.view(record.factors, plan.bags, torch.float32).view(-1, plan.batch)
@@ -129,7 +135,7 @@ def _differentiably(ctx: Any, record: Record, gradient: Tensor, given: Tensor | 
             winners = torch.from_numpy(record.winners[stack].block).view(torch.int32)
             values = values * (winners[: bags.numel()].view_as(bags)[sources] == places[:, None])
         if given is not None:
-            vectors = portable.read_rows(weight, rows, decay.pending(weight))
+            vectors = portable.read_rows(weight, rows, None)
             for_samples = for_samples.index_add(0, places, (values * vectors).sum(1))
         for scale in (factors, record.shares):
             values = values if scale is None else values * scale[places, None]

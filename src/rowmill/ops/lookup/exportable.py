@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rowmill.ops import internals
 from rowmill.ops.layout import Layout
 from rowmill.ops.lookup import inputs
 from rowmill.ops.lookup.maximum import pool_maximum
@@ -21,7 +22,7 @@ from rowmill.ops.lookup.maximum import pool_maximum
 
 def is_wanted() -> bool:
     """Whether a graph is being recorded, which may be given to an exporter now or later."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return internals.is_exporting() or torch.jit.is_tracing()
 
 
 class _StackFeatures:

@@ -5,13 +5,13 @@ So all that follows from the form of a call is worked out once, as a `LookupPlan
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rowmill.kernels.jit.launch import Kernel, address_of, task_count
+from rowmill.kernels.jit.launch import Launch, address_of, run, task_count
 from rowmill.kernels.jit.memory import Scratch
 from rowmill.kernels.tables import forward as kernels
 from rowmill.kernels.tables import lookup
@@ -20,6 +20,7 @@ from rowmill.ops import backend
 from rowmill.ops.gradient.rows import TableSpec
 from rowmill.ops.layout import Layout, StackLayout
 from rowmill.ops.lookup import inputs
+from rowmill.ops.lookup.record import Record
 from rowmill.ops.lookup.staging import Stager
 from rowmill.ops.state.decay import PendingDecay
 from rowmill.ops.unique import number_values
@@ -54,48 +55,24 @@ def tidy(layout: Layout, ids: Tensor, offsets: Tensor | None) -> tuple[Tensor, T
     return ids, offsets.contiguous()
 
 
-def decay_arguments(pending: PendingDecay | None) -> tuple[int, int]:
-    if pending is None:
-        return 0, 0
-    return pending.stamps.data_ptr(), backend.float64_bits(pending.product)
-
-
-class Record:
-    """All that a backward pass needs of the input, in memory that the caller cannot refill."""
-
-    sample_weights: Tensor | None = None
-    shares: Tensor | None = None  # 1 / each id's frequency
-
-    def __init__(self, plan: "LookupPlan", count: int) -> None:
-        self.plan, self.count = plan, count
-        self.memory = Scratch(8 * (count + plan.features + 1) + 4 * plan.bags)
-        self.entries = self.memory.address
-        self.bounds = self.entries + 8 * count
-        self.factors = self.bounds + 8 * (plan.features + 1)
-        self.winners: dict[StackLayout, Scratch] = {}
-
-    def view(self, address: int, count: int, dtype: torch.dtype) -> Tensor:
-        start = address - self.memory.address
-        part = self.memory.block[start : start + count * dtype.itemsize]
-        return torch.from_numpy(part).view(dtype)
-
-
-class _Launch:
-    """One stack's kernels, each compiled on first use, and the arguments that never change."""
+class _StackLauncher:
+    """One stack's kernels, each compiled on first use, with the arguments that never change."""
 
     def __init__(
-        self, stack: StackLayout, variant: lookup.LookupVariant, fixed: tuple[int, ...]
+        self, stack: StackLayout, variant: lookup.LookupVariant, fixed: dict[str, int]
     ) -> None:
-        self.stack, self._variant, self.fixed = stack, variant, fixed
+        self.stack, self._variant, self._fixed = stack, variant, fixed
         self.lines = len(stack.positions) * stack.lines
 
     @functools.cached_property
-    def single(self) -> Kernel:
-        return kernels.forward(self._variant, True)
+    def single(self) -> Callable[..., Launch]:
+        if self.stack.maximum:
+            return self.pooled
+        return kernels.forward(self._variant, True).bind(**self._fixed)
 
     @functools.cached_property
-    def pooled(self) -> Kernel:
-        return kernels.forward(self._variant, False)
+    def pooled(self) -> Callable[..., Launch]:
+        return kernels.forward(self._variant, False).bind(**self._fixed)
 
 
 class LookupPlan:
@@ -122,17 +99,17 @@ class LookupPlan:
         self.dtype = torch.float32 if options.bits else weights[0].dtype
         self.tables = [TableSpec.of(weight) for weight in weights]
         if offsets is not None:
-            place = (ids.stride(0) * size, 0, len(offsets))
+            id_stride, feature_shift, offset_count = ids.stride(0) * size, 0, len(offsets)
         elif (length := ids.numel() // self.bags) > 1:
-            place = (size, 0, length)
+            id_stride, feature_shift, offset_count = size, 0, length
         else:
             down, across = ids.stride()
-            place = (down * size, (across - down * batch) * size, 1)
+            id_stride, feature_shift, offset_count = down * size, (across - down * batch) * size, 1
         self.stagers = [Stager(stack, batch, self.dtype) for stack in layout.stacks if records]
         self._large = backend.is_large(batch * layout.width * self.dtype.itemsize)
 
         name = f"uint{options.bits}" if options.bits else backend.DTYPE_NAMES[self.dtype]
-        self._launches = []
+        self._launchers = []
         for stack, weight, pending in zip(layout.stacks, weights, decays, strict=True):
             variant = lookup.LookupVariant(
                 rows=RowFormat.of(name, stack.width),
@@ -145,12 +122,63 @@ class LookupPlan:
                 decays=pending is not None,
                 records=records,
             )
-            fixed = (
-                *(address_of(stack.feature_records), len(stack.positions), stack.width),
-                *(weight.stride(0) * weight.element_size(), *place, batch, self.bags),
-                layout.width * self.dtype.itemsize,
+            fixed = {
+                "features": address_of(stack.feature_records),
+                "feature_count": len(stack.positions),
+                "width": stack.width,
+                "row_stride": weight.stride(0) * weight.element_size(),
+                "id_stride": id_stride,
+                "feature_shift": feature_shift,
+                "offset_count": offset_count,
+                "batch": batch,
+                "bags": self.bags,
+                "out_stride": layout.width * self.dtype.itemsize,
+            }
+            self._launchers.append(_StackLauncher(stack, variant, fixed))
+
+    def launches(
+        self,
+        weights: Sequence[Tensor],
+        decays: Sequence[PendingDecay | None],
+        *,
+        single: bool,
+        ids: int,
+        count: int,
+        offsets: int,
+        factors: int,
+        out: int,
+        record: Record | None = None,
+    ) -> list[Launch]:
+        """A launch for each stack, which fails on bad input. The keywords are mostly addresses.
+
+        `single` is quicker. It needs as many ids as bags, and also fails unless each bag has one.
+        """
+        entries = bounds = means = 0
+        if record is not None:
+            entries, bounds, means = record.entries, record.bounds, record.factors
+        launches = []
+        for launcher, weight, decay in zip(self._launchers, weights, decays, strict=True):
+            stack, winners = launcher.stack, 0
+            if stack.maximum and record is not None:
+                record.winners[stack] = Scratch(4 * len(stack.positions) * self.batch * stack.width)
+                winners = record.winners[stack].address
+            launch = (launcher.single if single else launcher.pooled)(
+                task_count((count // self.features + self.batch) * launcher.lines),
+                weight=(weight if decay is None else decay.stored).data_ptr(),
+                stamps=0 if decay is None else decay.stamps.data_ptr(),
+                product=0 if decay is None else backend.float64_bits(decay.product),
+                ids=ids,
+                id_count=count,
+                offsets=offsets,
+                sample_weights=factors,
+                out=out,
+                entries=entries,
+                bounds=bounds,
+                factors=means,
+                winners=winners,
             )
-            self._launches.append(_Launch(stack, variant, fixed))
+            launches.append(launch)
+        return launches
 
     def run(
         self,
@@ -161,37 +189,32 @@ class LookupPlan:
         sample_weights: Tensor | None,
         record: Record | None,
     ) -> Tensor:
-        factors, count = 0, ids.numel()
+        count = ids.numel()
         if sample_weights is not None:
             sample_weights = inputs.by_feature(self.layout, sample_weights.detach())
             sample_weights = sample_weights.to(torch.float32, copy=self.records).contiguous()
-            factors = sample_weights.data_ptr()
         out = torch.empty(self.batch, self.layout.width, dtype=self.dtype, device=backend.CPU)
         if self._large:
             backend.use_huge_pages(out, populated=False)
-        starts = 0 if offsets is None else offsets.data_ptr()
-        notes = (0, 0, 0) if record is None else (record.entries, record.bounds, record.factors)
-        given = (ids.data_ptr(), count, starts, factors, out.data_ptr(), *notes)
 
-        for number, launch in enumerate(self._launches):
-            stack, winners, pending = launch.stack, 0, decays[number]
-            if stack.maximum and record is not None:
-                record.winners[stack] = Scratch(4 * len(stack.positions) * self.batch * stack.width)
-                winners = record.winners[stack].address
-            arguments = (
-                task_count((count // self.features + self.batch) * launch.lines),
-                *launch.fixed,
-                weights[number].data_ptr(),
-                *((0, 0) if pending is None else decay_arguments(pending)),
-                *given,
-                winners,
+        # Even with as many ids as bags, some bags may hold more than one and others none.
+        for single in (True, False) if count == self.bags else (False,):
+            launches = self.launches(
+                weights,
+                decays,
+                single=single,
+                ids=ids.data_ptr(),
+                count=count,
+                offsets=0 if offsets is None else offsets.data_ptr(),
+                factors=0 if sample_weights is None else sample_weights.data_ptr(),
+                out=out.data_ptr(),
+                record=record,
             )
-            # Even with as many ids as bags, some bags may hold more than one and others none.
-            if count == self.bags and not stack.maximum and not launch.single(*arguments):
-                continue
-            if launch.pooled(*arguments):
-                inputs.check_values(self.layout, ids, offsets, self.batch)
-                raise ValueError("the ids or offsets changed while they were being looked up")
+            if not run(b"".join(launches)):
+                break
+        else:
+            inputs.check_values(self.layout, ids, offsets, self.batch)
+            raise ValueError("the ids or offsets changed while they were being looked up")
 
         if record is not None:
             record.sample_weights = sample_weights
@@ -216,8 +239,9 @@ def form_of(
         form += type(offsets), offsets.dtype, offsets.is_cpu, offsets.stride(), offsets.shape
         form.append(0 < ids.numel() <= lookup.MAX_ENTRIES)
     for number, weight in enumerate(weights):
-        form += type(weight), weight.dtype, weight.is_cpu, weight.stride(), weight.shape
-        form += weight.requires_grad, weight.data_ptr() == 0, decays[number] is None
+        rows = weight if (decay := decays[number]) is None else decay.stored
+        form += type(rows), rows.dtype, rows.is_cpu, rows.stride(), rows.shape
+        form += weight.requires_grad, rows.data_ptr() == 0, decay is None
     if sample_weights is not None:
         form += backend.in_memory(sample_weights), sample_weights.dtype
         form += sample_weights.requires_grad, sample_weights.shape == ids.shape

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rowmill.ops import backend
+from rowmill.ops import backend, internals
 from rowmill.ops.gradient.delivery import Destination
 from rowmill.ops.gradient.rows import TableSpec
 from rowmill.ops.layout import Layout
 from rowmill.ops.lookup import exportable, inputs, packed
 from rowmill.ops.lookup.maximum import pool_maximum
-from rowmill.ops.state import decay
+from rowmill.ops.state.decay import PendingDecay
+from rowmill.ops.state.table import pending_decay
 
 
 class _Gather(torch.autograd.Function):
@@ -24,10 +25,10 @@ class _Gather(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(rows, trained)
         ctx.by_frequency, ctx.destination = by_frequency, to
-        return read_rows(weight, rows, decay.pending(weight))
+        return read_rows(weight, rows, pending_decay(weight))
 
     @staticmethod
-    @backend.never_compiled
+    @internals.never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, trained = ctx.saved_tensors
         rows, gradient = rows[trained], gradient[trained]
@@ -37,15 +38,12 @@ class _Gather(torch.autograd.Function):
         return ctx.destination.deliver_rows(rows, gradient), None, None, None, None
 
 
-def read_rows(
-    weight: Tensor, rows: Tensor, pending: decay.PendingDecay | None, **options: Any
-) -> Tensor:
+def read_rows(weight: Tensor, rows: Tensor, pending: PendingDecay | None, **options: Any) -> Tensor:
+    """With `pending`, the result has no gradient; without, any pending decay is settled."""
+    if pending is not None:
+        return pending.true_rows(rows)
     dtype = backend.compute_dtype(weight.dtype) if weight.is_floating_point() else weight.dtype
-    vectors = torch.nn.functional.embedding(rows, weight, **options).to(dtype)
-    if pending is None:
-        return vectors
-    # The gradient is that of the decayed value, so the factor stays out of it.
-    return vectors.detach() * pending.factors(rows, dtype) + (vectors - vectors.detach())
+    return torch.nn.functional.embedding(rows, weight, **options).to(dtype)
 
 
 def _read_as_torch(layout: Layout, weight: Tensor, rows: Tensor, pending: Any) -> Tensor:
@@ -96,7 +94,7 @@ class _PortableCall:
         )
         return _Gather.apply(weight, rows, trained, options.by_frequency, destination)
 
-    def pool(self, number: int, weight: Tensor, pending: decay.PendingDecay | None) -> Tensor:
+    def pool(self, number: int, weight: Tensor, pending: PendingDecay | None) -> Tensor:
         """One stack's output, as [its features, batch, width]."""
         features = [f for f in self.layout.features if f.stack == number]
         counted = self.ids.stack == number
@@ -129,7 +127,7 @@ class _PortableCall:
 def lookup(
     layout: Layout,
     weights: Sequence[Tensor],
-    decays: Sequence[decay.PendingDecay | None],
+    decays: Sequence[PendingDecay | None],
     ids: Tensor,
     offsets: Tensor | None,
     sample_weights: Tensor | None,

@@ -13,40 +13,37 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch.utils._python_dispatch import _disable_current_modes
 
+from rowmill.ops import internals
 from rowmill.ops.layout import Feature, Layout, Options
-from rowmill.ops.lookup import dispatch as eager
-from rowmill.ops.lookup import inputs, portable
-from rowmill.ops.state import decay, ledger
+from rowmill.ops.lookup import eager, inputs, portable
+from rowmill.ops.state import guard, table
 
 _REASON = "rowmill's sparse gradients cannot be part of a graph; for inference, call eval()"
 _run_outside = torch.compiler.disable(eager.run, reason=_REASON)
 _limit_outside = torch.compiler.disable(eager.limit_norms, reason=_REASON)
 
 
-@torch.compiler.assume_constant_result
-def _whole_graph() -> bool:
-    return InstructionTranslator.current_tx().one_graph
-
-
 def _original(weight: Tensor) -> Tensor:
     """A graph may hand over an alias of a parameter, which knows nothing of pending decay."""
-    if ledger.find(weight) is None:
-        for other in ledger.decaying():
-            if (other.data_ptr(), other.shape) == (weight.data_ptr(), weight.shape):
-                return other
+    if table.find_state(weight) is None:
+        for state in table.decaying_states():
+            if (original := state.weight_behind(weight)) is not None:
+                return original
     return weight
 
 
+def _unguarded(weight: Tensor) -> Tensor:
+    """An alias whose uses the compiler can trace. Our operators see to its pending decay."""
+    if type(weight) is not guard.DecayingParameter:
+        return weight
+    with torch._C.DisableTorchFunctionSubclass():  # the compiler knows it only by this name
+        return weight.view_as(weight)
+
+
 @torch.compiler.assume_constant_result
-def _settle_like(*shape: int) -> None:
-    """An export sees stand-ins for the weights, which only their shape connects with those."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
-        for weight in ledger.decaying():
-            if weight.shape == shape:
-                decay.settle_unnoticed(weight)
+def _settle_shaped(*shape: int) -> None:
+    table.settle_shaped(shape)
 
 
 @torch.compiler.assume_constant_result
@@ -56,13 +53,14 @@ def _written(*values: Any) -> str:
 
 def _describe(layout: Layout) -> str:
     """In plain tuples: the compiler empties a named one that was made while it traced."""
-    return _written(tuple([(*feature,) for feature in layout.features]), (*layout.options,))
+    features = tuple([(*feature,) for feature in layout.features])
+    return _written(features, (*layout.options,), layout.heights)
 
 
 @functools.lru_cache(maxsize=1024)
 def _layout(description: str) -> Layout:
-    features, options = ast.literal_eval(description)
-    return Layout(tuple(Feature(*feature) for feature in features), Options(*options))
+    features, options, heights = ast.literal_eval(description)
+    return Layout(tuple(Feature(*feature) for feature in features), Options(*options), heights)
 
 
 @torch.library.custom_op("rowmill::lookup", mutates_args=())
@@ -116,8 +114,8 @@ def _checked_ids(
     """Whatever reads the weights needs these ids, and so comes after their decay is settled."""
     inputs.check_values(_layout(layout), ids, offsets, batch)
     for weight in map(_original, weights):
-        if decay.pending(weight) is not None:
-            decay.settle_unnoticed(weight)
+        if (state := table.find_state(weight)) is not None:
+            state.settle()
     return ids.clone(memory_format=torch.contiguous_format)
 
 
@@ -127,17 +125,21 @@ def _(layout: str, weights: object, ids: Tensor, offsets: object, batch: int) ->
 
 
 def _leaves_graph(layout: Layout, weights: Sequence[Tensor], training: bool) -> bool:
-    owes_sparse = layout.options.sparse and eager.needs_gradient(weights, None)
-    return owes_sparse and not torch.compiler.is_exporting() and (training or not _whole_graph())
+    wants_sparse = layout.options.sparse and eager.needs_gradient(weights, None)
+    return (
+        wants_sparse
+        and not internals.is_exporting()
+        and (training or not internals.compiles_one_graph())
+    )
 
 
 def _checked(
     layout: Layout, weights: Sequence[Tensor], ids: Tensor, offsets: Tensor | None, batch: int
 ) -> Tensor:
     """Ids for plain torch operations, which read the weights as they are stored."""
-    if torch.compiler.is_exporting():
+    if internals.is_exporting():
         for weight in weights:
-            _settle_like(*map(int, weight.shape))
+            _settle_shaped(*map(int, weight.shape))
         return ids
     detached = [weight.detach() for weight in weights]
     return _checked_ids(_describe(layout), detached, ids, offsets, batch)
@@ -153,16 +155,18 @@ def lookup(
 ) -> Tensor:
     if _leaves_graph(layout, weights, training):
         return _run_outside(layout, weights, ids, offsets, sample_weights)
+    weights = [_unguarded(weight) for weight in weights]
     batch = inputs.batch_size(layout, ids, offsets, sample_weights)
-    owes_sparse = layout.options.sparse and eager.needs_gradient(weights, None)
-    differentiable = eager.needs_gradient(weights, sample_weights) and not owes_sparse
-    if not (differentiable or torch.compiler.is_exporting()):
+    wants_sparse = layout.options.sparse and eager.needs_gradient(weights, None)
+    differentiable = eager.needs_gradient(weights, sample_weights) and not wants_sparse
+    if not (differentiable or internals.is_exporting()):
         return _lookup(_describe(layout), list(weights), ids, offsets, sample_weights, batch)
     ids, decays = _checked(layout, weights, ids, offsets, batch), [None for weight in weights]
     return portable.lookup(layout, weights, decays, ids, offsets, sample_weights, batch, True)
 
 
 def _limit_inside(layout: Layout, weight: Tensor, ids: Tensor, offsets: Any, *others: Any) -> None:
+    weight = _unguarded(weight)
     ids = _checked(layout, [weight], ids, offsets, inputs.batch_size(layout, ids, offsets, None))
     eager.limit_norms(layout, weight, ids, offsets, *others)
 

@@ -1,28 +1,40 @@
 """The engine under every optimizer: gradients, state, clocks, decay, rounding and checks."""
 
+import inspect
 import operator
 import os
+from array import array
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from rowmill.ops.state import decay, ledger
-from rowmill.ops.state.decay import own_hooks
+from rowmill.kernels.jit import launch
+from rowmill.ops import internals
+from rowmill.ops.gradient.rows import RowGradient
+from rowmill.ops.keys.optimizers import search_hook, stop_looking
+from rowmill.ops.state.decay import PendingDecay
+from rowmill.ops.state.table import decay_lock, state_of, stored_rows
 from rowmill.ops.zero import zero_grad
-from rowmill.optim.engine import options
+from rowmill.optim.engine import old_decay, options
 from rowmill.optim.engine import state as states
 from rowmill.optim.engine.recording import Recorder, hyperparameters
-from rowmill.optim.engine.stepping import Stepper, row_shape
+from rowmill.optim.engine.stepping import Stepper, StepWrites, Turn, row_shape
 
 Row = Any  # a whole row, or one number that belongs to it; see `RowOptimizer.rule`
 Names = SimpleNamespace
 Group = dict[str, Any]
 
+Gradients = list[list[tuple[Stepper, RowGradient | Tensor | None]]]  # by group and parameter
+
 _UNCHECKED = Recorder({}, {})
+
+# Torch wraps these so that its compiler skips them, and the wrappers take seconds to import it.
+_add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
+_state_dict = inspect.unwrap(torch.optim.Optimizer.state_dict)
+_load_state_dict = inspect.unwrap(torch.optim.Optimizer.load_state_dict)
 
 
 class RowOptimizer(torch.optim.Optimizer):
@@ -113,11 +125,16 @@ class RowOptimizer(torch.optim.Optimizer):
     # Parameters and their state.
 
     def _check(self, group: Group) -> None:
-        options.check(type(self).__name__, group, self.defaults, self._limits)
+        options.check(type(self).__name__, options.rounded(group), self.defaults, self._limits)
         self._check_group(hyperparameters(group))
 
+    def _claim(self, param: Tensor) -> None:
+        state_of(param).optimizers.add(self)
+        stop_looking(state_of(param))
+
+    @internals.never_compiled
     def add_param_group(self, param_group: Group) -> None:
-        super().add_param_group(param_group)
+        _add_param_group(self, param_group)
         try:
             self._check(param_group)
             for param in param_group["params"]:
@@ -131,7 +148,7 @@ class RowOptimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             raise
         for param in param_group["params"]:
-            ledger.of(param).optimizers.add(self)
+            self._claim(param)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         had = "differentiable" in state.get("defaults", self.__dict__.get("defaults", {}))
@@ -140,7 +157,7 @@ class RowOptimizer(torch.optim.Optimizer):
             del self.defaults["differentiable"]  # which torch adds, and which is not honoured here
         self._recorders, self._steppers = {}, {}
         for param, _ in self._params():
-            ledger.of(param).optimizers.add(self)
+            self._claim(param)
 
     def __getstate__(self) -> dict[str, Any]:
         # Torch leaves out a subclass's own attributes, which a rule may read.
@@ -165,20 +182,23 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def _allocate_state(self, param: Tensor, group: Group) -> dict[str, Tensor]:
         """Fresh per-row state for a parameter, in the layout that a step is quickest on."""
-        return states.allocate(param, self._rows(param), self._kinds(hyperparameters(group)))
+        kinds = self._kinds(hyperparameters(group))
+        return states.allocate(stored_rows(param), self._rows(param), kinds)
 
+    @internals.never_compiled
     def state_dict(self) -> dict[str, Any]:
         """All that a resumed run needs beside the model's own `state_dict`."""
-        result = super().state_dict()
-        keys = (key for group in result["param_groups"] for key in group["params"])
-        for key, (param, _) in zip(keys, self._params(), strict=False):
+        result = _state_dict(self)
+        for key in (key for group in result["param_groups"] for key in group["params"]):
             if key in result["state"]:
-                result["state"][key] = states.save(result["state"][key], param)
+                result["state"][key] = states.save(result["state"][key])
         return result
 
+    @internals.never_compiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, this keeps the state's own types, and changes nothing if it fails."""
-        loaded: dict[Tensor, tuple[dict[str, Any], decay.SavedDecay | None]] = {}
+        loaded: dict[Tensor, dict[str, Any]] = {}
+        decays: dict[Tensor, PendingDecay | None] = {}
 
         def take_state(_: Any, given: dict[str, Any]) -> dict[str, Any]:
             groups = [self.defaults | group for group in given["param_groups"]]
@@ -187,24 +207,24 @@ class RowOptimizer(torch.optim.Optimizer):
             for saved_group, group in zip(groups, self.param_groups, strict=True):
                 self._check(saved_group)
                 for key, param in zip(saved_group["params"], group["params"], strict=True):
-                    if saved := given["state"].get(key):
+                    if saved := dict(given["state"].get(key) or {}):
                         kinds = self._kinds(hyperparameters(saved_group))
-                        loaded[param] = states.load(saved, param, self._rows(param), kinds)
+                        decays[param], rows = old_decay.take(saved, param), self._rows(param)
+                        loaded[param] = states.load(saved, stored_rows(param), rows, kinds)
             return {"state": {}, "param_groups": groups}
 
         def put_state(_: Any) -> None:
+            self.state.update(loaded)
             for param, _ in self._params():
-                ledger.of(param).saved_decay = None
-            for param, (state, saved_decay) in loaded.items():
-                self.state[param], ledger.of(param).saved_decay = state, saved_decay
-                decay.restore_saved(param)
+                state_of(param).saved_decay = decays.get(param)
+                state_of(param).restore_saved_decay()
 
         # As the innermost hooks, these leave the user's own hooks seeing the whole state.
         with (
             self.register_load_state_dict_pre_hook(take_state),
             self.register_load_state_dict_post_hook(put_state, prepend=True),
         ):
-            super().load_state_dict(state_dict)
+            _load_state_dict(self, state_dict)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none:
@@ -215,9 +235,22 @@ class RowOptimizer(torch.optim.Optimizer):
         return None
 
     def settle(self) -> None:
-        """Write pending exact decay into the weights, so that reading them directly shows it."""
+        """Write pending exact decay into every row now. Reading a weight does so by itself."""
         for param, _ in self._params():
-            decay.settle(param)
+            state_of(param).settle()
+
+    def share_memory(self) -> None:
+        """Move all state to shared memory, for processes that train one shared model (Hogwild).
+
+        Call it after `model.share_memory()` and any `load_state_dict`, and before they start.
+        """
+        for param, group in self._params():
+            state, settings = self.state[param], hyperparameters(group)
+            if param.requires_grad:
+                states.bind(state, stored_rows(param), self._rows(param), self._kinds(settings))
+            for name, value in self._tallies(state, vars(settings), touched=False).items():
+                state.setdefault(name, 0 if name == "iter" else value)
+            states.share(state)
 
     # The step.
 
@@ -227,14 +260,7 @@ class RowOptimizer(torch.optim.Optimizer):
             return torch.compiler.disable(RowOptimizer.step)(self, closure)
         # Torch's wrapper for hooks and the profiler costs as much as a small step, so it is only
         # entered when they are in use. It is already around any subclass's own `step`.
-        observed = (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or (_global_optimizer_pre_hooks and _global_optimizer_pre_hooks.keys() != own_hooks)
-            or _global_optimizer_post_hooks
-            or torch.autograd._profiler_enabled()
-        )
-        if observed and type(self).step is RowOptimizer.step:
+        if internals.is_observed(self, search_hook) and type(self).step is RowOptimizer.step:
             return self.profile_hook_step(RowOptimizer._step)(self, *[closure] * bool(closure))
         return self._step(closure)
 
@@ -245,47 +271,89 @@ class RowOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self._ranks is not None and not self._ranks.may_step(self):
+        recorders = [self._recorder(n, group) for n, group in enumerate(self.param_groups)]
+        if self._ranks is None:
+            gradients = self._finite_gradients()
+        else:
+            gradients = self._ranks.agree(self._finite_gradients)
+        if gradients is None:
             self.skipped_steps += 1
             return loss
-        writes, position = [], 0
-        for number, group in enumerate(self.param_groups):
-            recorder, last = self._recorder(number, group), None
-            settings = recorder.options
+        writes = self._plan(recorders, gradients)
+        if writes.decays:
+            with decay_lock:
+                writes.commit.run()
+            for table in writes.unsettled:
+                table.settle()
+        else:
+            writes.commit.run()
+        return loss
+
+    def _finite_gradients(self) -> Gradients | None:
+        """Every parameter's gradient, or None if one is not finite and the step is skipped."""
+        gradients: Gradients = []
+        checks, faulty = [], False
+        for group in self.param_groups:
+            gradients.append(own := [])
+            checked = group["nonfinite"] != "ignore"
             for param in group["params"]:
-                position += 1
                 stepper = self._steppers.get(id(param))
                 if stepper is None:
                     stepper = self._steppers[id(param)] = Stepper(param, self._vector_is_one_row)
-                gradient = stepper.read()
-                if gradient is None:
-                    if not param.requires_grad:
-                        continue
-                elif group["nonfinite"] != "ignore" and (
-                    found := stepper.first_nonfinite(gradient)
-                ):
-                    if group["nonfinite"] == "raise":
-                        raise FloatingPointError(self._describe_nonfinite(param, number, *found))
-                    self.skipped_steps += 1
-                    return loss
+                own.append((stepper, gradient := stepper.read()))
+                if checked and gradient is not None:
+                    if (check := stepper.finite_check(gradient)) is not None:
+                        checks.append(check)
+                    elif stepper.first_nonfinite(gradient):
+                        faulty = True
+        if not (faulty or (checks and launch.run(b"".join(checks)))):
+            return gradients
+        for number, group in enumerate(self.param_groups):
+            for stepper, gradient in () if group["nonfinite"] == "ignore" else gradients[number]:
+                if gradient is not None and (found := stepper.first_nonfinite(gradient)):
+                    if group["nonfinite"] == "skip":
+                        return None
+                    raise FloatingPointError(
+                        self._describe_nonfinite(stepper.param, number, *found)
+                    )
+        return gradients
 
-                state = self.state.get(param) or {}
+    def _plan(self, recorders: list[Recorder], gradients: Gradients) -> StepWrites:
+        writes, position = StepWrites(), 0
+        commit = writes.commit
+        new_states: dict[Tensor, dict[str, Any]] = {}
+        for recorder, own in zip(recorders, gradients, strict=True):
+            settings, turn = recorder.options, None
+            for stepper, gradient in own:
+                position += 1
+                param, table = stepper.param, stepper.table
+                if gradient is None and not param.requires_grad:
+                    continue
+                if (state := self.state.get(param)) is None:
+                    state = new_states[param] = {}
                 tallies = self._tallies(state, settings, gradient is not None)
-                if tallies != last:  # parameters that have taken the same steps share the record
-                    last, tape = tallies, None
-                    kept = self._kept(settings | tallies) if group["decay"] == "exact" else 1
-                if tape is None and gradient is not None:
-                    tape = recorder.tape(self, tallies)
-                turn = position, tallies["iter"]
-                arguments = stepper.prepare(
-                    gradient, state, settings, recorder.kinds, tape, kept, turn
-                )
-                writes.append((stepper, arguments, state, tallies))
-        for stepper, arguments, state, tallies in writes:
-            stepper.write(*arguments)
-            state.update(tallies)
-            self.state[stepper.param] = state
-        return loss
+                if turn is None or tallies != turn.tallies:
+                    kept = self._kept(settings | tallies) if settings["decay"] == "exact" else 1
+                    turn = Turn(settings, recorder.kinds, tallies, kept)
+                if turn.tape is None and gradient is not None:
+                    turn.tape = recorder.tape(self, tallies)
+                    turn.constants = array("d", turn.tape.constants)
+                if changes := stepper.plan(writes, gradient, state, turn, position):
+                    writes.weights.append(param)
+                if isinstance(state.get("iter"), Tensor):  # in shared memory
+                    for name, value in tallies.items():
+                        commit.note(state.setdefault(name, torch.tensor(value)).fill_, value)
+                else:
+                    commit.note(state.update, tallies)
+                if table.saved_decay is not None:
+                    commit.update(table, saved_decay=None)
+                if table.admissions is not None:
+                    version = internals.version(param) + changes
+                    table.admissions.note_step(commit, self, state, version)
+        if new_states:
+            commit.note(self.state.update, new_states)
+        commit.note(internals.increment_versions, writes.weights)
+        return writes
 
     def _kept(self, settings: Group) -> float:
         """What exact decay leaves of a row in this step."""
@@ -300,6 +368,8 @@ class RowOptimizer(torch.optim.Optimizer):
         if len(last) == len(group) and all(map(operator.is_, last.values(), group.values())):
             return recorder
         changed = {key: value for key, value in group.items() if last.get(key, last) is not value}
+        if "lr" in changed:
+            changed["lr"] = options.rounded(group)["lr"]
         options.check(type(self).__name__, changed, self.defaults, self._limits)
         recorder = Recorder(group, kinds)
         h = Names(**recorder.options)
@@ -312,7 +382,7 @@ class RowOptimizer(torch.optim.Optimizer):
     def _describe_nonfinite(
         self, param: Tensor, number: int, row: int, column: int, value: float
     ) -> str:
-        group, stack = self.param_groups[number], ledger.of(param).stack
+        group, stack = self.param_groups[number], state_of(param).stack
         if stack is not None and stack.shape == param.shape:
             place = stack.describe_row(row)
         else:

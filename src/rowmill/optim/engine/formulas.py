@@ -20,7 +20,10 @@ def rowwise_rate(g: Row, state: Names, h: Names) -> Row:
 
 def steps_since_touch(state: Names, h: Names) -> Row:
     """The steps since `state.prev_iter`, or 1 for a new row; then set `prev_iter` to this step."""
-    gap = torch.where(state.prev_iter == 0, 1, h.iter - state.prev_iter)
+    # Under Hogwild, another process may have stamped the row with this step or a later one.
+    gap = torch.where(
+        (state.prev_iter == 0) | (state.prev_iter >= h.iter), 1, h.iter - state.prev_iter
+    )
     state.prev_iter = h.iter
     return gap
 

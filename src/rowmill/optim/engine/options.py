@@ -57,6 +57,14 @@ _FOREIGN = frozenset(
 )
 
 
+def rounded(group: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The group, with a rate of 0 where a schedule down to 0 has ended a rounding error below."""
+    lr, initial = group.get("lr"), group.get("initial_lr")
+    if _is_number(lr) and _is_number(initial) and -1e-6 * initial <= lr < 0:  # type: ignore[operator]
+        return {**group, "lr": 0.0}
+    return group
+
+
 def check(
     owner: str, group: Mapping[str, Any], defaults: Mapping[str, Any], limits: Mapping[str, Limit]
 ) -> None:

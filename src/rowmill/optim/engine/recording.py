@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from rowmill.optim.engine.options import rounded
 from rowmill.optim.engine.symbols import RuleError, Tape
 
 _FIXED = frozenset({float, int, bool, str, type(None)})
@@ -38,11 +39,11 @@ class Recorder:
     """
 
     def __init__(self, group: Mapping[str, Any], kinds: dict[str, str]) -> None:
-        self.group, self.options, self.kinds = dict(group), dict(group), kinds
-        for name, value in group.items():
-            if type(value) not in _FIXED and name not in ("params", "param_names"):
+        self.group, self.options, self.kinds = dict(group), dict(rounded(group)), kinds
+        for name, value in self.options.items():
+            if type(group[name]) not in _FIXED and name not in ("params", "param_names"):
                 self.options[name] = _plain(value)
-                if not _is_fixed(value):
+                if not _is_fixed(group[name]):
                     self.group[name] = ...  # so that every step finds it changed
         self._code: Any = ...  # of the rule whose tape is kept
         self._tape = Tape()

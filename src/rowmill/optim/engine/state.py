@@ -10,12 +10,11 @@ from torch import Tensor
 
 from rowmill.kernels.jit import memory
 from rowmill.ops import backend
-from rowmill.ops.state import decay
+from rowmill.optim.engine import old_decay
 
 KINDS = ("vector", "scalar", "count")
 _CLOCKS = ("iter", "step")
-_SAVED_DECAY = ("stored_weight", "decay_stamps", "decay_product")
-RESERVED = ("iter", *_SAVED_DECAY)
+RESERVED = ("iter", *old_decay.NAMES)
 
 
 def _form(param: Tensor, rows: int, kind: str) -> tuple[Any, torch.dtype]:
@@ -68,30 +67,24 @@ def _as_tensor(value: Any) -> Any:
     return value.contiguous() if isinstance(value, Tensor) else value
 
 
-def save(state: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
-    """A parameter's state as tensors. Pending decay comes with the stored weight it applies to."""
-    saved = {name: _as_tensor(value) for name, value in state.items()}
-    if (pending := decay.pending(param)) is not None:
-        values = (param.detach(), pending.stamps, _as_tensor(pending.product))
-        saved.update(zip(_SAVED_DECAY, values, strict=True))
-    return saved
+def share(state: dict[str, Any]) -> None:
+    """Move a parameter's state to shared memory, its clocks as tensors."""
+    with torch.inference_mode(False):
+        for name, value in state.items():
+            if isinstance(value := _as_tensor(value), Tensor):
+                state[name] = (value if value.is_shared() else value.clone()).share_memory_()
 
 
-def _load_decay(saved: dict[str, Any], param: Tensor) -> decay.SavedDecay | None:
-    if not saved.keys() >= set(_SAVED_DECAY):
-        return None
-    stored, stamps, product = (saved.pop(name) for name in _SAVED_DECAY)
-    _check_shape("decay_stamps", stamps, param.shape[:1])
-    pending = decay.PendingDecay(stamps.to(param.device, torch.float64, copy=True), float(product))
-    return decay.SavedDecay(stored.to(param.device, copy=True), pending)
+def save(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A parameter's state as tensors."""
+    return {name: _as_tensor(value) for name, value in state.items()}
 
 
 def load(
     given: Mapping[str, Any], param: Tensor, rows: int, kinds: Mapping[str, str]
-) -> tuple[dict[str, Any], decay.SavedDecay | None]:
-    """A copy of saved state in the layout and types that a step wants, and its pending decay."""
+) -> dict[str, Any]:
+    """A copy of saved state in the layout and types that a step wants."""
     saved, state = dict(given), {}
-    saved_decay = _load_decay(saved, param)
     for name in saved.keys() - kinds.keys():
         value = saved[name]
         if name in _CLOCKS or (isinstance(value, Tensor) and value.dim() == 0):
@@ -104,4 +97,4 @@ def load(
             _check_shape(name, saved[name], _form(param, rows, kind)[0])
         for name, tensor in allocate(param, rows, kinds).items():
             state[name] = tensor.copy_(saved.pop(name).detach())
-    return state | copy.deepcopy(saved), saved_decay
+    return state | copy.deepcopy(saved)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rowmill.ops import internals
 from rowmill.ops.gradient.deferred.tensor import HANDLERS, Cell, DeferredGradient
 from rowmill.ops.gradient.rows import RowGradient, TableSpec
 
@@ -81,7 +82,7 @@ def _convert(gradient: DeferredGradient, dtype: Any = None, device: Any = None, 
         return torch.empty(gradient.shape, dtype=dtype, device=device)
     numbers, values = (part.to(device) for part in rows.coalesce())
     table = TableSpec(rows.table.shape, dtype, values.device)
-    return gradient.derive(RowGradient.of_rows(table, numbers, values))
+    return gradient.derive(RowGradient.of_rows(table, numbers, values, rows.dating))
 
 
 @_handles(aten.zero_.default)
@@ -107,7 +108,7 @@ def _negate(rows: RowGradient) -> RowGradient:
 
 def _map_values(rows: RowGradient, change: Callable[[Tensor], Tensor]) -> RowGradient:
     numbers, values = rows.coalesce()
-    return RowGradient.of_rows(rows.table, numbers, change(values))
+    return RowGradient.of_rows(rows.table, numbers, change(values), rows.dating)
 
 
 @_transforms((aten.clamp.default,), (aten.clamp_.default,))
@@ -209,7 +210,7 @@ def _unscale(gradients: list[Tensor], found: Tensor, inverse_scale: Tensor) -> N
             found.fill_(1)
         gradient.mul_(inverse_scale)
     if dense:
-        torch._amp_foreach_non_finite_check_and_unscale_(dense, found, inverse_scale)
+        internals.unscale_gradients(dense, found, inverse_scale)
     cells = (gradient._cell for gradient in gradients if isinstance(gradient, DeferredGradient))
     if ranks := next((cell.ranks for cell in cells if cell.ranks), None):
         ranks.share_overflow(found)
@@ -222,7 +223,7 @@ def _zero_all(tensors: list[Tensor]) -> None:
     for tensor in tensors:
         if type(tensor) is DeferredGradient:
             _zero(tensor)
-    torch._C._increment_version(tensors)
+    internals.increment_versions(tensors)
 
 
 def _one_by_one(single: Callable[..., Any], returns: bool = False) -> Callable[..., Any]:
@@ -230,7 +231,7 @@ def _one_by_one(single: Callable[..., Any], returns: bool = False) -> Callable[.
         results = [single(tensor, *args, **kwargs) for tensor in tensors]
         if returns:
             return results
-        return torch._C._increment_version(tensors)  # torch leaves that to a foreach kernel
+        return internals.increment_versions(tensors)  # torch leaves that to a foreach kernel
 
     return handler
 

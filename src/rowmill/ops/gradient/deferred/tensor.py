@@ -7,9 +7,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from rowmill.ops import backend
+from rowmill.ops import internals
 from rowmill.ops.gradient.rows import RowGradient, TableSpec
 
 _DETACH, _inferring = torch.ops.aten.detach.default, torch.is_inference_mode_enabled
@@ -29,15 +28,25 @@ class OtherRanks(Protocol):
 class Cell:
     """The value that a gradient and its detached aliases share."""
 
-    __slots__ = ("dense", "everywhere", "ranks", "rows")
+    __slots__ = ("_rows", "dense", "everywhere", "ranks")
 
     def __init__(self, rows: RowGradient, dense: Tensor | None = None, everywhere: bool = False):
-        self.rows = rows
+        self._rows = rows
         self.dense = dense  # once set it holds the values, and `rows` only which were looked up
         self.everywhere = everywhere  # a dense gradient was added, and that touches every row
         self.ranks: OtherRanks | None = None  # set if these are one rank's rows of a table
 
-    @backend.never_compiled
+    @property
+    def rows(self) -> RowGradient:
+        if self._rows.dating is not None:
+            self._rows = self._rows.for_current_keys()
+        return self._rows
+
+    @rows.setter
+    def rows(self, rows: RowGradient) -> None:
+        self._rows = rows
+
+    @internals.never_compiled
     def expanded(self, keep: bool) -> Tensor:
         if self.dense is not None:
             return self.dense
@@ -48,7 +57,7 @@ class Cell:
         return dense
 
     def clear(self) -> None:
-        self.rows, self.everywhere = RowGradient(self.rows.table), False
+        self.rows, self.everywhere = RowGradient(self._rows.table), False
         if self.dense is None:
             return
         # The dense copy goes, unless a view that was handed out still has to follow the gradient.
@@ -63,13 +72,15 @@ class Cell:
 
 class DeferredGradient(Tensor):
     _cell: Cell
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = internals.no_torch_function
 
     @staticmethod
     def wrap(value: RowGradient | Cell) -> "DeferredGradient":
         cell = value if isinstance(value, Cell) else Cell(value)
-        shape, dtype, device = cell.rows.table
-        result = Tensor._make_wrapper_subclass(DeferredGradient, shape, dtype=dtype, device=device)
+        shape, dtype, device = cell._rows.table
+        result = internals.make_wrapper_subclass(
+            DeferredGradient, shape, dtype=dtype, device=device
+        )
         result._cell = cell
         return result
 
@@ -92,7 +103,7 @@ class DeferredGradient(Tensor):
         return RowGradient.of_rows(cell.rows.table, numbers, cell.dense[numbers])
 
     @classmethod
-    @backend.never_compiled
+    @internals.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -124,7 +135,7 @@ class DeferredGradient(Tensor):
                 new = self.wrap(Cell(RowGradient(table), new.contiguous(), everywhere=True))
             else:
                 new = self.wrap(RowGradient.of_sparse(table, new.clone()))
-        torch._C.TensorBase.data.__set__(self, new)  # type: ignore[attr-defined]
+        internals.set_data(self, new)
         new._cell.ranks = new._cell.ranks or self._cell.ranks
         self._cell = new._cell
 
@@ -186,7 +197,7 @@ def _run_densely(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
                 written.append((gradient._cell, dense))
             return dense
 
-        return tree_map_only(DeferredGradient, expand, value)
+        return internals.tree_map_only(DeferredGradient, expand, value)
 
     schema = func._schema.arguments
     named = {argument.name: argument for argument in schema}
@@ -195,4 +206,4 @@ def _run_densely(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     for cell, dense in written:
         if dense.shape != cell.rows.table.shape:
             raise RuntimeError(f"a deferred gradient cannot take the shape {list(dense.shape)}")
-    return tree_map_only(Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)
+    return internals.tree_map_only(Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)

@@ -1,0 +1,134 @@
+"""Optimizers' state for a row starts afresh when the row gets another key.
+
+Rowmill's optimizers make themselves known to a weight. Torch's do not, so while a table has none
+that it knows, one hook before every optimizer's step looks out for it. The hook then goes again.
+"""
+
+import operator
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from rowmill.ops import internals
+from rowmill.ops.keys.rows import plan_rows
+from rowmill.ops.state.commit import Commit
+from rowmill.ops.state.table import TableState, admissions_of, find_state, state_of
+
+# Those that take sparse gradients. Adagrad's sum starts at its `initial_accumulator_value`.
+_TORCH_OPTIMIZERS = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
+
+_searching: weakref.WeakSet[TableState] = weakref.WeakSet()
+_search_hooks: list[Any] = []  # the handle of the one hook, while it is registered
+_followed: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers that tell us of their steps
+
+
+class RowState(NamedTuple):
+    """A tensor of an optimizer's that has a row for each of a table's."""
+
+    tensor: Tensor
+    initial: float
+
+    def plan_reset(self, commit: Commit, rows: np.ndarray) -> None:
+        if not self.tensor.is_sparse:
+            return plan_rows(commit, self.tensor, rows, self.initial)
+        indices = self.tensor._indices()[0]
+        reset = torch.isin(indices, torch.from_numpy(rows).to(indices.device))
+        return commit.call(operator.setitem, self.tensor._values(), reset, 0)
+
+
+def row_states(weight: Tensor, only_stepped: bool = False) -> list[RowState]:
+    """Those of every known optimizer. `only_stepped` leaves out state that has just been loaded."""
+    admissions = admissions_of(weight)
+    return [
+        row_state
+        for optimizer in (*state_of(weight).optimizers, *admissions.other_optimizers)
+        if not only_stepped
+        or optimizer.state.get(weight) is admissions.stepped_states.get(id(optimizer))
+        for row_state in _row_states(optimizer, weight)
+    ]
+
+
+def _row_states(optimizer: Any, weight: Tensor) -> Iterator[RowState]:
+    ours, rows = optimizer in state_of(weight).optimizers, len(admissions_of(weight).admitted)
+    for name, tensor in optimizer.state.get(weight, {}).items():
+        if not (isinstance(tensor, Tensor) and tensor.dim() and tensor.shape[0] == rows):
+            continue
+        if ours:
+            yield RowState(tensor, 0)
+        elif isinstance(optimizer, _TORCH_OPTIMIZERS):
+            group = next(group for param, group in _params(optimizer) if param is weight)
+            yield RowState(tensor, group.get("initial_accumulator_value", 0))
+        else:
+            raise TypeError(
+                f"{type(optimizer).__name__} keeps {name!r} for each row of a table with raw keys, "
+                "and rowmill cannot know what a new key's should be; use one of rm.optim, or "
+                "torch's SGD, Adagrad or SparseAdam"
+            )
+
+
+def _params(optimizer: Any) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+    return ((param, group) for group in optimizer.param_groups for param in group["params"])
+
+
+def look_out(weight: Tensor) -> None:
+    """Search for the weight's optimizer, unless a known one is still at work on it."""
+    state, admissions = state_of(weight), admissions_of(weight)
+    at_work = admissions.stepped or internals.version(weight) == admissions.version_at_step
+    admissions.stepped = False
+    if at_work or (state.optimizers and not admissions.stepped_states):
+        stop_looking(state)
+        return
+    _searching.add(state)
+    if not _search_hooks:
+        _search_hooks.append(register_optimizer_step_pre_hook(search_hook))
+
+
+def stop_looking(state: TableState) -> None:
+    if _search_hooks:
+        _searching.discard(state)
+        if not _searching:
+            _search_hooks.pop().remove()
+
+
+@internals.never_compiled
+def search_hook(optimizer: Any, *_: Any) -> None:
+    if _searching and any(find_state(param) in _searching for param, _ in _params(optimizer)):
+        introduce(optimizer)
+
+
+def introduce(optimizer: Any) -> None:
+    """Make any optimizer known to its tables with raw keys, and reset the rows that it missed."""
+    for weight, state in _keyed(optimizer):
+        admissions = admissions_of(weight)
+        # A wrapper, such as Lightning's, shares its state with the optimizer inside.
+        known = (*state.optimizers, *admissions.other_optimizers)
+        if any(other.state is optimizer.state for other in known):
+            continue
+        missed, commit = np.flatnonzero(admissions.admitted > admissions.clock_at_step), Commit()
+        for row_state in _row_states(optimizer, weight) if len(missed) else ():
+            row_state.plan_reset(commit, missed)
+        commit.run()
+        if optimizer not in _followed:
+            _followed.add(optimizer)
+            optimizer.register_step_post_hook(_after_step)
+        admissions.other_optimizers.add(optimizer)
+
+
+def _keyed(optimizer: Any) -> Iterator[tuple[Tensor, TableState]]:
+    for param, _ in _params(optimizer):
+        if (state := find_state(param)) is not None and state.admissions is not None:
+            yield param, state
+
+
+@internals.never_compiled
+def _after_step(optimizer: Any, *_: Any) -> None:
+    for weight, state in _keyed(optimizer):
+        own, commit = optimizer.state.get(weight, {}), Commit()
+        admissions_of(weight).note_step(commit, optimizer, own, internals.version(weight))
+        commit.run()
+        stop_looking(state)

@@ -1,0 +1,112 @@
+"""The steps of `index.CompiledIndex`, with dicts."""
+
+import collections
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+
+from rowmill.kernels.keys.index import PADDING
+from rowmill.kernels.tables.lookup import ABSENT
+from rowmill.ops.keys.index import COUNT, DATE, KEY, TWO_ROWS, KeyBatch, Records
+from rowmill.ops.state.commit import Commit
+
+Totals = dict[int, collections.Counter[int]]  # by table, how often each key without a row was seen
+
+
+class _Directory(dict[int, int]):
+    """The place of each key in some records, whose changes wait for a commit."""
+
+    def __init__(self, records: np.ndarray) -> None:
+        used = np.flatnonzero(records[:, COUNT] > 0)
+        super().__init__(zip(records[used, KEY].tolist(), used.tolist(), strict=True))
+        if len(self) != len(used):
+            raise ValueError(TWO_ROWS)
+        self.records = records
+        self._changed: dict[int, np.ndarray] = {}
+
+    def change(self, place: int) -> np.ndarray:
+        """The record as it will be, to be written to."""
+        return self._changed.setdefault(place, self.records[place].copy())
+
+    def enter(self, place: int, key: int, count: int, date: int) -> None:
+        if (record := self.change(place))[COUNT] > 0:
+            del self[int(record[KEY])]
+        self[key], record[:] = place, (key, count, date)
+
+    def write(self, commit: Commit) -> None:
+        if changed := self._changed:
+            commit.call(
+                operator.setitem, self.records, list(changed), np.stack([*changed.values()])
+            )
+        self._changed = {}
+
+
+class PortableIndex:
+    def __init__(self, tables: Sequence[Records]) -> None:
+        self._tables = tables
+        self._rows = [_Directory(table.rows) for table in tables]
+        self._rings = [_Directory(table.ring) for table in tables]
+        self._positions = [table.ring_position() for table in tables]
+
+    def find(self, batch: KeyBatch) -> Totals:
+        for table, rows, (begin, end) in zip(self._tables, self._rows, batch.spans, strict=True):
+            batch.rows[begin:end] = [
+                PADDING if key == table.padding else rows.get(key, ABSENT)
+                for key in batch.keys[begin:end].tolist()
+            ]
+        return {}
+
+    def plan(
+        self, batch: KeyBatch, search: Totals, learns: Sequence[bool], attempt: int
+    ) -> dict[int, np.ndarray]:
+        due = {}
+        for number in np.flatnonzero(learns).tolist():
+            table, ring = self._tables[number], self._rings[number]
+            search[number] = totals = collections.Counter[int]()
+            for position in range(*batch.spans[number]):
+                if (row := batch.rows[position]) == ABSENT:
+                    totals[int(batch.keys[position])] += _times(batch, position)
+                elif row >= 0:
+                    table.marks[row] = attempt
+            for key in ring.keys() & totals:
+                totals[key] += int(ring.records[ring[key], COUNT])
+            if keys := [key for key, total in totals.items() if total >= table.min_count]:
+                due[number] = np.array(keys, np.int64)
+        return due
+
+    def admit(
+        self,
+        commit: Commit,
+        batch: KeyBatch,
+        search: Totals,
+        targets: dict[int, np.ndarray],
+        now: int,
+    ) -> None:
+        for number, totals in search.items():
+            rows, ring = self._rows[number], self._rings[number]
+            for position in range(*batch.spans[number]):
+                if (row := int(batch.rows[position])) >= 0:
+                    record = rows.change(row)
+                    record[COUNT], record[DATE] = record[COUNT] + _times(batch, position), now
+            free, arrivals = iter(targets.get(number, ())), []
+            for key, total in totals.items():
+                if total >= self._tables[number].min_count:
+                    rows.enter(int(next(free)), key, total, now)
+                    if key in ring:
+                        ring.change(ring.pop(key))[COUNT] = 0
+                elif key in ring:
+                    ring.change(ring[key])[COUNT] = total
+                else:
+                    arrivals.append(key)
+            for key in arrivals:
+                cursor, count = self._positions[number]
+                ring.enter(cursor, key, totals[key], count + 1)
+                self._positions[number] = (cursor + 1) % len(ring.records), count + 1
+            rows.write(commit)
+            ring.write(commit)
+        self.find(batch)
+
+
+def _times(batch: KeyBatch, position: int) -> int:
+    return 1 if batch.times is None else int(batch.times[position])

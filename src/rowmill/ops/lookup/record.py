@@ -1,0 +1,27 @@
+"""What a compiled lookup keeps for its backward pass."""
+
+import torch
+from torch import Tensor
+
+from rowmill.kernels.jit.memory import Scratch
+from rowmill.ops.layout import StackLayout
+
+
+class Record:
+    """All that a backward pass needs of the input, in memory that the caller cannot refill."""
+
+    sample_weights: Tensor | None = None
+    shares: Tensor | None = None  # 1 / each id's frequency
+
+    def __init__(self, count: int, features: int, bags: int) -> None:
+        self.count = count  # of ids
+        self.memory = Scratch(8 * (count + features + 1) + 4 * bags)
+        self.entries = self.memory.address
+        self.bounds = self.entries + 8 * count
+        self.factors = self.bounds + 8 * (features + 1)
+        self.winners: dict[StackLayout, Scratch] = {}
+
+    def view(self, address: int, count: int, dtype: torch.dtype) -> Tensor:
+        start = address - self.memory.address
+        part = self.memory.block[start : start + count * dtype.itemsize]
+        return torch.from_numpy(part).view(dtype)

@@ -1,0 +1,52 @@
+"""Writes that happen all together or not at all, whenever Ctrl-C comes.
+
+Python runs a signal's handler only between two of its own instructions. A commit is a list of
+native callables, which one call of a built-in works through, so no handler can fall between them.
+"""
+
+import collections
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from rowmill.kernels.jit import launch
+
+
+class Commit:
+    """Collects writes, which `run` makes in order. All that can fail must be done beforehand."""
+
+    __slots__ = ("_calls", "_launches", "_memory")
+
+    def __init__(self) -> None:
+        self._calls: list[Callable[[], object]] = []
+        self._launches: list[launch.Launch] = []
+        self._memory: list[object] = []
+
+    def launch(self, prepared: launch.Launch, memory: object = None) -> None:
+        """Run a kernel that reports nothing. `memory` is kept alive for it."""
+        self._launches.append(prepared)
+        self._memory.append(memory)
+
+    def call(self, function: Callable[..., object], /, *arguments: Any) -> None:
+        """Call a function that is not written in Python, such as a tensor's method."""
+        if self._launches:
+            self._join_launches()
+        self._calls.append(functools.partial(function, *arguments))
+
+    def note(self, function: Callable[..., object], /, *arguments: Any) -> None:
+        """As `call`, for a write that no kernel reads or makes: launches may pass it."""
+        self._calls.append(functools.partial(function, *arguments))
+
+    def update(self, owner: object, /, **attributes: object) -> None:
+        """Assign plain attributes of an object."""
+        self._calls.append(functools.partial(vars(owner).update, attributes))
+
+    def run(self) -> None:
+        if self._launches:
+            self._join_launches()
+        collections.deque(map(operator.call, self._calls), maxlen=0)
+
+    def _join_launches(self) -> None:
+        self._calls.append(launch.as_call(b"".join(self._launches)))
+        self._launches.clear()

@@ -1,0 +1,274 @@
+"""The one owner of what lookups, optimizers and savers need to know of a weight.
+
+It is kept beside the tensor rather than on it, so that a parameter stays an ordinary parameter.
+"""
+
+import contextlib
+import contextvars
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from rowmill.ops import internals
+from rowmill.ops.layout import StackLayout
+from rowmill.ops.state import guard, storages
+from rowmill.ops.state.admissions import Admissions
+from rowmill.ops.state.commit import Commit
+from rowmill.ops.state.decay import PendingDecay, new_stamps
+
+Result = TypeVar("Result")
+
+_NOTICEABLE_BYTES = 4 << 20  # writing a smaller table at every step is not worth a warning
+_LOCKED = (
+    "this table has exact decay pending, and was given to native code that would read stale rows, "
+    "such as torch.tensor() or TorchScript; pass weight.detach(), or call optimizer.settle() first"
+)
+
+# Held while decay is settled, or added to by a step. A fork waits, so that no child inherits it.
+decay_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=decay_lock.acquire,
+        after_in_parent=decay_lock.release,
+        after_in_child=decay_lock.release,
+    )
+
+
+class TableState:
+    """The state of one parameter. Only tables use more of it than `optimizers`."""
+
+    settles = 0  # how many have begun in this process
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight = weakref.ref(weight)
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # the rowmill ones that own it
+        self.replicas: weakref.WeakSet[Any] = weakref.WeakSet()  # DDP wrappers that reduce it
+        self.is_table = False  # a rowmill module holds it, and its lookups apply pending decay
+        self.stack: StackLayout | None = None  # names its tables in messages
+        self.admissions: Admissions | None = None  # once raw keys have trained it
+        self.decay: PendingDecay | None = None
+        self.saved_decay: PendingDecay | None = None  # from release 0.1's optimizer, until a step
+        self._aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._guarded: list[weakref.ref[Tensor]] = []
+        self._locked: list[torch.UntypedStorage] = []
+        self._lasting = self._warned = False
+
+    def follow(self, alias: Tensor) -> None:
+        """Guard a tensor too whenever decay is pending, for as long as it shares the memory.
+
+        It must have been made while nothing was pending, or guard itself.
+        """
+        with internals.ignoring_subclasses():
+            weight = self._weight()
+            if weight is not None and weight.is_cpu and alias.is_cpu:
+                base = internals.view_base(alias)
+                for tensor in storages.sharing(weight, [alias] if base is None else [alias, base]):
+                    self._aliases[id(tensor)] = tensor
+
+    def _known_tensors(self, weight: Tensor) -> list[Tensor]:
+        with internals.ignoring_subclasses():
+            others = [alias for alias in list(self._aliases.values()) if alias is not weight]
+            return [weight, *storages.sharing(weight, others)]
+
+    def can_defer(self) -> bool:
+        """Whether decay may stay pending: whether all that can read the rows would be guarded."""
+        weight = self._weight()
+        if self.decay is not None:
+            return self._lasting
+        if weight is None or not self.is_table or type(weight) not in guard.GUARDED:
+            return False
+        if weight.is_cpu and weight.is_shared():  # other processes know nothing of our stamps
+            return False
+        with internals.ignoring_subclasses():
+            if not storages.has_other_users(self._known_tensors(weight)):
+                return True
+        if weight.nbytes >= _NOTICEABLE_BYTES and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"another tensor or array shares the memory of a table of {list(weight.shape)}, so "
+                "exact decay writes every row at every step; delete or clone that one for speed",
+                stacklevel=2,
+            )
+        return False
+
+    def new_decay(
+        self, stamps: Tensor | None = None, product: float = 1.0, seed: int | None = None
+    ) -> PendingDecay:
+        """A record on the weight's rows as they are, which `plan_decay` can put in force."""
+        weight = self._weight()
+        assert weight is not None
+        stamps = new_stamps(weight, product) if stamps is None else stamps
+        return PendingDecay(storages.unlocked_alias(weight), stamps, product, seed)
+
+    def plan_decay(self, commit: Commit, decay: PendingDecay, lasting: bool) -> None:
+        """Have `decay` pending, and the weight guarded, once `commit` has run.
+
+        Unless it is `lasting`, the caller settles it straight afterwards.
+        """
+        weight = self._weight()
+        assert weight is not None
+        if decay is self.decay:
+            # A signal's handler or another thread may yet settle it before the commit.
+            guarded, locked = self._guarded, self._locked
+        else:
+            tensors = self._known_tensors(weight)
+            guarded = [weakref.ref(tensor) for tensor in tensors if type(tensor) in guard.GUARDED]
+            locks = lasting and weight.is_cpu and internals.lock_storage is not None
+            with internals.ignoring_subclasses():
+                locked = [tensor.untyped_storage() for tensor in tensors if locks]
+        for reference in guarded:
+            if (tensor := reference()) is not None:
+                guarded_class = guard.GUARDED.get(type(tensor), type(tensor))
+                commit.update(tensor, **{guard.OWNER: self})
+                commit.note(setattr, tensor, "__class__", guarded_class)
+        for storage in locked:
+            commit.note(internals.lock_storage, internals.storage_id(storage), _LOCKED)
+        commit.update(self, decay=decay, _lasting=lasting, _guarded=guarded, _locked=locked)
+
+    def resume_decay(
+        self, stamps: Tensor, product: float, seed: int | None = None, unshared: bool = False
+    ) -> None:
+        """Take the weight's rows for stored values with this decay pending, as after loading.
+
+        `unshared` vouches that the caller alone has other tensors on the weight's memory.
+        """
+        weight, commit = self._weight(), Commit()
+        assert weight is not None
+        lasting = (unshared and not weight.is_shared()) or self.can_defer()
+        self.plan_decay(commit, self.new_decay(stamps, product, seed), lasting)
+        commit.run()
+        if not lasting:
+            self.settle()
+
+    def restore_saved_decay(self) -> None:
+        """Split rows again into the stored value and stamp that a loaded optimizer remembers.
+
+        Only rows that still hold exactly the decayed value are split, so no true value changes.
+        """
+        weight, saved = self._weight(), self.saved_decay
+        if weight is None or saved is None or saved.stored.shape != weight.shape:
+            return
+        self.settle()
+        if (saved.stored.dtype, saved.stored.device) != (weight.dtype, weight.device):
+            return
+        if not self.can_defer():
+            return
+        same = (saved.true_values() == weight).all(1)
+        decay = self.new_decay(saved.stamps.masked_fill(~same, saved.product), saved.product)
+        self.plan_decay(commit := Commit(), decay, lasting=True)
+        commit.call(decay.stored.copy_, torch.where(same[:, None], saved.stored, decay.stored))
+        commit.run()
+
+    def settle(self) -> None:
+        """Write any pending decay into the rows. No true value changes, so autograd is not told."""
+        if self.decay is None:
+            return
+        # A tracer must not see these writes.
+        traced = internals.dispatch_modes()
+        unseen = internals.ignoring_dispatch_modes if traced else contextlib.nullcontext
+        with decay_lock, internals.ignoring_torch_functions(), unseen():
+            if (decay := self.decay) is not None:
+                TableState.settles += 1
+                decay.write_out()
+                self.discard_decay()
+
+    def discard_decay(self) -> None:
+        """Take the stored rows for the true ones, as when all are about to be overwritten."""
+        commit = Commit()
+        for storage in self._locked:
+            commit.note(internals.unlock_storage, internals.storage_id(storage))
+        for reference in self._guarded:
+            if (tensor := reference()) is not None and type(tensor) in guard.ORDINARY:
+                commit.note(setattr, tensor, "__class__", guard.ORDINARY[type(tensor)])
+                commit.note(vars(tensor).pop, guard.OWNER, None)
+        commit.update(self, decay=None, _guarded=[], _locked=[])
+        commit.run()
+
+    def weight_behind(self, alias: Tensor) -> Tensor | None:
+        """The weight, if `alias` is all of it."""
+        with internals.ignoring_subclasses():
+            weight = self._weight()
+            if weight is None or weight.shape != alias.shape:
+                return None
+            return weight if storages.sharing(weight, [alias]) else None
+
+
+_states: dict[int, TableState] = {}
+_gives_stored_rows = contextvars.ContextVar("gives_stored_rows", default=False)
+
+
+def find_state(weight: Tensor) -> TableState | None:
+    return _states.get(id(weight))
+
+
+def state_of(weight: Tensor) -> TableState:
+    state = _states.get(id(weight))
+    if state is None:
+        state = _states.setdefault(id(weight), TableState(weight))
+        weakref.finalize(weight, _states.pop, id(weight), None)
+    return state
+
+
+def pending_decay(weight: Tensor) -> PendingDecay | None:
+    state = _states.get(id(weight))
+    return None if state is None else state.decay
+
+
+def stored_rows(weight: Tensor) -> Tensor:
+    """The weight as it lies in memory, to be read without settling it."""
+    state = _states.get(id(weight))
+    return weight if state is None or (decay := state.decay) is None else decay.stored
+
+
+def true_values(weight: Tensor) -> Tensor:
+    """The weight itself if nothing is pending; otherwise a decayed copy. Nothing is settled."""
+    decay = pending_decay(weight)
+    return weight if decay is None else decay.true_values()
+
+
+@contextlib.contextmanager
+def giving_stored_rows() -> Iterator[None]:
+    """Within this, a `state_dict` has plain views of `stored_rows`, and settles nothing."""
+    token = _gives_stored_rows.set(True)
+    try:
+        yield
+    finally:
+        _gives_stored_rows.reset(token)
+
+
+def gives_stored_rows() -> bool:
+    return _gives_stored_rows.get()
+
+
+def admissions_of(weight: Tensor) -> Admissions:
+    state, rows = state_of(weight), len(stored_rows(weight))
+    if state.admissions is None or len(state.admissions.admitted) != rows:
+        state.admissions = Admissions(rows)
+    return state.admissions
+
+
+def decaying_states() -> list[TableState]:
+    return [state for state in list(_states.values()) if state.decay is not None]
+
+
+def settle_shaped(shape: tuple[int, ...]) -> None:
+    """Settle every table of this shape. Only that connects a tracer's stand-in with its weight."""
+    for state in decaying_states():
+        if (decay := state.decay) is not None and decay.stored.shape == shape:
+            state.settle()
+
+
+def undisturbed(read: Callable[[], Result]) -> Result:
+    """Run a reader of stored rows and stamps, again if another thread settled meanwhile."""
+    while True:
+        with decay_lock:
+            before = TableState.settles
+        result = read()
+        if TableState.settles == before:
+            return result
