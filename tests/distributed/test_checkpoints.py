@@ -20,10 +20,12 @@ from tests.distributed import support
 from tests.distributed.support import assert_all_close, build, place, train, values
 
 
-def first_half(name, folder):
+def first_half(name, folder, reader=None):
     model, optimizer = build(name)
     train(model, optimizer, range(14))
     rm.save(folder, model, optimizer)
+    if place()[0] == reader:  # which settles exact decay on this rank alone
+        model.tables.user.weight.norm()
     train(model, optimizer, [14])
     rm.save(folder, model, optimizer, extra={"step": 15}, incremental=True)
 
@@ -55,6 +57,27 @@ def test_the_same_ranks_resume_bit_for_bit(on_ranks, tmp_path):
     on_ranks(2, first_half, "exact", tmp_path)
     resumed = on_ranks(2, second_half, "exact", tmp_path)
     assert_all_close(resumed, on_ranks(2, unbroken, "exact")[0], 0)
+
+
+@pytest.mark.parametrize("reader", [0, 1])
+def test_a_rank_that_has_read_a_weight_saves_with_the_others(on_ranks, tmp_path, reader):
+    on_ranks(2, first_half, "exact", tmp_path, reader)
+    assert_all_close(on_ranks(2, second_half, "exact", tmp_path), unbroken("exact"))
+
+
+def some_features():
+    model, optimizer = build("AdagradW")
+    bags, _ = support.batch(0, *place())
+    out = model.tables(
+        {name: bags[name] for name in model.tables.features}, features=["raw", "user"]
+    )
+    (out.square().sum() * place()[1]).backward()
+    optimizer.step()
+    return values(model)
+
+
+def test_a_lookup_of_some_features_trains_as_in_one_process(on_ranks):
+    assert_all_close(on_ranks(2, some_features), some_features())
 
 
 def test_saved_by_one_process_and_resumed_on_two_ranks(on_ranks, tmp_path):

@@ -3,7 +3,7 @@
 These are a gradient's norm, `GradScaler`'s search for an overflow, and whether to take a step.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from rowmill.distributed.peers import Doing, Peers
 from rowmill.ops import internals
 from rowmill.ops.gradient.deferred import DeferredGradient
 from rowmill.ops.gradient.rows import RowGradient
+from rowmill.ops.state.table import find_state
 
 Read = TypeVar("Read")
 
@@ -99,6 +100,15 @@ class _ShardValues(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().__reduce_ex__(protocol)
+
+
+def agree_on_decay(peers: Peers, doing: Doing, weights: Iterable[Tensor]) -> None:
+    """Settle the weights whose pending decay differs by rank, as when only one has read them."""
+    states = list(map(find_state, weights))
+    products = [state and state.decay and state.decay.product for state in states]
+    for state, *found in zip(states, *peers.gather(doing, products), strict=False):
+        if state is not None and len(set(found)) > 1:
+            state.settle()
 
 
 class StepAgreement:

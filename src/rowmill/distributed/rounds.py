@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 
+from rowmill.distributed.agreement import agree_on_decay
 from rowmill.distributed.owner import Owner
 from rowmill.distributed.peers import Doing, Message, Peers, Received
 from rowmill.ops import internals
 from rowmill.ops.keys.keymap import is_recomputing
 from rowmill.ops.keys.pins import PinnedLookup
+from rowmill.ops.state.table import stored_rows
 
 
 class Rounds:
@@ -57,10 +59,11 @@ class Rounds:
 
     def align(self) -> None:
         """Make small tables equal, which may have been initialised after `distribute`."""
-        self.peers.exchange(Doing.SETTING_UP)
+        weights = [weight for owner in self.owners for weight in owner.weights()]
+        agree_on_decay(self.peers, Doing.SETTING_UP, weights)
         for owner in self.owners:
             for weight, rows in zip(owner.weights(), owner.placement.small_rows, strict=True):
-                self.peers.copy_from_first(weight.detach()[:rows])
+                self.peers.copy_from_first(stored_rows(weight).detach()[:rows])
         self._aligned = True
 
     @internals.outside_graphs

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
+from rowmill.distributed.agreement import agree_on_decay
 from rowmill.distributed.peers import Doing, Peers
 from rowmill.io import disk, jsontext
 from rowmill.io.checkpoint import decay, manifest, writer
@@ -50,17 +51,18 @@ def save(
     """
     folder, take = Path(path), functools.partial(snapshot, model, optimizer, extra)
     if (peers := peers_of(model)) is not None:
-        return _save_together(peers, folder, take, incremental)
+        return _save_together(peers, model, folder, take, incremental)
     content, pieces = take()
     with folders.claimed(folder):
         return folders.commit(folder, _write(folder, pieces, incremental, 1), content)
 
 
 def _save_together(
-    peers: Peers, folder: Path, take: Callable[[], Snapshot], incremental: bool
+    peers: Peers, model: nn.Module, folder: Path, take: Callable[[], Snapshot], incremental: bool
 ) -> None:
     """The first rank holds the folder. After a failure it clears up, once all have stopped."""
     with contextlib.ExitStack() as claim, peers.failing_together():
+        agree_on_decay(peers, Doing.SAVING, model.parameters())  # a table has one product
         content, pieces = take()
         if peers.rank == 0:
             claim.enter_context(folders.claimed(folder))
