@@ -8,7 +8,10 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rowmill.recipes import renamed
+from rowmill.recipes import (
+    parallel,  # noqa: F401  (must see the allowed cores before torch is loaded)
+    renamed,
+)
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.settings import ReadOptions, TrainOptions
 

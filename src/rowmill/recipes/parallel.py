@@ -5,7 +5,8 @@ Polars, NumPy and the kernels all release the interpreter's lock while they work
 
 import collections
 import contextlib
-from collections.abc import Callable, Generator, Iterable
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -15,6 +16,30 @@ Result = TypeVar("Result")
 _END: Any = object()
 # Each worker holds a chunk, so this bounds memory. Polars spreads a chunk over further cores.
 _MOST_WORKERS = 8
+
+# Noted before torch is loaded, if possible: under OMP_PROC_BIND that ties its thread to one core.
+_CPUS = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+
+
+@contextlib.contextmanager
+def unpinned() -> Iterator[None]:
+    """Let the threads that start in this block, Polars' among them, run on all allowed cores."""
+    before = os.sched_getaffinity(0) if _CPUS else _CPUS
+    _allow(before | _CPUS)
+    try:
+        yield
+    finally:
+        _allow(before)
+
+
+def _allow(cpus: set[int]) -> None:
+    if cpus:
+        with contextlib.suppress(OSError):  # The process may have been moved since.
+            os.sched_setaffinity(0, cpus)
+
+
+def _pool(count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, "rowmill", initializer=_allow, initargs=(_CPUS,))
 
 
 def workers() -> int:
@@ -27,7 +52,7 @@ def workers() -> int:
 def ahead(items: Iterable[Item], depth: int = 2) -> Generator[Item, None, None]:
     """The same items, of which another thread makes up to `depth` before they are needed."""
     iterator = iter(items)
-    thread = ThreadPoolExecutor(1, "rowmill-ahead")
+    thread = _pool(1)
     try:
         coming = collections.deque(thread.submit(next, iterator, _END) for _ in range(depth))
         while (item := coming.popleft().result()) is not _END:
@@ -44,7 +69,7 @@ def mapped(
 ) -> Generator[Result, None, None]:
     """`map` on several threads. Results and errors come in the order of the items."""
     count = workers()
-    threads = ThreadPoolExecutor(count, "rowmill-worker")
+    threads = _pool(count)
     try:
         started: Iterable[Future[Result]] = (threads.submit(function, item) for item in items)
         with contextlib.closing(ahead(started, count + 1)) as futures:

@@ -64,18 +64,18 @@ class EncodedRows:
 
     @staticmethod
     def join(parts: Sequence["EncodedRows"]) -> "EncodedRows":
-        bags = tuple(
-            Ragged.of(
-                np.concatenate([b.ids for b in same]), np.concatenate([b.lengths for b in same])
-            )
-            for same in zip(*(part.bags for part in parts), strict=True)
-        )
-        return EncodedRows(
-            np.concatenate([part.labels for part in parts]),
-            np.concatenate([part.numbers for part in parts]),
-            np.concatenate([part.ids for part in parts]),
-            bags,
-        )
+        same = zip(*(part.flat() for part in parts), strict=True)
+        return EncodedRows.of_flat([np.concatenate(arrays) for arrays in same])
+
+    def flat(self) -> list[np.ndarray]:
+        """Arrays that `of_flat` takes back, also after those of several parts have been joined."""
+        bags = (part for bag in self.bags for part in (bag.ids, bag.lengths))
+        return [self.labels, self.numbers, self.ids, *bags]
+
+    @classmethod
+    def of_flat(cls, arrays: Sequence[np.ndarray]) -> "EncodedRows":
+        labels, numbers, ids, *bags = arrays
+        return cls(labels, numbers, ids, tuple(map(Ragged.of, bags[::2], bags[1::2])))
 
     def arrays(self) -> list[np.ndarray]:
         return [self.labels, self.numbers, self.ids, *(part for bag in self.bags for part in bag)]

@@ -20,15 +20,19 @@ class Tally:
         self._counts = np.zeros(0, np.int64)
 
     def add(self, spellings: pl.Series, hashes: np.ndarray) -> np.ndarray:
-        """The ids of these spellings, whose `hashes_of` the caller has worked out."""
+        """The ids of these spellings, whose `hashes_of` the caller has worked out, in few bytes."""
         ids, firsts = self._numbering.enter(hashes)
         if len(firsts):
             # A copy: Polars' strings are views, which would keep their whole chunk alive.
             self._spellings.append(spellings.gather(firsts) + "")
         if len(self._numbering) > len(self._counts):
             self._counts = np.append(self._counts, np.zeros(len(self._numbering), np.int64))
-        np.add.at(self._counts, ids, 1)
-        return ids
+        if len(self._numbering) > 1 << 16:
+            np.add.at(self._counts, ids, 1)
+            return ids
+        counts = np.bincount(ids)
+        self._counts[: len(counts)] += counts
+        return ids.astype(np.min_scalar_type(len(counts)))
 
     def discount(self, ids: np.ndarray) -> None:
         np.subtract.at(self._counts, ids, 1)

@@ -25,10 +25,14 @@ class Architecture:
     freeze_text: bool
 
     @classmethod
-    def choose(cls, settings: TrainOptions, vector_width: int | None) -> "Architecture":
+    def choose(
+        cls, settings: TrainOptions, outputs: int, vector_width: int | None
+    ) -> "Architecture":
         hidden = () if settings.model == "linear" else tuple(settings.hidden or (128, 64))
         text_dim = vector_width or settings.dim or 64
-        return cls(settings.model, settings.dim or 16, text_dim, hidden, settings.freeze)
+        # A linear model reduces each row to its outputs, so wider rows only cost time.
+        dim = settings.dim or (min(2 * outputs, 16) if settings.model == "linear" else 16)
+        return cls(settings.model, dim, text_dim, hidden, settings.freeze)
 
     def build(self, schema: Schema) -> TableModel:
         """A model with fresh weights, whose tables are named as their columns are."""

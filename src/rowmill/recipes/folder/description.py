@@ -17,6 +17,7 @@ import polars as pl
 import xxhash
 
 from rowmill.io import jsontext
+from rowmill.recipes import parallel
 from rowmill.recipes.features.columns import Column
 from rowmill.recipes.features.fitted import NumberFeature, TokenFeature
 from rowmill.recipes.features.schema import Schema
@@ -166,7 +167,9 @@ def _description(document: dict[str, Any], vocabulary_file: Path) -> Description
     stored = vocabulary_file.read_bytes()
     if xxhash.xxh3_64_hexdigest(stored) != document["vocabulary_xxh3"]:
         raise ValueError(f"{vocabulary_file} is damaged, or belongs to another model")
-    entries, start, tokens = pl.read_parquet(stored, columns=["token", "count"]), 0, []
+    with parallel.unpinned():  # In `predict` this is what starts Polars' threads.
+        entries = pl.read_parquet(stored, columns=["token", "count"])
+    start, tokens = 0, []
     for item in document["tokens"]:
         vocabulary = Vocabulary(entries.slice(start, item["rows"]))
         tokens.append(TokenFeature(_column(item["column"]), vocabulary))

@@ -134,12 +134,12 @@ def _describe(
 ) -> Description:
     if pretrained is None:
         schema = survey.fit(held_out, settings, pl.Series(dtype=pl.String))
-        return Description(schema, Architecture.choose(settings, None))
+        return Description(schema, Architecture.choose(settings, schema.label.outputs, None))
     schema, width = survey.fit(held_out, settings, pretrained.tokens), pretrained.width
     pretrained.check_coverage(schema)
     if settings.dim not in (None, width) and all(f.column.kind == "text" for f in schema.features):
         raise ValueError(f"--dim {settings.dim} cannot apply: the vectors have width {width}")
-    return Description(schema, Architecture.choose(settings, width))
+    return Description(schema, Architecture.choose(settings, schema.label.outputs, width))
 
 
 def _summary(schema: Schema, source: Dataset) -> list[tuple[str, str, str]]:

@@ -11,6 +11,7 @@ import torch
 import rowmill as rm
 from rowmill.io import disk
 from rowmill.io.checkpoint import manifest
+from rowmill.recipes import parallel
 from rowmill.recipes.folder import commit
 from rowmill.recipes.folder import description as descriptions
 from rowmill.recipes.folder.description import CHECKPOINT, DESCRIPTION, UNFINISHED, Description
@@ -55,7 +56,7 @@ def run(
             saved = saved if finished or goes_on else None
         if any(other != _as_json(settings) for other in team.gather(_as_json(settings))):
             raise ValueError(UNLIKE_RANKS)
-        with team.together():
+        with team.together(), parallel.unpinned():
             known = saved.description if saved else None
             data = stack.enter_context(prepare(inputs, settings, out, monitor, team, known))
         digests = [spool.digest.hexdigest() for spool in (data.training, data.validation)]

@@ -1,15 +1,15 @@
 """Encoded rows on disk, so that epochs parse nothing and shuffle in bounded memory."""
 
 import math
-import pickle
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from rowmill.recipes.features.rows import EncodedRows, regroup
+from rowmill.recipes.features.rows import EncodedRows
 
 PAGE_ROWS = 256
 WINDOW_BYTES = 24 << 20
@@ -17,49 +17,75 @@ _MIN_WINDOW_PAGES = 16
 
 
 class Spool:
-    """Pages of consecutive rows in a nameless file, which vanishes however the process ends."""
+    """Pages of consecutive rows in a nameless file, which vanishes however the process ends.
+
+    The file holds whatever flat arrays `EncodedRows.flat` gives, many pages of each at a time.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self._starts: list[int] = []
+        self._lock = threading.Lock()  # of the file's position
+        self._pages: list[np.ndarray] = []  # for each, its arrays' [place in the file, length]
+        self._forms: list[np.ndarray] = []  # an empty array of each one's type and width
         self._open_page: list[EncodedRows] = []
         self._bytes = self._rows = 0
+        # An unfinished run is known by this, so what goes into it must stay as it is.
         self.digest = xxhash.xxh3_128()
 
     def __len__(self) -> int:
         return self._rows
 
     def close(self) -> None:
-        self._file.close()
+        with self._lock:
+            self._file.close()
 
     def append(self, rows: EncodedRows) -> None:
         self._rows += len(rows)
-        pages, self._open_page = regroup([*self._open_page, rows], PAGE_ROWS), []
-        for page in pages:
-            if len(page) == PAGE_ROWS:
-                self._write(page)
-            else:
-                self._open_page = [page]
+        if self._open_page:
+            room = PAGE_ROWS - len(self._open_page[0])
+            self._open_page, rows = [EncodedRows.join([*self._open_page, rows[:room]])], rows[room:]
+            if len(self._open_page[0]) < PAGE_ROWS:
+                return
+            self._write(self._open_page.pop())
+        whole = len(rows) - len(rows) % PAGE_ROWS
+        self._write(rows[:whole])
+        self._open_page = [rows[whole:]] if whole < len(rows) else []
 
     def finish(self) -> None:
         while self._open_page:
             self._write(self._open_page.pop())
 
-    def _write(self, page: EncodedRows) -> None:
-        self._starts.append(self._file.tell())
-        pickle.dump(page, self._file, protocol=5)
-        for array in page.arrays():
-            self.digest.update(np.ascontiguousarray(array).data)
-            self._bytes += array.nbytes
+    def _write(self, rows: EncodedRows) -> None:
+        if not len(rows):
+            return
+        arrays, lengths, places = rows.flat(), [], []
+        self._forms = self._forms or [array[:0].copy() for array in arrays]
+        for start in range(0, len(rows), PAGE_ROWS):
+            page = rows[start : start + PAGE_ROWS]
+            lengths.append([len(array) for array in page.flat()])
+            for array in page.arrays():
+                self.digest.update(np.ascontiguousarray(array).data)
+                self._bytes += array.nbytes
+        for array, own in zip(arrays, np.transpose(lengths), strict=True):
+            row_bytes = array.itemsize * math.prod(array.shape[1:])
+            places.append(self._file.tell() + (own.cumsum() - own) * row_bytes)
+            self._file.write(np.ascontiguousarray(array).data)
+        self._pages += list(np.stack([np.transpose(places), lengths], axis=2))
 
-    def _read(self, page: int) -> EncodedRows:
-        self._file.seek(self._starts[page])
-        return pickle.load(self._file)
+    def _read(self, pages: Sequence[int]) -> EncodedRows:
+        arrays, extents = [], np.stack([self._pages[page] for page in pages], axis=1)
+        for form, own in zip(self._forms, extents, strict=True):
+            arrays.append(array := np.empty((own[:, 1].sum(), *form.shape[1:]), form.dtype))
+            start = 0
+            with self._lock:
+                for place, length in own.tolist() if array.size else ():
+                    self._file.seek(place)
+                    self._file.readinto(array[start : (start := start + length)].data)
+        return EncodedRows.of_flat(arrays)
 
     def in_order(self) -> Iterator[EncodedRows]:
-        for first in range(0, len(self._starts), _MIN_WINDOW_PAGES):
-            pages = range(len(self._starts))[first : first + _MIN_WINDOW_PAGES]
-            yield EncodedRows.join([self._read(page) for page in pages])
+        pages = range(len(self._pages))
+        return (self._read(pages[p : p + _MIN_WINDOW_PAGES]) for p in pages[::_MIN_WINDOW_PAGES])
 
     def shuffled(self, rng: np.random.Generator) -> Iterator[EncodedRows]:
         """Every row once, a shuffled window at a time.
@@ -67,11 +93,11 @@ class Spool:
         Each window takes one random page from every stretch of the file. So it has the file's mix
         of labels even when the file is sorted by them, which a sliding buffer would not have.
         """
-        pages = len(self._starts)
+        pages = len(self._pages)
         windows = min(math.ceil(self._bytes / WINDOW_BYTES), math.ceil(pages / _MIN_WINDOW_PAGES))
         stretches = np.arange(math.ceil(pages / windows) * windows).reshape(-1, windows)
         for chosen in rng.permuted(stretches, axis=1).T:
-            window = EncodedRows.join([self._read(page) for page in chosen if page < pages])
+            window = self._read([page for page in chosen if page < pages])
             order = rng.permutation(len(window))
             for part in np.array_split(order, math.ceil(len(order) / (1 << 14))):
                 yield window[part]

@@ -23,7 +23,7 @@ from rowmill.recipes.features.fitted import NumberFeature, TokenFeature
 from rowmill.recipes.features.numbering import hashes_of
 from rowmill.recipes.features.rows import EncodedRows
 from rowmill.recipes.features.schema import Schema, selection_of
-from rowmill.recipes.features.values import identities
+from rowmill.recipes.features.values import identities, may_change
 from rowmill.recipes.features.vocabulary import Tally, Vocabulary
 from rowmill.recipes.monitor import Monitor, log
 from rowmill.recipes.names import listed, shown
@@ -64,20 +64,25 @@ class Survey:
         self._file.close()
 
     def read(self, source: Dataset, monitor: Monitor) -> None:
-        def spell(chunk: Chunk) -> tuple[Chunk, list[Spellings], list[np.ndarray]]:
+        def spell(chunk: Chunk) -> tuple[Chunk, np.ndarray, list[Spellings], list[np.ndarray]]:
             spelled = [column.spellings(chunk) for column in self._others]
-            return chunk, spelled, [hashes_of(own.tokens) for own in spelled]
+            return (
+                chunk,
+                _narrowed(chunk.numbers),
+                spelled,
+                [hashes_of(own.tokens) for own in spelled],
+            )
 
         team = self._team
         sizes: list[tuple[int, ...]] = []  # of each draft, behind its place in the input
         selection = selection_of(self._columns, [self._labels.name])
         chunks = source.chunks(selection, team.rank, team.size)
         with closing(parallel.mapped(spell, chunks)) as results:
-            for chunk, spelled, hashes in results:
+            for chunk, numbers, spelled, hashes in results:
                 columns = zip(self._tallies, spelled, hashes, strict=True)
                 ids = [tally.add(own.tokens, hashed) for tally, own, hashed in columns]
                 lengths = [own.lengths for own in spelled]
-                draft = _Draft(self._labels.add(chunk), chunk.numbers, ids, lengths)
+                draft = _Draft(self._labels.add(chunk), numbers, ids, lengths)
                 pickle.dump(draft, self._file, protocol=5)
                 sizes.append((chunk.batch, len(sizes), len(chunk), team.rank))
                 monitor.advance(len(chunk) * team.size, chunk.done)
@@ -129,7 +134,7 @@ class Survey:
             for tally, ids, lengths in zip(self._tallies, draft.ids, draft.lengths, strict=True):
                 tally.discount(ids[rows if lengths is None else held.repeat(lengths)])
             own = chosen[slice(*chosen.searchsorted([places[0], places[-1] + 1]))] - places[0]
-            samples.append(draft.numbers[:, own[~held[own]]])
+            samples.append(draft.numbers[:, own[~held[own]]].astype(np.float64))
         return np.hstack(samples)
 
     def encoded(
@@ -158,15 +163,23 @@ class Survey:
             yield from self._team.in_order(own)
 
 
+def _narrowed(numbers: np.ndarray) -> np.ndarray:
+    """As float32 if that changes none of them, which halves what goes to the disk."""
+    with np.errstate(over="ignore"):
+        narrow = numbers.astype(np.float32)
+    return numbers if (narrow > numbers).any() or (narrow < numbers).any() else narrow
+
+
 def _fit_tokens(
     column: Column, counts: pl.DataFrame, keep: pl.Expr, *, merge: bool
 ) -> TokenFeature:
     """`counts` has a row for each spelling, or with `merge` perhaps several."""
     spellings = counts["token"]
     if column.has_identities:
-        column = replace(column, day_first=dates.day_order(spellings))
-        if (tokens := identities(spellings, column.day_first)) is not spellings:
-            counts, merge = counts.with_columns(token=tokens), True
+        odd = spellings.filter(may_change(spellings))
+        column = replace(column, day_first=dates.day_order(odd))
+        if not identities(odd, column.day_first).equals(odd):
+            counts, merge = counts.with_columns(token=identities(spellings, column.day_first)), True
     elif column.compounds:
         seen = spellings.filter(words.are_compounds(spellings)).unique().sort()
         column = replace(column, compounds=tuple(seen))
