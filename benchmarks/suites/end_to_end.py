@@ -8,11 +8,9 @@ way to run. The commands take turns, and each time is the median. Log loss is on
 
 import itertools
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +26,7 @@ COUNTS = {
     "binned": lambda i: f"{chr(64 + i)}" + (2 * pl.nth(i).log1p()).cast(pl.Int8).cast(pl.String),
     "logarithms": lambda i: f"{chr(64 + i)}:" + pl.nth(i).log1p().round(2).cast(pl.String),
 }
-RATES = (0.05, 0.1, 0.2, 0.5)
+RATES = (0.2, 0.5, 1.0)
 MODES = ((), ("--example_queue_limit", 4096), ("--onethread",))
 
 
@@ -50,11 +48,11 @@ def write(path, rows, seed, spellings):
 
 
 def seconds_of(*arguments, **options):
-    start = time.perf_counter()
-    subprocess.run(
-        [sys.executable, *map(str, arguments)], check=True, capture_output=True, **options
-    )
-    return time.perf_counter() - start
+    """By the clock, and on the processors."""
+    command, before = [sys.executable, *map(str, arguments)], os.times()
+    subprocess.run(command, check=True, capture_output=True, **options)
+    _, _, user, system, elapsed = np.subtract(os.times(), before).tolist()
+    return elapsed, user + system
 
 
 def rowmill(*arguments):
@@ -118,17 +116,21 @@ def measure(folder, rows, rounds, tuned=None):
     times = {(step, name): [] for step in (train, predict) for name in names}
     for _, (step, name) in itertools.product(range(rounds), times):
         times[step, name].append(step(name, log))
-    median = {key: statistics.median(values) for key, values in times.items()}
+    median = {key: np.median(values, axis=0).tolist() for key, values in times.items()}
+
+    def figures(step, name):
+        (seconds, cpu), (peers, _) = median[step, name], median[step, "peer"]
+        own = {"seconds": seconds, "cpu_seconds": cpu, "speed": peers / seconds}
+        return {f"{step.__name__}_{what}": value for what, value in own.items()}
+
     for name in names:
         predict(name, test)
         settings = " ".join(map(str, (spelling, "counts, -l", rate, *mode)))
         yield {
             "model": f"Vowpal Wabbit ({settings})" if name == "peer" else name,
             "rows": rows,
-            "train_seconds": median[train, name],
-            "train_speed": median[train, "peer"] / median[train, name],
-            "predict_seconds": median[predict, name],
-            "predict_speed": median[predict, "peer"] / median[predict, name],
+            **figures(train, name),
+            **figures(predict, name),
             "test_logloss": log_loss(out, labels, has_header=name != "peer"),
         }
 

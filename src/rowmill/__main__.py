@@ -1,4 +1,4 @@
-from rowmill.cli import main
+from rowmill.cli import start
 
 if __name__ == "__main__":
-    main()
+    start()

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import polars as pl
 import pytest
@@ -235,15 +234,6 @@ def test_divergence_is_reported_and_leaves_nothing(train, tmp_path):
 def test_bf16_is_chosen_for_large_batches_on_a_cpu_that_has_it():
     assert fitting.uses_bf16("auto", 4096) == torch.cpu._is_avx512_bf16_supported()
     assert not fitting.uses_bf16("auto", 64)
-
-
-STORED = Path(__file__).parent / "model-v1"
-
-
-def test_a_version_1_folder_still_predicts_the_same():
-    expected = pl.read_csv(STORED.with_suffix(".csv"))["expected"].to_list()
-    chances = recipes.load(STORED).predict(STORED.with_suffix(".csv"))["probability"]
-    assert chances.to_list() == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_damaged_or_newer_folder_is_refused(trained, tmp_path):

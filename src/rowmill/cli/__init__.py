@@ -1,5 +1,6 @@
 """The `rowmill` command. Each verb is a file, and imports torch only when it runs."""
 
+import gc
 import sys
 from typing import Annotated
 
@@ -41,6 +42,17 @@ def _root(
     # These three judge the user's settings, and must see them unchanged.
     if context.invoked_subcommand not in ("doctor", "run", "tune"):
         fit_own_threads()
+
+
+def start() -> None:
+    """`main`, for a process that does nothing else."""
+    # Importing torch makes a million lasting objects. The collector would walk them again and
+    # again, and once more at exit.
+    gc.set_threshold(200_000, 20, 20)
+    try:
+        main()
+    finally:
+        gc.freeze()
 
 
 def main() -> None:

@@ -51,8 +51,11 @@ def _unwrapped(cells: pl.Series) -> tuple[pl.Series, pl.Series]:
     if not (printed := cells.str.contains(PRINTED)).any():
         return cells, printed
     inner = cells.str.replace(PRINTED, "${1}${2}${3}").str.replace_all(_NUMPY_SCALAR, "${1}")
-    # NumPy breaks a long array over lines.
-    return inner.str.replace_all(r"\s*\n\s*", " ").zip_with(printed, cells), printed
+    # NumPy puts only spaces between numbers, and breaks a long array over lines.
+    inner = inner.str.replace_all(r"\s*\n\s*", " ")
+    numbers = inner.str.contains(r"^(?:[-+0-9.e ]|nan)+$")
+    inner = inner.str.replace_all(" +", ",").zip_with(numbers, inner)
+    return inner.zip_with(printed, cells), printed
 
 
 def _parsed(
