@@ -84,7 +84,8 @@ def _fraction(match: re.Match[str]) -> str:
 
 def day_order(spellings: pl.Series) -> bool | None:
     """Whether dates such as 01/02/2024 start with the day, if the others among them show it."""
-    if (dated := spellings.filter(spellings.str.contains(EITHER_ORDER))).is_empty():
+    if not (are_dates := spellings.str.contains(EITHER_ORDER)).any():
         return None
+    dated = spellings.filter(are_dates)
     first, then = ((dated.str.extract(EITHER_ORDER, n).cast(pl.Int8) > 12).any() for n in (1, 2))
     return None if first == then else first

@@ -10,6 +10,7 @@ from rowmill.kernels.encoding import ranks as kernels
 from rowmill.ops import backend
 from rowmill.recipes.features import dates
 from rowmill.recipes.features.columns import Column
+from rowmill.recipes.features.numbering import hashes_of
 from rowmill.recipes.features.values import identities, likenesses, may_change
 from rowmill.recipes.features.vocabulary import RARE, Vocabulary
 
@@ -99,21 +100,22 @@ class TokenFeature:
     def counts(self) -> np.ndarray:
         return self.vocabulary.counts
 
-    def rows(self, spellings: pl.Series) -> np.ndarray:
+    def rows(self, spellings: pl.Series, hashes: np.ndarray | None = None) -> np.ndarray:
         """The row of each spelling: that of its own token, its identity's, or its likeness's."""
-        vocabulary = self.vocabulary
-        rows = vocabulary.rows(spellings)
+        vocabulary, hashes = self.vocabulary, hashes_of(spellings) if hashes is None else hashes
+        rows = vocabulary.rows(spellings, hashes)
         if not self.column.has_identities or not len(missed := np.flatnonzero(rows == RARE)):
             return rows
         spellings = spellings.gather(missed)
         if len(vocabulary.respelled):
-            rows[missed] = vocabulary.rows_of_alike(spellings)
+            rows[missed] = vocabulary.rows_of_alike(hashes[missed])
         if (odd := may_change(spellings)).any():
             spellings, missed = spellings.filter(odd), missed[odd.to_numpy()]
             order = dates.day_order(spellings)
             tokens = identities(spellings, self.column.day_first if order is None else order)
             found, alike = vocabulary.rows(tokens), likenesses(tokens)
-            for others in (vocabulary.rows(alike), vocabulary.rows_of_alike(alike)):
+            hashes = hashes_of(alike)
+            for others in (vocabulary.rows(alike, hashes), vocabulary.rows_of_alike(hashes)):
                 found = np.where(found == RARE, others, found)
             rows[missed] = found
         return rows

@@ -4,6 +4,8 @@ A value stands in the table as its 64-bit hash. The hashes are never stored, so 
 change with Polars.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import polars as pl
 
@@ -15,6 +17,15 @@ from rowmill.ops import backend
 
 def hashes_of(tokens: pl.Series) -> np.ndarray:
     return tokens.hash().to_numpy()
+
+
+def hashes_of_each(columns: Sequence[pl.Series]) -> list[np.ndarray]:
+    """`hashes_of` for several columns in one call, which is much quicker than one for each."""
+    if not columns:
+        return []
+    return np.split(
+        hashes_of(pl.concat(columns)), np.cumsum([len(c) for c in columns[:-1]], dtype=int)
+    )
 
 
 class Numbering:

@@ -9,6 +9,7 @@ import numpy as np
 
 from rowmill.recipes.features.columns import Column
 from rowmill.recipes.features.fitted import NumberFeature, Ranker, TokenFeature
+from rowmill.recipes.features.numbering import hashes_of_each
 from rowmill.recipes.features.rows import EncodedRows, Ragged
 from rowmill.recipes.reading.chunk import Chunk, Selection
 from rowmill.recipes.tasks.classification import Classification
@@ -33,8 +34,11 @@ class Schema:
     def encode(self, chunk: Chunk, *, labelled: bool) -> EncodedRows:
         """The chunk's rows. Without labels, they are all given class 0."""
         labels = self.label.encode(chunk) if labelled else np.zeros(len(chunk), np.int32)
-        spelled = (feature.column.spellings(chunk) for feature in self.tokens)
-        found = [(f.rows(s.tokens), s.lengths) for f, s in zip(self.tokens, spelled, strict=True)]
+        spelled = [feature.column.spellings(chunk) for feature in self.tokens]
+        columns = zip(
+            self.tokens, spelled, hashes_of_each([s.tokens for s in spelled]), strict=True
+        )
+        found = [(feature.rows(s.tokens, hashes), s.lengths) for feature, s, hashes in columns]
         return self.assemble(labels, chunk.numbers, found)
 
     def assemble(

@@ -45,6 +45,7 @@ _ODD_LIKENESS = "|".join(
 ).replace(r"\#", "#")
 _ZEROS = r"^[+0][0-9]+$"
 _MAY_CHANGE = f"{_WHOLE}|{_ODD_IDENTITY}|{_ZEROS}|{_ODD_LIKENESS}"
+_FEW = 64  # values, which Python gets through sooner than Polars is called
 
 
 def identity(text: str, day_first: bool | None = None) -> str:
@@ -96,6 +97,10 @@ def identities(spellings: pl.Series, day_first: bool | None = None) -> pl.Series
         rest = odd.str.contains(_ODD_IDENTITY) & ~iso
         return _where(quick, rest, _each(lambda text: identity(text, day_first)), odd)
 
+    if len(spellings) <= _FEW:
+        return pl.Series(
+            [identity(text, day_first) for text in spellings.to_list()], dtype=pl.String
+        )
     return _where(spellings, spellings.str.contains(f"{_WHOLE}|{_ODD_IDENTITY}"), rewrite)
 
 
@@ -103,6 +108,8 @@ def likenesses(tokens: pl.Series) -> pl.Series:
     def rewrite(odd: pl.Series) -> pl.Series:
         return _where(odd.str.replace(_PADDED, "${1}"), ~odd.str.contains(_ZEROS), _each(likeness))
 
+    if len(tokens) <= _FEW:
+        return pl.Series([likeness(token) for token in tokens.to_list()], dtype=pl.String)
     return _where(tokens, tokens.str.contains(f"{_ZEROS}|{_ODD_LIKENESS}"), rewrite)
 
 

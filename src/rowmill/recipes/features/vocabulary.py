@@ -77,16 +77,16 @@ class Vocabulary:
     def counts(self) -> np.ndarray:
         return self.entries["count"].to_numpy()
 
-    def rows(self, tokens: pl.Series) -> np.ndarray:
-        """The row of exactly each token."""
-        rows = self._index.find(hashes_of(tokens))
+    def rows(self, tokens: pl.Series, hashes: np.ndarray | None = None) -> np.ndarray:
+        """The row of exactly each token. `hashes` are theirs, if the caller has them."""
+        rows = self._index.find(hashes_of(tokens) if hashes is None else hashes)
         rows += 1
         return rows
 
-    def rows_of_alike(self, likenesses: pl.Series) -> np.ndarray:
-        """The row of the one token that has each likeness and is spelled otherwise."""
+    def rows_of_alike(self, hashes: np.ndarray) -> np.ndarray:
+        """The row of the one token that has each hashed likeness and is spelled otherwise."""
         index, rows = self._stand_ins
-        return rows[index.find(hashes_of(likenesses))]
+        return rows[index.find(hashes)]
 
     @cached_property
     def respelled(self) -> pl.DataFrame:

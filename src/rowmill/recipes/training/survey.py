@@ -20,7 +20,7 @@ from rowmill.recipes import parallel
 from rowmill.recipes.features import dates, words
 from rowmill.recipes.features.columns import Column, Spellings
 from rowmill.recipes.features.fitted import NumberFeature, TokenFeature
-from rowmill.recipes.features.numbering import hashes_of
+from rowmill.recipes.features.numbering import hashes_of_each
 from rowmill.recipes.features.rows import EncodedRows
 from rowmill.recipes.features.schema import Schema, selection_of
 from rowmill.recipes.features.values import identities, may_change
@@ -70,7 +70,7 @@ class Survey:
                 chunk,
                 _narrowed(chunk.numbers),
                 spelled,
-                [hashes_of(own.tokens) for own in spelled],
+                hashes_of_each([s.tokens for s in spelled]),
             )
 
         team = self._team
