@@ -48,7 +48,7 @@ def train(
         int, _option("Columns", "Rarer values share a row.")
     ] = TrainOptions.min_count,
     model: Annotated[str, _option("Model", ", ".join(MODELS) + ".")] = TrainOptions.model,
-    dim: Annotated[int | None, _option("Model", "Table width: 16, or 64 for text.")] = None,
+    dim: Annotated[int | None, _option("Model", "Table width: up to 16, or 64 for text.")] = None,
     hidden: Annotated[str | None, _option("Model", "Hidden layers: 128,64.", "N,N,...")] = None,
     vectors: Annotated[Path | None, _option("Model", "Pretrained word vectors for text.")] = None,
     freeze: Annotated[bool, _option("Model", "Do not fine-tune them.", flag="--freeze")] = False,
