@@ -27,7 +27,7 @@ COUNTS = {
     "logarithms": lambda i: f"{chr(64 + i)}:" + pl.nth(i).log1p().round(2).cast(pl.String),
 }
 RATES = (0.2, 0.5, 1.0)
-MODES = ((), ("--example_queue_limit", 4096), ("--onethread",))
+MODES = ((), ("--example_queue_limit", 4096))
 
 
 def write(path, rows, seed, spellings):

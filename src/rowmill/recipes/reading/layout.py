@@ -14,7 +14,7 @@ from pathlib import Path
 from rowmill.recipes.limits import MAX_COLUMNS
 from rowmill.recipes.names import key, listed, shown
 from rowmill.recipes.reading.blocks import TextFile
-from rowmill.recipes.reading.quotes import Record, Splitter, habits_of
+from rowmill.recipes.reading.quotes import RawRecord, Splitter, habits_of
 
 _SEPARATORS = ",\t;|"
 _SPACED_HEADER = re.compile(r'"[^"\n]*"( "[^"\n]*")+\n')  # as R's write.table writes by default
@@ -106,7 +106,7 @@ def _read(text: str, whole: bool, separator: str) -> _Split:
     return _Split(splitter, [line for line, _ in sample], [row for _, row in sample])
 
 
-def _records(splitter: Splitter, text: str) -> Iterator[tuple[int, list[str], Record]]:
+def _records(splitter: Splitter, text: str) -> Iterator[tuple[int, list[str], RawRecord]]:
     """Each record's line and fields, and its strict reading, which has no fields if it failed."""
     start, line = 0, 1
     while start < len(text):

@@ -18,7 +18,7 @@ _MANY_LINES = 5
 Habits = Mapping[int, frozenset[str] | None]
 
 
-class Record(NamedTuple):
+class RawRecord(NamedTuple):
     """What starts at some position of a text. Without fields, its quotes make no sense."""
 
     fields: list[str] | None
@@ -42,11 +42,11 @@ class Splitter:
             patterns[f"open {name}"] = rf'{pad}"(?:{inside})*+\Z'
         return {name: re.compile(pattern, re.DOTALL) for name, pattern in patterns.items()}
 
-    def readings(self, text: str, start: int) -> Iterator[Record]:
+    def readings(self, text: str, start: int) -> Iterator[RawRecord]:
         """The record at `start` under the file's way to escape a quote, then under the other."""
         end = text.index("\n", start) + 1
         if not self.quoting or text.find('"', start, end) < 0:
-            yield Record(text[start : end - 1].split(self.separator), end)
+            yield RawRecord(text[start : end - 1].split(self.separator), end)
             return
         yield self._split(text, start, self.backslash)
         yield self._split(text, start, not self.backslash)
@@ -57,21 +57,21 @@ class Splitter:
             return line.split(self.separator)
         return self._split(line + "\n", 0, self.backslash, forgiving=True).fields or []
 
-    def _split(self, text: str, start: int, backslash: bool, forgiving: bool = False) -> Record:
+    def _split(self, text: str, start: int, backslash: bool, forgiving: bool = False) -> RawRecord:
         patterns, name = self._patterns, "backslash" if backslash else "doubled"
         fields = []
         while True:
             if match := patterns[name].match(text, start):
                 fields.append(_unescaped(match[1]) if backslash else match[1].replace('""', '"'))
             elif patterns["opening"].match(text, start) and not forgiving:
-                return Record(None, start, bool(patterns[f"open {name}"].match(text, start)))
+                return RawRecord(None, start, bool(patterns[f"open {name}"].match(text, start)))
             else:
                 match = patterns["plain"].match(text, start)
                 assert match is not None
                 fields.append(match[0])
             start = match.end() + 1
             if text[start - 1] == "\n":
-                return Record(fields, start)
+                return RawRecord(fields, start)
 
     def swallows_rows(self, record: str, width: int, in_doubt: Callable[[], None]) -> bool:
         """Whether the lines of a record are each a row of the table, and not one row together."""

@@ -13,7 +13,7 @@ import numpy as np
 from rowmill.recipes.limits import MAX_LINE_BYTES
 from rowmill.recipes.reading.blocks import TextBlock, TextFile, too_long
 from rowmill.recipes.reading.layout import FileLayout
-from rowmill.recipes.reading.quotes import Record
+from rowmill.recipes.reading.quotes import RawRecord
 
 _QUOTE, _NEWLINE = b'"\n'
 
@@ -126,7 +126,7 @@ class RecordScanner:
             line, start = line + text.count("\n", start, end), end
         return RegularText("".join(rows).encode(), np.array(lines, int), True, block.done), line
 
-    def _record(self, text: str, start: int, line: int, final: bool) -> Record | None:
+    def _record(self, text: str, start: int, line: int, final: bool) -> RawRecord | None:
         """The record at `start`, whose first line has a quote; None if more text must come."""
         end, readings = text.index("\n", start) + 1, []
         for reading in self.splitter.readings(text, start):
@@ -145,7 +145,7 @@ class RecordScanner:
         may_be_cut = usual.is_open and self.splitter.separator != "\t"
         if len(fields) == self.width and not (may_be_cut and len(following) != self.width):
             self.file.warn("a quote that does not enclose a value is read as text", line)
-            return Record(fields, end)
+            return RawRecord(fields, end)
         if usual.end - start > MAX_LINE_BYTES or (usual.is_open and not final):
             raise too_long(self.file.path, line)
         if usual.fields is not None:
