@@ -28,9 +28,7 @@ class DriftWatch:
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
-        self._usually_known = np.array(
-            [feature.rare_share < 0.5 for feature in schema.tokens], bool
-        )
+        self._usually_known = [f.rare_share < 0.5 and len(f.counts) > 1 for f in schema.tokens]
         ends = [f.edges[[0, -1]] if len(f.edges) > 1 else [np.nan] * 2 for f in schema.numbers]
         self._low, self._high = np.array(ends, float).reshape(-1, 2).T
         self._waiting: list[tuple[Chunk, EncodedRows]] = []  # too few rows to judge by themselves

@@ -21,7 +21,8 @@ _JSON_SAMPLE_STEP = 64  # lines
 
 
 def is_json_lines(head: str) -> bool:
-    return re.match(r'\s*\{ *(".*:.*)?\}[ \t]*\n', head) is not None
+    line = head.lstrip().partition("\n")[0].rstrip()
+    return line.endswith("}") and re.match(r'\{ *(\}|"[^"]*" *:)', line) is not None
 
 
 def is_fasttext(head: str) -> bool:
