@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from rowmill.fusion import trees
 from rowmill.fusion.recording import where_now
-from rowmill.fusion.refusal import UnfusableError
-from rowmill.fusion.shadow import LOOKUPS, Compiled, UnsuitedError
+from rowmill.fusion.refusal import UnfusableError, UnsuitedError
+from rowmill.fusion.shadow import LOOKUPS, Compiled
 from rowmill.fusion.trace import PLAIN, JaggedBatch, Trace
 from rowmill.kernels.dense import halves
 from rowmill.ops import backend, internals

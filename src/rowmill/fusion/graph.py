@@ -17,6 +17,7 @@ from rowmill.fusion.refusal import UnfusableError
 Shape = tuple[int, ...]
 NOWHERE = -1  # as an index: a zero
 MAX_SIZE = 1 << 21  # of one sample's value, or of the terms in one of its small matrix products
+_MOST_WEIGHTS = 1 << 28  # so that distances in bytes fit 32 bits
 
 _numbering = itertools.count()
 
@@ -27,6 +28,8 @@ class Node:
     def __init__(self, shape: Sequence[int], sources: Sequence["Node"] = ()) -> None:
         self.shape, self.sources, self.order = tuple(shape), tuple(sources), next(_numbering)
         self.size = math.prod(shape)
+        if self.size > _MOST_WEIGHTS:
+            raise UnfusableError(f"has a tensor of more than {_MOST_WEIGHTS:,} numbers")
         self.sampled: bool = any(source.sampled for source in sources)
         self.needs_gradient: bool = any(source.needs_gradient for source in sources)
 

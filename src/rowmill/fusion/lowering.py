@@ -14,7 +14,7 @@ from rowmill.fusion import graph, trees
 from rowmill.fusion.graph import Given, Node
 from rowmill.fusion.operations import CATALOGUE, views
 from rowmill.fusion.recording import Recorded, Traced
-from rowmill.fusion.refusal import UnfusableError
+from rowmill.fusion.refusal import UnfusableError, UnsuitedError
 
 
 def origins(values: Iterable[Traced]) -> set[Traced]:
@@ -43,10 +43,6 @@ class Lowering:
     def __init__(
         self, calls: Sequence[Recorded], wanted: Sequence[Traced], lengths: Sequence[int]
     ) -> None:
-        self.givens: dict[tuple[Traced, bool], Given] = {}
-        self.indices: set[Traced] = set()  # outside tensors whose values are part of the graph
-        self._nodes: dict[Traced, Node] = {}
-
         self.lookups = [call for call in calls if call.is_lookup]
         for_lookups = origins(result for call in self.lookups for result in call.results)
         needed, inside = origins(wanted), set[Traced]()
@@ -57,11 +53,23 @@ class Lowering:
                 inside.update(call.results)
                 compiled += [] if needed.isdisjoint(call.results) else [call]
         self._inside = inside
-        self.batch = self._batch_size(compiled, lengths)
-        self.any_batch = self.batch > 1
-        for call in compiled:
+        errors = []
+        for batch in self._batch_sizes(compiled, lengths):
+            try:
+                self._build(compiled, wanted, batch)
+                return
+            except UnfusableError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _build(self, calls: Sequence[Recorded], wanted: Sequence[Traced], batch: int) -> None:
+        self.batch, self.any_batch = batch, batch > 1
+        self.givens: dict[tuple[Traced, bool], Given] = {}
+        self.indices: set[Traced] = set()  # outside tensors whose values are part of the graph
+        self._nodes: dict[Traced, Node] = {}
+        for call in calls:
             self._lower(call)
-        self.outputs = {value: self._output(value) for value in wanted if value in inside}
+        self.outputs = {value: self._output(value) for value in wanted if value in self._inside}
 
     def is_inside(self, value: Traced) -> bool:
         return value in self._inside
@@ -76,13 +84,16 @@ class Lowering:
             if value.varies and value not in self._inside and len(value.shape) >= max(rank, 1)
         ]
 
-    def _batch_size(self, calls: Sequence[Recorded], lengths: Sequence[int]) -> int:
+    def _batch_sizes(self, calls: Sequence[Recorded], lengths: Sequence[int]) -> list[int]:
+        """What the batch size may be, the likeliest first. An input of one row may be broadcast."""
         firsts = {value.shape[0] for call in calls for value in self._with_samples(call)}
+        if 0 in firsts:
+            raise UnsuitedError
         batch = min(firsts - {1}, default=1)
         # Ids may be flattened for their lookup, and the rows be given their shape back later.
         later = {value.shape[0] for call in calls for value in call.results if value.shape}
-        unfolded = [n for n in later.intersection(lengths) if n and batch % n == 0]
-        return min((n for n in unfolded if n > 1 or set(lengths) == {1}), default=batch)
+        unfolded = sorted(n for n in later.intersection(lengths) if 1 < n < batch and batch % n == 0)
+        return [*unfolded, batch, *({1} & later & {*lengths} - {batch})]
 
     def _given(self, value: Traced, sampled: bool) -> Node:
         if not sampled and value.call and self._shows_all_of_one(value.call):

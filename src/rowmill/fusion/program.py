@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from rowmill.fusion import gradient, graph
-from rowmill.fusion.graph import Node, Noise, shape_in_batch
-from rowmill.fusion.schedule import OutputGradient, Schedule, Written, choose_stored
+from rowmill.fusion.graph import Multiplied, Node, Noise, Reduced, shape_in_batch
+from rowmill.fusion.schedule import OutputGradient, Schedule, Written
 from rowmill.kernels.dense import halves, tiles
 from rowmill.kernels.dense.tiles import SAMPLES_PER_UNIT, Geometry
 from rowmill.kernels.jit.launch import address_of, task_count, threads
@@ -20,12 +20,19 @@ from rowmill.ops import backend, internals
 
 FEW_SAMPLES = 4  # so many are quicker one by one than in a tile that is mostly empty
 _WORK_PER_LINE = 256  # multiplications in the time that it takes to move a cache line
+_CHEAP_DEPTH = 48  # of a product that is done again sooner than read back from memory
 _MOST_PARTS, _PARTS_BYTES = 32, 64 << 20  # of the parameters' partial sums
 _requires_grad = operator.attrgetter("requires_grad")
 
 
 def new_tensor(shape: Sequence[int]) -> Tensor:
     return torch.empty(*shape or ((),), dtype=torch.float32, device=backend.CPU)
+
+
+def _is_costly(node: Node) -> bool:
+    if isinstance(node, Multiplied):
+        return node.sources[0].shape[-1] > _CHEAP_DEPTH
+    return isinstance(node, Reduced)
 
 
 class Sweep:
@@ -39,7 +46,7 @@ class Sweep:
 
     def tasks(self, batch: int) -> int:
         groups = -(-batch // max(self.header.group_samples, SAMPLES_PER_UNIT))
-        return min(groups, task_count(batch * self.schedule.work // _WORK_PER_LINE))
+        return min(groups or 1, task_count(batch * self.schedule.work // _WORK_PER_LINE))
 
     def run(
         self, tasks: int, batch: int, addresses: list[int], kept: int, sums: int, seed: int
@@ -120,9 +127,9 @@ class FusedGraph:
 
     @functools.cached_property
     def _kept(self) -> dict[Node, int]:
-        """The values that forward has in rows anyway, and backward reads. It recomputes others."""
+        """The values that backward reads from forward. It is quicker to recompute the others."""
         derived = gradient.derive({node: OutputGradient(node) for node in self.outputs})
-        stored = choose_stored(self._nodes, ())
+        stored = set(filter(_is_costly, self._nodes))
         needed = graph.ancestors([*derived.inputs.values(), *derived.sums], stored)
         kept = [node for node in needed if node in stored]
         return dict(zip(kept, graph.starts_of(kept), strict=False))
@@ -199,7 +206,7 @@ class FusedGraph:
         # The parts decide how the sums are rounded, so their number must not follow the threads.
         size, units = sweep.header.sums_size, -(-batch // SAMPLES_PER_UNIT)
         most = min(_MOST_PARTS, max(4, _PARTS_BYTES // (size + 1)))
-        parts = min(units, max(4, units // 4), most)
+        parts = min(max(units, 1), max(4, units // 4), most)
         sums = Scratch(size * parts)
         sweep.run(parts, batch, addresses, kept.address, sums.address, seed)
         if records:

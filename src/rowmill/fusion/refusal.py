@@ -1,4 +1,8 @@
-"""The error for a model that cannot be fused."""
+"""Why a call is not fused."""
+
+
+class UnsuitedError(Exception):
+    """The kernels cannot take this call, so the model runs as before. Users never see this."""
 
 
 class UnfusableError(NotImplementedError):

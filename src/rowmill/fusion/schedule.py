@@ -36,7 +36,7 @@ def _is_plain(node: Node) -> bool:
     return isinstance(node, Taken) and len(node.sources) == 1 and (node.index >= 0).all().item()
 
 
-def choose_stored(nodes: Sequence[Node], known: Collection[Node]) -> set[Node]:
+def _choose_stored(nodes: Sequence[Node], known: Collection[Node]) -> set[Node]:
     """The computed nodes that get rows. Any other is part of the formulas that read it."""
     stored = {node for node in nodes if isinstance(node, Reduced | Multiplied) or node in known}
     reads: Counter[Node] = Counter()
@@ -149,7 +149,7 @@ class Schedule:
 
         known = kept if restores else ()
         nodes = graph.ancestors(results, known)
-        stored = choose_stored(nodes, known)
+        stored = _choose_stored(nodes, known)
         for node in sorted(results, key=lambda node: not isinstance(node, OuterSum)):
             if isinstance(node, BatchSum | OuterSum) and node.parameter not in self.sums:
                 self._place_sums(node.parameter, isinstance(node, OuterSum))
@@ -263,9 +263,8 @@ class Schedule:
             given.reshape(-1, source.shape[-1]), rows.reshape(-1, outputs), strict=True
         ):
             part = self._in_pairs(part) if in_halves else part
-            fields = products.Product(
-                slot, outputs, len(part), *strides, RowList(part), FirstRow(target)
-            )
+            steps = TermTable([RowList(part), np.arange(len(part)) * strides[1]])
+            fields = products.Product(slot, outputs, len(part), *strides, steps, FirstRow(target))
             self._code.add(routine, fields)
         self.work += source.size * outputs
         self._weights += matrix.size

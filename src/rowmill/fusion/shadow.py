@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from rowmill.fusion import trees
 from rowmill.fusion.recording import Recorder, place_of_function
-from rowmill.fusion.refusal import UnfusableError
+from rowmill.fusion.refusal import UnfusableError, UnsuitedError
 from rowmill.nn import batches
 from rowmill.nn.embedding import Embedding, EmbeddingBag
 from rowmill.nn.tables import Tables
@@ -24,10 +24,6 @@ from rowmill.ops.lookup import inputs
 LOOKUPS = (Tables, Embedding, EmbeddingBag)
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{kind}") for kind in HOOKS]
-
-
-class UnsuitedError(Exception):
-    """The kernels cannot take this call, so the model runs as before."""
 
 
 class Compiled:

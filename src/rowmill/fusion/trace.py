@@ -11,8 +11,8 @@ from rowmill.fusion.guard import Guard, Readings
 from rowmill.fusion.lowering import Lowering, origins
 from rowmill.fusion.program import FusedGraph
 from rowmill.fusion.recording import Recorded, Recorder, Traced, place_of_function
-from rowmill.fusion.refusal import UnfusableError
-from rowmill.fusion.shadow import LOOKUPS, Shadow, UnsuitedError, check_hooks, walk
+from rowmill.fusion.refusal import UnfusableError, UnsuitedError
+from rowmill.fusion.shadow import LOOKUPS, Shadow, check_hooks, walk
 from rowmill.ops import backend
 
 PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
@@ -194,7 +194,7 @@ class Trace:
             tensor = values[number]
             if tensor.dtype is not dtype or tensor.shape != graph.shape_in_batch(node, batch):
                 raise UnsuitedError
-            if not (backend.in_memory(tensor) or tensor.numel() == 0 < batch):
+            if not (backend.in_memory(tensor) or tensor.numel() == 0):
                 raise UnsuitedError
             tensors.append((tensor if dtype is torch.float32 else tensor.float()).contiguous())
         return self.assemble(values, self.fused.run(tensors, batch))

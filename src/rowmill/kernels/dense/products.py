@@ -66,13 +66,18 @@ class Product(NamedTuple):
     depth: Any
     output_stride: Any  # of the weight, in bytes
     depth_stride: Any
-    rows: Any  # a table
+    steps: Any  # a table with a line for each k: its row, and k * depth_stride
     target: Any
+
+    def step(self, number: Value) -> tuple[Value, Value]:
+        """Given a product to compute, LLVM would advance each row of the weight on its own."""
+        line = Array(self.steps + number * 8, I32)
+        return line[0], line[1]
 
 
 @routine
 def multiply(geometry: Geometry, halves: bool, /, group: Group, fields: Product) -> None:
-    weight, rows, size = group.tensor(fields.slot), row_table(fields.rows), 4 * geometry.lanes
+    weight, size = group.tensor(fields.slot), 4 * geometry.lanes
     with loop(0, fields.outputs, DOWN) as first:
         outputs = [minimum(first + down, fields.outputs - 1) for down in range(DOWN)]
         weights = [weight + output * fields.output_stride for output in outputs]
@@ -80,7 +85,7 @@ def multiply(geometry: Geometry, halves: bool, /, group: Group, fields: Product)
             starts = [group.tile(tile + n) + half for n in range(tiles) for half in (0, size)]
             block = _Block(geometry, len(starts), halves)
             with loop(0, fields.depth) as step:
-                row, along = rows[step], step * fields.depth_stride
+                row, along = fields.step(step)
                 block.add([at + along for at in weights], [start + row for start in starts])
             for down, sums in enumerate(block.sums):
                 target = fields.target + (first + down) * geometry.row_bytes
@@ -94,7 +99,7 @@ def multiply_one(geometry: Geometry, /, group: Group, fields: Product) -> None:
     weight, lanes, given = group.tensor(fields.slot), geometry.lanes, Array(group.spare, F32)
     target = Array(group.work + fields.target, F32)
     with loop(0, fields.depth) as step:
-        given[step] = load(group.work + row_table(fields.rows)[step], F32)
+        given[step] = load(group.work + fields.step(step)[0], F32)
     along_depth = (fields.depth_stride == 4) & (fields.depth >= lanes)
     along_outputs = ~along_depth & (fields.output_stride == 4) & (fields.outputs >= lanes)
 
