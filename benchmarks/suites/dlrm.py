@@ -1,9 +1,11 @@
 """A whole training step of the Criteo DLRM, dense layers included, on each library's tables.
 
 All contestants share the dense layers and their optimizer, rowmill's pairwise interaction too. The
-last has the interaction as it is usually written, to show what that alone costs.
+last has the interaction as it is usually written, to show what that alone costs. The first is the
+model after `rm.fuse`, whose "bf16" is float32 on a processor without bfloat16 products.
 """
 
+import copy
 import itertools
 
 import torch
@@ -16,6 +18,7 @@ from benchmarks.workloads import BATCHES, WORKLOADS
 from rowmill.recipes.models import DLRM, Field
 
 CRITEO = WORKLOADS["criteo"]
+PRECISIONS = ("fp32", "bf16")
 
 
 def usual_head(model):
@@ -53,24 +56,32 @@ def contestants():
     for other in others:
         torch.testing.assert_close(other, ours)
 
+    def learn(logits, number, optimizers):
+        functional.binary_cross_entropy_with_logits(logits.float(), labels[number]).backward()
+        for optimizer in (*optimizers, dense):
+            optimizer.step()
+            optimizer.zero_grad()
+
     def stepper(tables, inputs, optimizers, head):
         def step(precision, number):
             embedded = tables(*inputs[number])
             with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
                 logits = head(numbers[number], embedded)
-            functional.binary_cross_entropy_with_logits(logits.float(), labels[number]).backward()
-            for optimizer in (*optimizers, dense):
-                optimizer.step()
-                optimizer.zero_grad()
+            learn(logits, number, optimizers)
 
         return step
 
-    return {name: stepper(*entry) for name, entry in entries.items()}
+    fused = {precision: rm.fuse(copy.copy(model), precision) for precision in PRECISIONS}
+
+    def fused_step(precision, number):
+        learn(fused[precision](numbers[number], *batches[number]), number, [rowwise])
+
+    return {"rowmill, fused": fused_step} | {n: stepper(*entry) for n, entry in entries.items()}
 
 
 def run():
     steps = contestants()
-    for precision in ("fp32", "bf16"):
+    for precision in PRECISIONS:
         # The differences are small beside the machine's drift, so turns are a single step long.
         calls = {name: cycling(step, precision) for name, step in steps.items()}
         times = race(calls, calls=1, rounds=2 * BATCHES, warmup=2)

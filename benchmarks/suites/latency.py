@@ -58,6 +58,7 @@ def contestants(kind):
         "torch, stacked": with_tables(StackedTables(weights)),
         "rowmill": model,
         "rowmill, 8 bits": rm.quantize(model, 8),
+        "rowmill, fused": rm.fuse(with_tables(model.tables)),
     }
 
 

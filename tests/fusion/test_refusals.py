@@ -70,7 +70,9 @@ def refused(model, message):
     names, before = set(vars(model)), copy.deepcopy((model.state_dict(), x, torch.get_rng_state()))
     with pytest.raises(NotImplementedError, match=message) as caught:
         rm.fuse(model)(x)
-    torch.testing.assert_close((model.state_dict(), x, torch.get_rng_state()), before, atol=0, rtol=0)
+    torch.testing.assert_close(
+        (model.state_dict(), x, torch.get_rng_state()), before, atol=0, rtol=0
+    )
     assert set(vars(model)) == names
     return str(caught.value)
 

@@ -19,7 +19,9 @@ class Model(nn.Module):
     def __init__(self, dropout=0.0, keys=None):
         super().__init__()
         self.tables = rm.Tables({"a": rm.Table(50, 8, keys=keys), "b": rm.Table(50, 8)})
-        self.deep = nn.Sequential(nn.Linear(19, 70), nn.ReLU(), nn.Dropout(dropout), nn.Linear(70, 3))
+        self.deep = nn.Sequential(
+            nn.Linear(19, 70), nn.ReLU(), nn.Dropout(dropout), nn.Linear(70, 3)
+        )
         self.scale = 1.0
 
     def forward(self, numbers, ids):
@@ -166,7 +168,9 @@ def test_a_resumed_run_draws_the_same_dropout(tmp_path):
 
 
 def test_dropout_is_independent_and_backward_uses_the_same():
-    model = rm.fuse(Formula(lambda m, x: torch.cat([m.drop(x), m.drop(x)], 1), drop=nn.Dropout(0.25)))
+    model = rm.fuse(
+        Formula(lambda m, x: torch.cat([m.drop(x), m.drop(x)], 1), drop=nn.Dropout(0.25))
+    )
     x = torch.ones(4000, 20, requires_grad=True)
     out = model(x)
     out.sum().backward()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rowmill.fusion import trees
 from rowmill.fusion.recording import where_now
 from rowmill.fusion.refusal import UnfusableError, UnsuitedError
-from rowmill.fusion.shadow import LOOKUPS, Compiled
+from rowmill.fusion.shadow import LOOKUPS, Compiled, place_of_forward
 from rowmill.fusion.trace import PLAIN, JaggedBatch, Trace
 from rowmill.kernels.dense import halves
 from rowmill.ops import backend, internals
@@ -141,10 +141,11 @@ class FusedForward(Compiled):
         return trace
 
     def remove(self) -> None:
-        own = vars(self.model)
-        if own.get("forward") is self:
-            del own["forward"]
-            own.update({} if self.replaced is None else {"forward": self.replaced})
+        own, place = vars(self.model), place_of_forward(self.model)
+        if own.get(place) is self:
+            own[place] = self.__wrapped__
+            if place == "forward" and self.replaced is None:
+                del own[place]
 
 
 def _kernels_can_run() -> bool:
@@ -173,8 +174,8 @@ def fuse(model: Model, precision: str = "fp32") -> Model:
     if precision not in ("fp32", "bf16"):
         raise ValueError(f"precision must be 'fp32' or 'bf16', not {precision!r}")
     if not isinstance(model, LOOKUPS):  # those are compiled already
-        own = vars(model)
-        replaced = own.get("forward")
+        own, place = vars(model), place_of_forward(model)
+        replaced = own.get(place)
         replaced = replaced.replaced if isinstance(replaced, Compiled) else replaced
-        own["forward"] = FusedForward(model, precision, replaced)
+        own[place] = FusedForward(model, precision, replaced)
     return model

@@ -4,22 +4,26 @@ The check runs before every call, so it is made of a few loops that Python runs 
 """
 
 import contextlib
-import operator
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from operator import attrgetter, getitem, is_
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from rowmill.fusion.recording import LIBRARY_FOLDERS
-from rowmill.fusion.shadow import GLOBAL_HOOKS, HOOKS, LOOKUPS, walk
+from rowmill.fusion.shadow import GLOBAL_HOOKS, HOOKS, LOOKUPS, Compiled, walk
+from rowmill.ops import backend
 
 _PLAIN = (bool, int, float, str, type(None))
 _LONGEST = 256  # of the lists and dicts whose items are watched
 _DEPTH = 2
-_form = operator.attrgetter("shape", "requires_grad")
-_full_form = operator.attrgetter("shape", "requires_grad", "dtype", "device", "layout", "__class__")
+_LIBRARIES = sys.stdlib_module_names | {"numpy"}
+_BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
+_shape, _training_form = attrgetter("shape"), attrgetter("shape", "requires_grad")
+_full_form = attrgetter("shape", "dtype", "device")
 
 
 class Readings:
@@ -51,14 +55,81 @@ class Readings:
             sys.settrace(before)
 
 
-_LIBRARIES = sys.stdlib_module_names | {"numpy"}
-_BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
+class Watchlist:
+    """Entries of dicts and lists that must stay as they are. Of attributes, only `names` count."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+        self._holders: list[Any] = []
+        self._keys: list[Any] = []
+        self._sized: list[Any] = []
+        self._children: list[dict[str, Any]] = []
+        self._hooks: list[Any] = []
+
+    def add_hooks(self, module: nn.Module | None) -> None:
+        """There must be none on this module, or with None, none on all modules."""
+        self._hooks += GLOBAL_HOOKS if module is None else [vars(module)[kind] for kind in HOOKS]
+
+    def add_module(self, module: nn.Module) -> None:
+        own = vars(module)
+        self._sized.append(own)
+        for name in (own.keys() & self._names) - _BOOKKEEPING:
+            self.add(own, name)
+        for kind in ("_parameters", "_buffers"):
+            for name in own[kind]:
+                self.add(own[kind], name)
+        if isinstance(module, nn.ParameterList | nn.ParameterDict):
+            self._sized.append(own["_parameters"])
+        if own["_modules"] or isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+            self._children.append(own["_modules"])
+            self.add(own, "_modules", depth=0)  # deleting from a container makes a new dict
+
+    def add(self, holder: Any, key: Any, depth: int = _DEPTH) -> None:
+        value = holder[key]
+        self._holders.append(holder)
+        self._keys.append(key)
+        if not depth or isinstance(value, Tensor | nn.Module | ModuleType | type | Compiled):
+            return
+        if isinstance(value, list | dict) and len(value) <= _LONGEST:
+            self._sized.append(value)
+            for inner in value if isinstance(value, dict) else range(len(value)):
+                self.add(value, inner, depth - 1)
+        elif isinstance(getattr(value, "__dict__", None), dict) and not callable(value):
+            for name in vars(value).keys() & self._names:
+                self.add(vars(value), name, depth - 1)
+
+    def freeze(self) -> None:
+        """Note how everything is now."""
+        self._values = list(map(getitem, self._holders, self._keys))
+        self._lengths = list(map(len, self._sized))
+        self._children_then = list(map(dict, self._children))
+
+    def _are_equal(self) -> bool:
+        """A number that is set anew before each step is another object with the same value."""
+        return all(
+            new is old or (type(new) is type(old) and type(old) in _PLAIN and new == old)
+            for new, old in zip(map(getitem, self._holders, self._keys), self._values, strict=True)
+        )
+
+    def holds(self) -> bool:
+        try:
+            return (
+                (
+                    all(map(is_, map(getitem, self._holders, self._keys), self._values))
+                    or self._are_equal()
+                )
+                and self._children == self._children_then
+                and not any(self._hooks)
+                and list(map(len, self._sized)) == self._lengths
+            )
+        except LookupError:
+            return False
 
 
 class Guard:
     """Holds while the modules, their settings and hooks, and the forms of `tensors` are as now.
 
-    `addresses` are those of the tensors at the last check. The values of `indices` are watched too.
+    The values of `indices` are watched too. `addresses` is a new list whenever a tensor has moved.
     """
 
     def __init__(
@@ -68,57 +139,27 @@ class Guard:
         tensors: Sequence[Tensor],
         indices: Sequence[Tensor],
     ) -> None:
-        self._names = readings.names
-        self._holders: list[Any] = []
-        self._keys: list[Any] = []
-        self._sized: list[Any] = []
-        self._empty: list[Any] = list(GLOBAL_HOOKS)
+        self._watchlist = watchlist = Watchlist(readings.names)
+        watchlist.add_hooks(None)
         for _, module in walk(model):
-            self._watch_module(module, module is model)
+            if not isinstance(module, LOOKUPS):  # those are called, and their results checked
+                watchlist.add_module(module)
+                if module is not model:
+                    watchlist.add_hooks(module)
         for holder, name in readings.variables:
             if not callable(holder[name]) and not isinstance(holder[name], ModuleType):
-                self._watch(holder, name, _DEPTH)
-        self._values = list(map(operator.getitem, self._holders, self._keys))
-        self._lengths = list(map(len, self._sized))
+                watchlist.add(holder, name)
+        watchlist.freeze()
 
         self._tensors, self._indices = list(tensors), list(indices)
-        self._full_forms = self._describe()
-        self._forms = list(map(_form, tensors))
-        self._contiguous = [tensor for tensor in tensors if tensor.is_contiguous()]
+        self._form = _training_form if torch.is_grad_enabled() else _shape
+        self._full_forms, self._forms = self._describe(), list(map(self._form, tensors))
+        self._contiguous = list(filter(Tensor.is_contiguous, tensors))
         self._pin()
         self._index_bytes = [view.tobytes() for view in self._index_views]
 
-    def _watch_module(self, module: nn.Module, is_root: bool) -> None:
-        own = vars(module)
-        if isinstance(module, LOOKUPS):  # it is called, and its result is checked
-            return
-        self._empty += [] if is_root else [own[kind] for kind in HOOKS]
-        self._sized.append(own)
-        for name in own.keys() & self._names - _BOOKKEEPING:
-            self._watch(own, name, _DEPTH)
-        for kind in ("_modules", "_parameters", "_buffers"):
-            self._sized += [own[kind]] if own[kind] else []
-            for name in own[kind]:
-                self._watch(own[kind], name, 0)
-            if kind == "_modules" and own[kind]:  # deleting from a Sequential makes a new dict
-                self._watch(own, kind, 0)
-
-    def _watch(self, holder: Any, key: Any, depth: int) -> None:
-        value = holder[key]
-        self._holders.append(holder)
-        self._keys.append(key)
-        if not depth or isinstance(value, Tensor | nn.Module | ModuleType | type):
-            return
-        if isinstance(value, list | dict) and len(value) <= _LONGEST:
-            self._sized.append(value)
-            for inner in value if isinstance(value, dict) else range(len(value)):
-                self._watch(value, inner, depth - 1)
-        elif isinstance(getattr(value, "__dict__", None), dict) and not callable(value):
-            for name in vars(value).keys() & self._names:
-                self._watch(vars(value), name, depth - 1)
-
     def _describe(self) -> list[Any]:
-        return [(_full_form(tensor), tensor.is_neg()) for tensor in self._tensors]
+        return [(_full_form(t), backend.in_memory(t) and t.stride()) for t in self._tensors]
 
     def _pin(self) -> None:
         """While this holds their memory, no other tensor can take one of these addresses."""
@@ -126,21 +167,8 @@ class Guard:
         self._index_views = [tensor.numpy() for tensor in self._indices]
         self.addresses = list(map(Tensor.data_ptr, self._tensors))
 
-    def _settings_are_equal(self, values: list[Any]) -> bool:
-        """A number that is set anew before each step is another object with the same value."""
-        return all(
-            new is old or (type(new) is type(old) and type(old) in _PLAIN and new == old)
-            for new, old in zip(values, self._values, strict=True)
-        )
-
     def holds(self) -> bool:
-        try:
-            values = list(map(operator.getitem, self._holders, self._keys))
-        except LookupError:
-            return False
-        if any(map(operator.is_not, values, self._values)) and not self._settings_are_equal(values):
-            return False
-        if any(self._empty) or list(map(len, self._sized)) != self._lengths:
+        if not self._watchlist.holds():
             return False
         if list(map(Tensor.data_ptr, self._tensors)) != self.addresses:
             if self._describe() != self._full_forms:
@@ -148,6 +176,6 @@ class Guard:
             self._pin()
         if self._indices and [view.tobytes() for view in self._index_views] != self._index_bytes:
             return False
-        return list(map(_form, self._tensors)) == self._forms and all(
+        return list(map(self._form, self._tensors)) == self._forms and all(
             map(Tensor.is_contiguous, self._contiguous)
         )

@@ -92,7 +92,9 @@ class Lowering:
         batch = min(firsts - {1}, default=1)
         # Ids may be flattened for their lookup, and the rows be given their shape back later.
         later = {value.shape[0] for call in calls for value in call.results if value.shape}
-        unfolded = sorted(n for n in later.intersection(lengths) if 1 < n < batch and batch % n == 0)
+        unfolded = sorted(
+            n for n in later.intersection(lengths) if 1 < n < batch and batch % n == 0
+        )
         return [*unfolded, batch, *({1} & later & {*lengths} - {batch})]
 
     def _given(self, value: Traced, sampled: bool) -> Node:

@@ -1,11 +1,13 @@
 """A graph's compiled forward and backward passes, and the autograd function that runs them."""
 
 import functools
+import math
 import operator
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,12 +16,13 @@ from rowmill.fusion.graph import Multiplied, Node, Noise, Reduced, shape_in_batc
 from rowmill.fusion.schedule import OutputGradient, Schedule, Written
 from rowmill.kernels.dense import halves, tiles
 from rowmill.kernels.dense.tiles import SAMPLES_PER_UNIT, Geometry
-from rowmill.kernels.jit.launch import address_of, task_count, threads
+from rowmill.kernels.jit.launch import Launch, address_of, run, task_count, threads
 from rowmill.kernels.jit.memory import Scratch
 from rowmill.ops import backend, internals
 
 FEW_SAMPLES = 4  # so many are quicker one by one than in a tile that is mostly empty
 _WORK_PER_LINE = 256  # multiplications in the time that it takes to move a cache line
+_LARGE = 1 << 18  # numbers in a gradient whose fresh pages would cost more than filling them
 _CHEAP_DEPTH = 48  # of a product that is done again sooner than read back from memory
 _MOST_PARTS, _PARTS_BYTES = 32, 64 << 20  # of the parameters' partial sums
 _requires_grad = operator.attrgetter("requires_grad")
@@ -27,6 +30,19 @@ _requires_grad = operator.attrgetter("requires_grad")
 
 def new_tensor(shape: Sequence[int]) -> Tensor:
     return torch.empty(*shape or ((),), dtype=torch.float32, device=backend.CPU)
+
+
+class _PooledBlock:
+    """Lends NumPy, and so torch, memory that goes back to the pool with the last tensor on it."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        self.memory = Scratch(4 * math.prod(shape))
+        data = (self.memory.address, False)
+        self.__array_interface__ = {"shape": shape, "typestr": "=f4", "data": data, "version": 3}
+
+
+def _pooled_tensor(shape: Sequence[int]) -> Tensor:
+    return torch.from_numpy(np.asarray(_PooledBlock(shape)))
 
 
 def _is_costly(node: Node) -> bool:
@@ -40,29 +56,63 @@ class Sweep:
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.header = schedule, schedule.header
-        self.kernel = tiles.run_tiles(schedule.geometry)
-        self.address = address_of(schedule.words)
-        self._paired = array("q", [word for record in schedule.paired.values() for word in record])
+        self._tiles = tiles.run_tiles(schedule.geometry).bind(program=address_of(schedule.words))
+        paired = list(schedule.paired.values())
+        self._paired = array("q", [word for record in paired for word in record])
+        # Room for the weights in bfloat16, whose addresses come last among a call's tensors.
+        self.pair_sizes = [2 * (weight.rows + 1) * (weight.columns + 1) for weight in paired]
 
     def tasks(self, batch: int) -> int:
         groups = -(-batch // max(self.header.group_samples, SAMPLES_PER_UNIT))
-        return min(groups or 1, task_count(batch * self.schedule.work // _WORK_PER_LINE))
+        return (
+            1
+            if groups < 2
+            else min(groups, task_count(batch * self.schedule.work // _WORK_PER_LINE))
+        )
+
+    def memory_size(self, tasks: int) -> int:
+        return self.header.memory_size * min(tasks, threads())
+
+    def launches(
+        self,
+        tasks: int,
+        batch: int,
+        tensors: int,
+        memory: int,
+        kept: int = 0,
+        sums: int = 0,
+        seed: int = 0,
+    ) -> Launch:
+        """All but the counts and the seed are addresses. `tensors` is that of a list of them."""
+        sweep = self._tiles(
+            tasks, batch=batch, tensors=tensors, memory=memory, kept=kept, sums=sums, seed=seed
+        )
+        if not self.pair_sizes:
+            return sweep
+        pairing = halves.pair_weights(self.schedule.geometry).prepare(
+            task_count(sum(self.pair_sizes) // 32),
+            address_of(self._paired),
+            len(self.pair_sizes),
+            tensors,
+        )
+        return pairing + sweep
 
     def run(
-        self, tasks: int, batch: int, addresses: list[int], kept: int, sums: int, seed: int
+        self,
+        tasks: int,
+        batch: int,
+        addresses: list[int],
+        then: Callable[[int], Launch] | None = None,
+        **others: int,
     ) -> None:
-        schedule = self.schedule
-        pairs = [Scratch(2 * (w.rows + 1) * (w.columns + 1)) for w in schedule.paired.values()]
-        tensors = array("q", addresses + [memory.address for memory in pairs])
-        if pairs:
-            lines = sum(w.rows * w.columns for w in schedule.paired.values()) // 16
-            halves.pair_weights(schedule.geometry)(
-                task_count(lines), address_of(self._paired), len(pairs), address_of(tensors)
-            )
-        memory = Scratch(self.header.memory_size * min(tasks, threads()))
-        self.kernel(
-            tasks, self.address, batch, address_of(tensors), memory.address, kept, sums, seed
+        """`then` makes a launch to follow, from the address of the list of tensors."""
+        pairs = list(map(Scratch, self.pair_sizes))
+        tensors = array(
+            "q", addresses + [memory.address for memory in pairs] if pairs else addresses
         )
+        memory, listed = Scratch(self.memory_size(tasks)), address_of(tensors)
+        launches = self.launches(tasks, batch, listed, memory.address, **others)
+        run(launches + then(listed) if then else launches)
 
 
 class _Backward(NamedTuple):
@@ -176,7 +226,7 @@ class FusedGraph:
     ) -> list[Tensor]:
         outputs = [new_tensor(shape_in_batch(node, batch)) for node in self.outputs]
         addresses = list(map(Tensor.data_ptr, (*tensors, *outputs)))
-        sweep.run(sweep.tasks(batch), batch, addresses, kept, 0, seed)
+        sweep.run(sweep.tasks(batch), batch, addresses, kept=kept, seed=seed)
         return outputs
 
     def run_keeping(self, tensors: Sequence[Tensor], batch: int) -> tuple[list[Tensor], Saved]:
@@ -200,7 +250,9 @@ class FusedGraph:
         addresses = list(map(Tensor.data_ptr, tensors))
         addresses += [0 if given is None else given.data_ptr() for given in seeds]
         for slot in reached:
-            gradients[slot] = new_tensor(shape_in_batch(self.givens[slot], batch))
+            node = self.givens[slot]
+            make = _pooled_tensor if node.sampled and node.size * batch >= _LARGE else new_tensor
+            gradients[slot] = make(shape_in_batch(node, batch))
             addresses.append(gradients[slot].data_ptr())
 
         # The parts decide how the sums are rounded, so their number must not follow the threads.
@@ -208,14 +260,12 @@ class FusedGraph:
         most = min(_MOST_PARTS, max(4, _PARTS_BYTES // (size + 1)))
         parts = min(max(units, 1), max(4, units // 4), most)
         sums = Scratch(size * parts)
-        sweep.run(parts, batch, addresses, kept.address, sums.address, seed)
-        if records:
-            words = array("q", addresses)
-            tiles.add_sums(self._geometry)(
-                task_count(size * parts // 128),
-                *(address_of(records), len(sweep.schedule.sums), address_of(words)),
-                *(sums.address, size, parts),
-            )
+        adding = functools.partial(
+            tiles.add_sums(self._geometry).prepare,
+            task_count(size * parts // 128),
+            *(address_of(records), len(sweep.schedule.sums), sums.address, size, parts),
+        )
+        sweep.run(parts, batch, addresses, adding, kept=kept.address, sums=sums.address, seed=seed)
         return gradients
 
 

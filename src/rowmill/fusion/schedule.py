@@ -150,9 +150,14 @@ class Schedule:
         known = kept if restores else ()
         nodes = graph.ancestors(results, known)
         stored = _choose_stored(nodes, known)
-        for node in sorted(results, key=lambda node: not isinstance(node, OuterSum)):
-            if isinstance(node, BatchSum | OuterSum) and node.parameter not in self.sums:
-                self._place_sums(node.parameter, isinstance(node, OuterSum))
+        matrices = dict.fromkeys(node.parameter for node in results if isinstance(node, OuterSum))
+        for node in results:
+            if isinstance(node, BatchSum) and node.parameter not in self.sums:
+                self._place_sums(node.parameter, node.parameter in matrices)
+        self._cleared_size = self._sums_size
+        self._unwritten = [matrix for matrix in matrices if matrix not in self.sums]
+        for matrix in self._unwritten:
+            self._place_sums(matrix, as_matrix=True)
         for node in nodes:
             if isinstance(node, Written):
                 self._write(self.rows(node.sources[0]), node.slot)
@@ -178,6 +183,7 @@ class Schedule:
             memory_size=spare_start + -(-4 * self._spare * group // 64) * 64,
             kept_size=sum(node.size for node in self._kept) * self.geometry.row_bytes,
             sums_size=self._sums_size,
+            cleared_size=self._cleared_size,
         )
         self.words = array("q", [*self.header, *instructions])
 
@@ -297,9 +303,10 @@ class Schedule:
                 )
                 self._code.add(halves.pair_samples(geometry), paired)
                 numbers = pairs
-            fields = products.Outer(
-                RowList(_padded(numbers, DOWN)), place.rows, vectors, place.start
-            )
+            if overwrites := node.parameter in self._unwritten:
+                self._unwritten.remove(node.parameter)
+            rows = RowList(_padded(numbers, DOWN))
+            fields = products.Outer(rows, place.rows, vectors, place.start, overwrites)
             self._code.add(products.add_outer(geometry, self._in_halves), fields)
         self.work += down.size * place.columns
         self._weights += node.parameter.size

@@ -32,6 +32,11 @@ class Compiled:
     replaced: Any  # the instance's own `forward` before, or None
 
 
+def place_of_forward(module: nn.Module) -> str:
+    """The attribute with the model's own `forward`, which `rm.distribute` moves to wrap it."""
+    return "_own_forward" if "_own_forward" in vars(module) else "forward"
+
+
 def walk(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """As `named_modules`, without going into lookups."""
     yield name, model
@@ -112,9 +117,11 @@ class Shadow:
         own = vars(twin)
         own.update(vars(module))
         own.pop("_compiled_call_impl", None)
-        if isinstance(fused := own.get("forward"), Compiled):
-            del own["forward"]
-            own.update({} if fused.replaced is None else {"forward": fused.replaced})
+        forward = own.get(place_of_forward(module))
+        forward = forward.replaced if isinstance(forward, Compiled) else forward
+        own.pop("forward", None)
+        if forward is not None:
+            own["forward"] = forward
         if isinstance(module, LOOKUPS):
             own.update({kind: {} for kind in HOOKS})
             own["forward"] = functools.partial(self._look_up, module)

@@ -143,6 +143,7 @@ class Outer(NamedTuple):
     count: Any
     vectors: Any  # in a row of the spare memory, and of the sums
     start: Any  # among the sums
+    overwrites: Any  # in a task's first group, since those sums are not cleared
 
 
 @routine
@@ -162,7 +163,14 @@ def add_outer(geometry: Geometry, halves: bool, /, group: Group, fields: Outer) 
                 with loop(0, (samples + (per_step - 1)) // per_step) as step:
                     vectors = [spare.at(step) + n * size for n in range(across)]
                     block.add([at + step * 4 for at in numbers], vectors)
-            for down, sums in enumerate(block.sums):
-                target = group.sums + fields.start + (first + down) * stride + column * size
-                for n, total in enumerate(sums):
-                    store(target + n * size, load(target + n * size, geometry.vector) + total.value)
+            corner = group.sums + fields.start + first * stride + column * size
+            targets = {
+                total: corner + down * stride + n * size
+                for down, sums in enumerate(block.sums)
+                for n, total in enumerate(sums)
+            }
+            with when(fields.overwrites & group.is_first == 0):
+                for total, target in targets.items():
+                    total.value += load(target, geometry.vector)
+            for total, target in targets.items():
+                store(target, total.value)

@@ -27,6 +27,7 @@ from rowmill.kernels.jit.code import (
     loop,
     minimum,
     record,
+    select,
     store,
     vector,
 )
@@ -70,6 +71,7 @@ class Group(NamedTuple):
     tiles: Any
     first: Any  # sample, within the batch
     samples: Any
+    is_first: Any  # of its task
     tensors: Any  # the addresses of the call's tensors, by slot
     spare: Any  # memory for one instruction to hand to the next
     kept: Any  # the first tile's rows that last from forward to backward
@@ -94,6 +96,7 @@ class Header(NamedTuple):
     memory_size: Any  # of a thread
     kept_size: Any  # of a tile
     sums_size: Any  # of a task
+    cleared_size: Any  # of the leading sums. Instructions overwrite the others in a first group.
 
 
 def routine(body: Callable[..., None]) -> Callable[..., int]:
@@ -137,7 +140,7 @@ def run_tiles(
     header = Header(*record(program, 0, len(Header._fields)))
     instructions = Array(program + 8 * len(Header._fields))
     work, sums = memory + task.worker * header.memory_size, sums + task.index * header.sums_size
-    clear(sums, header.sums_size)
+    clear(sums, select(batch == 0, header.sums_size, header.cleared_size))
     with loop(0, header.group_samples // geometry.samples) as tile:
         clear(work + tile * header.tile_size + ZERO_ROW, geometry.row_bytes)
     low, high = task.share((batch + (SAMPLES_PER_UNIT - 1)) // SAMPLES_PER_UNIT)
@@ -150,6 +153,7 @@ def run_tiles(
             tiles=(samples + (geometry.samples - 1)) // geometry.samples,
             first=first,
             samples=samples,
+            is_first=(first == low * SAMPLES_PER_UNIT).to(I64),
             tensors=tensors,
             spare=work + header.spare_start,
             kept=kept + first // geometry.samples * header.kept_size,
@@ -181,10 +185,10 @@ def add_sums(
     task: Task,
     records: Value,
     count: Value,
-    tensors: Value,
     sums: Value,
     sums_size: Value,
     parts: Value,
+    tensors: Value,
 ) -> None:
     """Write the parameters' gradients, adding the tasks' partial sums in a fixed order."""
     with loop(0, count) as number:
