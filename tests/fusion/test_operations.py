@@ -130,6 +130,7 @@ def test_every_form_of_lookup():
         weights = self.gate(batch.numbers).sigmoid()
         parts = [
             *self.tables.split(self.tables(batch.jagged)).values(),
+            self.tables({"b": batch.history}, features=["b"]) * self.rows(torch.arange(7)).sum(0),
             (rows * mask).sum(1) / mask.sum(1).clamp(min=1),
             self.bag(*batch.bags) + self.bag(batch.history, per_sample_weights=weights),
         ]
@@ -141,7 +142,7 @@ def test_every_form_of_lookup():
         rows=rm.Embedding(7, 4, padding_idx=0),
         bag=rm.EmbeddingBag(9, 4, mode="sum"),
         gate=nn.Linear(2, 3),
-        head=nn.Linear(16, 3),
+        head=nn.Linear(20, 3),
     )
     plain, fused = twins(model)
     for size, scale in ((6, 2.0), (1, 2.0), (40, 0.5)):

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from rowmill.fusion import trees
 from rowmill.fusion.recording import where_now
 from rowmill.fusion.refusal import UnfusableError, UnsuitedError
+from rowmill.fusion.replay import PLAIN
 from rowmill.fusion.shadow import LOOKUPS, Compiled, place_of_forward
-from rowmill.fusion.trace import PLAIN, JaggedBatch, Trace
+from rowmill.fusion.trace import JaggedBatch, Shortcut, Trace
 from rowmill.kernels.dense import halves
 from rowmill.ops import backend, internals
 
@@ -85,6 +86,7 @@ class FusedForward(Compiled):
     def __init__(self, model: nn.Module, precision: str, replaced: Any) -> None:
         self.model, self.precision, self.replaced = model, precision, replaced
         self._forms: dict[tuple[Any, ...], _Traces] = {}
+        self._shortcut: Shortcut | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedForward, (self.model, self.precision, self.replaced)
@@ -101,6 +103,10 @@ class FusedForward(Compiled):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not _kernels_can_run():
             return self.__wrapped__(*args, **kwargs)
+        if (shortcut := self._shortcut) is not None:
+            if not kwargs and (result := shortcut.run(args)) is not None:
+                return result
+            self._shortcut = None
         call = Description(self.model.training)
         try:
             call.add(args)
@@ -108,7 +114,10 @@ class FusedForward(Compiled):
                 call.add((kwargs,))
             trace = self._trace_for(call, (args, kwargs))
             if trace.fused is not None:
-                return trace.run(call.tensors)
+                result, shortcut = trace.run(call.tensors)
+                if shortcut is not None and not kwargs and all(type(a) is Tensor for a in args):
+                    self._shortcut = shortcut
+                return result
         except UnsuitedError:
             self._forms.pop(tuple(call.form), None)
         except UnfusableError:

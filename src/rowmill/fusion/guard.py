@@ -1,12 +1,9 @@
-"""Noticing that a model is no longer the one that was recorded.
-
-The check runs before every call, so it is made of a few loops that Python runs natively.
-"""
+"""Noticing that a model is no longer the one that was recorded."""
 
 import contextlib
+import operator
 import sys
-from collections.abc import Collection, Iterator, Sequence
-from operator import attrgetter, getitem, is_
+from collections.abc import Callable, Collection, Iterator, Sequence, Sized
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
@@ -14,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from rowmill.fusion.recording import LIBRARY_FOLDERS
-from rowmill.fusion.shadow import GLOBAL_HOOKS, HOOKS, LOOKUPS, Compiled, walk
+from rowmill.fusion.shadow import GLOBAL_HOOKS, HOOKS, LOOKUPS, walk
+from rowmill.kernels.dense.checks import Checks, Probe
 from rowmill.ops import backend
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -22,8 +20,13 @@ _LONGEST = 256  # of the lists and dicts whose items are watched
 _DEPTH = 2
 _LIBRARIES = sys.stdlib_module_names | {"numpy"}
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
-_shape, _training_form = attrgetter("shape"), attrgetter("shape", "requires_grad")
-_full_form = attrgetter("shape", "dtype", "device")
+_ANSWERS: dict[Probe, Callable[[Any, Any], Any]] = {  # what each probe finds, but for addresses
+    Probe.ITEM: operator.getitem,
+    Probe.ATTRIBUTE: getattr,
+    Probe.TYPE: lambda value, _: type(value),
+    Probe.LENGTH: lambda value, _: len(value),
+    Probe.TENSOR: lambda t, _: str((t.dtype, t.shape, backend.in_memory(t) and t.stride())),
+}
 
 
 class Readings:
@@ -56,80 +59,72 @@ class Readings:
 
 
 class Watchlist:
-    """Entries of dicts and lists that must stay as they are. Of attributes, only `names` count."""
+    """What must stay as it is. Of modules' and other objects' attributes, only `names` count."""
 
     def __init__(self, names: Collection[str]) -> None:
         self._names = names
-        self._holders: list[Any] = []
-        self._keys: list[Any] = []
-        self._sized: list[Any] = []
-        self._children: list[dict[str, Any]] = []
-        self._hooks: list[Any] = []
+        self.probes: list[tuple[Probe, Any, Any]] = []
+        self.found: list[Any] = []  # while these live, no other object can take their addresses
+
+    def _probe(self, kind: Probe, first: Any, second: Any = None) -> None:
+        self.probes.append((kind, first, second))
+        self.found.append(_ANSWERS[kind](first, second))
 
     def add_hooks(self, module: nn.Module | None) -> None:
-        """There must be none on this module, or with None, none on all modules."""
-        self._hooks += GLOBAL_HOOKS if module is None else [vars(module)[kind] for kind in HOOKS]
+        """Those of this module, or with None, those of all modules."""
+        for hooks in GLOBAL_HOOKS if module is None else [vars(module)[kind] for kind in HOOKS]:
+            self._probe(Probe.LENGTH, hooks)
 
     def add_module(self, module: nn.Module) -> None:
         own = vars(module)
-        self._sized.append(own)
+        self._probe(Probe.LENGTH, own)
         for name in (own.keys() & self._names) - _BOOKKEEPING:
             self.add(own, name)
-        for kind in ("_parameters", "_buffers"):
+        for kind in ("_parameters", "_buffers", "_modules"):
+            if own[kind] or isinstance(module, Sized):
+                self.add(own, kind, depth=0)  # deleting from a container makes a new dict
+                self._probe(Probe.LENGTH, own[kind])
             for name in own[kind]:
-                self.add(own[kind], name)
-        if isinstance(module, nn.ParameterList | nn.ParameterDict):
-            self._sized.append(own["_parameters"])
-        if own["_modules"] or isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict):
-            self._children.append(own["_modules"])
-            self.add(own, "_modules", depth=0)  # deleting from a container makes a new dict
+                self.add(own[kind], name, depth=0)
 
     def add(self, holder: Any, key: Any, depth: int = _DEPTH) -> None:
+        self._probe(Probe.ITEM, holder, key)
         value = holder[key]
-        self._holders.append(holder)
-        self._keys.append(key)
-        if not depth or isinstance(value, Tensor | nn.Module | ModuleType | type | Compiled):
+        if not depth or isinstance(value, Tensor | nn.Module | ModuleType | type):
             return
         if isinstance(value, list | dict) and len(value) <= _LONGEST:
-            self._sized.append(value)
+            self._probe(Probe.LENGTH, value)
             for inner in value if isinstance(value, dict) else range(len(value)):
                 self.add(value, inner, depth - 1)
         elif isinstance(getattr(value, "__dict__", None), dict) and not callable(value):
             for name in vars(value).keys() & self._names:
                 self.add(vars(value), name, depth - 1)
 
-    def freeze(self) -> None:
-        """Note how everything is now."""
-        self._values = list(map(getitem, self._holders, self._keys))
-        self._lengths = list(map(len, self._sized))
-        self._children_then = list(map(dict, self._children))
+    def add_tensor(self, tensor: Tensor, reads: bool = True) -> None:
+        """Its class comes first, since a table with pending decay must not be asked for more."""
+        self._probe(Probe.TYPE, tensor)
+        if torch.is_grad_enabled():
+            self._probe(Probe.ATTRIBUTE, tensor, "requires_grad")
+        if reads:
+            self._probe(Probe.TENSOR, tensor)
 
-    def _are_equal(self) -> bool:
-        """A number that is set anew before each step is another object with the same value."""
-        return all(
-            new is old or (type(new) is type(old) and type(old) in _PLAIN and new == old)
-            for new, old in zip(map(getitem, self._holders, self._keys), self._values, strict=True)
-        )
-
-    def holds(self) -> bool:
+    def is_alike(self) -> bool:
+        """Whether at most tensors have moved, and numbers been set anew to the values they had."""
         try:
-            return (
-                (
-                    all(map(is_, map(getitem, self._holders, self._keys), self._values))
-                    or self._are_equal()
-                )
-                and self._children == self._children_then
-                and not any(self._hooks)
-                and list(map(len, self._sized)) == self._lengths
-            )
+            found = [_ANSWERS[kind](first, second) for kind, first, second in self.probes]
         except LookupError:
             return False
+        pairs = zip(found, self.found, strict=True)
+        if not all(a is b or (type(a) is type(b) in _PLAIN and a == b) for a, b in pairs):
+            return False
+        self.found = found
+        return True
 
 
 class Guard:
     """Holds while the modules, their settings and hooks, and the forms of `tensors` are as now.
 
-    The values of `indices` are watched too. `addresses` is a new list whenever a tensor has moved.
+    The values of `indices` are watched too. `checks` is replaced whenever a tensor has moved.
     """
 
     def __init__(
@@ -149,33 +144,22 @@ class Guard:
         for holder, name in readings.variables:
             if not callable(holder[name]) and not isinstance(holder[name], ModuleType):
                 watchlist.add(holder, name)
-        watchlist.freeze()
-
-        self._tensors, self._indices = list(tensors), list(indices)
-        self._form = _training_form if torch.is_grad_enabled() else _shape
-        self._full_forms, self._forms = self._describe(), list(map(self._form, tensors))
-        self._contiguous = list(filter(Tensor.is_contiguous, tensors))
-        self._pin()
+        for tensor in tensors:
+            watchlist.add_tensor(tensor)
+        self._indices = indices
+        self._log()
         self._index_bytes = [view.tobytes() for view in self._index_views]
 
-    def _describe(self) -> list[Any]:
-        return [(_full_form(t), backend.in_memory(t) and t.stride()) for t in self._tensors]
-
-    def _pin(self) -> None:
-        """While this holds their memory, no other tensor can take one of these addresses."""
-        self._pinned = [tensor.detach() for tensor in self._tensors]
+    def _log(self) -> None:
         self._index_views = [tensor.numpy() for tensor in self._indices]
-        self.addresses = list(map(Tensor.data_ptr, self._tensors))
+        self.checks = Checks(self._watchlist.probes, self._watchlist.found)
+
+    def indices_hold(self) -> bool:
+        return not self._indices or [v.tobytes() for v in self._index_views] == self._index_bytes
 
     def holds(self) -> bool:
-        if not self._watchlist.holds():
-            return False
-        if list(map(Tensor.data_ptr, self._tensors)) != self.addresses:
-            if self._describe() != self._full_forms:
+        if not self.checks.holds():
+            if not self._watchlist.is_alike():
                 return False
-            self._pin()
-        if self._indices and [view.tobytes() for view in self._index_views] != self._index_bytes:
-            return False
-        return list(map(self._form, self._tensors)) == self._forms and all(
-            map(Tensor.is_contiguous, self._contiguous)
-        )
+            self._log()
+        return self.indices_hold()

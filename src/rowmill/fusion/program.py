@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -25,7 +24,6 @@ _WORK_PER_LINE = 256  # multiplications in the time that it takes to move a cach
 _LARGE = 1 << 18  # numbers in a gradient whose fresh pages would cost more than filling them
 _CHEAP_DEPTH = 48  # of a product that is done again sooner than read back from memory
 _MOST_PARTS, _PARTS_BYTES = 32, 64 << 20  # of the parameters' partial sums
-_requires_grad = operator.attrgetter("requires_grad")
 
 
 def new_tensor(shape: Sequence[int]) -> Tensor:
@@ -217,7 +215,7 @@ class FusedGraph:
 
     def run(self, tensors: Sequence[Tensor], batch: int) -> Sequence[Tensor]:
         """The outputs. The tensors are contiguous, in memory, float32 and of the givens' shapes."""
-        if self.needs_gradient and any(map(_requires_grad, tensors)):
+        if self.needs_gradient and internals.any_requires_grad(*tensors):
             return _apply((self, batch), *tensors)
         return self._run(self.inference(batch), tensors, batch, 0, self.draw_seed())
 
@@ -298,7 +296,7 @@ class Fused(torch.autograd.Function):
             tensors = _checked(fused, tensors, ctx.saved.batch)
         given = list(map(_as_kernels_take, seeds))
         gradients = fused.run_backward(tensors, given, ctx.needs_input_grad[1:], ctx.saved)
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not internals.keeps_graph():
             ctx.saved = None  # a loss that is kept for logging must not keep the activations
         return None, *gradients
 
@@ -312,5 +310,4 @@ def _checked(fused: FusedGraph, tensors: Sequence[Tensor], batch: int) -> list[T
     return [tensor.contiguous() for tensor in tensors]
 
 
-# `Fused.apply` without its Python wrapper, whose only job is torch.func; that never comes here.
-_apply = super(torch.autograd.Function, Fused).apply
+_apply = internals.direct_apply(Fused)

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from rowmill.fusion import trees
 from rowmill.fusion.refusal import UnfusableError
+from rowmill.ops import internals
 
 LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 _SIZES = {"shape", "size", "len", "numel", "nelement"}
@@ -45,7 +46,11 @@ class Traced:
         self.shape = tuple(example.shape) if self.is_tensor else ()
         self.dtype = example.dtype if self.is_tensor else None
         self.requires_grad = self.is_tensor and example.requires_grad
-        self.version = example._version if self.is_tensor else 0
+        self.version = internals.version(example) if self.is_tensor else 0
+
+    @property
+    def has_changed(self) -> bool:
+        return self.is_tensor and internals.version(self.example) != self.version
 
 
 class Recorded:
@@ -154,7 +159,7 @@ class Recorder(TorchFunctionMode):
                 self.outside.append(self._know(tensor, self._copy(tensor)))
             self.outside[-1].outside = tensor
         traced = self._known[id(tensor)]
-        if traced.is_tensor and traced.example._version != traced.version:
+        if traced.has_changed:
             self.check_changes()
             self.refuse("a tensor that was changed through another view of it")
         return traced
@@ -184,7 +189,7 @@ class Recorder(TorchFunctionMode):
         constant = all(operand.constant for operand in call.operands)
         random_state = torch.get_rng_state() if constant else None
         result = call.function(*args, **kwargs)
-        if self._change is None and any(t.example._version != t.version for t in self._protected):
+        if self._change is None and any(traced.has_changed for traced in self._protected):
             what = f"{call.name}, which changes an argument, a parameter or a buffer in place"
             self._change = UnfusableError(what, call.where)
             self._protected = []
@@ -230,7 +235,7 @@ class Recorder(TorchFunctionMode):
             self.calls.append(call)
             own = self._add_result(call, result)
             deciding = [o for o in call.operands if any(o.example is value for value in sizing)]
-            own.varies, own.sized_by = True, frozenset().union(*(o.sized_by for o in deciding))
+            own.sized_by = frozenset().union(*(operand.sized_by for operand in deciding))
             return result
         finally:
             self._paused = False

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from rowmill.fusion import trees
 from rowmill.fusion.recording import Recorder, place_of_function
 from rowmill.fusion.refusal import UnfusableError, UnsuitedError
-from rowmill.nn import batches
+from rowmill.nn.access import TableAccess
 from rowmill.nn.embedding import Embedding, EmbeddingBag
+from rowmill.nn.selection import select
 from rowmill.nn.tables import Tables
 from rowmill.ops.lookup import inputs
 
@@ -67,18 +68,16 @@ def _sizing(ids: Any, offsets: Any) -> list[Any]:
 
 
 def _tables_shape(tables: Tables, given: dict[str, Any]) -> tuple[Sequence[int], list[Any]]:
-    ids, offsets, weights = given["ids"], given["offsets"], given["weights"]
-    layout = tables._layout
-    flat = (
-        (ids, offsets, weights) if isinstance(ids, Tensor) else batches.flatten(ids, tables._names)
-    )
-    return (inputs.batch_size(layout, *flat), layout.width), _sizing(ids, offsets)
+    ids, offsets, features = given["ids"], given["offsets"], given["features"]
+    chosen = select(TableAccess(tables).layout, tables.features if features is None else features)
+    batch = inputs.batch_size(chosen.layout, *chosen.flatten(ids, offsets, given["weights"]))
+    return (batch, chosen.layout.width), _sizing(ids, offsets)
 
 
 def _imitate(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, list[Any]]:
     call = inspect.signature(type(module).forward).bind(module, *args, **kwargs)
     call.apply_defaults()
-    given, weight = call.arguments, next(module.parameters())
+    given, access = call.arguments, TableAccess(module)
     if isinstance(module, Tables):
         shape, sizing = _tables_shape(module, given)
     else:
@@ -93,11 +92,10 @@ def _imitate(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, list[Any]]
             shape = (ids.size(0), width)
         else:
             shape = (len(offsets) - module.include_last_offset, width)
-    if not weight.is_cpu:
+    if not access.weights[0].is_cpu:
         raise UnsuitedError
-    dtype = weight.dtype if weight.is_floating_point() else torch.float32
     # Whether the tables are frozen is left to each backward pass.
-    zeros = torch.zeros(shape, dtype=dtype, device="cpu", requires_grad=True)
+    zeros = torch.zeros(shape, dtype=access.output_dtype, device="cpu", requires_grad=True)
     return zeros.clone(), sizing
 
 

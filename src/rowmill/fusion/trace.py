@@ -7,15 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from rowmill.fusion import graph, trees
+from rowmill.fusion.direct import DirectCalls, LookupCall
 from rowmill.fusion.guard import Guard, Readings
 from rowmill.fusion.lowering import Lowering, origins
-from rowmill.fusion.program import FusedGraph
+from rowmill.fusion.program import FusedGraph, new_tensor
 from rowmill.fusion.recording import Recorded, Recorder, Traced, place_of_function
 from rowmill.fusion.refusal import UnfusableError, UnsuitedError
+from rowmill.fusion.replay import PLAIN, Cell, Replayed, filled
 from rowmill.fusion.shadow import LOOKUPS, Shadow, check_hooks, walk
+from rowmill.kernels.dense.checks import Served
 from rowmill.ops import backend
-
-PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
 @runtime_checkable
@@ -25,50 +26,6 @@ class JaggedBatch(Protocol):
     def weights_or_none(self) -> Any: ...
 
     def offsets(self) -> Tensor: ...
-
-
-class Cell:
-    """Stands for a tensor in a stored call or result: its place in the list of a call's values."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
-class Replayed:
-    """A recorded call that runs, as it is, before the graph."""
-
-    def __init__(self, call: Recorded, cells: dict[Traced, Cell], measured: set[Traced]) -> None:
-        self.function, self._in_place = call.function, call.in_place
-        self._grad_enabled = (
-            None if call.grad_enabled == torch.is_grad_enabled() else call.grad_enabled
-        )
-        self.args, self.kwargs = trees.replace(call.arguments, Traced, cells.__getitem__)
-        self.is_flat = not self.kwargs and all(isinstance(a, (Cell, *PLAIN)) for a in self.args)
-        self.results = [cells[result].number for result in call.results]
-        # A length that the model has read may depend on values, as that of `ids[mask]` does.
-        self._shapes = [(cells[r].number, r.shape) for r in call.results if r in measured]
-
-    def run(self, values: list[Any]) -> None:
-        if self.is_flat:
-            args, kwargs = [values[a.number] if type(a) is Cell else a for a in self.args], {}
-        else:
-            args, kwargs = trees.replace((self.args, self.kwargs), Cell, lambda c: values[c.number])
-        if self._in_place:  # the graph may yet read the value from before
-            args = [args[0].clone(), *args[1:]]
-        if self._grad_enabled is None:
-            result = self.function(*args, **kwargs)
-        else:
-            with torch.set_grad_enabled(self._grad_enabled):
-                result = self.function(*args, **kwargs)
-        result = args[0] if self._in_place else result
-        tensors = [result] if type(result) is Tensor else trees.leaves(result, Tensor)
-        if len(tensors) != len(self.results):
-            raise UnsuitedError
-        for number, tensor in zip(self.results, tensors, strict=False):
-            values[number] = tensor
-        for number, shape in self._shapes:
-            if values[number].shape != shape:
-                raise UnsuitedError
 
 
 class Supplied(NamedTuple):
@@ -172,21 +129,63 @@ class Trace:
         cells.update((value, Cell(len(lengths) + n)) for n, value in enumerate(rest))
         self.rest = [value.outside for value in rest]
         self.steps = [Replayed(call, cells, measured) for call in calls]
+        self._lookups: list[LookupCall] | None = None  # if they can run in the graph's native call
+        self._direct: DirectCalls | None = None
+        read = origins([*returned, *(value for call in calls for value in call.operands)])
+        learns = any(
+            value.requires_grad for value in needed.union(v for v, _ in fixed).difference(looked_up)
+        )
+        if read.isdisjoint(looked_up) and not (learns and torch.is_grad_enabled()):
+            self._join(calls)
         self.supplied = [
             Supplied(cells[v].number, node, v.dtype) for (v, _), node in supplied.items()
         ]
         self.supplied_batch = next((given for given in self.supplied if given.node.sampled), None)
         self._outputs = [cells[value].number for value in lowering.outputs]
         self._result = trees.replace(result, Traced, cells.__getitem__)
+        self.gives_one = isinstance(result, Traced)
         self._copied = [cells[value].number for value in returned if value.constant]
 
-    def run(self, arguments: list[Any]) -> Any:
-        """The model's result, from the tensors among its arguments."""
+    def _join(self, calls: list[Recorded]) -> None:
+        """Put the lookups last, for a call in which nothing else reads their results."""
+        pairs = list(zip(calls, self.steps, strict=True))
+        lookups = [LookupCall.of(step) for call, step in pairs if call.is_lookup]
+        if self.fused is not None and not self.fused.is_random and all(lookups):
+            self._lookups = [lookup for lookup in lookups if lookup]
+            self.steps = [step for call, step in sorted(pairs, key=lambda pair: pair[0].is_lookup)]
+
+    def _direct_calls(self) -> DirectCalls:
+        assert self.fused is not None
+        assert self._lookups is not None
+        if (direct := self._direct) is None or not direct.checks.holds():
+            supplied = [(given.number, given.node) for given in self.supplied]
+            direct = DirectCalls(self.fused, self.guard, self._lookups, self.fixed, supplied)
+            self._direct = direct
+        return direct
+
+    def run(self, arguments: list[Any]) -> tuple[Any, "Shortcut | None"]:
+        """The model's result from the tensors among its arguments, and a way to repeat the call."""
+        values, steps = arguments + self.rest, self.steps
+        if self._lookups is not None:
+            first_lookup = len(steps) - len(self._lookups)
+            for step in steps[:first_lookup]:
+                step.run(values)
+            steps = steps[first_lookup:]
+            joined, tensors = self._direct_calls().find(values)
+            if joined is not None and (outputs := joined.run(tensors)) is not None:
+                if joined.shortcut is None:
+                    served = None if first_lookup else joined.served(tuple(arguments), tensors)
+                    joined.shortcut = served is not None and Shortcut(
+                        self, served, joined.shapes, len(arguments)
+                    )
+                return self.assemble(values, outputs), joined.shortcut or None
+        for step in steps:
+            step.run(values)
+        return self.assemble(values, self._run_graph(values)), None
+
+    def _run_graph(self, values: list[Any]) -> Sequence[Tensor]:
         assert self.fused is not None
         assert self.supplied_batch is not None
-        values = arguments + self.rest
-        for step in self.steps:
-            step.run(values)
         number, node, _ = self.supplied_batch
         batch = len(values[number]) // node.shape[0]
         tensors: list[Any] = self.fixed.copy()
@@ -197,16 +196,34 @@ class Trace:
             if not (backend.in_memory(tensor) or tensor.numel() == 0):
                 raise UnsuitedError
             tensors.append((tensor if dtype is torch.float32 else tensor.float()).contiguous())
-        return self.assemble(values, self.fused.run(tensors, batch))
+        return self.fused.run(tensors, batch)
 
     def assemble(self, values: list[Any], outputs: Sequence[Tensor]) -> Any:
-        if type(self._result) is Cell:
+        if self.gives_one:
             return outputs[0]
         for number, output in zip(self._outputs, outputs, strict=False):
             values[number] = output
         for number in self._copied:
             values[number] = values[number].clone()
-        return trees.replace(self._result, Cell, lambda cell: values[cell.number])
+        return filled(self._result, values)
+
+
+class Shortcut:
+    """Repeats a small call without gradients, for arguments that are all tensors."""
+
+    def __init__(self, trace: Trace, served: Served, shapes: Sequence[Any], arguments: int) -> None:
+        self._trace, self._served, self._run = trace, served, served.run
+        self._arguments, self._grad_enabled = arguments, torch.is_grad_enabled()
+        self._examples = list(map(new_tensor, shapes))
+
+    def run(self, args: tuple[Any, ...]) -> Any:
+        """The model's result, or None if the call or the model is not as it was."""
+        if len(args) != self._arguments or torch.is_grad_enabled() is not self._grad_enabled:
+            return None
+        outputs, trace = tuple(map(torch.empty_like, self._examples)), self._trace
+        if not (self._run(args + outputs) and trace.guard.indices_hold()):
+            return None
+        return outputs[0] if trace.gives_one else trace.assemble([*args, *trace.rest], outputs)
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

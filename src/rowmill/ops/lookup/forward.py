@@ -148,10 +148,12 @@ class LookupPlan:
         factors: int,
         out: int,
         record: Record | None = None,
+        id_count: int | None = None,
     ) -> list[Launch]:
         """A launch for each stack, which fails on bad input. The keywords are mostly addresses.
 
         `single` is quicker. It needs as many ids as bags, and also fails unless each bag has one.
+        A caller that fills in the number of ids later gives a stand-in as `id_count`.
         """
         entries = bounds = means = 0
         if record is not None:
@@ -168,7 +170,7 @@ class LookupPlan:
                 stamps=0 if decay is None else decay.stamps.data_ptr(),
                 product=0 if decay is None else backend.float64_bits(decay.product),
                 ids=ids,
-                id_count=count,
+                id_count=count if id_count is None else id_count,
                 offsets=offsets,
                 sample_weights=factors,
                 out=out,
