@@ -16,8 +16,8 @@ from rowmill.fusion import graph
 from rowmill.fusion.graph import Node
 from rowmill.fusion.guard import Guard, Watchlist
 from rowmill.fusion.program import FusedGraph, new_tensor
-from rowmill.fusion.replay import Cell, Replayed, filled
-from rowmill.fusion.shadow import HOOKS
+from rowmill.fusion.replay import Replayed, ValueCell, filled
+from rowmill.fusion.shadow import hooks_of
 from rowmill.kernels.dense.checks import (
     MOST_ARGUMENTS,
     STACK_BYTES,
@@ -46,18 +46,19 @@ _LOOKUP_SETTINGS = {
 
 
 class LookupCall(NamedTuple):
-    """A recorded lookup, with a `Cell` for each of its tensors."""
+    """A recorded lookup, with a `ValueCell` for each of its tensors."""
 
     module: Any
     ids: Any
-    offsets: Cell | None
-    weights: Cell | None
+    offsets: ValueCell | None
+    weights: ValueCell | None
     result: int
 
     @classmethod
     def of(cls, step: Replayed) -> "LookupCall | None":
         """None for a lookup of only some features."""
-        call = inspect.signature(type(step.function).forward).bind(None, *step.args, **step.kwargs)
+        kind: Any = type(step.function)
+        call = inspect.signature(kind.forward).bind(None, *step.args, **step.kwargs)
         call.apply_defaults()
         ids, offsets, weights, features = (*list(call.arguments.values())[1:], None, None, None)[:4]
         return None if features else cls(step.function, ids, offsets, weights, step.results[0])
@@ -97,7 +98,7 @@ class Joined:
         fused, words = direct.fused, _Words(len(tensors), len(direct.fused.outputs))
         self.direct, self.guard_checks = direct, direct.guard.checks
         self.shortcut: Any = None  # for the model's forward to keep what it makes of this
-        self._plans, self.jagged = [], list[int]()
+        self._plans, self.jagged = list[forward.LookupPlan](), list[int]()
         places, sizes = {}, {}
         for call, layout, weights, numbers in zip(
             direct.lookups, direct.layouts, direct.weights, parts, strict=True
@@ -153,7 +154,7 @@ class Joined:
     def _plan(self, layout: Layout, weights: list[Tensor], given: list[Any]) -> forward.LookupPlan:
         ids, offsets, factors = given
         batch = inputs.batch_size(layout, ids, offsets, factors)
-        eager._check_weights(layout, weights)
+        eager.check_weights(layout, weights)
         is_plain = factors is None or (
             factors.dtype == torch.float32
             and factors.is_contiguous()
@@ -179,7 +180,7 @@ class Joined:
             self.jagged
             or self._memory_size + 8 * len(self._words) > STACK_BYTES
             or count > MOST_ARGUMENTS
-            or not all(type(cell) is Cell and cell.number < len(arguments) for cell in cells)
+            or not all(type(cell) is ValueCell and cell.number < len(arguments) for cell in cells)
             or not all(type(value) is Tensor and not value.is_nested for value in arguments)
             or [arguments[c.number].data_ptr() for c in cells] != [t.data_ptr() for t in tensors]
         ):
@@ -233,7 +234,7 @@ class DirectCalls:
         results = {call.result for call in lookups}
         self.others = list(dict.fromkeys(cell for cell, _ in supplied if cell not in results))
         self.cells = [cell for call in lookups for cell in call[1:4] if cell is not None]
-        self.cells += map(Cell, self.others)
+        self.cells += map(ValueCell, self.others)
         tables = [TableAccess(call.module) for call in lookups]
         self._is_possible = all(map(_is_plain, tables))
         watchlist = Watchlist(_LOOKUP_SETTINGS)
@@ -249,7 +250,7 @@ class DirectCalls:
         self._joined: dict[Any, Joined | None] = {}
 
     def find(self, values: list[Any]) -> tuple[Joined | None, list[Tensor]]:
-        """The launches for the cells' values, if they can have any, and the tensors to give them."""
+        """The launches for the cells' values, if there can be any, and their tensors."""
         if not self._is_possible:
             return None, []
         tensors, parts, jagged = list[Tensor](), [], []
@@ -295,7 +296,7 @@ def _is_plain(access: TableAccess) -> bool:
         and not (
             torch.is_grad_enabled() and (module.training or any(w.requires_grad for w in weights))
         )
-        and not any(getattr(module, kind) for kind in HOOKS)
+        and not any(hooks_of(module))
         and all(type(w) is nn.Parameter and table.pending_decay(w) is None for w in weights)
         and all(backend.in_memory(w) and w.is_contiguous() for w in weights)
         and access.output_dtype == torch.float32
@@ -304,10 +305,12 @@ def _is_plain(access: TableAccess) -> bool:
 
 
 def _flat_input(call: LookupCall, layout: Layout, values: list[Any]) -> batches.Flat:
-    ids = values[call.ids.number] if type(call.ids) is Cell else filled(call.ids, values)
+    ids = values[call.ids.number] if type(call.ids) is ValueCell else filled(call.ids, values)
     if not isinstance(ids, Tensor):
         return batches.flatten(ids, [feature.name for feature in layout.features])
     if isinstance(call.module, nn.Embedding):
         return ids.reshape(-1, 1), None, None
-    offsets, weights = (cell and values[cell.number] for cell in (call.offsets, call.weights))
+    offsets, weights = (
+        None if cell is None else values[cell.number] for cell in (call.offsets, call.weights)
+    )
     return ids, offsets, weights

@@ -12,7 +12,7 @@ from rowmill.fusion import trees
 from rowmill.fusion.recording import where_now
 from rowmill.fusion.refusal import UnfusableError, UnsuitedError
 from rowmill.fusion.replay import PLAIN
-from rowmill.fusion.shadow import LOOKUPS, Compiled, place_of_forward
+from rowmill.fusion.shadow import LOOKUPS, Compiled, home_of_forward
 from rowmill.fusion.trace import JaggedBatch, Shortcut, Trace
 from rowmill.kernels.dense import halves
 from rowmill.ops import backend, internals
@@ -24,7 +24,7 @@ _NO_LENGTH = -1
 _recording = threading.RLock()  # one at a time, because each restores torch's random state
 
 
-class Description:
+class CallForm:
     """A call's arguments as their tensors, the first dimensions of those, and all else."""
 
     __slots__ = ("form", "lengths", "tensors")
@@ -107,7 +107,7 @@ class FusedForward(Compiled):
             if not kwargs and (result := shortcut.run(args)) is not None:
                 return result
             self._shortcut = None
-        call = Description(self.model.training)
+        call = CallForm(self.model.training)
         try:
             call.add(args)
             if kwargs:
@@ -125,7 +125,7 @@ class FusedForward(Compiled):
             raise
         return self.__wrapped__(*args, **kwargs)
 
-    def _trace_for(self, call: Description, arguments: Any) -> Trace:
+    def _trace_for(self, call: CallForm, arguments: Any) -> Trace:
         form, lengths = tuple(call.form), call.lengths
         if (traces := self._forms.get(form)) is not None:
             key = tuple([lengths[number] for number in traces.counted])
@@ -150,7 +150,7 @@ class FusedForward(Compiled):
         return trace
 
     def remove(self) -> None:
-        own, place = vars(self.model), place_of_forward(self.model)
+        own, place = home_of_forward(self.model)
         if own.get(place) is self:
             own[place] = self.__wrapped__
             if place == "forward" and self.replaced is None:
@@ -162,7 +162,7 @@ def _kernels_can_run() -> bool:
         backend.kernels_allowed()
         and not internals.is_transformed()
         and not torch.is_autocast_enabled("cpu")
-        and not torch._C._is_torch_function_mode_enabled()
+        and not internals.in_function_mode()
     )
 
 
@@ -183,7 +183,7 @@ def fuse(model: Model, precision: str = "fp32") -> Model:
     if precision not in ("fp32", "bf16"):
         raise ValueError(f"precision must be 'fp32' or 'bf16', not {precision!r}")
     if not isinstance(model, LOOKUPS):  # those are compiled already
-        own, place = vars(model), place_of_forward(model)
+        own, place = home_of_forward(model)
         replaced = own.get(place)
         replaced = replaced.replaced if isinstance(replaced, Compiled) else replaced
         own[place] = FusedForward(model, precision, replaced)

@@ -33,14 +33,14 @@ class Derived(NamedTuple):
     sums: list[BatchSum | OuterSum]  # the parts of the others' gradients
 
 
-class _Share(NamedTuple):
+class _Contribution(NamedTuple):
     """A part of a node's gradient: `values` add to the flat positions `groups`."""
 
     values: Node
     groups: np.ndarray
 
 
-def _total(node: Node, shares: list[_Share]) -> Node:
+def _total(node: Node, shares: list[_Contribution]) -> Node:
     """Shares that touch each position at most once, such as slices, are joined at no cost."""
     terms: list[Node] = []
     layers: list[tuple[list[Node], np.ndarray]] = []
@@ -60,7 +60,7 @@ def _total(node: Node, shares: list[_Share]) -> Node:
 def derive(seeds: Mapping[Node, Node]) -> Derived:
     """The gradients of all `Given` nodes that need one, from those of the outputs."""
     derived = Derived({}, [])
-    shares: dict[Node, list[_Share]] = defaultdict(list)
+    shares: dict[Node, list[_Contribution]] = defaultdict(list)
 
     def contribute(node: Node, values: Node | None, groups: np.ndarray | None = None) -> None:
         if values is None or not node.needs_gradient:
@@ -69,7 +69,7 @@ def derive(seeds: Mapping[Node, Node]) -> Derived:
         if isinstance(node, Given) and not node.sampled:
             derived.sums.append(BatchSum(node, values, groups))
         else:
-            shares[node].append(_Share(values, groups))
+            shares[node].append(_Contribution(values, groups))
 
     for output, seed in seeds.items():
         contribute(output, seed)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rowmill.fusion.recording import LIBRARY_FOLDERS
-from rowmill.fusion.shadow import GLOBAL_HOOKS, HOOKS, LOOKUPS, walk
+from rowmill.fusion.shadow import LOOKUPS, hooks_of, walk
 from rowmill.kernels.dense.checks import Checks, Probe
 from rowmill.ops import backend
 
@@ -72,7 +72,7 @@ class Watchlist:
 
     def add_hooks(self, module: nn.Module | None) -> None:
         """Those of this module, or with None, those of all modules."""
-        for hooks in GLOBAL_HOOKS if module is None else [vars(module)[kind] for kind in HOOKS]:
+        for hooks in hooks_of(module):
             self._probe(Probe.LENGTH, hooks)
 
     def add_module(self, module: nn.Module) -> None:

@@ -13,7 +13,7 @@ import torch
 from rowmill.fusion import graph, trees
 from rowmill.fusion.graph import Given, Node
 from rowmill.fusion.operations import CATALOGUE, views
-from rowmill.fusion.recording import Recorded, Traced
+from rowmill.fusion.recording import RecordedCall, Traced
 from rowmill.fusion.refusal import UnfusableError, UnsuitedError
 
 
@@ -41,7 +41,7 @@ class Lowering:
     """
 
     def __init__(
-        self, calls: Sequence[Recorded], wanted: Sequence[Traced], lengths: Sequence[int]
+        self, calls: Sequence[RecordedCall], wanted: Sequence[Traced], lengths: Sequence[int]
     ) -> None:
         self.lookups = [call for call in calls if call.is_lookup]
         for_lookups = origins(result for call in self.lookups for result in call.results)
@@ -62,7 +62,7 @@ class Lowering:
                 errors.append(error)
         raise errors[0]
 
-    def _build(self, calls: Sequence[Recorded], wanted: Sequence[Traced], batch: int) -> None:
+    def _build(self, calls: Sequence[RecordedCall], wanted: Sequence[Traced], batch: int) -> None:
         self.batch, self.any_batch = batch, batch > 1
         self.givens: dict[tuple[Traced, bool], Given] = {}
         self.indices: set[Traced] = set()  # outside tensors whose values are part of the graph
@@ -74,7 +74,7 @@ class Lowering:
     def is_inside(self, value: Traced) -> bool:
         return value in self._inside
 
-    def _with_samples(self, call: Recorded) -> list[Traced]:
+    def _with_samples(self, call: RecordedCall) -> list[Traced]:
         """The operands from outside the graph whose first dimension should be the batch."""
         entry = CATALOGUE.get(call.name)
         rank = max(len(v.shape) for v in call.operands) if entry and entry.broadcasts == 1 else 1
@@ -84,7 +84,7 @@ class Lowering:
             if value.varies and value not in self._inside and len(value.shape) >= max(rank, 1)
         ]
 
-    def _batch_sizes(self, calls: Sequence[Recorded], lengths: Sequence[int]) -> list[int]:
+    def _batch_sizes(self, calls: Sequence[RecordedCall], lengths: Sequence[int]) -> list[int]:
         """What the batch size may be, the likeliest first. An input of one row may be broadcast."""
         firsts = {value.shape[0] for call in calls for value in self._with_samples(call)}
         if 0 in firsts:
@@ -111,7 +111,7 @@ class Lowering:
                 self.any_batch = False
         return self.givens[value, sampled]
 
-    def _shows_all_of_one(self, call: Recorded) -> bool:
+    def _shows_all_of_one(self, call: RecordedCall) -> bool:
         """Whether a call only reshapes or transposes a parameter, which is then read in place."""
         if call.name not in views.VIEWS or call.in_place or len(call.operands) != 1:
             return False
@@ -119,7 +119,7 @@ class Lowering:
         same = source.example.numel() == result.example.numel() and len(call.results) == 1
         return same and not source.varies and source.requires_grad == result.requires_grad
 
-    def _sampled_operands(self, call: Recorded) -> dict[Traced, bool]:
+    def _sampled_operands(self, call: RecordedCall) -> dict[Traced, bool]:
         """Which operands from outside the graph have a row for each sample."""
         sampled = {}
         for value in self._with_samples(call):
@@ -145,7 +145,7 @@ class Lowering:
         self.indices.update(s for s in sources if s.outside is not None and not s.constant)
         return value.outside if value.outside is not None else value.example
 
-    def _apply(self, call: Recorded, sampled: dict[Traced, bool]) -> list[Node]:
+    def _apply(self, call: RecordedCall, sampled: dict[Traced, bool]) -> list[Node]:
         moves = call.name in views.VIEWS
         first = trees.leaves(call.arguments[0][:1], Traced)
 
@@ -174,7 +174,7 @@ class Lowering:
             raise UnfusableError(f"cannot be fused with these arguments ({error})") from None
         return [rule(*args, **kwargs)]
 
-    def _lower(self, call: Recorded) -> None:
+    def _lower(self, call: RecordedCall) -> None:
         try:
             nodes = self._apply(call, self._sampled_operands(call))
             for node, result in zip(nodes, call.results, strict=True):
@@ -184,7 +184,7 @@ class Lowering:
         except UnfusableError as error:
             raise UnfusableError(f"{call.name}, which {error.what}", call.where) from None
 
-    def _check(self, call: Recorded, node: Node, result: Traced) -> None:
+    def _check(self, call: RecordedCall, node: Node, result: Traced) -> None:
         masks = call.name in views.VIEWS or CATALOGUE[call.name].gives_truth
         if result.dtype != torch.float32 and not (masks and result.dtype == torch.bool):
             raise UnfusableError(f"gives {result.dtype}")

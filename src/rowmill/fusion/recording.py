@@ -36,7 +36,7 @@ class Traced:
     argument: int | None = None  # its position among the arguments' tensors
     outside: Tensor | None = None  # a parameter, a buffer or a constant
     constant = False  # made by the forward pass, the same each time
-    call: "Recorded | None" = None
+    call: "RecordedCall | None" = None
     varies = False  # it depends on the arguments
     sized_by: frozenset[int] = frozenset()  # the arguments whose lengths decide its shape
 
@@ -53,7 +53,7 @@ class Traced:
         return self.is_tensor and internals.version(self.example) != self.version
 
 
-class Recorded:
+class RecordedCall:
     """One call. Its `arguments` are `(args, kwargs)`, with a `Traced` for each tensor."""
 
     def __init__(self, function: Callable[..., Any], name: str, arguments: Any) -> None:
@@ -109,12 +109,12 @@ def _name(function: Any) -> tuple[str, bool]:
     return name.strip("_"), name == "__setitem__" or (name[-1] == "_" and name[-2] != "_")
 
 
-class Recorder(TorchFunctionMode):
+class CallRecorder(TorchFunctionMode):
     """Notes every torch call that is made while it is entered. `tables` must not be touched."""
 
     def __init__(self, tables: set[int]) -> None:
         super().__init__()
-        self.calls: list[Recorded] = []
+        self.calls: list[RecordedCall] = []
         self.outside: list[Traced] = []
         self.measured: list[Traced] = []  # those whose first dimension the model has read
         self.refusal: UnfusableError | None = None  # kept, in case the model catches it
@@ -175,7 +175,7 @@ class Recorder(TorchFunctionMode):
             self.refuse(f"torch's own {name}; rm.convert(model) makes it one of rowmill's")
         if kwargs.get("out") is not None:
             self.refuse(f"{name} with out=")
-        call = Recorded(func, name, trees.replace((args, kwargs), Tensor | Sealed, self.traced))
+        call = RecordedCall(func, name, trees.replace((args, kwargs), Tensor | Sealed, self.traced))
         call.in_place = bool(call.operands) and (in_place or kwargs.get("inplace") is True)
         return self._run(call)
 
@@ -184,7 +184,7 @@ class Recorder(TorchFunctionMode):
         if traced is not None and (dim is None or dim % max(len(traced.shape), 1) == 0):
             self.measured.append(traced)
 
-    def _run(self, call: Recorded) -> Any:
+    def _run(self, call: RecordedCall) -> Any:
         args, kwargs = trees.replace(call.arguments, Traced, lambda traced: traced.example)
         constant = all(operand.constant for operand in call.operands)
         random_state = torch.get_rng_state() if constant else None
@@ -209,7 +209,7 @@ class Recorder(TorchFunctionMode):
             self.calls.append(call)
         return result
 
-    def _add_result(self, call: Recorded, tensor: Tensor, constant: bool = False) -> Traced:
+    def _add_result(self, call: RecordedCall, tensor: Tensor, constant: bool = False) -> Traced:
         traced = self._know(tensor, Traced(tensor))
         if constant:
             traced.outside, traced.constant = tensor.detach().clone(), True
@@ -228,7 +228,7 @@ class Recorder(TorchFunctionMode):
         self._paused = True
         try:
             traced = trees.replace(arguments, Tensor | Sealed, self.traced)
-            call = Recorded(module, type(module).__name__, traced)
+            call = RecordedCall(module, type(module).__name__, traced)
             args, kwargs = trees.replace(traced, Traced, lambda operand: operand.example)
             result, sizing = imitate(*args, **kwargs)
             call.is_lookup = True

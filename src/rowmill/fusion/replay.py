@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from rowmill.fusion import trees
-from rowmill.fusion.recording import Recorded, Traced
+from rowmill.fusion.recording import RecordedCall, Traced
 from rowmill.fusion.refusal import UnsuitedError
 
 PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
-class Cell:
+class ValueCell:
     """Stands for a tensor in a stored call or result: its place in the list of a call's values."""
 
     def __init__(self, number: int) -> None:
@@ -20,26 +20,30 @@ class Cell:
 
 
 def filled(tree: Any, values: list[Any]) -> Any:
-    return trees.replace(tree, Cell, lambda cell: values[cell.number])
+    return trees.replace(tree, ValueCell, lambda cell: values[cell.number])
 
 
 class Replayed:
     """A recorded call that runs, as it is, before the graph."""
 
-    def __init__(self, call: Recorded, cells: dict[Traced, Cell], measured: set[Traced]) -> None:
+    def __init__(
+        self, call: RecordedCall, cells: dict[Traced, ValueCell], measured: set[Traced]
+    ) -> None:
         self.function, self._in_place = call.function, call.in_place
         self._grad_enabled = (
             None if call.grad_enabled == torch.is_grad_enabled() else call.grad_enabled
         )
         self.args, self.kwargs = trees.replace(call.arguments, Traced, cells.__getitem__)
-        self.is_flat = not self.kwargs and all(isinstance(a, (Cell, *PLAIN)) for a in self.args)
+        self.is_flat = not self.kwargs and all(
+            isinstance(a, (ValueCell, *PLAIN)) for a in self.args
+        )
         self.results = [cells[result].number for result in call.results]
         # A length that the model has read may depend on values, as that of `ids[mask]` does.
         self._shapes = [(cells[r].number, r.shape) for r in call.results if r in measured]
 
     def run(self, values: list[Any]) -> None:
         if self.is_flat:
-            args, kwargs = [values[a.number] if type(a) is Cell else a for a in self.args], {}
+            args, kwargs = [values[a.number] if type(a) is ValueCell else a for a in self.args], {}
         else:
             args, kwargs = filled((self.args, self.kwargs), values)
         if self._in_place:  # the graph may yet read the value from before

@@ -12,9 +12,15 @@ from rowmill.fusion.assembly import Assembler, FirstRow, RowList, TermTable
 from rowmill.fusion.gradient import BatchSum, OuterSum
 from rowmill.fusion.graph import Given, Mapped, Multiplied, Node, Noise, Reduced, Scalar, Taken
 from rowmill.kernels.dense import formulas, halves, moves, products
-from rowmill.kernels.dense.formulas import Formula, Origin, Outcome
+from rowmill.kernels.dense.formulas import Formula, Gathering, Origin
 from rowmill.kernels.dense.products import DOWN
-from rowmill.kernels.dense.tiles import SAMPLES_PER_UNIT, ZERO_ROW, Geometry, Header, SumRecord
+from rowmill.kernels.dense.tiles import (
+    SAMPLES_PER_UNIT,
+    ZERO_ROW,
+    Geometry,
+    ProgramHeader,
+    SumRecord,
+)
 
 _LONGEST_FORMULA = (
     16  # operands and steps. Longer ones run out of registers, and are seldom shared.
@@ -175,7 +181,7 @@ class Schedule:
         if group > 1:
             group = SAMPLES_PER_UNIT * min(4, 1 + self._weights // _CACHED_WEIGHTS)
         spare_start = -(-tile_size * group // self.geometry.samples // 64) * 64
-        self.header = Header(
+        self.header = ProgramHeader(
             instructions=len(instructions),
             tile_size=tile_size,
             group_samples=group,
@@ -218,20 +224,20 @@ class Schedule:
             ends = np.cumsum(np.bincount(node.groups, minlength=node.size))
             formula = _FormulaBuilder(self)
             formula.value(node.sources[0], np.argsort(node.groups, kind="stable"))
-            outcome = Outcome.MAXIMUM if node.maximum else Outcome.SUM
-            self._evaluate(formula, outcome, node.size, ends, FirstRow(rows))
+            gathering = Gathering.MAXIMUM if node.maximum else Gathering.SUM
+            self._evaluate(formula, gathering, node.size, ends, FirstRow(rows))
             self.work += 4 * len(node.groups)
         else:
             formula = _FormulaBuilder(self)
             formula.value(node, np.arange(node.size))
-            self._evaluate(formula, Outcome.EACH, node.size, 0, FirstRow(rows))
+            self._evaluate(formula, Gathering.EACH, node.size, 0, FirstRow(rows))
         return rows
 
     def _evaluate(
-        self, formula: _FormulaBuilder, outcome: Outcome, count: int, places: Any, target: Any
+        self, formula: _FormulaBuilder, gathering: Gathering, count: int, places: Any, target: Any
     ) -> None:
         fields = formulas.Terms(count, TermTable(formula.columns), formula.settings, places, target)
-        self._code.add(formulas.evaluate(self.geometry, formula.formula(), outcome), fields)
+        self._code.add(formulas.evaluate(self.geometry, formula.formula(), gathering), fields)
         self.work += 4 * count * len(formula.origins)
 
     def _write(self, rows: np.ndarray, slot: int) -> None:
@@ -244,7 +250,7 @@ class Schedule:
         both = [formula.operand(Origin.ROW, 0, RowList(padded[half::2])) for half in (0, 1)]
         formula.step(halves.pair, both)
         pairs = self._code.new_rows(len(padded) // 2)
-        self._evaluate(formula, Outcome.EACH, len(pairs), 0, FirstRow(pairs))
+        self._evaluate(formula, Gathering.EACH, len(pairs), 0, FirstRow(pairs))
         return pairs
 
     def _multiply(self, node: Multiplied) -> np.ndarray:
@@ -287,7 +293,7 @@ class Schedule:
         rows, columns = np.divmod(node.groups, max(place.columns, 1))
         formula.value(node.sources[0], np.arange(len(node.groups)))
         places = rows * place.stride + columns * 4
-        self._evaluate(formula, Outcome.BATCH_SUM, len(places), places, place.start)
+        self._evaluate(formula, Gathering.BATCH_SUM, len(places), places, place.start)
 
     def _outer_sum(self, node: OuterSum) -> None:
         place, geometry = self.sums[node.parameter], self.geometry

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from rowmill.fusion import trees
-from rowmill.fusion.recording import Recorder, place_of_function
+from rowmill.fusion.recording import CallRecorder, place_of_function
 from rowmill.fusion.refusal import UnfusableError, UnsuitedError
 from rowmill.nn.access import TableAccess
 from rowmill.nn.embedding import Embedding, EmbeddingBag
@@ -23,8 +23,7 @@ from rowmill.nn.tables import Tables
 from rowmill.ops.lookup import inputs
 
 LOOKUPS = (Tables, Embedding, EmbeddingBag)
-HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{kind}") for kind in HOOKS]
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 class Compiled:
@@ -33,9 +32,16 @@ class Compiled:
     replaced: Any  # the instance's own `forward` before, or None
 
 
-def place_of_forward(module: nn.Module) -> str:
-    """The attribute with the model's own `forward`, which `rm.distribute` moves to wrap it."""
-    return "_own_forward" if "_own_forward" in vars(module) else "forward"
+def home_of_forward(module: nn.Module) -> tuple[dict[str, Any], str]:
+    """The dict and the key of the model's own `forward`.
+
+    `rm.distribute` moves that into a module of its own, which DistributedDataParallel may wrap.
+    """
+    wrapper = getattr(vars(module).get("forward"), "__self__", None)
+    wrapper = getattr(wrapper, "module", wrapper)
+    if getattr(wrapper, "model", None) is module and "_forward" in vars(wrapper):
+        return vars(wrapper), "_forward"
+    return vars(module), "forward"
 
 
 def walk(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -46,12 +52,20 @@ def walk(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
             yield from walk(child, f"{name}.{own}".lstrip("."))
 
 
+def hooks_of(module: nn.Module | None) -> list[dict[int, Any]]:
+    """The hooks that a call would run now: a module's own, or with None those on all modules."""
+    kinds = _HOOKS if torch.is_grad_enabled() else _HOOKS[:2]
+    if module is None:
+        return [getattr(nn.modules.module, f"_global{kind}") for kind in kinds]
+    return [vars(module)[kind] for kind in kinds]
+
+
 def check_hooks(model: nn.Module) -> None:
     """The model itself and its lookups are still called, so their hooks run. No others would."""
-    found = [("every module", hooks) for hooks in GLOBAL_HOOKS]
+    found = [("every module", hooks) for hooks in hooks_of(None)]
     for name, module in walk(model):
         if module is not model and not isinstance(module, LOOKUPS):
-            found += [(f"module {name!r}", getattr(module, kind)) for kind in HOOKS]
+            found += [(f"module {name!r}", hooks) for hooks in hooks_of(module)]
     for owner, hooks in found:
         for hook in hooks.values():
             name = getattr(hook, "__name__", type(hook).__name__)
@@ -102,7 +116,7 @@ def _imitate(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, list[Any]]
 class Shadow:
     """`model` is the copy."""
 
-    def __init__(self, model: nn.Module, recorder: Recorder) -> None:
+    def __init__(self, model: nn.Module, recorder: CallRecorder) -> None:
         self._copies: dict[int, Any] = {}
         self._recorder = recorder
         self.model = self._copy(model)
@@ -115,13 +129,13 @@ class Shadow:
         own = vars(twin)
         own.update(vars(module))
         own.pop("_compiled_call_impl", None)
-        forward = own.get(place_of_forward(module))
+        forward = dict.get(*home_of_forward(module))
         forward = forward.replaced if isinstance(forward, Compiled) else forward
         own.pop("forward", None)
         if forward is not None:
             own["forward"] = forward
         if isinstance(module, LOOKUPS):
-            own.update({kind: {} for kind in HOOKS})
+            own.update({kind: {} for kind in _HOOKS})
             own["forward"] = functools.partial(self._look_up, module)
             return twin
         for name, value in own.items():

@@ -11,9 +11,9 @@ from rowmill.fusion.direct import DirectCalls, LookupCall
 from rowmill.fusion.guard import Guard, Readings
 from rowmill.fusion.lowering import Lowering, origins
 from rowmill.fusion.program import FusedGraph, new_tensor
-from rowmill.fusion.recording import Recorded, Recorder, Traced, place_of_function
+from rowmill.fusion.recording import CallRecorder, RecordedCall, Traced, place_of_function
 from rowmill.fusion.refusal import UnfusableError, UnsuitedError
-from rowmill.fusion.replay import PLAIN, Cell, Replayed, filled
+from rowmill.fusion.replay import PLAIN, Replayed, ValueCell, filled
 from rowmill.fusion.shadow import LOOKUPS, Shadow, check_hooks, walk
 from rowmill.kernels.dense.checks import Served
 from rowmill.ops import backend
@@ -37,7 +37,7 @@ class Supplied(NamedTuple):
 
 
 class Recording(NamedTuple):
-    recorder: Recorder
+    recorder: CallRecorder
     readings: Readings
     result: Any  # with a `Traced` for each tensor
     lowering: Lowering
@@ -47,7 +47,7 @@ def record(model: nn.Module, arguments: Any, lengths: Sequence[int]) -> Recordin
     """Run the model on stand-ins for `(args, kwargs)`. Even the random state is kept."""
     check_hooks(model)
     lookups = [module for _, module in walk(model) if isinstance(module, LOOKUPS)]
-    recorder = Recorder({id(weight) for module in lookups for weight in module.parameters()})
+    recorder = CallRecorder({id(weight) for module in lookups for weight in module.parameters()})
     shadow, readings, positions = Shadow(model, recorder), Readings(), iter(range(len(lengths)))
     grad_enabled = torch.is_grad_enabled()
     with (
@@ -124,9 +124,9 @@ class Trace:
         needed = origins([*(sources - inner), *returned, *looked_up])
         calls = [call for call in recorder.calls if not needed.isdisjoint(call.results)]
         values = needed.union(lowering.outputs, *(call.results for call in calls))
-        cells = {v: Cell(v.argument) for v in values if v.argument is not None}
+        cells = {v: ValueCell(v.argument) for v in values if v.argument is not None}
         rest = [value for value in values if value not in cells]
-        cells.update((value, Cell(len(lengths) + n)) for n, value in enumerate(rest))
+        cells.update((value, ValueCell(len(lengths) + n)) for n, value in enumerate(rest))
         self.rest = [value.outside for value in rest]
         self.steps = [Replayed(call, cells, measured) for call in calls]
         self._lookups: list[LookupCall] | None = None  # if they can run in the graph's native call
@@ -146,7 +146,7 @@ class Trace:
         self.gives_one = isinstance(result, Traced)
         self._copied = [cells[value].number for value in returned if value.constant]
 
-    def _join(self, calls: list[Recorded]) -> None:
+    def _join(self, calls: list[RecordedCall]) -> None:
         """Put the lookups last, for a call in which nothing else reads their results."""
         pairs = list(zip(calls, self.steps, strict=True))
         lookups = [LookupCall.of(step) for call, step in pairs if call.is_lookup]

@@ -64,6 +64,7 @@ def view_base(tensor: Tensor) -> Tensor | None:
 # Modes of running.
 
 dispatch_modes = _C._len_torch_dispatch_stack
+in_function_mode = _C._is_torch_function_mode_enabled
 
 
 def is_transformed() -> bool:

@@ -163,6 +163,7 @@ class Checks:
         self.header = array("q", header)
         check = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 5)(_check())
         self.holds: Callable[[], int] = functools.partial(check, address_of(self.header), 0, 0, 0)
+        vars(self.holds)["held"] = self._held, self.header, probes, found  # it may outlive this
         if not check(address_of(self.header), 1, id(arguments), addresses):
             raise LookupError("an object changed while it was being probed")
 

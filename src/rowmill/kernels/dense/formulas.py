@@ -34,7 +34,7 @@ class Origin(enum.Enum):
     NOISE = enum.auto()  # no setting; a number that, with the sample, picks a value in [0, 1)
 
 
-class Outcome(enum.Enum):
+class Gathering(enum.Enum):
     EACH = enum.auto()  # a row for each term
     SUM = enum.auto()  # a row for each run of terms; `places` has where each run ends
     MAXIMUM = enum.auto()  # likewise
@@ -98,10 +98,10 @@ class _Evaluator:
 
 @routine
 def evaluate(
-    geometry: Geometry, formula: Formula, outcome: Outcome, /, group: Group, fields: Terms
+    geometry: Geometry, formula: Formula, gathering: Gathering, /, group: Group, fields: Terms
 ) -> None:
     evaluator, places = _Evaluator(geometry, formula, group, fields), Array(fields.places, I32)
-    if outcome is Outcome.BATCH_SUM:
+    if gathering is Gathering.BATCH_SUM:
         with loop(0, fields.count) as term:
             total = Variable(0, geometry.row)
             with loop(0, group.tiles) as tile:
@@ -114,10 +114,10 @@ def evaluate(
         value_of, begin = evaluator.on(tile), Variable(0)
         rows = Array(group.tile(tile) + fields.target, stride=geometry.row_bytes)
         with loop(0, fields.count) as row:
-            if outcome is Outcome.EACH:
+            if gathering is Gathering.EACH:
                 store(rows.at(row), value_of(row))
             else:
-                adds, end = outcome is Outcome.SUM, places[row]
+                adds, end = gathering is Gathering.SUM, places[row]
                 total = Variable(0 if adds else -float("inf"), geometry.row)
                 with loop(begin.value, end) as term:
                     value = value_of(term)

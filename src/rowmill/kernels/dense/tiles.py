@@ -86,7 +86,7 @@ class Group(NamedTuple):
         return self.work + number * self.tile_size
 
 
-class Header(NamedTuple):
+class ProgramHeader(NamedTuple):
     """The start of a list of instructions, whose addresses follow it. Sizes are in bytes."""
 
     instructions: Any
@@ -137,8 +137,8 @@ def run_tiles(
     seed: Value,
 ) -> None:
     """Take this task's samples through the instructions, a group at a time."""
-    header = Header(*record(program, 0, len(Header._fields)))
-    instructions = Array(program + 8 * len(Header._fields))
+    header = ProgramHeader(*record(program, 0, len(ProgramHeader._fields)))
+    instructions = Array(program + 8 * len(ProgramHeader._fields))
     work, sums = memory + task.worker * header.memory_size, sums + task.index * header.sums_size
     clear(sums, select(batch == 0, header.sums_size, header.cleared_size))
     with loop(0, header.group_samples // geometry.samples) as tile:

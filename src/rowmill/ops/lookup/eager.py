@@ -16,7 +16,7 @@ from rowmill.ops.unique import unique
 _MAX_PLANS = 512
 
 
-def _check_weights(layout: Layout, weights: Sequence[Tensor]) -> None:
+def check_weights(layout: Layout, weights: Sequence[Tensor]) -> None:
     bits, dtype = layout.options.bits, weights[0].dtype
     for stack, weight in zip(layout.stacks, weights, strict=True):
         shape = (stack.shape[0], packed.row_bytes(stack.width, bits)) if bits else stack.shape
@@ -81,7 +81,7 @@ def _run(
     plan = layout.plans.get(form)
     if plan is None:
         batch = inputs.batch_size(layout, ids, offsets, sample_weights)
-        _check_weights(layout, weights)
+        check_weights(layout, weights)
         records = needs_gradient(weights, sample_weights)
         call = (ids, offsets, sample_weights, batch)
         if (
