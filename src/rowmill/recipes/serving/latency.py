@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import rowmill as rm
+from rowmill.nn.access import table_modules
 from rowmill.recipes.serving.latency_report import LatencyReport, summarize
 
 _BITS = {"int8": 8, "int4": 4, "int2": 2}
@@ -89,18 +90,11 @@ def _stored_precision(model: nn.Module) -> str:
     for tensor in itertools.chain(model.parameters(), model.buffers()):
         if tensor.device.type != "cpu":
             raise ValueError(f"latency is measured on the CPU, and the model is on {tensor.device}")
-    for module in model.modules():
-        if bits := _table_bits(module):
-            return f"int{bits}"
+    if bits := next((own.bits for _, own in table_modules(model) if own.bits), 0):
+        return f"int{bits}"
     floats = (weight for weight in model.parameters() if weight.dtype in _FLOATS)
     largest = max(floats, key=torch.numel, default=None)
     return "fp32" if largest is None else _FLOATS[largest.dtype]
-
-
-def _table_bits(module: nn.Module) -> int:
-    if isinstance(module, rm.Tables):
-        return module._layout.options.bits
-    return module._bits if isinstance(module, rm.Embedding | rm.EmbeddingBag) else 0
 
 
 def _counts(name: str, values: Sequence[int], least: int = 1) -> list[int]:
