@@ -3,8 +3,8 @@
 Vowpal Wabbit gets a file that is already in its format, and the best of the settings below: the
 spelling of counts and the learning rate with the lowest loss on validation rows, and the quickest
 way to run. The commands take turns, and each time is the median. Log loss is on further test rows.
-`python -m benchmarks.suites.end_to_end ROWS ROUNDS` runs another size. Leave OMP_PROC_BIND unset: it
-would tie this process to one core, and with it every command that it starts.
+`python -m benchmarks.suites.end_to_end ROWS ROUNDS` runs another size.
+Leave OMP_PROC_BIND unset: it would tie this process, and every command it starts, to one core.
 """
 
 import itertools
