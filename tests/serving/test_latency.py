@@ -38,7 +38,7 @@ def floats(size):
 def test_figures_cover_the_timed_calls_only(monkeypatch):
     model = Probe()
     clock = SimpleNamespace(perf_counter=lambda: model.now)
-    monkeypatch.setattr("rowmill.recipes.latency.time", clock)
+    monkeypatch.setattr("rowmill.recipes.serving.latency.time", clock)
 
     def slow_inputs(size):
         model.now += 5
@@ -94,7 +94,7 @@ def test_each_setting_is_in_force_and_nothing_stays_changed():
 def test_settings_take_turns_and_so_share_a_drift(monkeypatch):
     model = Probe()
     clock = SimpleNamespace(perf_counter=lambda: model.now)
-    monkeypatch.setattr("rowmill.recipes.latency.time", clock)
+    monkeypatch.setattr("rowmill.recipes.serving.latency.time", clock)
     first, second = rm.latency(model, floats, batch_sizes=[1, 2], iterations=450, warmup=30).results
     sizes = [len(x) for x, *_ in model.calls]
     assert sizes == [size for turn in (230, 220, 70) for size in (1, 2) for _ in range(turn)]
@@ -110,7 +110,7 @@ def test_a_tuple_is_the_arguments_and_a_dict_is_one():
 
 
 def test_large_inputs_are_reused_within_a_memory_budget(monkeypatch):
-    monkeypatch.setattr("rowmill.recipes.latency._INPUT_BYTES", 24)
+    monkeypatch.setattr("rowmill.recipes.serving.latency._INPUT_BYTES", 24)
     model = Probe()
     rm.latency(model, lambda n: {"x": floats(n)}, batch_sizes=[1], iterations=9, warmup=0)
     assert (len(model.calls), len({id(x) for x, *_ in model.calls})) == (9, 3)
