@@ -35,7 +35,7 @@ def native_calls(monkeypatch):
 
     def counting(self, *args):
         served(self, *args)
-        self.run = lambda tensors, run=self.run: calls.append(tensors) or run(tensors)
+        self.run = lambda *given, run=self.run: calls.append(given) or run(*given)
 
     monkeypatch.setattr(direct.Served, "__init__", counting)
 

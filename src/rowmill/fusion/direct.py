@@ -26,6 +26,7 @@ from rowmill.kernels.dense.checks import (
     Probe,
     Served,
 )
+from rowmill.kernels.dense.tiles import SAMPLES_PER_UNIT
 from rowmill.kernels.jit import launch
 from rowmill.kernels.jit.memory import Scratch
 from rowmill.kernels.tables.lookup import MAX_ENTRIES
@@ -144,6 +145,9 @@ class Joined:
         words.launches.append(sweep.launches(tasks, batch, words.start(), memory))
         self._start, self._memory_size = len(addresses), words.memory_size
         self._words = array("q", addresses) + array("q", b"".join(words.launches))
+        self._is_small = batch <= SAMPLES_PER_UNIT  # so it gains nothing from threads
+        fits = self._memory_size + 8 * len(self._words) <= STACK_BYTES
+        self.memory_off_stack = 0 if fits else self._memory_size
         self._blanks = [
             (place, *divmod(word - _BLANK, 1 << _SHIFT))
             for place, word in enumerate(self._words)
@@ -178,7 +182,8 @@ class Joined:
         cells, count = self.direct.cells, len(arguments) + len(self.shapes)
         if (
             self.jagged
-            or self._memory_size + 8 * len(self._words) > STACK_BYTES
+            or not self._is_small
+            or 8 * len(self._words) > STACK_BYTES
             or count > MOST_ARGUMENTS
             or not all(type(cell) is ValueCell and cell.number < len(arguments) for cell in cells)
             or not all(type(value) is Tensor and not value.is_nested for value in arguments)

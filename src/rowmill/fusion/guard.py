@@ -81,8 +81,10 @@ class Watchlist:
         for name in (own.keys() & self._names) - _BOOKKEEPING:
             self.add(own, name)
         for kind in ("_parameters", "_buffers", "_modules"):
-            if own[kind] or isinstance(module, Sized):
-                self.add(own, kind, depth=0)  # deleting from a container makes a new dict
+            is_container = kind == "_modules" and isinstance(module, Sized)
+            if is_container:
+                self.add(own, kind, depth=0)  # deleting from it makes a new dict
+            if is_container or own[kind]:
                 self._probe(Probe.LENGTH, own[kind])
             for name in own[kind]:
                 self.add(own[kind], name, depth=0)
@@ -146,16 +148,16 @@ class Guard:
                 watchlist.add(holder, name)
         for tensor in tensors:
             watchlist.add_tensor(tensor)
-        self._indices = indices
+        self.indices = indices
         self._log()
         self._index_bytes = [view.tobytes() for view in self._index_views]
 
     def _log(self) -> None:
-        self._index_views = [tensor.numpy() for tensor in self._indices]
+        self._index_views = [tensor.numpy() for tensor in self.indices]
         self.checks = Checks(self._watchlist.probes, self._watchlist.found)
 
     def indices_hold(self) -> bool:
-        return not self._indices or [v.tobytes() for v in self._index_views] == self._index_bytes
+        return not self.indices or [v.tobytes() for v in self._index_views] == self._index_bytes
 
     def holds(self) -> bool:
         if not self.checks.holds():

@@ -270,7 +270,7 @@ class Schedule:
         else:
             routine = products.multiply(self.geometry, in_halves)
         # Each product's padding is overwritten by the next one's results.
-        given, rows = self.rows(source), self._code.new_rows(node.size, padding=DOWN - 1)
+        given, rows = self.rows(source), self._code.new_rows(node.size, padding=products.PADDING)
         for part, target in zip(
             given.reshape(-1, source.shape[-1]), rows.reshape(-1, outputs), strict=True
         ):

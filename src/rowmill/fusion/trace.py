@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rowmill.fusion import graph, trees
-from rowmill.fusion.direct import DirectCalls, LookupCall
+from rowmill.fusion.direct import DirectCalls, Joined, LookupCall
 from rowmill.fusion.guard import Guard, Readings
 from rowmill.fusion.lowering import Lowering, origins
 from rowmill.fusion.program import FusedGraph, new_tensor
@@ -16,6 +16,7 @@ from rowmill.fusion.refusal import UnfusableError, UnsuitedError
 from rowmill.fusion.replay import PLAIN, Replayed, ValueCell, filled
 from rowmill.fusion.shadow import LOOKUPS, Shadow, check_hooks, walk
 from rowmill.kernels.dense.checks import Served
+from rowmill.kernels.jit.memory import Scratch
 from rowmill.ops import backend
 
 
@@ -176,7 +177,7 @@ class Trace:
                 if joined.shortcut is None:
                     served = None if first_lookup else joined.served(tuple(arguments), tensors)
                     joined.shortcut = served is not None and Shortcut(
-                        self, served, joined.shapes, len(arguments)
+                        self, served, joined, len(arguments)
                     )
                 return self.assemble(values, outputs), joined.shortcut or None
         for step in steps:
@@ -211,17 +212,20 @@ class Trace:
 class Shortcut:
     """Repeats a small call without gradients, for arguments that are all tensors."""
 
-    def __init__(self, trace: Trace, served: Served, shapes: Sequence[Any], arguments: int) -> None:
+    def __init__(self, trace: Trace, served: Served, joined: Joined, arguments: int) -> None:
         self._trace, self._served, self._run = trace, served, served.run
         self._arguments, self._grad_enabled = arguments, torch.is_grad_enabled()
-        self._examples = list(map(new_tensor, shapes))
+        self._examples, self._memory = list(map(new_tensor, joined.shapes)), joined.memory_off_stack
 
     def run(self, args: tuple[Any, ...]) -> Any:
         """The model's result, or None if the call or the model is not as it was."""
         if len(args) != self._arguments or torch.is_grad_enabled() is not self._grad_enabled:
             return None
         outputs, trace = tuple(map(torch.empty_like, self._examples)), self._trace
-        if not (self._run(args + outputs) and trace.guard.indices_hold()):
+        memory = Scratch(self._memory) if self._memory else None
+        if not self._run(args + outputs, memory.address if memory else 0):
+            return None
+        if trace.guard.indices and not trace.guard.indices_hold():
             return None
         return outputs[0] if trace.gives_one else trace.assemble([*args, *trace.rest], outputs)
 

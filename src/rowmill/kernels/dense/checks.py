@@ -28,6 +28,7 @@ from rowmill.kernels.jit.code import (
     local_array,
     loop,
     record,
+    select,
     when,
 )
 from rowmill.kernels.jit.launch import address_of
@@ -180,12 +181,12 @@ class _Service(NamedTuple):
     memory: Any  # the position in `addresses` of the call's memory. That of its words follows.
 
 
-def _emit_serve(header: Value, arguments: Value) -> None:
+def _emit_serve(header: Value, arguments: Value, memory: Value) -> None:
     own = _Service(*record(header, 0, len(_Service._fields)))
     addresses, stack = local_array(I64, MOST_ARGUMENTS + 2), local_array(I64, STACK_BYTES // 8 + 16)
     with when(call(own.check, own.checklist, 0, arguments, addresses.address, result=I64) == 0):
         builder().ret(I64(0))
-    addresses[own.memory] = (stack.at(own.word_count) + 63) & -64
+    addresses[own.memory] = select(memory == 0, (stack.at(own.word_count) + 63) & -64, memory)
     addresses[own.memory + 1] = stack.address
     with loop(0, own.word_count) as place:
         stack[place] = Array(own.words)[place]
@@ -200,16 +201,18 @@ def _emit_serve(header: Value, arguments: Value) -> None:
 
 
 @functools.cache
-def _serve() -> Callable[[int, tuple], int]:
-    signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.py_object)
-    return signature(compiler.build("check_and_run", _emit_serve, 2, I64))
+def _serve() -> Callable[[int, tuple, int], int]:
+    signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.py_object, ctypes.c_int64)
+    return signature(compiler.build("check_and_run", _emit_serve, 3, I64))
 
 
 class Served:
-    """`run(tensors)` makes the checks, and then runs launches on this thread. It gives 1 if it did.
+    """`run(tensors, memory)` checks, then runs launches on this thread, and says whether it did.
+
+    With 0 for the address of their `memory`, the launches get what the words leave of the stack.
 
     Args:
-        words: launches from `first_launch` on. With their memory they must fit in `STACK_BYTES`.
+        words: launches from `first_launch` on. They must fit in `STACK_BYTES`.
         blanks: a word's position, what it is to point to, and the distance from that. The
             `tensors` are counted first, then the launches' memory, and then the words.
     """

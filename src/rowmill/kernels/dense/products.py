@@ -15,7 +15,6 @@ from rowmill.kernels.jit.code import (
     Array,
     Value,
     Variable,
-    across_lanes,
     as_value,
     constants,
     load,
@@ -26,7 +25,8 @@ from rowmill.kernels.jit.code import (
     when,
 )
 
-DOWN = 6  # rows of a block of registers. Results have room for a whole last block.
+DOWN = 6  # rows of a block of registers
+PADDING = 7  # rows after a product's results, which its last block may overwrite
 
 
 class _Block:
@@ -93,6 +93,19 @@ def multiply(geometry: Geometry, halves: bool, /, group: Group, fields: Product)
                     store(start + target, total.value)
 
 
+def _lane_sums(vectors: list[Value]) -> Value:
+    """A vector with the sum of each one's lanes, by adding neighbours until one lane is left."""
+    count = len(vectors)
+    while len(vectors) > 1 or vectors[0].lanes > count:
+        pairs = [vectors[first : first + 2] for first in range(0, len(vectors), 2)]
+        end = vectors[0].lanes * len(pairs[0])
+        vectors = [
+            one.shuffle(range(0, end, 2), *other) + one.shuffle(range(1, end, 2), *other)
+            for one, *other in pairs
+        ]
+    return vectors[0]
+
+
 @routine
 def multiply_one(geometry: Geometry, /, group: Group, fields: Product) -> None:
     """`multiply` for a tile of one sample, with the vectors along the weight's rows."""
@@ -103,8 +116,9 @@ def multiply_one(geometry: Geometry, /, group: Group, fields: Product) -> None:
     along_depth = (fields.depth_stride == 4) & (fields.depth >= lanes)
     along_outputs = ~along_depth & (fields.output_stride == 4) & (fields.outputs >= lanes)
 
-    with when(along_depth), loop(0, fields.outputs, DOWN) as first:
-        outputs = [minimum(first + down, fields.outputs - 1) for down in range(DOWN)]
+    count = min(lanes, PADDING + 1)
+    with when(along_depth), loop(0, fields.outputs, count) as first:
+        outputs = [minimum(first + down, fields.outputs - 1) for down in range(count)]
         weights = [Array(weight + output * fields.output_stride, F32) for output in outputs]
         # The last vector overlaps the one before it, so only its new lanes count.
         last, whole = fields.depth - lanes, (fields.depth - 1) & -lanes
@@ -115,8 +129,7 @@ def multiply_one(geometry: Geometry, /, group: Group, fields: Product) -> None:
             numbers = load(given.at(step), geometry.vector)
             for total, row in zip(sums, weights, strict=True):
                 total.value += load(row.at(step), geometry.vector) * numbers
-        for output, total in zip(outputs, sums, strict=True):
-            target[output] = across_lanes("fadd", total.value)
+        store(target.at(first), _lane_sums([total.value for total in sums]))
 
     with when(along_outputs), loop(0, fields.outputs, 4 * lanes) as first:
         outputs = [minimum(first + n * lanes, fields.outputs - lanes) for n in range(4)]
