@@ -208,3 +208,11 @@ def test_where_the_kernels_cannot_run_the_model_runs_as_before(monkeypatch):
     assert torch.equal(fused.double()(numbers.double(), ids), plain.double()(numbers.double(), ids))
     assert is_fused(fused.float()(numbers, ids))
     assert fused.to("meta")(numbers.to("meta"), ids.to("meta")).shape == (40, 3)
+
+
+def test_torchs_compiler_and_exporter_see_the_unfused_model():
+    (plain, fused), given = twins(Model().eval()), batch()
+    expected = plain(*given)
+    assert is_fused(fused(*given))
+    assert_near(torch.compile(fused, backend="eager", fullgraph=True)(*given), expected, 1e-6)
+    assert_near(torch.export.export(fused, given).module()(*given), expected, 1e-6)

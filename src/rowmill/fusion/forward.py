@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -100,9 +100,14 @@ class FusedForward(Compiled):
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.__wrapped__)
 
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` asks where `forward` is written."""
+        return type(self.model).forward.__code__
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not _kernels_can_run():
-            return self.__wrapped__(*args, **kwargs)
+            return self._run_unfused(args, kwargs)
         if (shortcut := self._shortcut) is not None:
             if not kwargs and (result := shortcut.run(args)) is not None:
                 return result
@@ -123,7 +128,13 @@ class FusedForward(Compiled):
         except UnfusableError:
             self.remove()
             raise
-        return self.__wrapped__(*args, **kwargs)
+        return self._run_unfused(args, kwargs)
+
+    def _run_unfused(self, args: Any, kwargs: Any) -> Any:
+        """As `__wrapped__`, in a form that `torch.compile` can follow."""
+        if self.replaced is not None:
+            return self.replaced(*args, **kwargs)
+        return type(self.model).forward(self.model, *args, **kwargs)
 
     def _trace_for(self, call: CallForm, arguments: Any) -> Trace:
         form, lengths = tuple(call.form), call.lengths
