@@ -1,5 +1,6 @@
 """The kinds of column, and how each turns its cells into tokens."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -13,6 +14,8 @@ from rowmill.recipes.reading.chunk import Chunk, as_text, in_seconds
 Kind = Literal["numeric", "categorical", "bag", "text"]
 # A model's features stand in this order, and by name within a kind.
 KINDS: tuple[Kind, ...] = ("numeric", "categorical", "bag", "text")
+# What a version 1 model takes off a bag's items, and off a category.
+_AROUND_ITEMS, _POINT_ZERO = " \t\n'\"", r"^(-?[0-9]+)\.0$"
 
 
 class Spellings(NamedTuple):
@@ -58,10 +61,23 @@ class Column:
         else:
             cells = chunk.text(self.name).str.strip_chars("[]")
             tokens, rows = lists.flat(cells.str.split(self.separator))
-            tokens = tokens.str.strip_chars(" \t\n'\"")
+            tokens = tokens.str.strip_chars(_AROUND_ITEMS)
             present = (tokens != "").to_numpy()
             tokens, rows = tokens.filter(present), rows[present]
         return Spellings(tokens, np.bincount(rows, minlength=len(chunk)))
+
+    def spellings_in(self, cell: str) -> list[str]:
+        """`spellings` for one cell of text, without Polars."""
+        if self.kind == "text":
+            return words.words_in(cell, self._compounds, self.bigrams)
+        if self.kind == "bag" and self.by_value:
+            return lists.items_in(cell, self.separator)
+        if self.kind == "bag":
+            items = (item.strip(_AROUND_ITEMS) for item in cell.strip("[]").split(self.separator))
+            return list(filter(None, items))
+        if self.caseless:
+            return [cell.lower()]
+        return [cell if self.by_value else re.sub(_POINT_ZERO, r"\1", cell)]
 
     def _categories(self, chunk: Chunk) -> pl.Series:
         cells = (
@@ -71,4 +87,4 @@ class Column:
             return cells.str.to_lowercase()
         if self.by_value or not cells.str.ends_with(".0").any():
             return cells
-        return cells.str.replace(r"^(-?[0-9]+)\.0$", "${1}")
+        return cells.str.replace(_POINT_ZERO, "${1}")

@@ -6,13 +6,16 @@ from collections.abc import Callable
 
 import numpy as np
 import polars as pl
+import regex
 
 from rowmill.recipes.features.values import NULLS
-from rowmill.recipes.reading.chunk import as_text, cleaned, in_seconds
+from rowmill.recipes.reading.chunk import as_text, cleaned, cleaned_text, in_seconds
 
 # In the order in which they are taken for the one that joins a list. Hive's are the two controls.
 MARKS = "|^;\x02\x01\t, "
 _RARE_MARKS = "/~#+:&"
+# What Polars trims. Python counts four control characters as space too.
+_WHITE_SPACE = "".join(c for c in map(chr, range(0x3001)) if c.isspace() and not "\x1b" < c < " ")
 
 # As Python, NumPy, JSON, R, Spark and PostgreSQL print lists.
 PRINTED = (
@@ -22,6 +25,14 @@ PRINTED = (
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _ITEM = rf"(?s){_QUOTED}|[^,\s][^,]*"
 _NUMPY_SCALAR = rf"np\.\w+\(({_QUOTED}|[^)]*)\)"
+_LINE_BREAK = r"\s*\n\s*"
+_ONLY_NUMBERS = r"^(?:[-+0-9.e ]|nan)+$"
+_WITH_COMMAS = r"""^\s*['"]|,|^None ['"]"""
+_ELLIPSIS = r"^\.\.\.($| )"
+_WHOLLY_QUOTED = rf"(?s)^(?:{_QUOTED})$"
+_ABRIDGED = "a list was printed with '...' in place of most of its items; write it with tolist()"
+# Python's patterns backtrack, which on a long and odd cell could hold up a server for minutes.
+_PATTERN_SECONDS = 0.5
 _ESCAPE = re.compile(
     r"""(?:\\(?:u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|x[0-9a-fA-F]{2}|[nrtbf\\'"/]))+"""
 )
@@ -52,8 +63,8 @@ def _unwrapped(cells: pl.Series) -> tuple[pl.Series, pl.Series]:
         return cells, printed
     inner = cells.str.replace(PRINTED, "${1}${2}${3}").str.replace_all(_NUMPY_SCALAR, "${1}")
     # NumPy puts only spaces between numbers, and breaks a long array over lines.
-    inner = inner.str.replace_all(r"\s*\n\s*", " ")
-    numbers = inner.str.contains(r"^(?:[-+0-9.e ]|nan)+$")
+    inner = inner.str.replace_all(_LINE_BREAK, " ")
+    numbers = inner.str.contains(_ONLY_NUMBERS)
     inner = inner.str.replace_all(" +", ",").zip_with(numbers, inner)
     return inner.zip_with(printed, cells), printed
 
@@ -62,7 +73,7 @@ def _parsed(
     cells: pl.Series, marks: str, where: Callable[[int], str]
 ) -> tuple[pl.Series, np.ndarray]:
     cells, printed = _unwrapped(cells)
-    listed = printed & cells.str.contains(r"""^\s*['"]|,|^None ['"]""")
+    listed = printed & cells.str.contains(_WITH_COMMAS)
     lists, uncut = cells.str.split(marks[0]), ~listed & ~cells.str.contains(marks[0], literal=True)
     for mark in marks[1:]:
         if (has_mark := uncut & cells.str.contains(mark, literal=True)).any():
@@ -71,18 +82,46 @@ def _parsed(
         lists = cells.str.extract_all(_ITEM).zip_with(listed, lists)
     items, rows = flat(lists)
     items, in_print = items.str.strip_chars(), printed.gather(rows)
-    if (omitted := in_print & items.str.contains(r"^\.\.\.($| )")).any():
-        raise ValueError(
-            f"{where(rows[omitted.arg_true()[0]])}: a list was printed with '...' in place of most "
-            "of its items; write it with tolist(), or save the table as Parquet"
-        )
+    if (omitted := in_print & items.str.contains(_ELLIPSIS)).any():
+        place = where(rows[omitted.arg_true()[0]])
+        raise ValueError(f"{place}: {_ABRIDGED}, or save the table as Parquet")
     items = items.set(items.is_in(NULLS) & (in_print | cells.is_in(NULLS).gather(rows)), "")
-    if (quoted := items.str.contains(rf"(?s)^(?:{_QUOTED})$")).any():
+    if (quoted := items.str.contains(_WHOLLY_QUOTED)).any():
         items = items.str.slice(1).str.head(-1).zip_with(quoted, items)
         if escaped := items.filter(quoted & items.str.contains("\\", literal=True)).to_list():
             plain = items.replace({text: _ESCAPE.sub(_unescaped, text) for text in set(escaped)})
             items = plain.zip_with(quoted, items)
     return cleaned(items), rows
+
+
+def items_in(cell: str, marks: str) -> list[str]:
+    """`items_of` for one cell of text, without Polars."""
+    try:
+        items, printed = _cut(cell, marks)
+    except TimeoutError:
+        raise ValueError("the text is too long and tangled to be read as a list") from None
+    found = []
+    for item in (item.strip(_WHITE_SPACE) for item in items):
+        if printed and re.match(_ELLIPSIS, item):
+            raise ValueError(_ABRIDGED)
+        if item in NULLS and (printed or cell in NULLS):
+            continue
+        if item.startswith(("'", '"')) and re.match(_WHOLLY_QUOTED, item):
+            item = _ESCAPE.sub(_unescaped, item[1:-1])
+        found.append(cleaned_text(item))
+    return list(filter(None, found))
+
+
+def _cut(cell: str, marks: str) -> tuple[list[str], bool]:
+    """The items as they are written, and whether the list was a printed one."""
+    limit = _PATTERN_SECONDS
+    if printed := cell.endswith(("]", ")", "}")) and regex.match(PRINTED, cell, timeout=limit):
+        cell = regex.sub(_NUMPY_SCALAR, r"\1", "".join(printed.groups("")), timeout=limit)
+        cell = regex.sub(_LINE_BREAK, " ", cell, timeout=limit)
+        cell = re.sub(" +", ",", cell) if re.match(_ONLY_NUMBERS, cell) else cell
+        if re.search(_WITH_COMMAS, cell):
+            return regex.findall(_ITEM, cell, timeout=limit), True
+    return cell.split(next((mark for mark in marks if mark in cell), marks[0])), bool(printed)
 
 
 def _unescaped(escapes: re.Match[str]) -> str:

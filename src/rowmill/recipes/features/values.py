@@ -45,6 +45,7 @@ _ODD_LIKENESS = "|".join(
 ).replace(r"\#", "#")
 _ZEROS = r"^[+0][0-9]+$"
 _MAY_CHANGE = f"{_WHOLE}|{_ODD_IDENTITY}|{_ZEROS}|{_ODD_LIKENESS}"
+_may_change = re.compile(_MAY_CHANGE).match
 _FEW = 64  # values, which Python gets through sooner than Polars is called
 
 
@@ -87,6 +88,10 @@ def _plain(number: str) -> str:
 def may_change(spellings: pl.Series) -> pl.Series:
     """False for each spelling that is surely its own identity and likeness."""
     return spellings.str.contains(_MAY_CHANGE)
+
+
+def may_change_text(spelling: str) -> bool:
+    return _may_change(spelling) is not None
 
 
 def identities(spellings: pl.Series, day_first: bool | None = None) -> pl.Series:

@@ -1,10 +1,13 @@
 """Cutting texts into words."""
 
 import functools
+import itertools
+import unicodedata
 from collections.abc import Set
 
 import numpy as np
 import polars as pl
+import regex
 
 from rowmill.recipes.features.lists import flat
 
@@ -38,6 +41,22 @@ def words_of(texts: pl.Series, compounds: Set[str]) -> tuple[pl.Series, np.ndarr
     places = spans.replace_strict(distinct, range(len(distinct)), return_dtype=pl.UInt32)
     words, of_span = flat(words.gather(places))
     return words, rows[of_span]
+
+
+def words_in(text: str, compounds: Set[str], bigrams: bool) -> list[str]:
+    """`words_of`, and perhaps `with_bigrams`, for one text and without Polars."""
+    text = unicodedata.normalize("NFKC", text).lower().replace("\u2019", "'")
+    if compounds:
+        spans = map(_word_pattern().findall, regex.findall(r"\P{White_Space}+", text))
+        words = [word for pieces in spans for word in joined(pieces, compounds)]
+    else:
+        words = _word_pattern().findall(text)
+    return words + list(map(" ".join, itertools.pairwise(words))) if bigrams else words
+
+
+@functools.cache
+def _word_pattern() -> regex.Pattern[str]:
+    return regex.compile(_WORD, regex.VERSION1)
 
 
 def joined(pieces: list[str], compounds: Set[str]) -> list[str]:

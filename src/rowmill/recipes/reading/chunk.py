@@ -1,5 +1,6 @@
 """What every kind of input is turned into: some rows, as typed columns."""
 
+import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -100,3 +101,8 @@ def cleaned(cells: pl.Series) -> pl.Series:
     cells = cells.fill_null("").str.strip_chars(BLANKS)
     is_ascii = cells.str.len_bytes().sum() == cells.str.len_chars().sum()
     return cells if is_ascii else cells.str.normalize("NFC")
+
+
+def cleaned_text(text: str) -> str:
+    """`cleaned` for one text."""
+    return unicodedata.normalize("NFC", text.strip(BLANKS))

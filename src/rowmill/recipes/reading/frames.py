@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-_LISTS = (list, tuple, set, frozenset, np.ndarray, range)
+LISTS = (list, tuple, set, frozenset, np.ndarray, range)
 _PLAIN = (str, int, float, bool, bytes, datetime.date, datetime.time, datetime.timedelta)
 
 
@@ -22,7 +22,7 @@ def as_frame(data: Any) -> pl.DataFrame | None:
         named = [name for name in data.index.names if name is not None and name not in data]
         return _of_columns(list((data.reset_index(named) if named else data).items()))
     if isinstance(data, Mapping):
-        if all(isinstance(v, _LISTS) or getattr(v, "shape", ()) for v in data.values()):
+        if all(isinstance(v, LISTS) or getattr(v, "shape", ()) for v in data.values()):
             return _of_columns(list(data.items()))
         data = [data]
     if isinstance(data, list | tuple) and data and all(isinstance(r, Mapping) for r in data):
@@ -57,13 +57,13 @@ def _series(values: Any) -> pl.Series:
             pass
     if any(issubclass(kind, Mapping) for kind in kinds):
         return pl.Series(values, dtype=pl.Object)  # refused only if the column is wanted
-    return pl.Series(list(map(_spelled, values)), dtype=pl.String)
+    return pl.Series(list(map(spelled, values)), dtype=pl.String)
 
 
-def _spelled(value: Any) -> str | None:
+def spelled(value: Any) -> str | None:
     """A value of a column with several types, as a text file would have it."""
-    if isinstance(value, _LISTS):
-        items = [_spelled(item) for item in value]
+    if isinstance(value, LISTS):
+        items = [spelled(item) for item in value]
         items = sorted(items, key=str) if isinstance(value, set | frozenset) else items
         return json.dumps(items, ensure_ascii=False)
     if isinstance(value, bool | np.bool_):

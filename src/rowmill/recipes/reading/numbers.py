@@ -1,5 +1,8 @@
 """Text to numbers, with decimal points or commas, and without guessing between the two."""
 
+import math
+import re
+import unicodedata
 from collections.abc import Callable, Iterable
 
 import polars as pl
@@ -18,6 +21,7 @@ _FORMS = {
     rf"(?:[{mark}][0-9]*)?(?:[eE][+-]?[0-9]+)?$"
     for mark, group in ((".", "[, '\u2019]"), (",", "[. '\u2019]"))
 }
+_INFINITE = r"(?i)^[+-]?inf(inity)?$"
 
 
 def is_missing(cells: pl.Series) -> pl.Series:
@@ -34,9 +38,34 @@ def _read(cells: pl.Series, mark: str) -> pl.Series:
     text = cells.str.normalize("NFKC").str.replace("\u2212", "-", literal=True)
     digits = text.str.replace_all(rf"[^0-9eE+\-{mark}]", "").str.replace(",", ".", literal=True)
     fits = text.str.contains(_FORMS[mark])
-    infinite = text.str.contains(r"(?i)^[+-]?inf(inity)?$")
+    infinite = text.str.contains(_INFINITE)
     number = pl.when(fits).then(digits).when(infinite).then(text).cast(pl.Float64, strict=False)
     return pl.select(number).to_series()
+
+
+def number_in(text: str) -> float:
+    """What a `NumberReader` makes of a file with just this cell, without Polars. NaN is missing."""
+    if text.lower() in MISSING:
+        return math.nan
+    marks = ".," if "," in text or text.count(".") > 1 else "."
+    readings = [number for mark in marks if (number := _read_one(text, mark)) is not None]
+    if not readings:
+        raise ValueError(f"{shown(text)} is not a number")
+    if readings[1:]:
+        raise ValueError(f"the comma in {shown(text)} may mark decimals or thousands")
+    return readings[0]
+
+
+def _read_one(text: str, mark: str) -> float | None:
+    text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
+    if re.fullmatch(_FORMS[mark], text):
+        text = re.sub(rf"[^0-9eE+\-{mark}]", "", text).replace(",", ".")
+    elif not re.fullmatch(_INFINITE, text):
+        return None
+    try:
+        return float(text)
+    except ValueError:  # a sign or a mark without digits
+        return None
 
 
 def _evident_mark(cells: pl.Series) -> str | None:
