@@ -22,7 +22,7 @@ def test_launches_run_in_order_and_can_run_again(threads, set_threads):
     values = array("q", range(100))
     bound = affine().bind(values=address_of(values), count=100, term=0)
     launches = [bound(7, factor=2), bound(1, factor=1, term=5), bound(2, factor=3)]
-    assert [launch.first_failure(launches), launch.as_call(b"".join(launches))()] == [None, 0]
+    assert [launch.first_failure(launches), launch.run(b"".join(launches))] == [None, 0]
     assert list(values) == [((x * 2 + 5) * 6 + 5) * 3 for x in range(100)]
 
 

@@ -101,9 +101,16 @@ def stage(placement: Placement, sent: Sequence[BagGradient]) -> Staged:
     factors_at = 0 if factors is None else factors.data_ptr()
     for (bags, gradient), firsts, own in zip(sent, first_bags, before, strict=True):
         kernels.list_entries(bags.weights is not None)(
-            *(1, len(places), firsts.ctypes.data, places.ctypes.data, bags.rows.ctypes.data),
-            *(bags.offsets.ctypes.data, 0 if bags.weights is None else bags.weights.ctypes.data),
-            *(source, entries.address, factors_at),
+            1,
+            tables=len(places),
+            first_bags=firsts.ctypes.data,
+            places=places.ctypes.data,
+            rows=bags.rows.ctypes.data,
+            offsets=bags.offsets.ctypes.data,
+            weights=0 if bags.weights is None else bags.weights.ctypes.data,
+            first_source=source,
+            entries=entries.address,
+            factors=factors_at,
         )
         peak = max(peak, _copy_by_feature(gradient, width, copy.address + 4 * source * width))
         places += own[1:] - own[:-1]
@@ -127,7 +134,12 @@ def _copy_by_feature(gradient: Tensor, width: int, target: int) -> int:
     (stack,) = _layout(features, 1, width).stacks
     return backward.stage(RowFormat.of("float32", width))(
         task_count(features * batch * stack.lines // 2),
-        *(address_of(stack.feature_records), features, width, batch),
-        # No feature is a mean, so the factors are read but not used.
-        *(gradient.data_ptr(), 4 * features * width, gradient.data_ptr(), target),
+        features=address_of(stack.feature_records),
+        feature_count=features,
+        width=width,
+        batch=batch,
+        gradient=gradient.data_ptr(),
+        gradient_stride=4 * features * width,
+        factors=gradient.data_ptr(),  # No feature is a mean, so these are read but not used.
+        staged=target,
     )

@@ -78,9 +78,17 @@ class Pooling:
         rows = empty_bytes(4 * len(ids)).view(np.int32)
         weights = empty_bytes(0 if given is None else 4 * len(ids)).view(np.float32)
         if kernels.pick(given is not None)(
-            *(1, address_of(shares), features, self._batch, ids.ctypes.data, len(ids)),
-            *(self._offsets.ctypes.data, 0 if given is None else given.ctypes.data),
-            *(rows.ctypes.data, offsets.ctypes.data, weights.ctypes.data),
+            1,
+            shares=address_of(shares),
+            features=features,
+            batch=self._batch,
+            ids=ids.ctypes.data,
+            count=len(ids),
+            offsets=self._offsets.ctypes.data,
+            weights=0 if given is None else given.ctypes.data,
+            own_rows=rows.ctypes.data,
+            own_offsets=offsets.ctypes.data,
+            own_weights=weights.ctypes.data,
         ):
             raise ValueError("the ids or offsets changed while they were being looked up")
         own = slice(offsets[-1])

@@ -83,7 +83,12 @@ def _long_bags(placement: Placement, batch: CheckedBatch, poolable: np.ndarray) 
     wanted = np.where(poolable, rows, count + 1)
     marks, reached = Scratch(kernels.marks_size(count)), np.empty(len(wanted), np.int64)
     kernels.reach_distinct()(
-        *(1, flat.values.ctypes.data, flat.bounds.ctypes.data, len(wanted), wanted.ctypes.data),
-        *(marks.address, reached.ctypes.data),
+        1,
+        ids=flat.values.ctypes.data,
+        bounds=flat.bounds.ctypes.data,
+        tables=len(wanted),
+        wanted=wanted.ctypes.data,
+        marks=marks.address,
+        out=reached.ctypes.data,
     )
     return tuple(np.flatnonzero(reached).tolist())

@@ -11,7 +11,7 @@ from rowmill.nn import batches, drawing
 from rowmill.nn.base import output_dtype_after
 from rowmill.nn.handle import TableHandle
 from rowmill.nn.key_maps import KeyMaps
-from rowmill.nn.selection import Selection, select
+from rowmill.nn.selection import select
 from rowmill.nn.stacks import StackedTables, _Stack
 from rowmill.nn.table import Table
 from rowmill.nn.table_weight import table_weight
@@ -38,6 +38,11 @@ def _place(tables: Mapping[str, Table]) -> tuple[list[Feature], list[Table]]:
         )
         features += [place._replace(name=feature) for feature in table.features or (name,)]
     return features, [table for _, _, table in stacks.values()]
+
+
+def _check_one_column(ids: Tensor) -> None:
+    if ids.dim() == 2 and ids.shape[1] != 1:
+        raise ValueError(f"without offsets, ids must be [batch, 1], not {list(ids.shape)}")
 
 
 class Tables(torch.nn.Module):
@@ -176,42 +181,36 @@ class Tables(torch.nn.Module):
         *,
         features: Sequence[str] | None = None,
     ) -> Tensor:
-        if not isinstance(ids, Tensor) and (offsets is not None or weights is not None):
-            raise TypeError(
-                f"with offsets or weights, ids must be a tensor, not {type(ids).__name__}"
-            )
         selection = None if features is None else select(self._layout, features)
-        single = len(self._names if selection is None else selection.names) == 1
-        is_matrix = single and offsets is None and isinstance(ids, Tensor) and ids.dim() == 2
-        if is_matrix and ids.shape[1] != 1:
-            raise ValueError(f"without offsets, ids must be [batch, 1], not {list(ids.shape)}")
-        if selection is not None:
-            return self._forward_some(selection, ids, offsets, weights)
         if not isinstance(ids, Tensor):
-            ids, offsets, weights = batches.flatten(ids, self._names)
-        return self._lookup(self._layout, self._weights(), ids, offsets, weights)
-
-    def _forward_some(self, selection: Selection, *given: Any) -> Tensor:
-        weights, flat = self._weights(), selection.flatten(*given)
-        if self._remote is not None:
-            out = self._lookup(self._layout, weights, *selection.widen(*flat))
-            return selection.arrange(out, self._names)
-        out = self._lookup(selection.layout, [weights[stack] for stack in selection.stacks], *flat)
-        return selection.arrange(out, selection.ordered)
-
-    def _lookup(self, layout: Layout, weights: list[Tensor], *flat: Any) -> Tensor:
-        if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
-            # That exporter knows only the tensors of the `state_dict`. Others must be constants.
-            weights = [weight.data for weight in weights]
+            if offsets is not None or weights is not None:
+                raise TypeError(
+                    f"with offsets or weights, ids must be a tensor, not {type(ids).__name__}"
+                )
+            if selection is None:
+                ids, offsets, weights = batches.flatten(ids, self._names)
+        elif offsets is None and len(self._names if selection is None else selection.names) == 1:
+            _check_one_column(ids)
+        layout, stacks = self._layout, self._weights()
         front: Any = self._remote or self._modules["key_maps"]
+        if selection is not None:
+            ids, offsets, weights = selection.flatten(ids, offsets, weights)
+            if self._remote is None:
+                layout, stacks = selection.layout, [stacks[number] for number in selection.stacks]
+            else:
+                ids, offsets, weights = selection.widen(ids, offsets, weights)
+        if internals.is_tracing() and torch.onnx.is_in_onnx_export():
+            # That exporter knows only the tensors of the `state_dict`. Others must be constants.
+            stacks = [stack.data for stack in stacks]
         if front is None:
             call = lookup
         elif torch.compiler.is_compiling() and not internals.is_exporting():
             call = torch.compiler.disable(front.lookup)
         else:
             call = front.lookup
-        ids, offsets, sample_weights = flat
-        out = call(layout, weights, ids, offsets, sample_weights, self.training)
+        out = call(layout, stacks, ids, offsets, weights, self.training)
+        if selection is not None:
+            out = selection.arrange(out, selection.ordered if self._remote is None else self._names)
         return out if self._output_dtype is None else out.to(self._output_dtype)
 
     def split(self, out: Tensor, features: Sequence[str] | None = None) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """The private names of torch's that rowmill relies on, so that a new torch is checked here."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
-from torch.nn.parallel.distributed import _find_tensors
+from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 from torch.optim import optimizer as _optimizers
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -22,7 +23,7 @@ _C: Any = torch._C
 
 increment_versions = _C._increment_version
 make_subclass = Tensor._make_subclass
-make_wrapper_subclass = Tensor._make_wrapper_subclass
+make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
 no_torch_function = _C._disabled_torch_function_impl
 set_data = _C.TensorBase.data.__set__  # for a subclass that has its own `data`
 unscale_gradients = torch._amp_foreach_non_finite_check_and_unscale_  # as `GradScaler` does
@@ -37,10 +38,40 @@ ignoring_torch_functions = _C.DisableTorchFunction
 ignoring_dispatch_modes = _disable_current_modes
 below_autograd = _C._AutoDispatchBelowAutograd
 
-# While a storage is locked, native code that asks for its address gets an error with our message.
-# Older versions of torch cannot take the lock off again.
-unlock_storage: Any = getattr(_C, "_clear_storage_data_ptr_access_error_msg", None)
-lock_storage: Any = unlock_storage and _C._set_storage_data_ptr_access_error_msg
+# Gives two storages each other's memory. Older versions of torch lack it.
+swap_memory: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
+slice_storage = _C.StorageBase.__getitem__
+
+# A dispatch key that torch leaves unused, and that comes before autograd's.
+SPARE_KEY = "TESTING_ONLY_GenericWrapper"
+_spare_key = _C._dispatch_key_parse(SPARE_KEY)
+_spare_keys = _C.DispatchKeySet(_spare_key)
+ignoring_spare_key = functools.partial(_C._ExcludeDispatchKeyGuard, _spare_keys)
+
+
+class _KeyCarrier(Tensor):
+    """Only a wrapper subclass can be made with a key of our choice."""
+
+    __torch_function__ = no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+        return NotImplemented
+
+
+def has_spare_key(tensor: Tensor) -> bool:
+    return _C._dispatch_keys(tensor).has(_spare_key)
+
+
+def with_spare_key(tensor: Tensor) -> Tensor:
+    """A plain alias of a tensor that carries the spare key."""
+    form: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
+    carrier = make_wrapper_subclass(_KeyCarrier, (0,), _extra_dispatch_keys=_spare_keys, **form)
+    result = torch.empty(0, **form)
+    with _C._DisableTorchDispatch(), ignoring_spare_key():
+        place = tensor.storage_offset(), tensor.shape, tensor.stride()
+        set_data(result, carrier.set_(tensor.untyped_storage(), *place))
+    return result
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
@@ -65,15 +96,13 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 dispatch_modes = _C._len_torch_dispatch_stack
 in_function_mode = _C._is_torch_function_mode_enabled
+is_tracing = _C._is_tracing  # under `jit.trace`
+_has_transforms = _C._are_functorch_transforms_active
 
 
 def is_transformed() -> bool:
     """Whether `torch.func`, forward-mode AD or `jit.trace` needs ordinary torch operations."""
-    return bool(
-        torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-    )
+    return _has_transforms() or is_tracing() or forward_ad._current_level >= 0
 
 
 def is_inside_autograd_function() -> bool:
@@ -165,6 +194,9 @@ _pre_hooks, _post_hooks = (
 )
 
 
+_is_profiling = torch.autograd._profiler_enabled
+
+
 def is_observed(optimizer: torch.optim.Optimizer, ignored_hook: object) -> bool:
     """Whether the profiler or any hook, but that global one, wants to see this optimizer's step."""
     return bool(
@@ -172,7 +204,7 @@ def is_observed(optimizer: torch.optim.Optimizer, ignored_hook: object) -> bool:
         or optimizer._optimizer_step_post_hooks
         or (_pre_hooks and any(hook is not ignored_hook for hook in list(_pre_hooks.values())))
         or _post_hooks
-        or torch.autograd._profiler_enabled()
+        or _is_profiling()
     )
 
 
@@ -186,4 +218,4 @@ def default_group_timeout() -> Any:
 
 def running_ddp() -> Any:
     """The DistributedDataParallel whose forward is running, or None."""
-    return torch.nn.parallel.DistributedDataParallel._active_ddp_module
+    return DistributedDataParallel._active_ddp_module

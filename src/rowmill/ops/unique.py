@@ -72,8 +72,16 @@ def _hash_keys(keys: Tensor) -> Numbering:
     while True:
         slots = Scratch((kernels.SLOT_SIZE << bits) - 1)
         kernels.number_keys(keys.element_size())(
-            *(1, keys.data_ptr(), count, address_of(progress), slots.address, bits, _SALT),
-            *(inverse.data_ptr(), firsts.address, counts.address),
+            1,
+            keys=keys.data_ptr(),
+            count=count,
+            progress=address_of(progress),
+            slots=slots.address,
+            bits=bits,
+            salt=_SALT,
+            inverse=inverse.data_ptr(),
+            firsts=firsts.address,
+            counts=counts.address,
         )
         read, found = progress
         if read == count:

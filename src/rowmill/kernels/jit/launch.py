@@ -11,6 +11,7 @@ import types
 from array import array
 from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -155,7 +156,7 @@ def _emit_runner(launches: Value, size: Value, available: Value, parallel_for: V
 
 @functools.cache
 def _runner() -> Callable[[bytes, int, int, int], int]:
-    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_int64] * 3)
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_void_p] * 3)
     return signature(compiler.build("run_launches", _emit_runner, 4, I64))
 
 
@@ -170,9 +171,9 @@ def first_failure(launches: Iterable[Launch]) -> int | None:
     return result >> _RESULT_BITS if result else None
 
 
-def as_call(launch: Launch) -> Callable[[], int]:
-    """`run(launch)` for later, as a callable that executes no Python."""
-    return functools.partial(_runner(), launch, len(launch), threads(), _parallel_for)
+def as_call(launch: Launch) -> tuple[Any, ...]:
+    """`run(launch)` for later: a function that executes no Python, and its arguments."""
+    return (_runner(), launch, len(launch), threads(), _parallel_for)
 
 
 class Kernel:

@@ -28,7 +28,7 @@ from rowmill.kernels.jit.code import (
     vector,
     when,
 )
-from rowmill.kernels.jit.launch import Task, address_of, kernel, task_count, threads
+from rowmill.kernels.jit.launch import Task, address_of, kernel, run, task_count, threads
 from rowmill.kernels.jit.memory import Scratch
 
 _DIGIT_BITS = 11
@@ -226,9 +226,10 @@ def sort(tables: array, bounds: int, entries: int, most: int) -> tuple[Scratch, 
     limit = most if most <= _SHARED_FROM else _most_for_one_thread(most)
     # One task a thread, so that its spare room stays in the cache from table to table.
     tasks = 1 if (wanted := task_count(most)) == 1 else min(wanted, table_count, threads())
-    count = _sort_tables()(
-        tasks, address_of(tables), table_count, bounds, entries, limit, out, spare
+    launch = _sort_tables().prepare(
+        tasks, address_of(tables), table_count, bounds, entries, limit=limit, out=out, spare=spare
     )
+    count = run(launch)
     if count > limit:
         passed, starts = 0, ctypes.cast(bounds, ctypes.POINTER(ctypes.c_int64))
         for at in range(0, len(tables), _FIELDS):

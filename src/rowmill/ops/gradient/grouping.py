@@ -2,14 +2,14 @@
 
 import math
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.kernels.jit.launch import Launch, address_of, run, task_count
+from rowmill.kernels.jit.launch import address_of, task_count
 from rowmill.kernels.jit.memory import Scratch
 from rowmill.kernels.tables import backward, merge, segments, sort
 from rowmill.kernels.tables.rows import MAX_UNROLLED, RowFormat
@@ -17,6 +17,7 @@ from rowmill.ops import backend
 from rowmill.ops.layout import renumber_bounds, table_record
 
 _TABLE_FIELDS = len(sort.TableRecord._fields)
+_ONE = backend.float64_bits(1.0)
 _DIRECT = segments.Sources(linked=False, masked=False)
 
 
@@ -65,11 +66,22 @@ def stage_rows(rows: Tensor, values: Tensor, table_rows: int) -> Staged:
     )
 
 
+class Walk(NamedTuple):
+    """The first arguments of every kernel that walks the sorted entries row by row."""
+
+    entries: int
+    entry_count: int
+    gradients: int
+    scale: int
+    width: int
+    spill: int
+
+
 class Grouped:
     """The entries of some staged gradients, sorted by row."""
 
     def __init__(self, parts: Sequence[tuple[Staged, float]], shape: tuple[int, int]) -> None:
-        self.shape, self._spill_tasks = shape, 0
+        self.shape = shape
         self._owners: list[object] = [parts]
         (part, factor), most = parts[0], parts[0][0].most
         if len(parts) == 1 and factor == 1 and not (part.skips or part.weights or part.winners):
@@ -120,35 +132,26 @@ class Grouped:
         self._owners.append(links)
         return tables, bounds, entries
 
-    def walk(self, prepare: Callable[..., Launch], tasks: int, scale: float, **own: int) -> Launch:
-        """A launch of a kernel that walks the rows, with the arguments that all of those take.
-
-        It can run for as long as this object lives.
-        """
+    def walk(self, tasks: int, scale: float) -> Walk:
+        """The arguments hold for as long as this object lives."""
         width, spill = self.shape[1], 0
         if width > MAX_UNROLLED:
-            if self._spill_tasks < tasks:
-                self._spill, self._spill_tasks = Scratch(4 * tasks * width), tasks
-                self._owners.append(self._spill)
-            spill = self._spill.address
-        return prepare(
-            tasks,
-            entries=self._entries.address,
-            count=self.count,
-            gradients=self._gradients,
-            scale=backend.float64_bits(scale),
-            width=width,
-            spill=spill,
-            **own,
-        )
+            self._owners.append(memory := Scratch(4 * tasks * width))
+            spill = memory.address
+        bits = _ONE if scale == 1 else backend.float64_bits(scale)
+        return Walk(self._entries.address, self.count, self._gradients, bits, width, spill)
 
     def _write_sums(
         self, scale: float, tasks: int, values: Tensor, counts: int = 0, row_numbers: int = 0
     ) -> None:
         rows = RowFormat.of(backend.DTYPE_NAMES[values.dtype], self.shape[1])
-        prepare = segments.write_sums(rows, self.sources, counts != 0).prepare
-        out = {"values": values.data_ptr(), "counts": counts, "row_numbers": row_numbers}
-        run(self.walk(prepare, tasks, scale, **out))
+        segments.write_sums(rows, self.sources, counts != 0)(
+            tasks,
+            *self.walk(tasks, scale),
+            values=values.data_ptr(),
+            counts=counts,
+            row_numbers=row_numbers,
+        )
 
     def coalesce(self, scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         tasks = task_count(self.lines)
@@ -171,5 +174,5 @@ class Grouped:
         tasks = min(1 + self.lines // 8000, 256)
         totals = np.empty(tasks)
         kernel = segments.sum_squares(RowFormat.of("float32", self.shape[1]), self.sources)
-        run(self.walk(kernel.prepare, tasks, scale, totals=totals.ctypes.data))
+        kernel(tasks, *self.walk(tasks, scale), totals=totals.ctypes.data)
         return math.sqrt(totals.sum())

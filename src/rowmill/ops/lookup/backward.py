@@ -24,10 +24,11 @@ class Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, sample_weights: Tensor | None, *weights: Tensor) -> Tensor:
         plan, decays, ids, offsets = call
-        layout, ctx.destinations = plan.layout, []
+        layout = plan.layout
+        ctx.destinations = destinations = []
         for number, weight in enumerate(weights):
-            place = (weight, plan.tables[number], layout.stacks[number], layout.options.sparse)
-            ctx.destinations.append(Destination(*place) if weight.requires_grad else None)
+            table, stack = plan.trained_tables[number], layout.stacks[number]
+            destinations.append(table and Destination(weight, table, stack, layout.options.sparse))
         ctx.plan = plan
         ctx.record = record = Record(ids.numel(), plan.features, plan.bags)
         ctx.weights = weights

@@ -1,6 +1,7 @@
 """A lookup outside `torch.compile`: on the kernels where they can run it, else portably."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,12 +55,13 @@ def run(
     decays = list(map(table.pending_decay, weights))
     if not any(decays):
         return _run(layout, weights, decays, ids, offsets, sample_weights, transformed)
+    return table.undisturbed(_run_decaying, layout, weights, ids, offsets, sample_weights)
 
-    def read() -> Tensor:
-        decays = list(map(table.pending_decay, weights))
-        return _run(layout, weights, decays, ids, offsets, sample_weights, transformed)
 
-    return table.undisturbed(read)
+def _run_decaying(layout: Layout, weights: Sequence[Tensor], *given: Any) -> Tensor:
+    ids, offsets, sample_weights = given
+    decays = list(map(table.pending_decay, weights))
+    return _run(layout, weights, decays, ids, offsets, sample_weights, False)
 
 
 def _run(

@@ -16,7 +16,7 @@ from rowmill.kernels.jit.memory import Scratch
 from rowmill.kernels.tables import forward as kernels
 from rowmill.kernels.tables import lookup
 from rowmill.kernels.tables.rows import RowFormat
-from rowmill.ops import backend
+from rowmill.ops import backend, internals
 from rowmill.ops.gradient.rows import TableSpec
 from rowmill.ops.layout import Layout, StackLayout
 from rowmill.ops.lookup import inputs
@@ -97,7 +97,7 @@ class LookupPlan:
         self.features, options = len(layout.features), layout.options
         self.bags, size = self.features * batch, ids.element_size()
         self.dtype = torch.float32 if options.bits else weights[0].dtype
-        self.tables = [TableSpec.of(weight) for weight in weights]
+        self.trained_tables = [TableSpec.of(w) if w.requires_grad else None for w in weights]
         if offsets is not None:
             id_stride, feature_shift, offset_count = ids.stride(0) * size, 0, len(offsets)
         elif (length := ids.numel() // self.bags) > 1:
@@ -106,6 +106,10 @@ class LookupPlan:
             down, across = ids.stride()
             id_stride, feature_shift, offset_count = down * size, (across - down * batch) * size, 1
         self.stagers = [Stager(stack, batch, self.dtype) for stack in layout.stacks if records]
+        # It has the form of an output and no memory: `empty_like` is the quickest way to make one.
+        self._like = torch.empty((), dtype=self.dtype, device=backend.CPU).expand(
+            batch, layout.width
+        )
         self._large = backend.is_large(batch * layout.width * self.dtype.itemsize)
 
         name = f"uint{options.bits}" if options.bits else backend.DTYPE_NAMES[self.dtype]
@@ -159,14 +163,14 @@ class LookupPlan:
         if record is not None:
             entries, bounds, means = record.entries, record.bounds, record.factors
         launches = []
-        for launcher, weight, decay in zip(self._launchers, weights, decays, strict=True):
-            stack, winners = launcher.stack, 0
+        for number, launcher in enumerate(self._launchers):
+            stack, decay, winners = launcher.stack, decays[number], 0
             if stack.maximum and record is not None:
                 record.winners[stack] = Scratch(4 * len(stack.positions) * self.batch * stack.width)
                 winners = record.winners[stack].address
             launch = (launcher.single if single else launcher.pooled)(
                 task_count((count // self.features + self.batch) * launcher.lines),
-                weight=(weight if decay is None else decay.stored).data_ptr(),
+                weight=(weights[number] if decay is None else decay.stored).data_ptr(),
                 stamps=0 if decay is None else decay.stamps.data_ptr(),
                 product=0 if decay is None else backend.float64_bits(decay.product),
                 ids=ids,
@@ -195,7 +199,7 @@ class LookupPlan:
         if sample_weights is not None:
             sample_weights = inputs.by_feature(self.layout, sample_weights.detach())
             sample_weights = sample_weights.to(torch.float32, copy=self.records).contiguous()
-        out = torch.empty(self.batch, self.layout.width, dtype=self.dtype, device=backend.CPU)
+        out = torch.empty_like(self._like)
         if self._large:
             backend.use_huge_pages(out, populated=False)
 
@@ -241,9 +245,12 @@ def form_of(
         form += type(offsets), offsets.dtype, offsets.is_cpu, offsets.stride(), offsets.shape
         form.append(0 < ids.numel() <= lookup.MAX_ENTRIES)
     for number, weight in enumerate(weights):
-        rows = weight if (decay := decays[number]) is None else decay.stored
-        form += type(rows), rows.dtype, rows.is_cpu, rows.stride(), rows.shape
-        form += weight.requires_grad, rows.data_ptr() == 0, decay is None
+        if (decay := decays[number]) is None:
+            form += type(weight), weight.dtype, weight.is_cpu, weight.stride(), weight.shape
+            form += weight.requires_grad, weight.data_ptr() == 0
+        else:
+            with internals.ignoring_subclasses():
+                form += decay.form, weight.requires_grad
     if sample_weights is not None:
         form += backend.in_memory(sample_weights), sample_weights.dtype
         form += sample_weights.requires_grad, sample_weights.shape == ids.shape

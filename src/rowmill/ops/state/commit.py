@@ -5,12 +5,14 @@ native callables, which one call of a built-in works through, so no handler can 
 """
 
 import collections
-import functools
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 from rowmill.kernels.jit import launch
+
+_exhaust = collections.deque[object](maxlen=0).extend
 
 
 class Commit:
@@ -19,7 +21,7 @@ class Commit:
     __slots__ = ("_calls", "_launches", "_memory")
 
     def __init__(self) -> None:
-        self._calls: list[Callable[[], object]] = []
+        self._calls: list[tuple[Any, ...]] = []  # each a function and its arguments
         self._launches: list[launch.Launch] = []
         self._memory: list[object] = []
 
@@ -31,22 +33,19 @@ class Commit:
     def call(self, function: Callable[..., object], /, *arguments: Any) -> None:
         """Call a function that is not written in Python, such as a tensor's method."""
         if self._launches:
-            self._join_launches()
-        self._calls.append(functools.partial(function, *arguments))
+            self._calls.append(launch.as_call(b"".join(self._launches)))
+            self._launches.clear()
+        self._calls.append((function, *arguments))
 
-    def note(self, function: Callable[..., object], /, *arguments: Any) -> None:
+    def note(self, *call: Any) -> None:
         """As `call`, for a write that no kernel reads or makes: launches may pass it."""
-        self._calls.append(functools.partial(function, *arguments))
+        self._calls.append(call)
 
     def update(self, owner: object, /, **attributes: object) -> None:
         """Assign plain attributes of an object."""
-        self._calls.append(functools.partial(vars(owner).update, attributes))
+        self._calls.append((vars(owner).update, attributes))
 
     def run(self) -> None:
         if self._launches:
-            self._join_launches()
-        collections.deque(map(operator.call, self._calls), maxlen=0)
-
-    def _join_launches(self) -> None:
-        self._calls.append(launch.as_call(b"".join(self._launches)))
-        self._launches.clear()
+            self._calls.append(launch.as_call(b"".join(self._launches)))
+        _exhaust(itertools.starmap(operator.call, self._calls))

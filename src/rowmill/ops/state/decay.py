@@ -4,6 +4,7 @@ A table carries the product of all its steps' decay factors, and each row is sta
 product when it is written. The row's true value is `stored * product / stamp`.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -28,6 +29,11 @@ class PendingDecay:
     stamps: Tensor  # float64, contiguous, one for each row
     product: float
     seed: int | None = None  # with one, 16-bit rows round stochastically when they are settled
+
+    @functools.cached_property
+    def form(self) -> tuple[object, ...]:
+        """That of the stored rows, which cannot change while decay is pending."""
+        return self.stored.dtype, self.stored.device, self.stored.shape, self.stored.stride()
 
     def factors(self, rows: Tensor | slice, dtype: torch.dtype) -> Tensor:
         """What the stored values of these rows are to be multiplied by, as a column."""

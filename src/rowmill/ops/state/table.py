@@ -113,20 +113,15 @@ class TableState:
         """
         weight = self._weight()
         assert weight is not None
-        if decay is self.decay:
-            # A signal's handler or another thread may yet settle it before the commit.
-            guarded, locked = self._guarded, self._locked
-        else:
-            tensors = self._known_tensors(weight)
-            guarded = [weakref.ref(tensor) for tensor in tensors if type(tensor) in guard.GUARDED]
-            locks = lasting and weight.is_cpu and internals.lock_storage is not None
-            with internals.ignoring_subclasses():
-                locked = [tensor.untyped_storage() for tensor in tensors if locks]
-        for reference in guarded:
-            if (tensor := reference()) is not None:
-                guarded_class = guard.GUARDED.get(type(tensor), type(tensor))
+        tensors = self._known_tensors(weight)
+        guarded = [weakref.ref(tensor) for tensor in tensors if type(tensor) in guard.GUARDED]
+        locks = lasting and weight.is_cpu and internals.lock_storage is not None
+        with internals.ignoring_subclasses():
+            locked = [tensor.untyped_storage() for tensor in tensors if locks]
+        for tensor in tensors:
+            if type(tensor) in guard.GUARDED:
                 commit.update(tensor, **{guard.OWNER: self})
-                commit.note(setattr, tensor, "__class__", guarded_class)
+                commit.note(setattr, tensor, "__class__", guard.GUARDED[type(tensor)])
         for storage in locked:
             commit.note(internals.lock_storage, internals.storage_id(storage), _LOCKED)
         commit.update(self, decay=decay, _lasting=lasting, _guarded=guarded, _locked=locked)
@@ -264,11 +259,11 @@ def settle_shaped(shape: tuple[int, ...]) -> None:
             state.settle()
 
 
-def undisturbed(read: Callable[[], Result]) -> Result:
+def undisturbed(read: Callable[..., Result], *arguments: Any) -> Result:
     """Run a reader of stored rows and stamps, again if another thread settled meanwhile."""
     while True:
         with decay_lock:
             before = TableState.settles
-        result = read()
+        result = read(*arguments)
         if TableState.settles == before:
             return result

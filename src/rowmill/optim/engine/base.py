@@ -16,18 +16,19 @@ from rowmill.ops import internals
 from rowmill.ops.gradient.rows import RowGradient
 from rowmill.ops.keys.optimizers import search_hook, stop_looking
 from rowmill.ops.state.decay import PendingDecay
-from rowmill.ops.state.table import decay_lock, state_of, stored_rows
+from rowmill.ops.state.table import state_of, stored_rows
 from rowmill.ops.zero import zero_grad
 from rowmill.optim.engine import old_decay, options
 from rowmill.optim.engine import state as states
 from rowmill.optim.engine.recording import Recorder, hyperparameters
-from rowmill.optim.engine.stepping import Stepper, StepWrites, Turn, row_shape
+from rowmill.optim.engine.stepping import StepCommit, Stepper, Turn, row_shape
 
 Row = Any  # a whole row, or one number that belongs to it; see `RowOptimizer.rule`
 Names = SimpleNamespace
 Group = dict[str, Any]
 
-Gradients = list[list[tuple[Stepper, RowGradient | Tensor | None]]]  # by group and parameter
+# For each group its recorder, and each of its parameters with its gradient.
+Gradients = list[tuple[Recorder, list[tuple[Stepper, RowGradient | Tensor | None]]]]
 
 _UNCHECKED = Recorder({}, {})
 
@@ -229,9 +230,10 @@ class RowOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none:
             return zero_grad(param for param, _ in self._params())
-        for group in self.param_groups:
-            for param in group["params"]:
-                param.grad = None
+        with internals.ignoring_subclasses():  # a guarded weight's attributes are slow to set
+            for group in self.param_groups:
+                for param in group["params"]:
+                    param.grad = None
         return None
 
     def settle(self) -> None:
@@ -271,7 +273,6 @@ class RowOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        recorders = [self._recorder(n, group) for n, group in enumerate(self.param_groups)]
         if self._ranks is None:
             gradients = self._finite_gradients()
         else:
@@ -279,22 +280,15 @@ class RowOptimizer(torch.optim.Optimizer):
         if gradients is None:
             self.skipped_steps += 1
             return loss
-        writes = self._plan(recorders, gradients)
-        if writes.decays:
-            with decay_lock:
-                writes.commit.run()
-            for table in writes.unsettled:
-                table.settle()
-        else:
-            writes.commit.run()
+        self._plan(gradients).run()
         return loss
 
     def _finite_gradients(self) -> Gradients | None:
         """Every parameter's gradient, or None if one is not finite and the step is skipped."""
         gradients: Gradients = []
         checks, faulty = [], False
-        for group in self.param_groups:
-            gradients.append(own := [])
+        for number, group in enumerate(self.param_groups):
+            gradients.append((self._recorder(number, group), own := []))
             checked = group["nonfinite"] != "ignore"
             for param in group["params"]:
                 stepper = self._steppers.get(id(param))
@@ -302,14 +296,14 @@ class RowOptimizer(torch.optim.Optimizer):
                     stepper = self._steppers[id(param)] = Stepper(param, self._vector_is_one_row)
                 own.append((stepper, gradient := stepper.read()))
                 if checked and gradient is not None:
-                    if (check := stepper.finite_check(gradient)) is not None:
+                    if type(gradient) is Tensor and (check := stepper.finite_check(gradient)):
                         checks.append(check)
                     elif stepper.first_nonfinite(gradient):
                         faulty = True
         if not (faulty or (checks and launch.run(b"".join(checks)))):
             return gradients
         for number, group in enumerate(self.param_groups):
-            for stepper, gradient in () if group["nonfinite"] == "ignore" else gradients[number]:
+            for stepper, gradient in () if group["nonfinite"] == "ignore" else gradients[number][1]:
                 if gradient is not None and (found := stepper.first_nonfinite(gradient)):
                     if group["nonfinite"] == "skip":
                         return None
@@ -318,11 +312,10 @@ class RowOptimizer(torch.optim.Optimizer):
                     )
         return gradients
 
-    def _plan(self, recorders: list[Recorder], gradients: Gradients) -> StepWrites:
-        writes, position = StepWrites(), 0
-        commit = writes.commit
+    def _plan(self, gradients: Gradients) -> StepCommit:
+        commit, position, changed = StepCommit(), 0, []
         new_states: dict[Tensor, dict[str, Any]] = {}
-        for recorder, own in zip(recorders, gradients, strict=True):
+        for recorder, own in gradients:
             settings, turn = recorder.options, None
             for stepper, gradient in own:
                 position += 1
@@ -338,9 +331,9 @@ class RowOptimizer(torch.optim.Optimizer):
                 if turn.tape is None and gradient is not None:
                     turn.tape = recorder.tape(self, tallies)
                     turn.constants = array("d", turn.tape.constants)
-                if changes := stepper.plan(writes, gradient, state, turn, position):
-                    writes.weights.append(param)
-                if isinstance(state.get("iter"), Tensor):  # in shared memory
+                if changes := stepper.plan(commit, gradient, state, turn, position):
+                    changed.append(param)
+                if type(state.get("iter", 0)) is Tensor:  # in shared memory
                     for name, value in tallies.items():
                         commit.note(state.setdefault(name, torch.tensor(value)).fill_, value)
                 else:
@@ -352,8 +345,8 @@ class RowOptimizer(torch.optim.Optimizer):
                     table.admissions.note_step(commit, self, state, version)
         if new_states:
             commit.note(self.state.update, new_states)
-        commit.note(internals.increment_versions, writes.weights)
-        return writes
+        commit.note(internals.increment_versions, changed)
+        return commit
 
     def _kept(self, settings: Group) -> float:
         """What exact decay leaves of a row in this step."""

@@ -1,8 +1,7 @@
 """One parameter's part in an optimizer's steps."""
 
 import math
-from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,16 +10,15 @@ from torch import Tensor
 from rowmill.kernels.jit.floats import row_noise
 from rowmill.kernels.jit.launch import Launch, task_count
 from rowmill.kernels.tables.backward import check_finite
-from rowmill.ops import backend
+from rowmill.ops import backend, internals
 from rowmill.ops.gradient.deferred import DeferredGradient
 from rowmill.ops.gradient.rows import RowGradient, TableSpec, first_nonfinite
 from rowmill.ops.rounding import HALF_DTYPES
 from rowmill.ops.state.commit import Commit
-from rowmill.ops.state.decay import SMALLEST_PRODUCT, DecayStep
-from rowmill.ops.state.table import TableState, state_of
+from rowmill.ops.state.decay import SMALLEST_PRODUCT, DecayStep, PendingDecay
+from rowmill.ops.state.table import TableState, decay_lock, state_of
 from rowmill.optim.engine import portable
 from rowmill.optim.engine import state as states
-from rowmill.optim.engine.symbols import Tape
 from rowmill.optim.engine.update import Updater
 
 
@@ -40,18 +38,33 @@ class Turn:
     kinds: dict[str, str]
     tallies: dict[str, Any]
     kept: float  # what exact decay leaves of a row
-    tape: Tape | None = None  # recorded once a parameter has a gradient
-    constants: array = field(default_factory=lambda: array("d"))  # a copy of the tape's
+    tape: Any = None  # recorded once a parameter has a gradient
+    constants: Any = None  # a copy of the tape's
 
 
-@dataclass(slots=True)
-class StepWrites:
+class StepCommit(Commit):
     """All that a step will change."""
 
-    commit: Commit = field(default_factory=Commit)
-    weights: list[Tensor] = field(default_factory=list)  # whose values change
-    decays: bool = False
-    unsettled: list[TableState] = field(default_factory=list)  # which may keep no decay pending
+    __slots__ = ("decays",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        # The tables that will have this decay pending, and whether they may keep it so.
+        self.decays: list[tuple[TableState, PendingDecay, bool]] = []
+
+    def run(self) -> None:
+        if not self.decays:
+            return super().run()
+        with decay_lock:
+            for table, pending, lasting in self.decays:
+                # It is new; or a signal's handler or another thread has settled it meanwhile.
+                if table.decay is not pending:
+                    table.plan_decay(self, pending, lasting)
+            super().run()
+        for table, _, lasting in self.decays:
+            if not lasting:
+                table.settle()
+        return None
 
 
 class Stepper:
@@ -67,9 +80,11 @@ class Stepper:
 
     def read(self) -> RowGradient | Tensor | None:
         """The parameter's gradient: some rows, a tensor that touches them all, or None."""
-        param, gradient = self.param, self.param.grad
-        if (decay := self.table.decay) is not None:
-            param = decay.stored  # whose attributes are quicker to read
+        if (decay := self.table.decay) is None:
+            param, gradient = self.param, self.param.grad
+        else:  # a guarded tensor's attributes are slow to read
+            with internals.ignoring_subclasses():
+                param, gradient = decay.stored, self.param.grad
         if gradient is None or param.numel() == 0:
             return None
         if gradient.shape != param.shape:
@@ -89,7 +104,7 @@ class Stepper:
             return gradient.first_nonfinite()
         return first_nonfinite(gradient, self._shape())
 
-    def finite_check(self, gradient: RowGradient | Tensor) -> Launch | None:
+    def finite_check(self, gradient: Tensor) -> Launch | None:
         """A launch that fails unless a dense gradient is finite, if a kernel can tell."""
         if (
             type(gradient) is Tensor
@@ -102,7 +117,7 @@ class Stepper:
 
     def plan(
         self,
-        writes: StepWrites,
+        commit: StepCommit,
         gradient: RowGradient | Tensor | None,
         state: dict[str, Any],
         turn: Turn,
@@ -122,9 +137,9 @@ class Stepper:
             if weight.dim() != 2:
                 if gradient is not None:
                     raise ValueError("exact decay with a sparse gradient needs a 2-D parameter")
-                portable.plan_shrinking(writes.commit, weight, self._shape(), turn.kept, seed)
+                portable.plan_shrinking(commit, weight, self._shape(), turn.kept, seed)
                 return True
-            decay = self._plan_decay(writes, turn.kept, seed)
+            decay = self._plan_decay(commit, turn.kept, seed)
             weight = decay.pending.stored
 
         if gradient is None or (isinstance(gradient, RowGradient) and not gradient.parts):
@@ -134,18 +149,13 @@ class Stepper:
             shape = self._shape()
             states.bind(state, weight, shape[0], turn.kinds)
             updater = self._updater = Updater(weight, shape, state, turn.kinds)
-        assert turn.tape is not None
-        updater.plan(writes.commit, weight, gradient, turn.tape, turn.constants, seed, decay)
+        updater.plan(commit, weight, gradient, turn.tape, turn.constants, seed, decay)
         return True
 
-    def _plan_decay(self, writes: StepWrites, kept: float, seed: int | None) -> DecayStep:
+    def _plan_decay(self, commit: StepCommit, kept: float, seed: int | None) -> DecayStep:
         table, lasting = self.table, self.table.can_defer()
         pending = table.decay or table.new_decay()
-        product = pending.product * kept
-        table.plan_decay(writes.commit, pending, lasting)
+        commit.decays.append((table, pending, lasting))
         # Settling has noise of its own, unlike that of the update.
-        writes.commit.update(pending, product=product, seed=seed and seed ^ 2)
-        writes.decays = True
-        if not lasting:
-            writes.unsettled.append(table)
-        return DecayStep(pending, product)
+        commit.update(pending, product=pending.product * kept, seed=seed and seed ^ 2)
+        return DecayStep(pending, pending.product * kept)

@@ -61,15 +61,15 @@ class Updater:
             self._forms = _forms(tensors)
             for tensor, stride in zip(tensors, strides, strict=True):
                 self._places.extend((tensor.data_ptr(), stride))
+        self._address = address_of(self._places)
         self._choice: Any = None  # what chose the last kernel
 
     def still_fits(self, weight: Tensor, state: Mapping[str, Any], kinds: dict[str, str]) -> bool:
-        states: list[Any] = list(map(state.get, kinds))
         return (
-            len(self._forms) > 0
-            and kinds is self._kinds
-            and all(map(operator.is_, states, self._states))
-            and _forms([weight, *states]) == self._forms
+            kinds is self._kinds
+            and all(map(operator.is_, map(state.get, kinds), self._states))
+            and len(self._forms) > 0
+            and _forms([weight, *self._states]) == self._forms
         )
 
     def _program(self, tape: Tape) -> Program:
@@ -85,12 +85,12 @@ class Updater:
             # Dense layers come in many widths, and all but the narrowest share one kernel.
             rows = RowFormat.of(name, width) if sources or width == 1 else RowFormat(name, 0)
             variant = kernels.UpdateVariant(rows, self._program(tape), dithers, decays)
-            fixed = {"places": address_of(self._places)}
             if sources:
-                self._prepare = kernels.update_rows(variant, sources).bind(**fixed)
+                self._prepare = kernels.update_rows(variant, sources).prepare
             else:
-                fixed |= {"row_count": count, "width": width, "stamps": 0, "before": 0, "after": 0}
-                self._prepare = kernels.update_all(variant).bind(**fixed)
+                self._prepare = kernels.update_all(variant).bind(
+                    row_count=count, width=width, places=self._address, stamps=0, before=0, after=0
+                )
             self._choice = choice
         return self._prepare
 
@@ -108,10 +108,11 @@ class Updater:
         compiled = self._forms and backend.kernels_allowed()
         if isinstance(gradient, RowGradient):
             if compiled and (grouped := gradient.grouped()) is not None:
-                launch = grouped.walk(
-                    self._kernel(tape, seed is not None, decay is not None, grouped.sources),
-                    task_count(2 * grouped.lines),
-                    gradient.scale,
+                tasks = task_count(2 * grouped.lines)
+                launch = self._kernel(tape, seed is not None, decay is not None, grouped.sources)(
+                    tasks,
+                    *grouped.walk(tasks, gradient.scale),
+                    places=self._address,
                     constants=address_of(constants),
                     seed=seed or 0,
                     stamps=0 if decay is None else decay.pending.stamps.data_ptr(),

@@ -219,7 +219,7 @@ def _unscale(gradients: list[Tensor], found: Tensor, inverse_scale: Tensor) -> N
 @_handles(aten._foreach_zero_.default)
 def _zero_all(tensors: list[Tensor]) -> None:
     if others := [tensor for tensor in tensors if type(tensor) is not DeferredGradient]:
-        torch._foreach_zero_(others)
+        internals.zero_all(others)
     for tensor in tensors:
         if type(tensor) is DeferredGradient:
             _zero(tensor)
