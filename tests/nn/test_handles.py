@@ -77,6 +77,8 @@ def test_writes_reach_the_table():
         lambda t: t.user.register_forward_hook(print),
         lambda t: t.user.half(),
         lambda t: t.user(IDS),
+        lambda t: t(IDS).sum().backward(inputs=[t.user.weight]),
+        lambda t: torch.func.functional_call(t, {"user.weight": torch.zeros(3, 2)}, IDS),
         lambda t: torch.nn.utils.parametrizations.weight_norm(t.user),
         lambda t: torch.nn.utils.parametrizations.weight_norm(t.stacks[0]),
         lambda t: torch.optim.SGD([t.user.weight]),
@@ -129,6 +131,32 @@ def test_a_parameter_can_be_made_of_a_table():
     param.sum().backward()
     assert (type(param), vars(param), tables.user.weight.grad) == (torch.nn.Parameter, {}, None)
     close(param.grad, param)
+
+
+def test_values_can_be_swapped_in_and_out():
+    tables = two()
+    old, tables.user.weight.data = tables.user.weight.data, torch.zeros(3, 2)
+    close(tables(IDS)[0], [0, 0, 1, 1])
+    tables.user.weight.data = old
+    close(tables(IDS)[0], [1, 1, 1, 1])
+
+
+def test_entries_are_live_whoever_else_shares_the_stack():
+    tables, source = two(), torch.ones(6, 2)
+    next(tables.parameters()).data = source
+    entries = tables.state_dict()
+    entries["item.weight"].mul_(2)
+    close(source[:, 0], [1, 1, 1, 2, 2, 2])
+    assert len({entry.untyped_storage().data_ptr() for entry in entries.values()}) == 2
+
+
+def test_torchs_full_state_dict_loads():
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+
+    tables = two()
+    entries = {name: 2 * entry for name, entry in tables.state_dict().items()}
+    set_model_state_dict(tables, entries, options=StateDictOptions(full_state_dict=True))
+    close(tables(IDS), torch.full((2, 4), 2.0))
 
 
 def test_names_that_cannot_be_attributes_go_on_working():

@@ -121,6 +121,20 @@ def test_loading_other_keys_under_a_running_optimizer_resets_their_rows(path, ki
     close(peek(tables, 1, 2)[:, 0], torch.tensor([-2, -1 - 3**-0.5]))
 
 
+def test_rolling_back_in_place_keeps_the_optimizers_restored_state(path):
+    tables = keyed(2, std=0.0)
+    optimizer = rm.optim.Adagrad(tables.parameters(), lr=1.0)
+    step(tables, optimizer, 1, 2)
+    step(tables, optimizer, 1, 2)
+    live = [*tables.state_dict().values(), optimizer.state_dict()["state"][0]["sum"]]
+    saved = copy.deepcopy(live)
+    step(tables, optimizer, 2, 3)
+    for tensor, values in zip(live, saved, strict=True):
+        tensor.copy_(values)
+    step(tables, optimizer, 1, 2)
+    close(peek(tables, 1, 2), torch.full((2, 3), -1 - 2**-0.5 - 3**-0.5))
+
+
 @pytest.mark.parametrize("kind", [rm.optim.SGD, torch.optim.SGD])
 def test_other_optimizers_run_no_hook_of_ours(kind, monkeypatch):
     monkeypatch.setattr("rowmill.ops.keys.optimizers._searching", set())  # other tests' tables

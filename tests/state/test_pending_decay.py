@@ -36,7 +36,7 @@ def test_an_ordinary_loop_leaves_decay_pending(path, tmp_path):
     for _ in range(3):
         loss = (0 * module(FIRST)).sum()
         torch.autograd.grad(loss, [module.weight], retain_graph=True)
-        loss.backward()
+        loss.backward(inputs=[module.weight])
         torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
         optimizer.step()
         module.zero_grad()
@@ -88,14 +88,34 @@ def test_torch_func_gets_the_true_values():
     close(torch.func.grad(loss)(dict(module.named_parameters()))["weight"][3], [0.95**2] * 4)
 
 
-@pytest.mark.skipif(internals.lock_storage is None, reason="this torch cannot lock a storage")
-@pytest.mark.filterwarnings("ignore:To copy construct")
-def test_native_code_that_would_read_stale_rows_is_refused():
-    module, optimizer = table()
-    idle(module, optimizer)
-    with pytest.raises(RuntimeError, match="exact decay pending"):
-        torch.tensor(module.weight)
-    close(torch.tensor(module.weight.detach()), torch.full((8, 4), 0.95))
+def assigned_as_data(weight):
+    other = torch.empty(0)
+    other.data = weight
+    return other
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("source", ["weight", "entry", "handle"])
+@pytest.mark.parametrize(
+    "read",
+    [
+        torch.tensor,
+        torch.Tensor,
+        assigned_as_data,
+        lambda w: torch.as_tensor(w, dtype=torch.float64),
+        lambda w: torch.jit.trace(torch.neg, torch.ones(8, 4))(w).neg(),
+    ],
+)
+def test_native_code_gets_the_true_values(read, source):
+    tables = rm.Tables({name: rm.Table(8, 4, weight=torch.ones(8, 4)) for name in "ab"})
+    optimizer = rm.optim.SGD(tables.parameters(), lr=0.1, weight_decay=0.5, decay="exact")
+    entry = tables.state_dict()["b.weight"]
+    optimizer.step()
+    given = {"weight": next(tables.parameters()), "entry": entry, "handle": tables.b.weight}
+    optimizer.step()
+    assert pending_decay(given["weight"]) is not None
+    close(read(given[source])[:8], torch.full((8, 4), 0.95**2))
+    assert not any(map(internals.has_spare_key, given.values()))
 
 
 def test_an_alias_that_cannot_be_guarded_is_kept_up_to_date_with_one_warning():
@@ -193,3 +213,12 @@ def test_compiled_training_leaves_decay_pending():
     torch.compiler.reset()
     idle(torch.compile(module, backend="aot_eager"), optimizer, 4)
     assert pending_decay(module.weight).stored[1:].eq(1).all()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_module_follows_further_training():
+    module, optimizer = table()
+    idle(module, optimizer)
+    traced = torch.jit.trace(module, FIRST)
+    idle(module, optimizer)
+    close(traced(FIRST + 5), [[0.95**2] * 4])

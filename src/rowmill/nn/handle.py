@@ -4,6 +4,7 @@ Loaders walk those names, and assign to what they find. A handle is no child of 
 that `parameters()` has only the stacks, and walking a model costs nothing for each table.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -26,6 +27,12 @@ class _Entries(dict[str, Tensor]):
         self._write = write
 
     def __setitem__(self, name: str, values: Tensor) -> None:
+        # `functional_call` swaps tensors in and out here, and would leave its own values behind.
+        if sys._getframe(1).f_globals["__name__"].startswith("torch."):
+            raise TypeError(
+                "one table of rm.Tables cannot be swapped for another tensor; pass its stack, by "
+                "the name that named_parameters() gives"
+            )
         self._write(name, values)
 
 

@@ -159,6 +159,10 @@ class StackedTables:
                 f"{values.dtype} on {values.device}; convert all tables together, with tables.to()"
             )
         self.awaited.discard(name)
+        if backend.in_memory(target := self.rows(name)) and values.data_ptr() != target.data_ptr():
+            # As with torch's `.data`, what was read before keeps the old values, to be put back.
+            for alias in state_of(self.weight).aliases_within(target):
+                alias.data = alias.clone()
         self.load({name: values}, assign=False)
 
     def identity(self) -> tuple[object, ...]:

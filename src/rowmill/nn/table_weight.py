@@ -1,6 +1,7 @@
 """One table's rows of a stack, as a tensor whose writes and hooks reach the stack's parameter."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -61,6 +62,8 @@ def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     tables = [leaf for leaf in leaves if isinstance(leaf, TableWeight)]
     if getattr(func, "__name__", "") in _RESHAPING and args[0] is tables[0]:
         tables[0]._refuse(f"{func.__name__} cannot change")
+    if func in guard.DIFFERENTIATING and (lasting := [t for t in tables if t._lasting]):
+        lasting[0]._refuse("a lookup has no gradient for")
     for table in tables:
         table.refresh()
     if func in guard.DESCRIBING:
@@ -75,8 +78,8 @@ def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if func is torch.empty_like and not args[0].is_meta:
             # transformers assigns this to a table that a file lacks, and then leaves its stack be.
             result.data.copy_(args[0].data)
-    for weight in weights if type(result) is Tensor else ():
-        state_of(weight).follow(result)
+    for weight, alias in itertools.product(weights, guard.plain_tensors(result)):
+        state_of(weight).follow(alias)
     return result
 
 
@@ -101,7 +104,7 @@ class TableWeight(Tensor):
     def refresh(self) -> None:
         """Point at the stack as it is now. An operation in place may have changed `grad_fn`."""
         stack, weight = self._stack, self._stack.weight
-        with internals.ignoring_subclasses():
+        with internals.ignoring_subclasses(), internals.ignoring_spare_key():
             if self._shown == (stack.identity(), self.grad_fn):
                 return
             # The old view goes first: it keeps autograd's record of the parameter's old shape.

@@ -199,12 +199,13 @@ class Tables(torch.nn.Module):
                 layout, stacks = selection.layout, [stacks[number] for number in selection.stacks]
             else:
                 ids, offsets, weights = selection.widen(ids, offsets, weights)
-        if internals.is_tracing() and torch.onnx.is_in_onnx_export():
+        compiling = torch.compiler.is_compiling()
+        if not compiling and internals.is_tracing() and torch.onnx.is_in_onnx_export():
             # That exporter knows only the tensors of the `state_dict`. Others must be constants.
             stacks = [stack.data for stack in stacks]
         if front is None:
             call = lookup
-        elif torch.compiler.is_compiling() and not internals.is_exporting():
+        elif compiling and not internals.is_exporting():
             call = torch.compiler.disable(front.lookup)
         else:
             call = front.lookup
@@ -240,7 +241,9 @@ class Tables(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, *reports)
         unexpected[reported:] = [key for key in unexpected[reported:] if key not in known]
         inner = (f"{prefix}stacks.", f"{prefix}key_maps.")
-        unexpected += [key for key in state_dict if key.startswith(inner) and key not in known]
+        for key in (key for key in state_dict if key.startswith(inner) and key not in known):
+            if not self._is_own(state_dict[key]):  # torch.distributed.checkpoint adds those
+                unexpected.append(key)
         missing += [key for key in known if key not in state_dict]
         if fault := self._fault_in(state_dict, prefix):
             errors.append(fault)
@@ -251,6 +254,10 @@ class Tables(torch.nn.Module):
         if self.key_maps is not None and (found := maps.keys() & state_dict.keys()):
             self.key_maps.load_entries({maps[key]: state_dict[key] for key in found})
         self._refresh_handles()
+
+    def _is_own(self, values: Any) -> bool:
+        own = (*self.parameters(), *self.buffers())
+        return isinstance(values, Tensor) and any(values.is_set_to(tensor) for tensor in own)
 
     def _fault_in(self, state_dict: Mapping[str, Any], prefix: str) -> str | None:
         for name, table in self._tables.items():

@@ -1,6 +1,7 @@
 """The private names of torch's that rowmill relies on, so that a new torch is checked here."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -47,6 +48,14 @@ SPARE_KEY = "TESTING_ONLY_GenericWrapper"
 _spare_key = _C._dispatch_key_parse(SPARE_KEY)
 _spare_keys = _C.DispatchKeySet(_spare_key)
 ignoring_spare_key = functools.partial(_C._ExcludeDispatchKeyGuard, _spare_keys)
+
+
+# Within this, `torch.func` and `jit.trace` see nothing, and the spare key has no effect.
+_TRANSFORMS = ("Tracer", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode")
+_transform_keys = (_C.DispatchKeySet(_C._dispatch_key_parse(name)) for name in _TRANSFORMS)
+ignoring_transforms = functools.partial(
+    _C._ExcludeDispatchKeyGuard, functools.reduce(operator.or_, _transform_keys, _spare_keys)
+)
 
 
 class _KeyCarrier(Tensor):

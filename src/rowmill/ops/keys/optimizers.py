@@ -47,8 +47,7 @@ def row_states(weight: Tensor, only_stepped: bool = False) -> list[RowState]:
     return [
         row_state
         for optimizer in (*state_of(weight).optimizers, *admissions.other_optimizers)
-        if not only_stepped
-        or optimizer.state.get(weight) is admissions.stepped_states.get(id(optimizer))
+        if not only_stepped or admissions.is_as_stepped(optimizer, optimizer.state.get(weight, {}))
         for row_state in _row_states(optimizer, weight)
     ]
 

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from rowmill.kernels.jit import memory
+from rowmill.ops import internals
 from rowmill.ops.state.commit import Commit
 
 
@@ -39,7 +40,7 @@ class Admissions:
         self.handed_out: list[weakref.ref[Tensor]] = []  # gradients that cannot note the clock
         # The optimizers that are not rowmill's; and for all, the state that they last stepped with.
         self.other_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.stepped_states: dict[int, dict[str, Any]] = {}  # by the optimizer's id
+        self.stepped_states: dict[int, tuple[object, list[int]]] = {}  # by the optimizer's id
         self.clock_at_step, self.version_at_step, self.version_at_backward = 0, -1, -1
         self.stepped = False  # since the last training lookup
 
@@ -68,4 +69,13 @@ class Admissions:
         commit.update(self, clock_at_step=self.clock, version_at_step=version, stepped=True)
         if id(optimizer) not in self.stepped_states:
             weakref.finalize(optimizer, self.stepped_states.pop, id(optimizer), None)
-        commit.note(self.stepped_states.__setitem__, id(optimizer), state)
+        commit.note(self.stepped_states.__setitem__, id(optimizer), (state, _versions(state)))
+
+    def is_as_stepped(self, optimizer: Any, state: dict[str, Any]) -> bool:
+        """Whether an optimizer's state is what its last step left, with no load since."""
+        stepped, versions = self.stepped_states.get(id(optimizer), (None, None))
+        return stepped is state and versions == _versions(state)
+
+
+def _versions(state: dict[str, Any]) -> list[int]:
+    return [internals.version(v) for v in state.values() if isinstance(v, Tensor) and v.dim()]

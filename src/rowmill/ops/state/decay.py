@@ -74,7 +74,8 @@ class PendingDecay:
             values = rounding.narrow(self.true_rows(part), stored.dtype, numbers, seed)
             commit.call(stored[part].copy_, values)
             commit.call(self.stamps[part].fill_, self.product)
-            commit.run()
+            with torch.inference_mode(stored.is_inference() or self.stamps.is_inference()):
+                commit.run()
 
 
 class DecayStep(NamedTuple):

@@ -4,6 +4,7 @@ They let metadata through. Anything else first has the decay settled, which give
 ordinary class back, and then runs as usual. So no reader or writer meets a stale row.
 """
 
+import itertools
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
@@ -38,6 +39,7 @@ DESCRIBING: frozenset[Any] = frozenset(
     + [getattr(Tensor, name) for name in _METHODS.split()]
     + [torch.numel, torch.is_floating_point, torch.is_complex, torch.zeros_like, torch.ones_like]
 )
+DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward)
 _VALUELESS = DESCRIBING | {
     *(getattr(Tensor, name).__get__ for name in _AUTOGRAD.split()),
     *(getattr(Tensor, name).__set__ for name in ("grad", "requires_grad")),
@@ -54,16 +56,22 @@ def settle_among(tensors: Iterable[Any]) -> list[Settles]:
     return list(filter(None, owners))
 
 
+def plain_tensors(result: Any) -> list[Tensor]:
+    """Those that an operation has returned."""
+    parts = result if isinstance(result, tuple) else [result]
+    return [part for part in parts if type(part) is Tensor]
+
+
 def _settle_and_call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     owners = settle_among(internals.tree_leaves((args, kwargs)))
     result = func(*args, **kwargs)
-    for owner in owners if type(result) is Tensor else ():
-        owner.follow(result)
+    for owner, alias in itertools.product(owners, plain_tensors(result)):
+        owner.follow(alias)
     return result
 
 
 def _as_edge(weight: Tensor) -> Any:
-    with internals.ignoring_subclasses():
+    with internals.ignoring_subclasses(), internals.ignoring_spare_key():
         return torch.autograd.graph.get_gradient_edge(weight)
 
 
@@ -77,9 +85,9 @@ class _Decaying(Tensor):
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(_settle_and_call)(func, args, kwargs)
         if internals.is_compiler_at_work():  # it inspects a tensor, whose class must then stay
-            with internals.ignoring_subclasses():
+            with internals.ignoring_subclasses(), internals.ignoring_spare_key():
                 return func(*args, **kwargs)
-        if func is torch.autograd.grad and not kwargs.get("materialize_grads"):
+        if func in DIFFERENTIATING and not kwargs.get("materialize_grads"):
             args, kwargs = internals.tree_map_only(DecayingParameter, _as_edge, (args, kwargs))
         return _settle_and_call(func, args, kwargs)
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from rowmill.ops import internals
+from rowmill.ops.state.commit import Commit
 
 _ROOT = "_rowmill_root"  # on a slice, a weak reference to the storage that it was cut from
 
@@ -40,13 +41,25 @@ def _on_slice(like: Tensor, root: torch.UntypedStorage) -> Tensor:
 
 
 def hide_root(tensor: Tensor) -> torch.UntypedStorage | None:
-    """The storage that parts of `tensor` can safely be cut from; None if others could move it."""
+    """The storage that parts of `tensor` can safely be cut from, or None.
+
+    Before torch 2.13 there is one only if no other tensor is on its storage.
+    """
     if not _has_memory(tensor):
         return None
     storage = tensor.untyped_storage()
     if storage.is_shared():  # which never moves again
         return storage
     if (root := _root(storage)) is not None:
+        return root
+    if internals.swap_memory is not None:
+        # The memory goes to a new root, and the storage takes over a slice of all of it.
+        root, commit = torch.UntypedStorage(device="cpu"), Commit()
+        whole = map(internals.slice_storage, [root], [slice(None)])
+        commit.call(internals.swap_memory, root, storage)
+        commit.call(next, map(internals.swap_memory, [storage], whole))
+        commit.call(setattr, storage, _ROOT, weakref.ref(root))
+        commit.run()
         return root
     if internals.storage_users(storage) > 1:
         return None
@@ -65,16 +78,6 @@ def separate_rows(tensor: Tensor, first: int, end: int) -> Tensor:
     with torch.inference_mode(rows.is_inference()):
         rows.data = _on_slice(rows, root)  # it goes on sharing the version counter
     return rows
-
-
-def unlocked_alias(tensor: Tensor) -> Tensor:
-    """An alias that a lock on the tensor's storage does not stop. It must not outlive a move."""
-    if not _has_memory(tensor):
-        return tensor.data
-    storage = tensor.untyped_storage()
-    root = _root(storage)
-    with torch.inference_mode(False):  # so that it can be written to in any mode
-        return _on_slice(tensor, storage if root is None else root)
 
 
 def sharing(tensor: Tensor, candidates: Iterable[Tensor]) -> list[Tensor]:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from rowmill.ops import internals
 from rowmill.ops.layout import StackLayout
-from rowmill.ops.state import guard, storages
+from rowmill.ops.state import guard, storages, tripwire
 from rowmill.ops.state.admissions import Admissions
 from rowmill.ops.state.commit import Commit
 from rowmill.ops.state.decay import PendingDecay, new_stamps
@@ -25,10 +25,6 @@ from rowmill.ops.state.decay import PendingDecay, new_stamps
 Result = TypeVar("Result")
 
 _NOTICEABLE_BYTES = 4 << 20  # writing a smaller table at every step is not worth a warning
-_LOCKED = (
-    "this table has exact decay pending, and was given to native code that would read stale rows, "
-    "such as torch.tensor() or TorchScript; pass weight.detach(), or call optimizer.settle() first"
-)
 
 # Held while decay is settled, or added to by a step. A fork waits, so that no child inherits it.
 decay_lock = threading.RLock()
@@ -55,8 +51,6 @@ class TableState:
         self.decay: PendingDecay | None = None
         self.saved_decay: PendingDecay | None = None  # from release 0.1's optimizer, until a step
         self._aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._guarded: list[weakref.ref[Tensor]] = []
-        self._locked: list[torch.UntypedStorage] = []
         self._lasting = self._warned = False
 
     def follow(self, alias: Tensor) -> None:
@@ -75,6 +69,16 @@ class TableState:
         with internals.ignoring_subclasses():
             others = [alias for alias in list(self._aliases.values()) if alias is not weight]
             return [weight, *storages.sharing(weight, others)]
+
+    def aliases_within(self, rows: Tensor) -> list[Tensor]:
+        """The plain tensors that are being followed and lie in these rows of a settled weight."""
+        return [
+            alias
+            for alias in list(self._aliases.values())
+            if type(alias) is Tensor
+            and not alias.requires_grad
+            and 0 <= alias.data_ptr() - rows.data_ptr() <= rows.nbytes - alias.nbytes
+        ]
 
     def can_defer(self) -> bool:
         """Whether decay may stay pending: whether all that can read the rows would be guarded."""
@@ -104,27 +108,25 @@ class TableState:
         weight = self._weight()
         assert weight is not None
         stamps = new_stamps(weight, product) if stamps is None else stamps
-        return PendingDecay(storages.unlocked_alias(weight), stamps, product, seed)
+        return PendingDecay(weight.data, stamps, product, seed)
 
     def plan_decay(self, commit: Commit, decay: PendingDecay, lasting: bool) -> None:
         """Have `decay` pending, and the weight guarded, once `commit` has run.
 
-        Unless it is `lasting`, the caller settles it straight afterwards.
+        That must run with subclasses ignored. Unless the decay is `lasting`, the caller settles it
+        straight afterwards.
         """
         weight = self._weight()
         assert weight is not None
-        tensors = self._known_tensors(weight)
-        guarded = [weakref.ref(tensor) for tensor in tensors if type(tensor) in guard.GUARDED]
-        locks = lasting and weight.is_cpu and internals.lock_storage is not None
+        tripwire.install(_settle_sharing)
         with internals.ignoring_subclasses():
-            locked = [tensor.untyped_storage() for tensor in tensors if locks]
-        for tensor in tensors:
-            if type(tensor) in guard.GUARDED:
-                commit.update(tensor, **{guard.OWNER: self})
-                commit.note(setattr, tensor, "__class__", guard.GUARDED[type(tensor)])
-        for storage in locked:
-            commit.note(internals.lock_storage, internals.storage_id(storage), _LOCKED)
-        commit.update(self, decay=decay, _lasting=lasting, _guarded=guarded, _locked=locked)
+            for tensor in self._known_tensors(weight):
+                if lasting and tensor.is_cpu:
+                    commit.note(internals.set_data, tensor, tripwire.wired(tensor))
+                if type(tensor) in guard.GUARDED:
+                    commit.update(tensor, **{guard.OWNER: self})
+                    commit.note(setattr, tensor, "__class__", guard.GUARDED[type(tensor)])
+        commit.update(self, decay=decay, _lasting=lasting)
 
     def resume_decay(
         self, stamps: Tensor, product: float, seed: int | None = None, unshared: bool = False
@@ -137,7 +139,8 @@ class TableState:
         assert weight is not None
         lasting = (unshared and not weight.is_shared()) or self.can_defer()
         self.plan_decay(commit, self.new_decay(stamps, product, seed), lasting)
-        commit.run()
+        with internals.ignoring_subclasses():
+            commit.run()
         if not lasting:
             self.settle()
 
@@ -158,7 +161,8 @@ class TableState:
         decay = self.new_decay(saved.stamps.masked_fill(~same, saved.product), saved.product)
         self.plan_decay(commit := Commit(), decay, lasting=True)
         commit.call(decay.stored.copy_, torch.where(same[:, None], saved.stored, decay.stored))
-        commit.run()
+        with internals.ignoring_subclasses():
+            commit.run()
 
     def settle(self) -> None:
         """Write any pending decay into the rows. No true value changes, so autograd is not told."""
@@ -167,23 +171,28 @@ class TableState:
         # A tracer must not see these writes.
         traced = internals.dispatch_modes()
         unseen = internals.ignoring_dispatch_modes if traced else contextlib.nullcontext
-        with decay_lock, internals.ignoring_torch_functions(), unseen():
+        with decay_lock, internals.ignoring_torch_functions(), internals.ignoring_transforms():
             if (decay := self.decay) is not None:
                 TableState.settles += 1
-                decay.write_out()
-                self.discard_decay()
+                with unseen():
+                    decay.write_out()
+                    self.discard_decay()
 
     def discard_decay(self) -> None:
         """Take the stored rows for the true ones, as when all are about to be overwritten."""
-        commit = Commit()
-        for storage in self._locked:
-            commit.note(internals.unlock_storage, internals.storage_id(storage))
-        for reference in self._guarded:
-            if (tensor := reference()) is not None and type(tensor) in guard.ORDINARY:
-                commit.note(setattr, tensor, "__class__", guard.ORDINARY[type(tensor)])
-                commit.note(vars(tensor).pop, guard.OWNER, None)
-        commit.update(self, decay=None, _guarded=[], _locked=[])
-        commit.run()
+        if (decay := self.decay) is None:
+            return
+        commit, weight = Commit(), self._weight()
+        with internals.ignoring_subclasses():
+            aliases = storages.sharing(decay.stored, list(self._aliases.values()))
+            for tensor in aliases if weight is None else [weight, *aliases]:
+                if internals.has_spare_key(tensor):
+                    commit.note(internals.set_data, tensor, tripwire.unwired(tensor))
+                if type(tensor) in guard.ORDINARY:
+                    commit.note(setattr, tensor, "__class__", guard.ORDINARY[type(tensor)])
+                    commit.note(vars(tensor).pop, guard.OWNER, None)
+            commit.update(self, decay=None)
+            commit.run()
 
     def weight_behind(self, alias: Tensor) -> Tensor | None:
         """The weight, if `alias` is all of it."""
@@ -250,6 +259,13 @@ def admissions_of(weight: Tensor) -> Admissions:
 
 def decaying_states() -> list[TableState]:
     return [state for state in list(_states.values()) if state.decay is not None]
+
+
+def _settle_sharing(tensor: Tensor) -> None:
+    own = vars(tensor).get(guard.OWNER)  # which outlives its weight
+    for state in decaying_states() if own is None else [own]:
+        if (decay := state.decay) is not None and storages.sharing(decay.stored, [tensor]):
+            state.settle()
 
 
 def settle_shaped(shape: tuple[int, ...]) -> None:

@@ -101,7 +101,7 @@ def plan_update(
     writes = [(weight.data, new.clone())]
     for kind, state, value in zip(program.kinds, states, new_states, strict=True):
         size = old.shape if kind == "vector" else (len(old), 1)
-        writes.append((state, value.expand(size).to(state.dtype, copy=True)))
+        writes.append((state.data, value.expand(size).to(state.dtype, copy=True)))
     for target, value in writes:
         if isinstance(touched, slice):
             commit.call(target.copy_, value.reshape(target.shape))

@@ -55,7 +55,7 @@ class StepCommit(Commit):
     def run(self) -> None:
         if not self.decays:
             return super().run()
-        with decay_lock:
+        with decay_lock, internals.ignoring_subclasses():
             for table, pending, lasting in self.decays:
                 # It is new; or a signal's handler or another thread has settled it meanwhile.
                 if table.decay is not pending:

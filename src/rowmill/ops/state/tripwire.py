@@ -1,0 +1,52 @@
+"""Catches the readers of a weight that no Python class can: native code that is handed the tensor.
+
+`torch.tensor(weight)` and TorchScript are such. While decay is pending a weight carries one more
+dispatch key, so that any operation on it comes here first.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rowmill.ops import internals
+
+# These read no values, and pass without a stop. The first is how `.data` checks what it is given.
+_VALUELESS = """_has_compatible_shallow_copy_type empty_like zeros_like ones_like new_empty
+    new_zeros new_ones new_full is_pinned"""
+
+
+@functools.cache
+def install(settle: Callable[[Tensor], None]) -> object:
+    """Have `settle` called on every wired tensor that an operation is about to use."""
+
+    @internals.never_compiled
+    def tripped(operation: Any, *args: Any, **kwargs: Any) -> Any:
+        with internals.ignoring_spare_key(), internals.ignoring_subclasses():
+            for leaf in internals.tree_leaves((args, kwargs)):
+                if isinstance(leaf, Tensor) and internals.has_spare_key(leaf):
+                    settle(leaf)
+                    with internals.ignoring_transforms():  # it may be an alias that nobody knew
+                        internals.set_data(leaf, unwired(leaf))
+            return operation(*args, **kwargs)
+
+    everything, aten = (torch.library.Library(name, "IMPL") for name in ("_", "aten"))
+    everything.fallback(tripped, internals.SPARE_KEY)
+    for name in _VALUELESS.split():
+        aten.impl(name, torch.library.fallthrough_kernel, internals.SPARE_KEY)
+    return everything, aten  # the registrations last as long as these
+
+
+def wired(tensor: Tensor) -> Tensor:
+    """An alias with the key, to become the tensor's `data`."""
+    with torch.inference_mode(tensor.is_inference()):
+        return internals.with_spare_key(tensor)
+
+
+def unwired(tensor: Tensor) -> Tensor:
+    with torch.inference_mode(tensor.is_inference()):
+        blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        place = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return blank.set_(tensor.untyped_storage(), *place)
