@@ -153,5 +153,6 @@ def test_exported_offsets_may_vary_and_are_checked():
 def test_the_default_backend():
     bag = rm.EmbeddingBag(7, 6, sparse=True)
     optimizer = rm.optim.SGD(bag.parameters(), lr=0.1, weight_decay=2.0, decay="exact")
+    expected = 0.8 * bag.weight[IDS].mean(1)
     optimizer.step()
-    close(torch.compile(bag, fullgraph=True)(IDS), 0.8 * bag.weight[IDS].mean(1))
+    close(torch.compile(bag, fullgraph=True)(IDS), expected)
