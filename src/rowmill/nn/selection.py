@@ -15,7 +15,7 @@ from rowmill.ops.layout import Layout
 from rowmill.ops.lookup import inputs
 
 
-class Selection:
+class FeatureSelection:
     """The features `names`. Lookups take them in the order of the whole, which `layout` has."""
 
     def __init__(self, whole: Layout, names: tuple[str, ...]) -> None:
@@ -78,9 +78,9 @@ class Selection:
         return ids, torch.cat([*parts, offsets[-1:]]), weights
 
 
-_remembered = functools.lru_cache(maxsize=1024)(Selection)
+_remembered = functools.lru_cache(maxsize=1024)(FeatureSelection)
 
 
-def select(whole: Layout, features: Sequence[str]) -> Selection:
+def select(whole: Layout, features: Sequence[str]) -> FeatureSelection:
     names = (features,) if isinstance(features, str) else tuple(features)
-    return (Selection if torch.compiler.is_compiling() else _remembered)(whole, names)
+    return (FeatureSelection if torch.compiler.is_compiling() else _remembered)(whole, names)

@@ -34,7 +34,7 @@ def describe(
             )
         for key, slot in tiles.items():
             stamps = slot.store(encoder, f"decay/{key}", pending.stamps)
-            records[entries[key]["$tensor"]] = _Record(
+            records[entries[key]["$tensor"]] = _StoredDecay(
                 stamps, pending.product, pending.seed
             )._asdict()
     return records
@@ -65,7 +65,7 @@ def forget(layout: ModelLayout, keep_values: bool = False) -> None:
         state.settle() if keep_values else state.discard_decay()
 
 
-class _Record(NamedTuple):
+class _StoredDecay(NamedTuple):
     stamps: str  # the stored tensor's name
     product: float
     seed: int | None
@@ -96,12 +96,12 @@ class DecayLoad:
                 stamps = self._read(holder, record.product)
             state_of(holder).resume_decay(stamps, record.product, record.seed)
 
-    def _checked(self, name: Any, record: dict[str, Any]) -> _Record:
+    def _checked(self, name: Any, record: dict[str, Any]) -> _StoredDecay:
         stamps, product, seed = record["stamps"], float(record["product"]), record.get("seed")
         wanted = Spec(torch.float64, (self.reader.spec(name).rows,))
         if self.reader.spec(stamps) != wanted or not product > 0:
             raise ValueError(f"the decay of {name} is not valid")
-        return _Record(stamps, product, None if seed is None else int(seed))
+        return _StoredDecay(stamps, product, None if seed is None else int(seed))
 
     def _map(self, holder: torch.Tensor) -> torch.Tensor | None:
         if not state_of(holder).is_table:
