@@ -1,5 +1,10 @@
 """What a step allocates follows the batch, never the table."""
 
+import os
+import subprocess
+import sys
+
+import psutil
 import pytest
 import torch
 from torch.profiler import profile
@@ -43,3 +48,40 @@ def test_a_step_allocates_in_proportion_to_the_batch(decay, path, monkeypatch):
 def test_memory_starts_on_a_cache_line(size):
     block = memory.zeros(size)
     assert (len(block), block.ctypes.data % 64, block.any()) == (size, 0, False)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's accounts of memory")
+def test_a_mapped_weight_is_used_in_place_and_not_paged_in(tmp_path):
+    (file := tmp_path / "rows").touch()
+    os.truncate(file, 64 << 20)
+    rows = torch.from_file(str(file), shared=True, size=16 << 20).view(-1, 64)
+    rm.EmbeddingBag(2, 2)
+    before = psutil.Process().memory_info().rss
+    bag = rm.convert(rm.EmbeddingBag.from_pretrained(rows, freeze=False))
+    assert psutil.Process().memory_info().rss - before < 8 << 20
+    assert bag.weight.data_ptr() == rows.data_ptr()
+
+
+WITHOUT_EXECUTABLE_MEMORY = """
+import ctypes, sys
+if ctypes.CDLL(None).prctl(65, *map(ctypes.c_ulong, (1, 0, 0, 0))):  # PR_SET_MDWE
+    sys.exit(77)
+import torch, rowmill as rm
+tables = rm.Tables({"a": rm.Table(4, 2, keys=rm.Keys(std=0))})
+optimizer = rm.optim.SGD(tables.parameters(), lr=0.5, weight_decay=1.0, decay="exact")
+for key in (7, 8):
+    tables(torch.tensor([[key]])).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+print(tables.a.weight[:2, 0].tolist(), rm.unique(torch.tensor([3, 1, 3])).tolist())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can be told to deny it")
+def test_without_executable_memory_the_portable_path_runs_with_one_warning():
+    command = [sys.executable, "-c", WITHOUT_EXECUTABLE_MEMORY]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode == 77:
+        pytest.skip("this kernel cannot deny executable memory")
+    assert done.stdout == "[-0.25, -0.5] [1, 3]\n", done.stderr
+    assert done.stderr.count("may not make memory executable") == 1

@@ -156,3 +156,15 @@ def test_the_default_backend():
     expected = 0.8 * bag.weight[IDS].mean(1)
     optimizer.step()
     close(torch.compile(bag, fullgraph=True)(IDS), expected)
+
+
+def test_compiling_is_not_taken_for_exporting(monkeypatch):
+    """The compiler of torch 2.10 and 2.11 replaces `is_exporting()` with True."""
+    real = torch.compiler.is_exporting
+    monkeypatch.setattr(
+        torch.compiler, "is_exporting", lambda: torch.compiler.is_dynamo_compiling() or real()
+    )
+    for keys in (None, rm.Keys()):
+        tables = rm.Tables({"a": rm.Table(7, 6, keys=keys)})
+        torch.compile(tables, backend="eager")(IDS[:, :1]).sum().backward()
+        assert tables.a.weight.grad.is_sparse
