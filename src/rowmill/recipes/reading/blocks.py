@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from rowmill.io.text import SAMPLE_BYTES, encoding_of
+from rowmill.io.text import SAMPLE_BYTES, WIDE, encoding_of
 from rowmill.recipes import limits
 from rowmill.recipes.limits import MAX_LINE_BYTES
 from rowmill.recipes.monitor import log
@@ -28,10 +28,15 @@ _UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"ARROW1": "an Arrow file",
     b"SQLite format": "an SQLite database",
     b"%PDF-": "a PDF document",
+    b"Obj\x01": "an Avro file",
+    rb"ORC[\x00-\x08\x0b\x0c\x0e-\x1f]": "an ORC file",
+    rb"\x80[\x02-\x05]": "a pickle",
+    rb".{257}ustar(\x0000|  \x00)": "a tar archive",
+    b"PAR1\x15": "Parquet inside a compressed file",
 }
 
 
@@ -85,7 +90,7 @@ class TextFile:
     def blocks(self, size: int | None = None) -> Generator[TextBlock, None, None]:
         line, rest = 1, b""
         with self.path.open("rb") as file:
-            stream = _unpacked(file, self.path)
+            stream = _unpacked(file)
             try:
                 for piece in self._as_utf8(stream, size or limits.CHUNK_BYTES):
                     text, rest = _whole_lines(rest + piece, final=not piece)
@@ -98,9 +103,10 @@ class TextFile:
                     line += len(block.ends)
             except UnicodeDecodeError as error:
                 line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+                encoding = self.encoding or error.encoding.replace("charmap", "Windows-1252")
                 raise ValueError(
                     f"{self.path}, line {line}: the text is not valid "
-                    f"{self.encoding or error.encoding} ({error.reason}); name its encoding with "
+                    f"{encoding} ({error.reason}); name its encoding with "
                     "--encoding, such as cp1251 or shift_jis, or save it as UTF-8"
                 ) from None
             except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
@@ -108,13 +114,16 @@ class TextFile:
 
     def _as_utf8(self, stream: IO[bytes], size: int) -> Iterator[bytes]:
         """Pieces of the stream in UTF-8. An empty piece ends them."""
-        decoder = self._decoder(stream.read(SAMPLE_BYTES))
+        head = stream.read(SAMPLE_BYTES)
         stream.seek(0)
+        for magic, kind in _FOREIGN.items():
+            if re.match(magic, head, re.DOTALL):
+                raise ValueError(f"{self.path} is {kind}; save it as CSV, TSV or Parquet")
+        encoding = self.encoding or encoding_of(head, ("ascii", "utf_8", *WIDE))
+        decoder = _decoder(encoding) if encoding and (self.encoding or encoding in WIDE) else None
         while piece := stream.read(size) + stream.readline(SAMPLE_BYTES):
-            if decoder is None and not piece.isascii():  # the first accent, however late it comes
-                first = int((np.frombuffer(piece, np.uint8) > 127).argmax())
-                decoder = self._decoder(piece[piece.rfind(b"\n", 0, max(first - 256, 0)) + 1 :])
-                decoder = decoder or codecs.getincrementaldecoder("utf-8")()
+            if decoder is None and not piece.isascii():
+                decoder = _decoder(self._encoding_of_accents(piece))
             # Files that were joined have byte-order marks in the middle too.
             if text := decoder.decode(piece).replace("\ufeff", "").encode() if decoder else piece:
                 yield text
@@ -122,22 +131,30 @@ class TextFile:
             decoder.decode(b"", final=True)
         yield b""
 
-    def _decoder(self, sample: bytes) -> codecs.IncrementalDecoder | None:
-        """None for ASCII. Unknown text is read as UTF-8, whose error then names the line."""
-        encoding = self.encoding or encoding_of(sample) or "utf-8"
-        if encoding == "cp1252" and not self.encoding:
-            self.warn("the text is not UTF-8 and is read as Windows-1252; see --encoding")
-        if encoding == "ascii" and not self.encoding:
-            return None
-        return codecs.getincrementaldecoder(encoding)()
+    def _encoding_of_accents(self, piece: bytes) -> str:
+        """Unknown text is read as UTF-8, whose error then names the line.
+
+        The library is shown the words with accents alone, which a table's ASCII would drown. The
+        first is shown by itself, so that one damaged byte does not turn a whole file from UTF-8.
+        """
+        first = int((np.frombuffer(piece, np.uint8) > 127).argmax())
+        sample = piece[max(first - 64, 0) : first + SAMPLE_BYTES]
+        if encoding_of(next(re.finditer(rb"[\x80-\xff]+", sample))[0], ("utf_8",)):
+            return "utf-8"
+        words = re.findall(rb"[\x80-\xff]{4,}|[A-Za-z\xc0-\xff]{3,}", sample)
+        if not encoding_of(b" ".join(word for word in words if not word.isascii()), ("cp1252",)):
+            return "utf-8"
+        self.warn("the text is not UTF-8 and is read as Windows-1252; see --encoding")
+        return "cp1252"
 
 
-def _unpacked(file: IO[bytes], path: Path) -> IO[bytes]:
+def _decoder(encoding: str) -> codecs.IncrementalDecoder:
+    return codecs.getincrementaldecoder(encoding)()
+
+
+def _unpacked(file: IO[bytes]) -> IO[bytes]:
     head = file.read(16)
     file.seek(0)
-    for magic, kind in _FOREIGN.items():
-        if head.startswith(magic):
-            raise ValueError(f"{path} is {kind}; save it as CSV, TSV or Parquet")
     return next((read(file) for magic, read in _UNPACKERS.items() if re.match(magic, head)), file)
 
 
