@@ -43,8 +43,9 @@ class DelimitedFile:
                 self._has_odd_numbers = True
         columns, lines = columns or self._parse(regular, wanted), regular.lines
         # Only a row whose wanted cells look like no data needs a look at its other cells.
-        if self._not_data(columns).any():
+        if self._may_not_be_data(columns):
             whole = self._parse(regular, range(len(self.names)))
+            self._refuse_other_header(whole, lines)
             if _rows_equal(whole, [""] * len(whole)).any() and len(whole) > 1:
                 self.file.warn("skipped rows in which every cell is empty")
             keep = ~self._not_data(whole)
@@ -76,10 +77,23 @@ class DelimitedFile:
             frame = frame.with_columns(trimmed.str.normalize("NFC") if foreign else trimmed)
         return {int(cells.name): cells for cells in frame}
 
+    def _may_not_be_data(self, columns: Mapping[int, pl.Series]) -> bool:
+        if len(self.names) == 1:  # blank lines are gone already, and "" is a row
+            return False
+        blank = _rows_equal(columns, [""] * len(self.names))
+        return bool(blank.any() or _rows_among(columns, self.names).any())
+
+    def _refuse_other_header(self, whole: Mapping[int, pl.Series], lines: np.ndarray) -> None:
+        for row in np.flatnonzero(_rows_among(whole, self.names)).tolist():
+            fields = tuple(cells[row] for cells in whole.values())
+            if self.layout.has_header and fields != self.names and {*fields} == {*self.names}:
+                raise ValueError(
+                    f"{self.title}, line {lines[row]}: the header comes again with its columns in "
+                    "another order; give the files that were joined here one by one"
+                )
+
     def _not_data(self, columns: Mapping[int, pl.Series]) -> np.ndarray:
         """Rows of bare separators, and headers in the middle of files that were joined."""
-        if len(self.names) == 1:  # blank lines are gone already, and "" is a row
-            return np.zeros(1, dtype=bool)
         return _rows_equal(columns, [""] * len(self.names)) | _rows_equal(columns, self.names)
 
 
@@ -93,3 +107,13 @@ def _rows_equal(columns: Mapping[int, pl.Series], values: Sequence[str]) -> np.n
         if not equal.any():
             break
     return equal
+
+
+def _rows_among(columns: Mapping[int, pl.Series], values: Sequence[str]) -> np.ndarray:
+    """The rows in which every cell is one of `values`."""
+    among = np.ones(1, dtype=bool)
+    for cells in columns.values():
+        among = among & (cells.dtype == pl.String and cells.is_in(values).to_numpy())
+        if not among.any():
+            break
+    return among

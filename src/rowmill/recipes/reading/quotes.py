@@ -13,6 +13,7 @@ from typing import NamedTuple
 _NUMBER = re.compile(r"[-+]?[0-9.,]*([eE][-+]?[0-9]+)?|NA")
 _FEW_VALUES = 10
 _MANY_LINES = 5
+MOST_LINES = 0.8  # the share of a quoted value's lines that shows them to be rows
 
 # What a column's cells are like in ordinary rows: these few values, or with None numbers.
 Habits = Mapping[int, frozenset[str] | None]
@@ -74,15 +75,24 @@ class Splitter:
                 return RawRecord(fields, start)
 
     def swallows_rows(self, record: str, width: int, in_doubt: Callable[[], None]) -> bool:
-        """Whether the lines of a record are each a row of the table, and not one row together."""
-        rows = [self.alone(line) for line in record.split("\n") if line.strip()]
-        if len(rows) < 2 or width == 1 or any(len(row) != width for row in rows):
-            if width == 1 and len(rows) >= _MANY_LINES:
-                in_doubt()
+        """Whether the lines of a record are rows of the table, and not one row together.
+
+        A faulty row among them must not hide the others, so most is enough.
+        """
+        lines = [self.alone(line) for line in record.split("\n") if line.strip()]
+        rows = [row for row in lines if len(row) == width]
+        if width == 1 and len(lines) >= _MANY_LINES:
+            in_doubt()
+        if width == 1 or len(rows) < max(2, MOST_LINES * len(lines)):
             return False
         if self.habits:
-            return sum(map(self._is_usual, rows)) >= 0.8 * len(rows)
-        if self.separator == "\t" or len(rows) >= _MANY_LINES:
+            usual = sum(map(self._is_usual, rows))
+            if usual >= MOST_LINES * len(lines):
+                return True
+            if usual >= 2 or len(rows) >= _MANY_LINES:
+                in_doubt()
+            return False
+        if len(rows) == len(lines) and (self.separator == "\t" or len(rows) >= _MANY_LINES):
             return True
         in_doubt()
         return False
@@ -105,4 +115,5 @@ def habits_of(rows: Sequence[Sequence[str]]) -> Habits:
             habits[position] = None
         elif 1 < len(values) <= min(_FEW_VALUES, len(cells) / 4):
             habits[position] = values
-    return habits
+    # Further down a sorted file, a column's few values are others. Numbers stay numbers.
+    return {position: None for position, habit in habits.items() if habit is None} or habits

@@ -13,7 +13,7 @@ import numpy as np
 from rowmill.recipes.limits import MAX_LINE_BYTES
 from rowmill.recipes.reading.blocks import TextBlock, TextFile, too_long
 from rowmill.recipes.reading.layout import FileLayout
-from rowmill.recipes.reading.quotes import RawRecord
+from rowmill.recipes.reading.quotes import MOST_LINES, RawRecord
 
 _QUOTE, _NEWLINE = b'"\n'
 
@@ -81,8 +81,8 @@ class RecordScanner:
         if (ends - starts).max() > MAX_LINE_BYTES:
             return None
         like_rows = (counts >= self.width - 1) | (np.diff(block.ends, prepend=-1) <= 2)
-        like_rows = np.logical_and.reduceat(like_rows[: last[-1] + 1], first)
-        for row in np.flatnonzero(like_rows & (last > first)):
+        shares = np.add.reduceat(like_rows[: last[-1] + 1], first, dtype=int) / (last - first + 1)
+        for row in np.flatnonzero((shares >= MOST_LINES) & (last > first)):
             record = block.text[starts[row] : ends[row]].decode()
             if self._swallows_rows(record, block.line + first[row]):
                 return None
