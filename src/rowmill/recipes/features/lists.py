@@ -24,7 +24,7 @@ PRINTED = (
 )
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _ITEM = rf"(?s){_QUOTED}|[^,\s][^,]*"
-_NUMPY_SCALAR = rf"np\.\w+\(({_QUOTED}|[^)]*)\)"
+_NUMPY_SCALAR = rf"(?:np\.\w+|Decimal|Timestamp|UUID)\(({_QUOTED}|[^)]*)\)"
 _LINE_BREAK = r"\s*\n\s*"
 _ONLY_NUMBERS = r"^(?:[-+0-9.e ]|nan)+$"
 _WITH_COMMAS = r"""^\s*['"]|,|^None ['"]"""

@@ -28,7 +28,7 @@ _ISO = (
 )
 _PADDED = r"^\+?0*([0-9]+)$"
 # A hexadecimal id such as 1e5 has neither a point nor a signed exponent.
-_SCIENTIFIC = r"^-?[0-9](?:(?:\.[0-9]+)?[eE][-+]|\.[0-9]+[eE])[0-9]{1,2}$"
+_SCIENTIFIC = r"^-?[0-9](?:(?:\.[0-9]*)?[eE][-+]|\.[0-9]+[eE])[0-9]{1,2}$"
 _NUMBER = r"^[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+|[1-9][eE][0-9]{1,2})$"
 _GROUPED = r"^-?[1-9][0-9]{0,2}(?:,[0-9]{3})+$"
 _DECIMAL_COMMA = r"^-?[0-9]+,[0-9]+$"

@@ -68,6 +68,8 @@ class Dataset:
         # Spark's empty parts may have no columns either.
         filled = [m for m in self._members if not isinstance(m.part, TypedTable) or m.part.rows]
         self._members = filled or self._members[:1]
+        parts = [m.part for m in self._members if isinstance(m.part, lines.JsonLinesFile)]
+        lines.JsonLinesFile.share_keys(parts)
         first = self._members[0]
         self.names, self.origin = first.names, first.part.origin
         self.partitions = list(first.partition)
@@ -184,17 +186,26 @@ def _open_text(file: TextFile, reading: ReadOptions, expected: Expected) -> Inpu
     if not head.strip():
         return None
     if lines.is_json_lines(head):
-        if reading.decimal == ",":
-            raise ValueError(f"{file.path} is JSON, whose decimal mark is '.'; leave out --decimal")
-        return lines.JsonLinesFile(file, head, expected.names)
+        return _open_json(file, head, 1, reading, expected)
     if lines.is_fasttext(head) and not reading.names and not expected.positional:
         return lines.FastTextFile(file)
     try:
         return DelimitedFile(file, layout.detect(file, head, whole, expected), reading.decimal)
     except ValueError:
+        if not expected.plain_lines and (line := lines.json_below_notes(head)):
+            file.warn(f"skipped what stands above line {line}, where the JSON Lines start")
+            return _open_json(file, head, line, reading, expected)
         if not expected.plain_lines or reading.names:
             raise
         return lines.FastTextFile(file)
+
+
+def _open_json(
+    file: TextFile, head: str, line: int, reading: ReadOptions, expected: Expected
+) -> InputPart:
+    if reading.decimal == ",":
+        raise ValueError(f"{file.path} is JSON, whose decimal mark is '.'; leave out --decimal")
+    return lines.JsonLinesFile(file, head, expected.names, line)
 
 
 def _check_names(names: Sequence[str], origin: str) -> None:

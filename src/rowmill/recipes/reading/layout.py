@@ -18,7 +18,7 @@ from rowmill.recipes.reading.quotes import RawRecord, Splitter, habits_of
 
 _SEPARATORS = ",\t;|"
 _SPACED_HEADER = re.compile(r'"[^"\n]*"( "[^"\n]*")+\n')  # as R's write.table writes by default
-_HEADER_WITHIN = 50  # rows
+HEADER_WITHIN = 50  # rows
 _SAMPLE_ROWS = 200
 
 
@@ -77,6 +77,12 @@ def detect(file: TextFile, head: str, whole: bool, expected: Expected) -> FileLa
     # Where there may be no header, one value that happens to be a name does not make one.
     if hits >= (len(wanted) // 2 + 1 if expected.positional else min(len(wanted), 1)):
         layout = _with_header(reading, row)
+        # R quotes its header, unless it is told not to.
+        if layout.names[0] == "" != reading.rows[row][0].strip() and not head.startswith('"'):
+            file.warn(
+                "the rows have one field more than the header; the first is taken for a row name, "
+                "as R writes it, and left out"
+            )
     elif expected.positional:
         reading, row, layout = _without_header(readings, expected.positional, path, plainest)
     else:
@@ -126,7 +132,7 @@ def _faults(splitter: Splitter, text: str, whole: bool) -> int:
 def _best_header(reading: _Split, keys: set[str]) -> tuple[int, _Split, int]:
     """The first row with the most names; of several, one that is as wide as the table."""
     width, _ = reading.usual_width()
-    rows = reading.rows[:_HEADER_WITHIN]
+    rows = reading.rows[:HEADER_WITHIN]
     scores = [(len(keys & set(map(key, row[:MAX_COLUMNS]))), len(row) >= width) for row in rows]
     row = scores.index(max(scores))
     return scores[row][0], reading, row

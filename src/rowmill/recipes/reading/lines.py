@@ -3,7 +3,8 @@
 import functools
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from rowmill.io import jsontext
 from rowmill.recipes.names import key, listed, shown
 from rowmill.recipes.reading.blocks import TextBlock, TextFile
 from rowmill.recipes.reading.chunk import Chunk, Deferred, cleaned
+from rowmill.recipes.reading.layout import HEADER_WITHIN
 from rowmill.recipes.reading.numbers import NumberReader
 
 FASTTEXT_COLUMNS = ("label", "text")
@@ -23,6 +25,14 @@ _JSON_SAMPLE_STEP = 64  # lines
 def is_json_lines(head: str) -> bool:
     line = head.lstrip().partition("\n")[0].rstrip()
     return line.endswith("}") and re.match(r'\{ *(\}|"[^"]*" *:)', line) is not None
+
+
+def json_below_notes(head: str) -> int | None:
+    """The line on which JSON Lines start below a title, a comment or a Markdown fence."""
+    for number, line in enumerate(head.split("\n", HEADER_WITHIN)[:HEADER_WITHIN], 1):
+        if line.lstrip().startswith(("{", "[")):
+            return number if is_json_lines(line) else None
+    return None
 
 
 def is_fasttext(head: str) -> bool:
@@ -64,17 +74,43 @@ class FastTextFile:
 class JsonLinesFile:
     """Its columns are the keys in its first lines, and any wanted key that comes only later."""
 
-    def __init__(self, file: TextFile, head: str, wanted: Collection[str]) -> None:
-        self.file, self.size = file, file.size
+    def __init__(self, file: TextFile, head: str, wanted: Collection[str], line: int = 1) -> None:
+        """What stands above `line` is not data."""
+        self.file, self.size, self._first_line = file, file.size, line
         self.title = self.origin = str(file.path)
         self._numbers = NumberReader(None)
         self._keys: dict[str, bool] = {}  # and whether any of a key's values is an object
-        self._note_keys(TextBlock.of(head.encode(), 1, 0.0))
+        self._note_keys(self._data(TextBlock.of(head.encode(), 1, 0.0)))
+        if "\n" not in head.strip() and self._keys and all(self._keys.values()):
+            raise ValueError(f"{file.path} is JSON, but not JSON Lines; write one row on each line")
         # Spark leaves out a key whose value is null.
-        for block in file.blocks() if self._lacking(wanted) else ():
+        for block in self._blocks() if self._lacking(wanted) else ():
             if any(f'"{name}"'.encode() in block.text for name in self._lacking(wanted)):
                 self._note_keys(block)
         self.names = tuple(self._keys)
+
+    @staticmethod
+    def share_keys(parts: Sequence["JsonLinesFile"]) -> None:
+        """Give the parts of one table the same columns: one in which a key is always null lacks it.
+
+        A file that has no key in common with the others is not such a part.
+        """
+        names = {key(name): name for part in parts[::-1] for name in part.names}
+        counts = Counter(key(name) for part in parts for name in part.names)
+        for part in parts:
+            if any(counts[key(name)] > 1 for name in part.names):
+                part._keys |= dict.fromkeys(part._lacking(names.values()), False)
+                part.names = tuple(part._keys)
+
+    def _blocks(self) -> Iterator[TextBlock]:
+        return (block for block in map(self._data, self.file.blocks()) if block.text)
+
+    def _data(self, block: TextBlock) -> TextBlock:
+        """The block without the notes on top, and without the fence that closes theirs."""
+        block = block.from_line(self._first_line)
+        if self._first_line > 1 and block.text.rstrip().rpartition(b"\n")[2] == b"```":
+            return TextBlock.of(block.text.rstrip()[:-3], block.line, block.done)
+        return block
 
     def _lacking(self, wanted: Collection[str]) -> list[str]:
         present = set(map(key, self._keys))
@@ -103,7 +139,7 @@ class JsonLinesFile:
                 f"{self.title}: the column {shown(nested[0])} holds objects or lists of lists, "
                 "which is not supported; leave it out with --ignore"
             )
-        return (functools.partial(self._chunks, block, spellings) for block in self.file.blocks())
+        return (functools.partial(self._chunks, block, spellings) for block in self._blocks())
 
     def _chunks(self, block: TextBlock, spellings: Mapping[str, str]) -> list[Chunk]:
         lines, numbers = _filled_lines(block)

@@ -66,10 +66,11 @@ class TypedTable:
     def _column(self, name: str) -> pl.Expr:
         column, kind = pl.nth(self.names.index(name)), self.types[name]
         inner = kind.inner if isinstance(kind, pl.List | pl.Array) else kind
-        if inner.is_nested() or inner.is_object():
+        is_odd = inner.is_object() or inner.is_extension() or (inner == pl.Duration != kind)
+        if inner.is_nested() or is_odd:
             raise ValueError(
                 f"{self.title}: the column {shown(name)} holds {kind}, which is not supported; "
-                "leave it out with --ignore"
+                "store it as text or numbers, or leave it out with --ignore"
             )
         if isinstance(kind, pl.Array):
             return column.arr.to_list()

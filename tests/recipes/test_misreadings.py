@@ -1,0 +1,177 @@
+"""Input that could pass for something else is read as what it is, or refused with the cause."""
+
+import datetime
+import gzip
+import io
+import json
+import tarfile
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+
+from rowmill.recipes import limits
+from rowmill.recipes.features.lists import items_of
+from rowmill.recipes.features.values import identities
+from tests.recipes.support import chunks, texts
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(content, name="data"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return save
+
+
+def log_of(words):
+    """Mostly ASCII, as logs are."""
+    rows = (f"{i % 2},https://example.com/shop/item,{words[i % len(words)]}\n" for i in range(60))
+    return "y,page,a\n" + "".join(rows)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("value", ["'x'", "[[]]", "{}|{}", "Ã©€", "a\x01\x02", "北京"])
+def test_unicode_is_read_however_little_it_looks_like_prose(save, encoding, value):
+    for rows in (1, 2, 9):
+        path = save(("y,a\n" + f"1,{value}\n" * rows).encode(encoding))
+        assert texts(path, ["y", "a"]) == [("1", value)] * rows
+
+
+@pytest.mark.parametrize(
+    "words", [["é"], ["€"], ["sí", "no"], ["été", "créée"], ["pää", "yö"], ["“so”", "20°C"]]
+)
+def test_western_text_is_read_with_a_warning(save, caplog, words):
+    path = save(log_of(words).encode("cp1252"))
+    assert [a for _, a in texts(path, ["y", "a"])] == words * (60 // len(words))
+    assert "read as Windows-1252" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("words", "encoding"),
+    [
+        (["Москва", "Казань"], "cp1251"),
+        (["мужской", "женский"], "cp1251"),
+        (["Αθήνα", "Πάτρα"], "cp1253"),
+        (["北京", "上海"], "gbk"),
+    ],
+)
+def test_another_script_among_much_ascii_is_refused(save, words, encoding):
+    with pytest.raises(ValueError, match=r"line 2: .*--encoding"):
+        texts(save(log_of(words).encode(encoding)), ["y", "a"])
+
+
+@pytest.mark.parametrize("word", ["café", "München", "it\u2019s", "北京"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_damaged_byte_does_not_change_the_encoding(save, word, encoding):
+    with pytest.raises(ValueError, match="line 62: the text is not valid utf-8"):
+        texts(save(log_of([word]).encode(encoding) + b"1,x,caf\xe9\n"), ["y", "a"])
+
+
+def test_what_a_compressed_file_holds_is_named(save):
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
+        archive.add(save("y,a\n1,x\n"), "rows.csv")
+    pl.DataFrame({"y": [1]}).write_parquet(stored := io.BytesIO())
+    for content, kind in (
+        (packed.getvalue(), "tar"),
+        (gzip.compress(stored.getvalue()), "Parquet"),
+    ):
+        with pytest.raises(ValueError, match=f"is (a )?{kind}"):
+            texts(save(content), ["y"])
+    assert texts(save("ORCID,y\n7,1\n"), ["y"]) == [("1",)]
+
+
+@pytest.mark.parametrize("separator", ",\t")
+def test_a_stray_quote_in_a_sorted_file_keeps_its_rows(save, separator):
+    rows = [(str(i % 2), f"day{i // 100}", f"t{i}") for i in range(400)]
+    rows[310], rows[350] = ("0", "day3", '"big'), ("0", "day3", 'a 27"')
+    path = save("".join(separator.join(row) + "\n" for row in [("y", "day", "a"), *rows]))
+    assert texts(path, ["y", "day", "a"]) == rows
+
+
+def test_a_faulty_row_does_not_hide_a_stray_quote(save):
+    plain = "".join(f"{i % 2},t{i}\n" for i in range(20))
+    path = save(f'y,a\n{plain}1,"big\n{plain}1,c, d\n{plain}0,27"\n')
+    with pytest.raises(ValueError, match="line 43: 3 fields"):
+        texts(path, ["y", "a"])
+
+
+def test_many_lines_of_the_tables_width_in_one_value_get_a_warning(save, caplog):
+    path = save("y,a\n" + "no,k\nyes,l\n" * 10 + 'maybe,"big\n' + "maybe,m\n" * 9 + 'no,27"\n')
+    assert len(texts(path, ["y", "a"])) == 21
+    assert "line 22: a quoted value runs over lines" in caplog.text
+
+
+def test_joined_files_with_their_columns_in_another_order_are_refused(save):
+    path = save("y,a,b\n1,x,2\ny,b,a\n1,2,x\n")
+    for cells, numbers in ((["a"], []), (["y"], ["b"])):
+        with pytest.raises(ValueError, match=r"line 3: the header comes again .* another order"):
+            chunks(path, cells, numbers)
+
+
+def test_a_field_that_the_header_lacks_gets_a_warning(save, caplog):
+    assert texts(save("y,a\n7,0,x\n8,1,z\n9,0,x\n"), ["y"]) == [("0",), ("1",), ("0",)]
+    assert "one field more than the header" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("above", "below"), [("# exported\n", ""), ("Clicks, May\n", ""), ("```json\n", "```\n\n")]
+)
+@pytest.mark.parametrize("block", [8, 1 << 20])
+def test_notes_above_json_lines_are_skipped(save, caplog, monkeypatch, above, below, block):
+    monkeypatch.setattr(limits, "CHUNK_BYTES", block)
+    path = save(above + '{"y": 1, "a": "x"}\n{"y": 0, "a": "z"}\n' + below)
+    assert texts(path, ["y", "a"]) == [("1", "x"), ("0", "z")]
+    assert "skipped what stands above line 2" in caplog.text
+    assert [line for chunk in chunks(path, ["y"]) for line in chunk.lines] == [2, 3]
+
+
+def test_json_by_columns_is_named(save):
+    with pytest.raises(ValueError, match="JSON, but not JSON Lines"):
+        texts(save(json.dumps({"y": {"0": 1}, "a": {"0": "x"}})), ["y"])
+
+
+def test_a_key_that_is_null_in_a_whole_part_is_a_missing_value(save, tmp_path):
+    save('{"y": 1, "a": "x"}\n', "part-0.json")
+    save('{"y": 0, "b": "z"}\n', "part-1.json")
+    assert texts(tmp_path, ["y", "a", "b"]) == [("1", "x", ""), ("0", "", "z")]
+    save('{"rows": 2}\n', "summary.json")
+    with pytest.raises(ValueError, match=r"summary\.json: no column 'y'"):
+        texts(tmp_path, ["y"])
+
+
+@pytest.mark.parametrize(
+    ("column", "expected"),
+    [
+        (torch.tensor([3, 4]), [3, 4]),
+        (torch.tensor([0.7, 2], requires_grad=True), [0.7, 2]),
+        ([torch.tensor(3), None], [3, np.nan]),
+        (np.array([60_000, "NaT"], "m8[ms]"), [60, np.nan]),
+        ([datetime.timedelta(hours=1), np.timedelta64(2, "m")], [3600, 120]),
+        (np.ma.array([1, 2], mask=[False, True]), [1, np.nan]),
+        (np.array([b"1", b"2.5"]), [1, 2.5]),
+    ],
+)
+def test_a_column_is_read_by_its_values_and_not_as_it_prints(column, expected):
+    (chunk,) = chunks({"y": [0, 1], "a": column}, ["y"], ["a"])
+    np.testing.assert_array_equal(chunk.numbers[0], expected)
+
+
+def test_pandas_own_types_are_read_as_in_its_csv(tmp_path):
+    pd, pa = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
+    months = pd.period_range("2024-01", periods=2, freq="M")
+    frame = pd.DataFrame({"month": months, "band": pd.cut([1, 9], [0, 5, 10])})
+    rows = [("2024-01", "(0, 5]"), ("2024-02", "(5, 10]")]
+    assert texts(frame, ["month", "band"]) == rows
+    assert texts(frame.iloc[1], ["month", "band"]) == rows[1:]
+    frame[["month"]].to_parquet(path := tmp_path / "months.parquet")
+    with pytest.raises(ValueError, match=r"'month' holds .*period.*--ignore"):
+        texts(path, ["month"])
+    assert texts({"a": pa.array([1, None])}, ["a"]) == [("1",), ("",)]
+
+
+def test_printed_items_lose_their_wrappers():
+    cells = pl.Series(["[1.e+05 2.e+00]", "[Decimal('7'), Timestamp('2024-03-25 00:00:00')]"])
+    assert identities(items_of(cells, "|", str)[0]).to_list() == ["100000", "2", "7", "2024-03-25"]
