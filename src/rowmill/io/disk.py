@@ -48,6 +48,41 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+def make_folder(folder: Path) -> bool:
+    """Make a folder and its parents durably. Returns whether it is new."""
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in created:
+        sync_folder(path.parent)
+    return bool(created)
+
+
+@contextlib.contextmanager
+def locked(folder: Path, wait: bool) -> Iterator[bool]:
+    """Hold a folder against others who lock it. Gives False if one has it, or has replaced it.
+
+    The system drops the lock when its holder ends, so a kill leaves none behind. Windows and some
+    network file systems have no such locks, and there everybody is let in.
+    """
+    if sys.platform == "win32":
+        yield True
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            is_ours = os.path.samestat(os.fstat(descriptor), folder.stat())
+        except OSError as error:
+            is_ours = not isinstance(error, BlockingIOError | FileNotFoundError)
+        yield is_ours
+    finally:
+        with contextlib.suppress(OSError):  # A forked child may share the descriptor.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
 def refresh(folder: Path) -> None:
     """See what other machines have just made in `folder`, and on the way to it.
 

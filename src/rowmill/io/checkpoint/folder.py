@@ -8,7 +8,6 @@ import contextlib
 import os
 import re
 import secrets
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,11 +29,9 @@ def claimed(folder: Path) -> Iterator[None]:
     """Hold `folder` for one save, and clear what unfinished saves left, before and after."""
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file; a checkpoint is a folder")
-    created = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in created:
-        disk.sync_folder(path.parent)
-    with _locked(folder):
+    disk.make_folder(folder)
+    # A second saver waits, or each would clear the other's files as leftovers.
+    with disk.locked(folder, wait=True):
         _refuse_foreign(folder)
         _sweep(folder)
         try:
@@ -54,25 +51,6 @@ def commit(folder: Path, index: FileIndex, content: Mapping[str, Any]) -> None:
     disk.sync_folder(folder)
     os.replace(draft, folder / manifest.NAME)
     disk.sync_folder(folder)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Make a second saver wait, or each would clear the other's files as leftovers."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        with contextlib.suppress(OSError):  # A forked child may share the descriptor.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
 
 
 def _is_ours(name: str) -> bool:

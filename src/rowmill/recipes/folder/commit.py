@@ -8,7 +8,6 @@ import contextlib
 import os
 import secrets
 import shutil
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -36,11 +35,13 @@ def writing(folder: Path) -> Iterator[None]:
     """
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; a model is saved as a folder")
-    created = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in created:
-        disk.sync_folder(path.parent)
-    with _exclusive(folder):
+    created = disk.make_folder(folder)
+    with disk.locked(folder, wait=False) as is_ours:
+        if not is_ours:
+            raise FileExistsError(
+                f"{folder} is in use: another run is saving a model there; wait for it to end, "
+                "or save elsewhere"
+            )
         _sweep(folder)
         try:
             yield
@@ -49,34 +50,6 @@ def writing(folder: Path) -> Iterator[None]:
                 _sweep(folder)
                 if created:
                     folder.rmdir()
-
-
-@contextlib.contextmanager
-def _exclusive(folder: Path) -> Iterator[None]:
-    """The system drops the lock when its holder ends, so a kill leaves none behind."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The last holder may have taken the folder back, and a third made it anew.
-            is_ours = os.path.samestat(os.fstat(descriptor), folder.stat())
-        except OSError as error:  # Some network file systems have no locks.
-            is_ours = not isinstance(error, BlockingIOError | FileNotFoundError)
-        if not is_ours:
-            raise FileExistsError(
-                f"{folder} is in use: another run is saving a model there; wait for it to end, "
-                "or save elsewhere"
-            )
-        yield
-    finally:
-        with contextlib.suppress(OSError):  # A forked child may share the descriptor.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
 
 
 def check_target(folder: Path, overwrite: bool) -> None:
