@@ -18,7 +18,7 @@ from rowmill import recipes
 from tests.distributed.support import place
 
 # Tables this wide are sharded. The last batch has one row, which leaves a rank without any.
-OPTIONS = {"label": "y", "dim": 512, "hidden": [8], "batch_size": 100, "epochs": 2}
+OPTIONS = {"label": "y", "dim": 512, "hidden": [8], "batch_size": 100, "epochs": 2, "search": 0}
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +100,8 @@ def faults(files, out):
         train(files, out, seed=int(last))
     with pytest.raises(FloatingPointError, match="diverged"):
         train(files, out, optimizer="sgd", lr=1e30)
+    with pytest.raises(ValueError, match="search runs in one process"):
+        train(files, out, search=2)
     for _ in ("start", "resume"):
         with pytest.raises(FileNotFoundError, match="not the same folder on every rank"):
             train(files, out.with_name(f"own {last}"), resume=True)

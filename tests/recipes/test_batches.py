@@ -4,13 +4,10 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn import metrics
 
-from rowmill.recipes.features.rows import EncodedRows, Ragged, regroup
-from rowmill.recipes.tasks.metrics import Scores
+from rowmill.recipes.features.rows import EncodedRows, Ragged, Targets, regroup
 from rowmill.recipes.training import spool
 
 
@@ -18,14 +15,14 @@ def numbered(count):
     """Row i has the label i, the id i, and a bag of i % 4 copies of i."""
     index = np.arange(count, dtype=np.int32)
     bag = Ragged.of(np.repeat(index, index % 4), index % 4)
-    return EncodedRows(index, index[:, None].astype(np.float32), index[:, None], (bag,))
+    return EncodedRows(Targets(index), index[:, None].astype(np.float32), index[:, None], (bag,))
 
 
 def assert_whole(rows):
-    assert np.array_equal(rows.ids[:, 0], rows.labels)
-    assert np.array_equal(rows.numbers[:, 0], rows.labels)
-    assert np.array_equal(rows.bags[0].lengths, rows.labels % 4)
-    assert np.array_equal(rows.bags[0].ids, np.repeat(rows.labels, rows.labels % 4))
+    assert np.array_equal(rows.ids[:, 0], rows.targets.labels)
+    assert np.array_equal(rows.numbers[:, 0], rows.targets.labels)
+    assert np.array_equal(rows.bags[0].lengths, rows.targets.labels % 4)
+    assert np.array_equal(rows.bags[0].ids, np.repeat(rows.targets.labels, rows.targets.labels % 4))
 
 
 @given(sizes=st.lists(st.integers(0, 40), min_size=1), size=st.integers(1, 30))
@@ -33,7 +30,7 @@ def test_regrouping_keeps_every_row_in_order(sizes, size):
     rows, ends = numbered(sum(sizes)), np.cumsum(sizes)
     groups = list(regroup((rows[end - n : end] for n, end in zip(sizes, ends, strict=True)), size))
     assert [len(g) for g in groups] == [min(size, len(rows) - i) for i in range(0, len(rows), size)]
-    assert [label for group in groups for label in group.labels] == list(range(len(rows)))
+    assert [label for group in groups for label in group.targets.labels] == list(range(len(rows)))
     for group in groups:
         assert_whole(group)
 
@@ -55,36 +52,13 @@ def test_a_sorted_file_is_mixed_through_a_small_window(tmp_path, monkeypatch):
         first, second = (
             EncodedRows.join([*stored.shuffled(np.random.default_rng(s))]) for s in (0, 1)
         )
-        assert np.array_equal(EncodedRows.join([*stored.in_order()]).labels, np.arange(count))
+        assert np.array_equal(
+            EncodedRows.join([*stored.in_order()]).targets.labels, np.arange(count)
+        )
     assert_whole(first)
-    assert np.array_equal(np.sort(first.labels), np.arange(count))
-    assert np.mean(first.labels == second.labels) < 0.001
+    assert np.array_equal(np.sort(first.targets.labels), np.arange(count))
+    assert np.mean(first.targets.labels == second.targets.labels) < 0.001
     # Were the file sorted into ten classes, every batch would have about its share of each.
-    for batch in first.labels[:100_000].reshape(-1, 2000):
+    for batch in first.targets.labels[:100_000].reshape(-1, 2000):
         assert np.abs(np.bincount(batch * 10 // count, minlength=10) / 2000 - 0.1).max() < 0.07
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("classes", [2, 5])
-def test_metrics_agree_with_scikit_learn(classes):
-    rng = np.random.default_rng(0)
-    labels = rng.integers(classes, size=1000)
-    # Rounding makes ties.
-    logits = torch.tensor(rng.normal(size=(1000, 1 if classes == 2 else classes)).round(1)).float()
-    scores = Scores()
-    for start in range(0, 1000, 300):
-        scores.add(logits[start : start + 300], labels[start : start + 300])
-    if classes == 2:
-        chances = logits[:, 0].double().sigmoid()
-        quality = {"auc": metrics.roc_auc_score(labels, chances)}
-    else:
-        chances = logits.double().softmax(1)
-        quality = {"accuracy": metrics.accuracy_score(labels, chances.argmax(1))}
-    expected = {"rows": 1000, "logloss": metrics.log_loss(labels, chances)} | quality
-    assert scores.result() == pytest.approx(expected)
-
-
-def test_auc_is_undefined_for_one_class():
-    scores = Scores()
-    scores.add(torch.zeros(3, 1), np.ones(3, int))
-    assert scores.result() == {"rows": 3, "logloss": pytest.approx(np.log(2)), "auc": None}

@@ -13,7 +13,7 @@ from rowmill.recipes.features.fitted import NumberFeature, Ranker
 from rowmill.recipes.features.inference import infer_kind
 from rowmill.recipes.features.numbering import hashes_of
 from rowmill.recipes.features.vocabulary import RARE, Tally, Vocabulary
-from rowmill.recipes.tasks.classification import LabelSurvey
+from rowmill.recipes.tasks.classification import ClassSurvey
 from rowmill.recipes.training import holdout
 from tests.recipes.support import chunk_of, tokens_of
 
@@ -34,7 +34,15 @@ RNG = np.random.default_rng(0)
         ("item", [1, 2], "categorical"),
         ("x", ["007", "7"], "categorical"),
         ("x", [2**64, 5], "categorical"),
-        ("x", RNG.integers(500, size=20_000), "categorical"),
+        ("x", RNG.integers(500, size=20_000), "both"),
+        ("x", RNG.permutation(500)[RNG.zipf(1.2, 20_000) % 500], "categorical"),
+        ("x", RNG.choice(RNG.integers(10**5, 10**6, 300), 5000), "categorical"),
+        ("x", RNG.choice(RNG.integers(3000, size=300), 5000), "both"),
+        ("x", RNG.choice(RNG.integers(100, 900, 100) * 100 + 99, 5000), "both"),
+        ("x", RNG.normal(40, 12, 5000).astype(int), "numeric"),
+        ("x", RNG.normal(40, 12, 5000).astype(int) * 1000, "numeric"),
+        ("x", RNG.lognormal(12, 1, 5000).astype(int) * RNG.integers(2, size=5000), "numeric"),
+        ("x", 1_700_000_000 + RNG.integers(10**5, size=20_000), "numeric"),
         ("x", ["28808903"] * 99 + ["62770d79"], "categorical"),
         ("rooms", [1, 2, 3, "4+"], "categorical"),
         ("country", ["United States of America", "Isle of Man and more"] * 50, "categorical"),
@@ -145,9 +153,9 @@ def test_the_validation_share_is_exact_and_ignores_chunking(rows, share, cut):
 
 
 def label_of(values, positive=None):
-    survey = LabelSurvey("y")
+    survey = ClassSurvey("y")
     survey.add(chunk_of(values))
-    return survey.label(positive)
+    return survey.task(positive)
 
 
 @pytest.mark.parametrize(
@@ -172,8 +180,12 @@ def test_classes(values, classes):
 
 def test_labels_in_new_data():
     assert label_of(["fraud", "ok"], positive="fraud").classes == ("ok", "fraud")
-    assert label_of([0, 1]).encode(chunk_of(["TRUE", "0.0", "no"])).tolist() == [1, 0, 0]
-    assert label_of(["a", "A", "Be"]).encode(chunk_of(["a", "A", "bE."])).tolist() == [2, 0, 1]
+    assert label_of([0, 1]).encode(chunk_of(["TRUE", "0.0", "no"])).labels.tolist() == [1, 0, 0]
+    assert label_of(["a", "A", "Be"]).encode(chunk_of(["a", "A", "bE."])).labels.tolist() == [
+        2,
+        0,
+        1,
+    ]
     with pytest.raises(ValueError, match="row 2: the label '2' is not one of the model's"):
         label_of([0, 1]).encode(chunk_of([1, 2]))
 

@@ -96,6 +96,7 @@ def test_a_second_writer_is_told_so(models, tmp_path):
 
 def test_a_run_that_died_in_its_first_checkpoint_starts_afresh(models, tmp_path, monkeypatch):
     options = {"label": "y", "out": tmp_path, "epochs": 2, "model": "linear", "resume": True}
+    options["search"] = 0
     save = rm.save
 
     def dying(path, *arguments, **more):

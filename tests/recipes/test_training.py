@@ -1,4 +1,4 @@
-"""Whole runs: what is learnt, what is kept, and what survives an interruption."""
+"""Whole runs without a search: what is learnt, what is kept, and what survives an interruption."""
 
 import json
 import os
@@ -17,13 +17,13 @@ from rowmill.recipes import limits
 from rowmill.recipes.folder import commit
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.settings import MODELS, OPTIMIZERS
-from rowmill.recipes.training import fitting
+from rowmill.recipes.training import learner
 
 
 @pytest.fixture
 def train(clicks, tmp_path):
     def train(data=clicks, out="model", **options):
-        options = {"label": "clicked", "epochs": 2, "batch_size": 64} | options
+        options = {"label": "clicked", "epochs": 2, "batch_size": 64, "search": 0} | options
         return recipes.train(data, out=tmp_path / out, **options)
 
     return train
@@ -172,7 +172,7 @@ class Killer(recipes.Monitor):
 
 torch.set_num_threads(1)
 fitting.CHECKPOINT_SECONDS = 0
-recipes.train(sys.argv[1], out=sys.argv[2], label="clicked", batch_size=64, monitor=Killer())
+recipes.train(sys.argv[1], out=sys.argv[2], label="clicked", batch_size=64, search=0, monitor=Killer())
 """
 
 
@@ -232,8 +232,8 @@ def test_divergence_is_reported_and_leaves_nothing(train, tmp_path):
 
 
 def test_bf16_is_chosen_for_large_batches_on_a_cpu_that_has_it():
-    assert fitting.uses_bf16("auto", 4096) == torch.cpu._is_avx512_bf16_supported()
-    assert not fitting.uses_bf16("auto", 64)
+    assert learner.uses_bf16("auto", 4096) == torch.cpu._is_avx512_bf16_supported()
+    assert not learner.uses_bf16("auto", 64)
 
 
 def test_a_damaged_or_newer_folder_is_refused(trained, tmp_path):

@@ -34,7 +34,7 @@ def rounded(table, bits):
     low = low if bits == 8 else low.half().float()
     step = (high - low) / (2**bits - 1)
     step = step if bits == 8 else step.half().float()
-    return ((table - low) / step).round().clamp(0, 2**bits - 1) * step + low
+    return ((table - low) / step).nan_to_num().round().clamp(0, 2**bits - 1) * step + low
 
 
 @pytest.mark.parametrize("bits", [8, 4, 2])

@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from rowmill.cli.output import print_table, printable, stderr
 from rowmill.recipes.monitor import Monitor, log
+from rowmill.recipes.settings import METRIC_TITLES
 
 
 def _reading(help: str, metavar: str) -> Any:
@@ -32,16 +33,28 @@ Columns = Annotated[str | None, _reading("The columns of files without a header.
 Encoding = Annotated[str | None, _reading("Such as cp1251, if it is not detected.", "NAME")]
 Decimal = Annotated[str | None, _reading("The decimal mark, where it is ambiguous.", ".|,")]
 
-_TITLES = {"logloss": "log loss", "auc": "AUC", "accuracy": "accuracy"}
 _LOG_SECONDS = 30.0
 
 
 def describe(metrics: Mapping[str, Any]) -> str:
     return ", ".join(
-        f"{title} {'undefined (one class)' if metrics[name] is None else f'{metrics[name]:.4f}'}"
-        for name, title in _TITLES.items()
+        f"{title} {figure(metrics[name])}"
+        for name, title in METRIC_TITLES.items()
         if name in metrics
     )
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return "undefined (one class)"
+    return f"{value:.4f}" if value == 0 or 0.001 <= abs(value) < 1e7 else f"{value:.4e}"
+
+
+def describe_choice(chosen: Mapping[str, Any]) -> str:
+    """The settings that a run chose or was given, as the flags that they are."""
+    given = (name for name in ("model", "dim", "lr", "dense_lr", "batch_size") if chosen[name])
+    flags = " ".join(f"--{name.replace('_', '-')} {chosen[name]}" for name in given)
+    return flags + ", with pairs of columns" * chosen["pairs"]
 
 
 def say(text: str) -> None:
@@ -85,10 +98,15 @@ class _Display(Monitor):
     def columns(self, summary: Sequence[tuple[str, str, str]]) -> None:
         print_table(("column", "kind", ""), summary, stderr)
 
+    def trying(self, chosen: Mapping[str, Any]) -> None:
+        say(f"Trying {describe_choice(chosen)}")
+
     def checked(self, record: Mapping[str, float]) -> None:
+        loss = next(name for name in METRIC_TITLES if f"train_{name}" in record)
+        brief = dict([(name, record[name]) for name in METRIC_TITLES if name in record][:2])
         say(
-            f"{self.name}: training log loss {record['train_logloss']:.4f}; "
-            f"validation {describe(record)}; {self._speed()}"
+            f"{self.name}: training {describe({loss: record[f'train_{loss}']})}; "
+            f"validation {describe(brief)}; {self._speed()}"
         )
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from rowmill import recipes
-from rowmill.cli.data import display, say
+from rowmill.cli.data import describe_choice, display, say
 from rowmill.cli.output import JsonFlag, print_json, print_table
 
 
@@ -16,7 +16,7 @@ def demo(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model there.")] = False,
     json: JsonFlag = False,
 ) -> None:
-    """Predict late flights with a DeepFM, trained with AdagradW on a year of New York's."""
+    """Predict late flights from a year of New York's, with the default settings."""
     from rowmill.kernels.jit.host import vector_instructions
     from rowmill.recipes import flights
 
@@ -35,6 +35,7 @@ def demo(
             overwrite=overwrite,
             monitor=monitor,
         )
+    say(f"Chose {describe_choice(result['chosen'])}.")
     report = {
         "auc": result["auc"],
         "logloss": result["logloss"],

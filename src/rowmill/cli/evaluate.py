@@ -1,5 +1,9 @@
 """`rowmill evaluate`."""
 
+from typing import Annotated
+
+import typer
+
 from rowmill import recipes
 from rowmill.cli.data import (
     Columns,
@@ -11,13 +15,17 @@ from rowmill.cli.data import (
     Model,
     describe,
     display,
+    figure,
 )
-from rowmill.cli.output import JsonFlag, print_json
+from rowmill.cli.output import JsonFlag, print_json, print_table
 
 
 def evaluate(
     model: Model,
     files: Files,
+    importance: Annotated[
+        bool, typer.Option("--importance", help="Show how much the model relies on each column.")
+    ] = False,
     mmap: Mmap = False,
     json: JsonFlag = False,
     format: Format = None,
@@ -29,6 +37,7 @@ def evaluate(
     with display() as monitor:
         result = recipes.load(model, mmap=mmap).evaluate(
             files,
+            importance=importance,
             monitor=monitor,
             format=format,
             columns=columns or (),
@@ -39,3 +48,6 @@ def evaluate(
         print_json(result)
     else:
         print(f"{result['rows']:,} rows: {describe(result)}")
+        if importance:
+            rises = [(name, figure(rise)) for name, rise in result["importance"].items()]
+            print_table(("column", "rise in the loss when it is shuffled"), rises)

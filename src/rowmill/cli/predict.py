@@ -23,6 +23,10 @@ def predict(
     keep: Annotated[
         list[str] | None, typer.Option(help="Input columns to copy.", metavar="A,B,...")
     ] = None,
+    top: Annotated[
+        int | None,
+        typer.Option(help="Give the K likeliest classes, with their probabilities.", metavar="K"),
+    ] = None,
     mmap: Mmap = False,
     json: JsonFlag = False,
     format: Format = None,
@@ -41,6 +45,7 @@ def predict(
         frames = recipes.load(model, mmap=mmap).predict_chunks(
             files,
             keep=[name.strip() for names in keep or () for name in names.split(",")],
+            top=top,
             # A bar would be drawn over the predictions.
             monitor=None if out is None and sys.stdout.isatty() else monitor,
             format=format,

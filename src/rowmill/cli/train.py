@@ -7,14 +7,31 @@ from typing import Annotated, Any
 import typer
 
 from rowmill import recipes
-from rowmill.cli.data import Columns, Decimal, Encoding, Files, Format, describe, display, say
+from rowmill.cli.data import (
+    Columns,
+    Decimal,
+    Encoding,
+    Files,
+    Format,
+    describe,
+    describe_choice,
+    display,
+    say,
+)
 from rowmill.cli.output import JsonFlag, print_json, printable, stderr
-from rowmill.recipes.settings import MODELS, OPTIMIZERS, TrainOptions
+from rowmill.recipes.settings import MODELS, OPTIMIZERS, TASKS, TrainOptions
 
 
 def _option(panel: str, help: str, metavar: str | None = None, flag: str | None = None) -> Any:
     flags = [flag] if flag else []
     return typer.Option(*flags, help=help, metavar=metavar, rich_help_panel=panel)
+
+
+def _searched(panel: str, help: str) -> Any:
+    """An option whose default here is that of a run without a search."""
+    return typer.Option(
+        help=f"{help} Default: by the data.", show_default=False, rich_help_panel=panel
+    )
 
 
 def _kind(help: str) -> Any:
@@ -26,9 +43,11 @@ Paths = list[Path] | None
 
 
 def train(
+    context: typer.Context,
     files: Files,
     out: Annotated[Path, typer.Option(help="The model folder to write.")],
     label: Annotated[str | None, typer.Option(help="The column to predict.")] = None,
+    task: Annotated[str | None, typer.Option(help=", ".join(TASKS) + ".")] = None,
     test: Annotated[Paths, typer.Option(help="Score the finished model on this file.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model.")] = False,
@@ -42,13 +61,19 @@ def train(
     bag: Annotated[Names, _kind("Lists, such as Drama|War.")] = None,
     text: Annotated[Names, _kind("Free text.")] = None,
     ignore: Annotated[Names, _kind("Columns to leave out.")] = None,
+    weight: Annotated[str | None, _option("Columns", "Each row's weight.", "COLUMN")] = None,
+    time: Annotated[
+        str | None, _option("Columns", "Validate on the latest rows.", "COLUMN")
+    ] = None,
     positive: Annotated[str | None, _option("Columns", "The class to give the chance of.")] = None,
     bigrams: Annotated[bool, _option("Columns", "Use word pairs too.", flag="--bigrams")] = False,
     min_count: Annotated[
         int, _option("Columns", "Rarer values share a row.")
     ] = TrainOptions.min_count,
-    model: Annotated[str, _option("Model", ", ".join(MODELS) + ".")] = TrainOptions.model,
-    dim: Annotated[int | None, _option("Model", "Table width: up to 16, or 64 for text.")] = None,
+    model: Annotated[str, _searched("Model", ", ".join(MODELS) + ".")] = "deepfm",
+    dim: Annotated[
+        int | None, _option("Model", "Table width: up to 16, or 64 or 128 for text.")
+    ] = None,
     hidden: Annotated[str | None, _option("Model", "Hidden layers: 128,64.", "N,N,...")] = None,
     vectors: Annotated[Path | None, _option("Model", "Pretrained word vectors for text.")] = None,
     freeze: Annotated[bool, _option("Model", "Do not fine-tune them.", flag="--freeze")] = False,
@@ -56,24 +81,26 @@ def train(
         str, _option("Fitting", ", ".join(OPTIMIZERS) + ".")
     ] = TrainOptions.optimizer,
     lr: Annotated[float | None, _option("Fitting", "The tables' learning rate.")] = None,
-    dense_lr: Annotated[
-        float, _option("Fitting", "That of the dense layers.")
-    ] = TrainOptions.dense_lr,
+    dense_lr: Annotated[float, _searched("Fitting", "That of the dense layers.")] = 0.002,
     weight_decay: Annotated[float | None, _option("Fitting", "Default: the optimizer's.")] = None,
     batch_size: Annotated[int | None, _option("Fitting", "Default: by the data's size.")] = None,
     epochs: Annotated[
         int, _option("Fitting", "The most passes over the data.")
     ] = TrainOptions.epochs,
-    patience: Annotated[int, _option("Fitting", "Epochs without gain.")] = TrainOptions.patience,
+    patience: Annotated[int, _searched("Fitting", "Epochs without gain.")] = 3,
+    search: Annotated[
+        int | None, _option("Fitting", "The most settings to try; 0 for none.")
+    ] = None,
     valid: Annotated[Paths, _option("Fitting", "Validate on this file.")] = None,
-    valid_fraction: Annotated[float | None, _option("Fitting", "Or on this share: 0.1.")] = None,
+    valid_fraction: Annotated[float | None, _option("Fitting", "Or on this share of rows.")] = None,
     precision: Annotated[str, _option("Fitting", "Of the dense layers: fp32 or bf16.")] = "auto",
     seed: Annotated[int, _option("Fitting", "For the split, start and order.")] = TrainOptions.seed,
 ) -> None:
-    """Train a classifier on data files, and save it in a folder."""
+    """Train a model on data files, and save it in a folder."""
     # The flags are `recipes.train`'s keywords, and one that was left out keeps its default there.
-    options: dict[str, Any] = {name: value for name, value in locals().items() if value is not None}
-    del options["files"], options["json"]
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    given = [name for name, source in sources.items() if source and source.name != "DEFAULT"]
+    options = {name: context.params[name] for name in given if name not in ("files", "json")}
     if hidden is not None:
         options["hidden"] = _widths(hidden)
     # Under torchrun the first rank reports, and the others speak only of an error.
@@ -88,7 +115,13 @@ def train(
         return None
     if json:
         return print_json(result)
-    print(printable(f"Saved {out}, as it was after epoch {result['best_epoch']}."))
+    if "chosen" in result:  # not in a model that version 0.1 finished
+        tried = len(result["trials"])
+        start = f"Of {tried} settings, chose" if tried > 1 else "Trained with"
+        print(f"{start} {describe_choice(result['chosen'])}.")
+    again = result.get("learnt_rows", 0) > result["train_rows"]
+    ending = ", with the validation rows learnt too." if again else "."
+    print(printable(f"Saved {out}, as it was after epoch {result['best_epoch']}{ending}"))
     print(f"{'Test' if test else 'Validation'}, {result['rows']:,} rows: {describe(result)}")
     return None
 

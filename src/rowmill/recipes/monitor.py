@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 # Warnings about the data go here: what was skipped, guessed or looks wrong.
 log = logging.getLogger("rowmill.recipes")
@@ -18,6 +19,9 @@ class Monitor:
 
     def columns(self, summary: Sequence[tuple[str, str, str]]) -> None:
         """The name, kind and description of each column, once the data has been surveyed."""
+
+    def trying(self, chosen: Mapping[str, Any]) -> None:
+        """A search begins to train with these settings."""
 
     def checked(self, record: Mapping[str, float]) -> None:
         """The model was scored on the validation rows."""

@@ -7,10 +7,22 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 CRITEO_COLUMNS = ("label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27)))
+TASKS = ("classification", "regression", "multilabel")
 MODELS = ("deepfm", "dcn", "dlrm", "linear")
 
+# The metrics as reports name them, in their order there.
+METRIC_TITLES = {
+    "logloss": "log loss",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "auc": "AUC",
+    "accuracy": "accuracy",
+    **{name: name for name in ("precision@1", "precision@5", "recall@5")},
+    "mean_prediction": "mean prediction",
+    "mean_label": "mean label",
+}
 
-# Each one's class in `rowmill.optim`, and its best learning rate in the accuracy benchmark.
+# Each one's class in `rowmill.optim`, and its learning rate for a text or for many rows.
 OPTIMIZERS = {
     "adagradw": ("AdagradW", 0.06),
     "rowwise-adagrad": ("RowwiseAdagrad", 0.3),
@@ -72,19 +84,23 @@ class TrainOptions:
     min_count: int = 2
     vectors: str | None = None
     freeze: bool = False
-    model: str = "deepfm"
+    model: str | None = None
     dim: int | None = None
     hidden: Sequence[int] | None = None
     optimizer: str = "adagradw"
     lr: float | None = None
-    dense_lr: float = 0.002
+    dense_lr: float | None = None
     weight_decay: float | None = None
     batch_size: int | None = None
     epochs: int = 30
-    patience: int = 3
+    patience: int | None = None
     valid_fraction: float | None = None
     precision: str = "auto"
     seed: int = 0
+    task: str | None = None
+    weight: str | None = None
+    time: str | None = None
+    search: int | None = None
 
     def __post_init__(self) -> None:
         for option in ("categorical", "numeric", "bag", "text", "ignore"):
@@ -92,7 +108,8 @@ class TrainOptions:
             setattr(self, option, (names,) if isinstance(names, str) else tuple(names))
         self.vectors = None if self.vectors is None else os.fspath(self.vectors)
         self.positive = None if self.positive is None else str(self.positive)
-        self.model = _choose("model", self.model, MODELS)
+        self.model = None if self.model is None else _choose("model", self.model, MODELS)
+        self.task = None if self.task is None else _choose("task", self.task, TASKS)
         self.optimizer = _choose("optimizer", self.optimizer, OPTIMIZERS)
         self.precision = _choose("precision", self.precision, ("auto", "fp32", "bf16"))
         self._check_ranges()
@@ -103,13 +120,14 @@ class TrainOptions:
 
     def _check_ranges(self) -> None:
         for option in ("min_count", "batch_size", "epochs", "patience"):
-            _within(option, getattr(self, option), 1, 1 << 30)
-        _within("seed", self.seed, 0, (1 << 32) - 1)
-        _within("dim", self.dim, 1, 4096)
+            check_range(option, getattr(self, option), 1, 1 << 30)
+        check_range("seed", self.seed, 0, (1 << 32) - 1)
+        check_range("search", self.search, 0, 1000)
+        check_range("dim", self.dim, 1, 4096)
         for width in () if self.hidden is None else self.hidden or (0,):
-            _within("hidden", width, 1, 16384)
-        _within("valid_fraction", self.valid_fraction, 1e-6, 0.5)
-        _within("weight_decay", self.weight_decay, 0.0, 1000.0)
+            check_range("hidden", width, 1, 16384)
+        check_range("valid_fraction", self.valid_fraction, 1e-6, 0.5)
+        check_range("weight_decay", self.weight_decay, 0.0, 1000.0)
         for option, rate in (("--lr", self.lr), ("--dense-lr", self.dense_lr)):
             if rate is not None and not 0 < rate < math.inf:
                 raise ValueError(f"{option} must be a number above 0, not {rate}")
@@ -124,7 +142,7 @@ def _choose(option: str, value: str, choices: Collection[str]) -> str:
     raise ValueError(f"--{option} must be one of {', '.join(choices)}, not {value!r}")
 
 
-def _within(option: str, value: float | None, low: float, high: float) -> None:
+def check_range(option: str, value: float | None, low: float, high: float) -> None:
     if value is None:
         return
     if not low <= value <= high or (isinstance(low, int) and not isinstance(value, int)):

@@ -37,6 +37,12 @@ class Column:
     by_value: bool = False  # whether tokens are identities (see `values`), and not spellings
     day_first: bool | None = None  # how training's dates showed that 01/02/2024 is read
     compounds: tuple[str, ...] = ()  # a pretrained file's tokens that stay whole in a text
+    is_twin: bool = False  # whether this is the numeric reading of a column that is categorical too
+
+    @property
+    def table(self) -> str:
+        """The name of the column's table in a model."""
+        return f"{self.name} (as a number)" if self.is_twin else self.name
 
     @property
     def is_pooled(self) -> bool:

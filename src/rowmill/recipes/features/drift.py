@@ -48,7 +48,8 @@ class DriftWatch:
         self._check_numbers(chunks[0], numbers, bounds)
 
     def _check_tokens(self, chunks: Sequence[Chunk], rows: EncodedRows, bounds: np.ndarray) -> None:
-        single = rows.ids[:, len(self._schema.numbers) :] == RARE
+        first = len(self._schema.numbers)
+        single = rows.ids[:, first : first + len(self._schema.categories)] == RARE
         shares = [*np.add.reduceat(single, bounds[:-1], dtype=np.int16).T / np.diff(bounds)]
         for bag in rows.bags:
             unknown = np.flatnonzero(bag.ids == RARE).searchsorted(bag.offsets[bounds])

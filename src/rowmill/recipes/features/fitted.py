@@ -22,7 +22,7 @@ _MIN_RANGE_ROWS = 100
 class NumberFeature:
     """A number as its rank among the training values, and as the range that it falls in.
 
-    Team need no scaling and shrug off outliers. The ranges let a model learn any shape.
+    Ranks need no scaling and shrug off outliers. The ranges let a model learn any shape.
     """
 
     column: Column

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
 
 import polars as pl
 
 from rowmill.recipes.features import lists
 from rowmill.recipes.features.columns import KINDS, Column, Kind
-from rowmill.recipes.features.values import identities
+from rowmill.recipes.features.integers import meaning_of
 from rowmill.recipes.monitor import log
 from rowmill.recipes.names import TYPE_SUFFIX, find, key, shown
 from rowmill.recipes.reading.chunk import Selection, as_text, in_seconds
@@ -19,15 +21,6 @@ _SAMPLE_ROWS = 50_000
 _SAMPLE_CELLS = 1_000_000
 _SAMPLE_BYTES = 64 << 20
 
-# Whole numbers under such a name stand for things, and their order means nothing.
-_ID_ENDINGS = {"id", "idx", "key", "code", "zip", "zipcode", "postcode", "sku", "isbn", "hash"}
-_ID_NAMES = {
-    *("user", "item", "product", "movie", "customer", "account", "ad", "site", "app", "shop"),
-    *("store", "song", "track", "artist", "book", "author", "campaign", "device", "session"),
-    *("category", "brand", "advertiser", "publisher", "video", "article", "uid", "pid"),
-}
-
-
 # What pandas and R call the row numbers that they store, and what they may call them.
 _INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0(\.\d+)?|\.\.\.1")
 _MAYBE_INDEX = ("index", "level_0", "X", "_c0", "rownames", "row.names")
@@ -36,30 +29,36 @@ _DECLARED = {"token": "categorical", "token_seq": "bag", "float": "numeric", "fl
 
 def choose_columns(
     source: Dataset, label: str, settings: TrainOptions, reading: ReadOptions
-) -> list[Column]:
-    """Every column that the model will use, in the order of its features."""
+) -> tuple[list[Column], pl.Series]:
+    """Every column that the model will use, in the order of its features; and the first labels."""
     stated = _declared_kinds(source, reading) | _stated_kinds(source, label, settings)
-    names = [name for name in source.names if name != label and stated.get(name) != "ignore"]
-    sample, columns = _sample(source, names), []
+    left_out = ("label", "ignore", "weight", "time")
+    names = [name for name in source.names if stated.get(name) not in left_out]
+    sample, columns = _sample(source, [*names, label]), []
+    labels = sample.pop(label)
     for name, cells in sample.items():
         kind = next((kind for kind in KINDS if kind == stated.get(name)), None)
         if kind is None and name in _MAYBE_INDEX and _counts_rows(as_text(cells)):
             log.warning(f"the column {shown(name)} only numbers the rows, and is left out")
         else:
-            columns.append(_column(cells, kind, settings.bigrams, source.separator))
+            columns += _readings(cells, kind, settings.bigrams, source.separator)
     if not columns:
         raise ValueError(f"{source.origin}: there is no column to learn from besides the label")
     for option in ("bigrams", "vectors"):
         if getattr(settings, option) and all(column.kind != "text" for column in columns):
             raise ValueError(f"--{option} needs a text column; name one with --text")
-    return sorted(columns, key=lambda column: (KINDS.index(column.kind), key(column.name)))
+    return sorted(columns, key=lambda column: (KINDS.index(column.kind), key(column.name))), labels
 
 
-def _column(cells: pl.Series, kind: Kind | None, bigrams: bool, separator: str | None) -> Column:
+def _readings(
+    cells: pl.Series, stated: Kind | None, bigrams: bool, separator: str | None
+) -> list[Column]:
+    """The column as the model reads it: in one way, or as both an id and a quantity."""
     name, values = cells.name, as_text(cells)
     values = values.filter(values != "")
-    kind = kind or ("bag" if cells.dtype == pl.List else infer_kind(name, values, separator))
-    return Column(
+    found = stated or ("bag" if cells.dtype == pl.List else infer_kind(name, values, separator))
+    kind: Kind = "categorical" if found == "both" else found
+    column = Column(
         name,
         kind,
         separator=lists.choose_marks(cells) if kind == "bag" else "|",
@@ -67,6 +66,7 @@ def _column(cells: pl.Series, kind: Kind | None, bigrams: bool, separator: str |
         caseless=kind == "categorical" and _are_truths(values),
         by_value=True,
     )
+    return [column, replace(column, kind="numeric", is_twin=True)] if found == "both" else [column]
 
 
 def _declared_kinds(source: Dataset, reading: ReadOptions) -> dict[str, str]:
@@ -93,6 +93,12 @@ def _stated_kinds(source: Dataset, label: str, settings: TrainOptions) -> dict[s
                 name = find(part, source.names, source.origin)
                 if stated.setdefault(name, option) != option:
                     raise ValueError(f"{shown(name)} is both --{stated[name]} and --{option}")
+    # These two are no features, unless they are also given a kind.
+    for option in ("weight", "time"):
+        if (given := getattr(settings, option)) is not None:
+            if (name := find(given, source.names, source.origin)) == label:
+                raise ValueError(f"{shown(name)} is both --label and --{option}")
+            stated.setdefault(name, option)
     return stated
 
 
@@ -114,7 +120,9 @@ def _sample(source: Dataset, names: Sequence[str]) -> dict[str, pl.Series]:
     return {name: pl.concat(own).alias(name) for name, own in parts.items()}
 
 
-def infer_kind(name: str, values: pl.Series, separator: str | None = None) -> Kind:
+def infer_kind(
+    name: str, values: pl.Series, separator: str | None = None
+) -> Kind | Literal["both"]:
     """The kind of a column with these values, none of them empty, in a file with `separator`."""
     distinct = values.unique()
     distinct = distinct.filter(~is_missing(distinct))
@@ -125,7 +133,10 @@ def infer_kind(name: str, values: pl.Series, separator: str | None = None) -> Ki
         return "bag"
     # A few words among many numbers are typing errors, which reading will then point out.
     if len(numbers) >= 0.95 * len(distinct):
-        return "categorical" if _are_ids(name, numbers, len(values)) else "numeric"
+        meaning = meaning_of(name, values.filter(values.is_in(numbers.implode())))
+        if meaning == "either":
+            return "both" if len(numbers) == len(distinct) else "categorical"
+        return "categorical" if meaning == "ids" else "numeric"
     words = _mean_count(distinct, r"\S+")
     barred = distinct.str.contains("|", literal=True).sum() >= 0.2 * len(distinct)
     if barred and words < 4 * (1 + _mean_count(distinct, r"\|")):
@@ -179,32 +190,9 @@ def _mean_count(values: pl.Series, pattern: str) -> float:
     return float(values.str.count_matches(pattern).to_numpy().mean())
 
 
-def _are_ids(name: str, numbers: pl.Series, rows: int) -> bool:
-    spellings, numbers = numbers, identities(numbers).unique()
-    if not numbers.str.contains(r"^-?[0-9]+$").all():
-        return False
-    if spellings.str.contains(r"^0[0-9]|^-?[0-9]{16}").any():
-        return True
-    words = key(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)).split("_")
-    if (
-        words[-1] in _ID_ENDINGS
-        or words[0] == "id"
-        or {key(name), key(name).removesuffix("id")} & _ID_NAMES
-    ):
-        return True
-    # Hundreds of values that fill their range, and each recur, are a numbering.
-    integers = numbers.cast(pl.Float64).to_numpy()
-    span = integers.max() - integers.min() + 1
-    return bool(200 < len(integers) <= rows / 10 and len(integers) >= 0.8 * span)
-
-
 def _are_truths(values: pl.Series) -> bool:
     """Parquet, pandas and spreadsheets spell these `true`, `True` and `TRUE`."""
     if (distinct := values.unique()).len() > 50:
         return False
     words = distinct.filter(~is_missing(distinct)).str.to_lowercase()
     return len(words) > 0 and words.is_in(["true", "false", "yes", "no"]).all()
-
-
-def _bag_separator(values: pl.Series) -> str:
-    return next((s for s in "|;, " if values.str.contains(s, literal=True).any()), "|")

@@ -43,24 +43,53 @@ class Ragged(NamedTuple):
         return Ragged.of(self.ids[shifts + np.arange(len(shifts))], lengths)
 
 
+class Targets(NamedTuple):
+    """What a task compares a model's outputs with."""
+
+    labels: np.ndarray  # [N], in the task's own form: class numbers, for one
+    lists: Ragged | None = None  # for a task with several labels a row
+    weights: np.ndarray | None = None  # [N] float32
+
+    def weights_or_ones(self) -> np.ndarray:
+        return np.ones(len(self.labels)) if self.weights is None else self.weights.astype(float)
+
+    def take(self, index: np.ndarray | slice) -> "Targets":
+        lists = None if self.lists is None else self.lists.take(index)
+        weights = None if self.weights is None else self.weights[index]
+        return Targets(self.labels[index], lists, weights)
+
+    def flat(self) -> list[np.ndarray]:
+        """Always four arrays, which are empty for what is absent."""
+        none = np.empty(0, np.int32)
+        lists = (none, none) if self.lists is None else (self.lists.ids, self.lists.lengths)
+        weights = np.empty(0, np.float32) if self.weights is None else self.weights
+        return [self.labels, *lists, weights]
+
+    @classmethod
+    def of_flat(cls, arrays: Sequence[np.ndarray]) -> "Targets":
+        labels, ids, lengths, weights = arrays
+        lists = Ragged.of(ids, lengths) if len(lengths) else None
+        return cls(labels, lists, weights if len(weights) else None)
+
+
 @dataclass(frozen=True)
 class EncodedRows:
-    labels: np.ndarray  # [N] class numbers
+    targets: Targets
     numbers: np.ndarray  # [N, numeric columns], from -1 to 1
-    ids: np.ndarray  # [N, columns with one value a row]
+    ids: np.ndarray  # [N, fields with one value a row]
     bags: tuple[Ragged, ...]  # the columns with several
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.ids)
 
     def __getitem__(self, index: np.ndarray | slice) -> "EncodedRows":
         """Consecutive rows, or those at these positions."""
         bags = tuple(bag.take(index) for bag in self.bags)
-        labels, numbers, ids = (
+        numbers, ids = (
             array[index] if isinstance(index, slice) else array.take(index, axis=0)
-            for array in (self.labels, self.numbers, self.ids)
+            for array in (self.numbers, self.ids)
         )
-        return EncodedRows(labels, numbers, ids, bags)
+        return EncodedRows(self.targets.take(index), numbers, ids, bags)
 
     @staticmethod
     def join(parts: Sequence["EncodedRows"]) -> "EncodedRows":
@@ -70,15 +99,17 @@ class EncodedRows:
     def flat(self) -> list[np.ndarray]:
         """Arrays that `of_flat` takes back, also after those of several parts have been joined."""
         bags = (part for bag in self.bags for part in (bag.ids, bag.lengths))
-        return [self.labels, self.numbers, self.ids, *bags]
+        return [*self.targets.flat(), self.numbers, self.ids, *bags]
 
     @classmethod
     def of_flat(cls, arrays: Sequence[np.ndarray]) -> "EncodedRows":
-        labels, numbers, ids, *bags = arrays
-        return cls(labels, numbers, ids, tuple(map(Ragged.of, bags[::2], bags[1::2])))
+        numbers, ids, *bags = arrays[4:]
+        lists = tuple(map(Ragged.of, bags[::2], bags[1::2]))
+        return cls(Targets.of_flat(arrays[:4]), numbers, ids, lists)
 
     def arrays(self) -> list[np.ndarray]:
-        return [self.labels, self.numbers, self.ids, *(part for bag in self.bags for part in bag)]
+        bags = (part for bag in self.bags for part in bag)
+        return [*self.targets.flat(), self.numbers, self.ids, *bags]
 
     def batch(self) -> ModelInput:
         numbers = torch.from_numpy(self.numbers)

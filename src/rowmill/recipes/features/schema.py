@@ -1,30 +1,53 @@
 """Everything that turns a file's cells into a model's input."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rowmill.recipes.features.columns import Column
 from rowmill.recipes.features.fitted import NumberFeature, Ranker, TokenFeature
 from rowmill.recipes.features.numbering import hashes_of_each
-from rowmill.recipes.features.rows import EncodedRows, Ragged
+from rowmill.recipes.features.pairs import PairFeature
+from rowmill.recipes.features.rows import EncodedRows, Ragged, Targets
 from rowmill.recipes.reading.chunk import Chunk, Selection
-from rowmill.recipes.tasks.classification import Classification
+from rowmill.recipes.tasks.base import LearningTask
+from rowmill.recipes.tasks.quantities import weights_of
+
+
+class RowWeight(NamedTuple):
+    name: str  # of the column
+    mean: float  # in training. Weights are divided by it, so that their unit does not matter.
+
+    def scaled(self, weights: np.ndarray) -> np.ndarray:
+        return (weights / self.mean).astype(np.float32)
 
 
 @dataclass(frozen=True)
 class Schema:
-    label: Classification
+    label: LearningTask
     numbers: tuple[NumberFeature, ...]
     tokens: tuple[TokenFeature, ...]  # categorical columns first, then bags and texts
+    pairs: tuple[PairFeature, ...] = ()
+    weight: RowWeight | None = None
 
     @property
     def features(self) -> tuple[NumberFeature | TokenFeature, ...]:
-        """One for each of the model's tables, in their order."""
+        """What is read from the columns."""
         return (*self.numbers, *self.tokens)
+
+    @property
+    def categories(self) -> tuple[TokenFeature, ...]:
+        return tuple(feature for feature in self.tokens if not feature.column.is_pooled)
+
+    @property
+    def tables(self) -> list[tuple[str, NumberFeature | TokenFeature | PairFeature]]:
+        """The model's tables in order, by name: numbers, categories, pairs, bags and texts."""
+        named: list[tuple[str, Any]] = [(f.column.table, f) for f in self.features]
+        single = len(self.numbers) + len(self.categories)
+        return [*named[:single], *((pair.name, pair) for pair in self.pairs), *named[single:]]
 
     def selection(self, *, labelled: bool, also: Sequence[str] = ()) -> Selection:
         """The columns that `encode` needs."""
@@ -32,18 +55,29 @@ class Schema:
         return selection_of(columns, [self.label.name] * labelled + list(also))
 
     def encode(self, chunk: Chunk, *, labelled: bool) -> EncodedRows:
-        """The chunk's rows. Without labels, they are all given class 0."""
-        labels = self.label.encode(chunk) if labelled else np.zeros(len(chunk), np.int32)
+        """The chunk's rows. Labelled ones are weighted if the chunk has the weights' column."""
+        targets = self.label.encode(chunk) if labelled else Targets(np.zeros(len(chunk), np.int32))
+        if labelled and self.weight and self.weight.name in chunk.cells:
+            weights = self.weight.scaled(weights_of(chunk, self.weight.name))
+            targets = targets._replace(weights=weights)
         spelled = [feature.column.spellings(chunk) for feature in self.tokens]
         columns = zip(
             self.tokens, spelled, hashes_of_each([s.tokens for s in spelled]), strict=True
         )
         found = [(feature.rows(s.tokens, hashes), s.lengths) for feature, s, hashes in columns]
-        return self.assemble(labels, chunk.numbers, found)
+        return self.paired(self.assemble(targets, chunk.numbers, found))
+
+    def paired(self, rows: EncodedRows) -> EncodedRows:
+        """Rows from `assemble`, with the pairs' ids added."""
+        if not self.pairs:
+            return rows
+        columns = np.ascontiguousarray(rows.ids.T)
+        pairs = [pair.rows(columns[pair.first], columns[pair.second]) for pair in self.pairs]
+        return replace(rows, ids=np.hstack([rows.ids, np.stack(pairs).T]))
 
     def assemble(
         self,
-        labels: np.ndarray,
+        targets: Targets,
         numbers: np.ndarray,
         tokens: Sequence[tuple[np.ndarray, np.ndarray | None]],
     ) -> EncodedRows:
@@ -53,7 +87,7 @@ class Schema:
         if single:
             ids[:, len(self.numbers) :] = np.stack(single).T
         bags = tuple(Ragged.of(rows, lengths) for rows, lengths in tokens if lengths is not None)
-        return EncodedRows(labels, ranks, ids, bags)
+        return EncodedRows(targets, ranks, ids, bags)
 
     @cached_property
     def _ranker(self) -> Ranker:
@@ -66,7 +100,7 @@ class Schema:
 def selection_of(columns: Sequence[Column], others: Sequence[str]) -> Selection:
     """What to read for these columns, and for `others` such as the label."""
     return Selection(
-        cells=[*others, *(column.name for column in columns if column.kind != "numeric")],
+        cells=list(dict.fromkeys([*others, *(c.name for c in columns if c.kind != "numeric")])),
         numbers=[column.name for column in columns if column.kind == "numeric"],
         raw_durations=not all(column.by_value for column in columns),
     )

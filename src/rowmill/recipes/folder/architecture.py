@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rowmill.recipes.features.fitted import TokenFeature
 from rowmill.recipes.features.schema import Schema
 from rowmill.recipes.models import DCN, DLRM, DeepFM, Field, Linear
 from rowmill.recipes.models.base import TableModel
@@ -28,18 +29,19 @@ class Architecture:
     def choose(
         cls, settings: TrainOptions, outputs: int, vector_width: int | None
     ) -> "Architecture":
-        hidden = () if settings.model == "linear" else tuple(settings.hidden or (128, 64))
-        text_dim = vector_width or settings.dim or 64
+        model = settings.model or "deepfm"
+        hidden = () if model == "linear" else tuple(settings.hidden or (128, 64))
+        text_dim = vector_width or settings.dim or (128 if outputs > 128 else 64)
         # A linear model reduces each row to its outputs, so wider rows only cost time.
-        dim = settings.dim or (min(2 * outputs, 16) if settings.model == "linear" else 16)
-        return cls(settings.model, dim, text_dim, hidden, settings.freeze)
+        dim = settings.dim or (min(2 * outputs - 1, 16) if model == "linear" else 16)
+        return cls(model, dim, text_dim, hidden, settings.freeze)
 
     def build(self, schema: Schema) -> TableModel:
         """A model with fresh weights, whose tables are named as their columns are."""
         fields = []
-        for feature in schema.features:
-            text = feature.column.kind == "text"
+        for name, feature in schema.tables:
+            text = isinstance(feature, TokenFeature) and feature.column.kind == "text"
             dim, frozen = (self.text_dim, self.freeze_text) if text else (self.dim, False)
-            fields.append(Field(feature.column.name, len(feature.counts), dim, text, frozen))
+            fields.append(Field(name, len(feature.counts), dim, text, frozen))
         options = {"hidden": self.hidden} if self.hidden else {}
         return _CLASSES[self.model](fields, len(schema.numbers), schema.label.outputs, **options)

@@ -20,10 +20,12 @@ from rowmill.io import jsontext
 from rowmill.recipes import parallel
 from rowmill.recipes.features.columns import Column
 from rowmill.recipes.features.fitted import NumberFeature, TokenFeature
-from rowmill.recipes.features.schema import Schema
+from rowmill.recipes.features.pairs import PairFeature
+from rowmill.recipes.features.schema import RowWeight, Schema
 from rowmill.recipes.features.vocabulary import Vocabulary
 from rowmill.recipes.folder.architecture import Architecture
-from rowmill.recipes.tasks.classification import Classification
+from rowmill.recipes.tasks import catalogue
+from rowmill.recipes.tasks.metrics import Scores
 
 FORMAT, VERSION = "rowmill-model", 2
 
@@ -51,6 +53,11 @@ class Description:
     training: dict[str, Any] = field(default_factory=dict)  # a record; prediction needs none of it
     bits: int | None = None  # of each number in the tables, if they are quantised
     plain_lines: bool = False  # whether training read fastText's lines, which need no header
+    constant: tuple[float, ...] = ()  # the best outputs for the training labels without any column
+
+    def scores(self) -> Scores:
+        """A collector of the task's metrics, which compares them with the constant's."""
+        return self.schema.label.scores(self.constant)
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,10 @@ def encode_vocabulary(schema: Schema) -> bytes:
         feature.vocabulary.entries.select(pl.lit(feature.column.name).alias("column"), pl.all())
         for feature in schema.tokens
     ]
+    for pair in schema.pairs:
+        keys = pl.Series(np.append(0, pair.keys)).cast(pl.String).scatter(0, None)
+        entries = pl.DataFrame({"token": keys, "count": pair.counts})
+        parts.append(entries.select(pl.lit(pair.name).alias("column"), pl.all()))
     empty = pl.DataFrame(schema={"column": pl.String, "token": pl.String, "count": pl.Int64})
     pl.concat([empty, *parts]).write_parquet(stored := io.BytesIO())
     return stored.getvalue()
@@ -82,12 +93,18 @@ def encode(description: Description, files: Files, vocabulary: bytes) -> bytes:
         "format": FORMAT,
         "version": VERSION,
         "files": files,
-        "label": asdict(schema.label),
+        "label": catalogue.stored(schema.label),
         "numbers": [
             {"column": asdict(f.column), "edges": f.edges.tolist(), "counts": f.counts.tolist()}
             for f in schema.numbers
         ],
         "tokens": [{"column": asdict(f.column), "rows": len(f.counts)} for f in schema.tokens],
+        "pairs": [
+            {"name": p.name, "first": p.first, "second": p.second, "rows": len(p.counts)}
+            for p in schema.pairs
+        ],
+        "weight": schema.weight and schema.weight._asdict(),
+        "constant": description.constant,
         "vocabulary_xxh3": xxhash.xxh3_64_hexdigest(vocabulary),
         "architecture": asdict(description.architecture),
         "file_columns": description.file_columns,
@@ -174,14 +191,20 @@ def _description(document: dict[str, Any], vocabulary_file: Path) -> Description
         vocabulary = Vocabulary(entries.slice(start, item["rows"]))
         tokens.append(TokenFeature(_column(item["column"]), vocabulary))
         start += item["rows"]
+    pairs = []
+    for item in document.get("pairs", ()):
+        own, start = entries.slice(start, item["rows"]), start + item["rows"]
+        keys, counts = own["token"][1:].cast(pl.Int64).to_numpy(), own["count"].to_numpy()
+        pairs.append(PairFeature(item["name"], item["first"], item["second"], keys, counts))
     numbers = [
         NumberFeature(_column(item["column"]), np.array(item["edges"]), np.array(item["counts"]))
         for item in document["numbers"]
     ]
-    label, shape = document["label"], document["architecture"]
-    task = Classification(label["name"], tuple(label["classes"]))
+    task, shape = catalogue.restored(document["label"]), document["architecture"]
+    weight = RowWeight(**document["weight"]) if document.get("weight") else None
     return Description(
-        schema=Schema(task, tuple(numbers), tuple(tokens)),
+        schema=Schema(task, tuple(numbers), tuple(tokens), tuple(pairs), weight),
+        constant=tuple(document.get("constant", ())),
         architecture=Architecture(**shape | {"hidden": tuple(shape["hidden"])}),
         file_columns=tuple(document["file_columns"]),
         training=document["training"],

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rowmill.recipes.features.rows import EncodedRows, ModelInput, Ragged
+from rowmill.recipes.features.rows import EncodedRows, ModelInput, Ragged, Targets
 from rowmill.recipes.folder.description import Description
 
 # For a model of bags alone whose training is unfinished, and has recorded no count of rows yet.
@@ -20,10 +20,12 @@ class Requests:
         self._rng = np.random.default_rng(seed)
         self._numbers = len(schema.numbers)
         self._single = [f.counts.cumsum() for f in schema.features if not f.column.is_pooled]
+        self._single += [pair.counts.cumsum() for pair in schema.pairs]
         self._pooled = [f.counts.cumsum() for f in schema.features if f.column.is_pooled]
         # Every row has one value of a categorical column. Numeric ones are only sampled.
         totals = (f.counts.sum() for f in schema.tokens if not f.column.is_pooled)
-        rows = description.training.get("summary", {}).get("train_rows") or next(totals, None)
+        summary = description.training.get("summary", {})
+        rows = summary.get("learnt_rows") or summary.get("train_rows") or next(totals, None)
         self._lengths = [counts[-1] / rows if rows else _USUAL_BAG for counts in self._pooled]
 
     def __call__(self, size: int) -> ModelInput:
@@ -35,7 +37,7 @@ class Requests:
             lengths = self._rng.poisson(mean, size)
             bags.append(Ragged.of(self._ids(counts, lengths.sum()), lengths))
         ranks = self._rng.uniform(-1, 1, (size, self._numbers)).astype(np.float32)
-        return EncodedRows(np.zeros(size, np.int32), ranks, ids, tuple(bags)).batch()
+        return EncodedRows(Targets(np.zeros(size, np.int32)), ranks, ids, tuple(bags)).batch()
 
     def _ids(self, cumulative: np.ndarray, count: int) -> np.ndarray:
         if not cumulative[-1]:  # a column that was always empty

@@ -8,8 +8,8 @@ from rowmill.recipes.features.drift import DriftWatch
 from rowmill.recipes.features.rows import EncodedRows
 from rowmill.recipes.features.schema import Schema
 from rowmill.recipes.folder.description import Description
-from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.names import key
+from rowmill.recipes.monitor import Monitor, log
+from rowmill.recipes.names import key, shown
 from rowmill.recipes.reading.chunk import Chunk, Selection
 from rowmill.recipes.reading.dataset import Data, Dataset
 from rowmill.recipes.reading.layout import Expected
@@ -49,11 +49,14 @@ def encoded(
 def labelled_rows(
     description: Description, data: Data, reading: ReadOptions, monitor: Monitor
 ) -> Iterator[tuple[Chunk, EncodedRows]]:
-    selection, rows = description.schema.selection(labelled=True), None
-    source = open_for(description, data, reading, selection)
-    for chunk, rows in encoded(
-        description.schema, source.chunks(selection), monitor, labelled=True
-    ):
+    """They are weighted if training was, and the data has that column."""
+    schema, rows = description.schema, None
+    source = open_for(description, data, reading, schema.selection(labelled=True))
+    weights = [schema.weight.name] if schema.weight else []
+    if weights and key(weights[0]) not in map(key, source.names):
+        log.warning(f"{source} has no column {shown(weights.pop())}, so its rows count alike")
+    chunks = source.chunks(schema.selection(labelled=True, also=weights))
+    for chunk, rows in encoded(schema, chunks, monitor, labelled=True):
         yield chunk, rows
     if rows is None:
         raise ValueError(f"{source} has no rows of data")

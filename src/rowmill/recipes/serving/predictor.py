@@ -13,12 +13,15 @@ import rowmill as rm
 from rowmill.recipes.folder import commit
 from rowmill.recipes.folder import description as descriptions
 from rowmill.recipes.folder.description import Description, SavedModel
+from rowmill.recipes.limits import MAX_CLASSES
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.names import shown
 from rowmill.recipes.reading.dataset import Data, FilePath
 from rowmill.recipes.serving import scoring
+from rowmill.recipes.serving.importance import Importance
 from rowmill.recipes.serving.new_data import encoded, labelled_rows, open_for
-from rowmill.recipes.settings import ReadOptions
+from rowmill.recipes.settings import ReadOptions, check_range
+from rowmill.recipes.tasks.metrics import warn_if_useless
 
 
 @dataclass
@@ -55,36 +58,61 @@ class Predictor:
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """The label's values. Of two, the probability is that of the second."""
-        return self.description.schema.label.classes
+        """The label's values: none for a regression. Of two, the probability is the second's."""
+        return getattr(self.description.schema.label, "classes", ())
 
     def evaluate(
-        self, data: Data, *, monitor: Monitor | None = None, **reading: Any
+        self,
+        data: Data,
+        *,
+        importance: bool = False,
+        monitor: Monitor | None = None,
+        **reading: Any,
     ) -> dict[str, Any]:
-        """`rows`, `logloss`, and `auc` for two classes or `accuracy` for more."""
-        monitor = monitor or Monitor()
-        monitor.stage("Evaluating")
-        scorer, scores = scoring.Scorer(self.module), self.description.schema.label.scores()
-        for chunk, rows in labelled_rows(self.description, data, ReadOptions(**reading), monitor):
-            scores.add(scorer(rows, chunk.done), rows.labels)
-        return scores.result()
+        """`rows` and the task's metrics, as `rowmill evaluate --json` prints them.
 
-    def predict(self, data: Data, *, keep: Sequence[str] = (), **reading: Any) -> pl.DataFrame:
-        """A row for each of the data's: the columns `keep`, `label` if need be, `probability`."""
-        return pl.concat(self.predict_chunks(data, keep=keep, **reading))
+        Args:
+            data: Labelled rows, in any form that `train` takes.
+            importance: Add how much the loss rises when each column is shuffled.
+            monitor: Is told of the progress.
+        """
+        monitor, schema = monitor or Monitor(), self.description.schema
+        monitor.stage("Evaluating")
+        scorer, scores = scoring.Scorer(self.module), self.description.scores()
+        sample = Importance(schema) if importance else None
+        for chunk, rows in labelled_rows(self.description, data, ReadOptions(**reading), monitor):
+            scores.add(scorer(rows, chunk.done), rows.targets)
+            if sample:
+                sample.add(rows)
+        warn_if_useless(result := scores.result(), schema.label.objective, "rows")
+        return result | ({"importance": sample.result(self.module)} if sample else {})
+
+    def predict(
+        self, data: Data, *, keep: Sequence[str] = (), top: int | None = None, **reading: Any
+    ) -> pl.DataFrame:
+        """A row of the task's predictions for each of the data's.
+
+        Args:
+            data: Rows in any form that `train` takes.
+            keep: Columns of the data to put first.
+            top: Give this many of the likeliest classes, as `label_1`, `probability_1` and so on.
+        """
+        return pl.concat(self.predict_chunks(data, keep=keep, top=top, **reading))
 
     def predict_chunks(
         self,
         data: Data,
         *,
         keep: Sequence[str] = (),
+        top: int | None = None,
         monitor: Monitor | None = None,
         **reading: Any,
     ) -> Iterator[pl.DataFrame]:
         """`predict` a piece at a time, for data of any size. The first piece has no rows."""
         schema, monitor = self.description.schema, monitor or Monitor()
+        check_range("top", top, 1, MAX_CLASSES)
         keep = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep))
-        empty = schema.label.predictions(torch.empty(0, schema.label.outputs))
+        empty = schema.label.predictions(torch.empty(0, schema.label.outputs), top)
         if clashes := [name for name in keep if name in empty.columns]:
             raise ValueError(f"cannot keep {shown(clashes[0])}: the predictions have that column")
         selection = schema.selection(labelled=False, also=keep)
@@ -94,4 +122,4 @@ class Predictor:
         scorer = scoring.Scorer(self.module)
         for chunk, rows in encoded(schema, source.chunks(selection), monitor, labelled=False):
             kept = [chunk.text(name).alias(name) for name in keep]
-            yield pl.DataFrame([*kept, *schema.label.predictions(scorer(rows, chunk.done))])
+            yield pl.DataFrame([*kept, *schema.label.predictions(scorer(rows, chunk.done), top)])

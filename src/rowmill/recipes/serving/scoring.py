@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import rowmill as rm
 from rowmill.recipes.features.rows import EncodedRows, regroup
-from rowmill.recipes.tasks.classification import Classification
+from rowmill.recipes.tasks.metrics import Scores
 
 BATCH_ROWS = 4096
 # Fusing compiles a model of a new shape for a second or two, which only this many rows repay.
@@ -53,8 +53,7 @@ def finite(outputs: Tensor) -> Tensor:
     return outputs
 
 
-def score(module: nn.Module, task: Classification, parts: Iterable[EncodedRows]) -> dict[str, Any]:
-    scores = task.scores()
+def score(module: nn.Module, scores: Scores, parts: Iterable[EncodedRows]) -> dict[str, Any]:
     for rows, outputs in logits(module, parts):
-        scores.add(outputs, rows.labels)
+        scores.add(outputs, rows.targets)
     return scores.result()

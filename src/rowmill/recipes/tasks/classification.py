@@ -5,17 +5,23 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 import polars as pl
+import torch
 from torch import Tensor
+from torch.nn import functional
 
+from rowmill.recipes.features.rows import Targets
 from rowmill.recipes.limits import MAX_CLASSES
 from rowmill.recipes.monitor import log
 from rowmill.recipes.names import listed, shown
 from rowmill.recipes.reading.chunk import Chunk
-from rowmill.recipes.reading.numbers import MISSING
-from rowmill.recipes.tasks import metrics
+from rowmill.recipes.reading.numbers import MISSING, is_number
+from rowmill.recipes.tasks.base import LearningTask, ranked, sigmoid
+from rowmill.recipes.tasks.metrics import BinaryScores, Scores
 
 _TRUE = ("1", "true", "yes", "y", "t")
 _FALSE = ("0", "-1", "false", "no", "n", "f")
@@ -34,10 +40,9 @@ def canonical(label: str) -> str:
 
 
 @dataclass(frozen=True)
-class Classification:
-    """The task: all that depends on what the label is. The rest only passes its arrays on."""
+class Classification(LearningTask):
+    kind: ClassVar = "classification"
 
-    name: str
     classes: tuple[str, ...]  # of two, the second is the positive one
 
     @property
@@ -54,7 +59,7 @@ class Classification:
             return f"{shown(self.classes[1])} (positive) or {shown(self.classes[0])}"
         return f"{len(self.classes):,} classes"
 
-    def encode(self, chunk: Chunk) -> np.ndarray:
+    def encode(self, chunk: Chunk) -> Targets:
         cells, numbers = _cells(chunk, self.name), self._spellings()
         found = {}
         for value in cells.unique(maintain_order=True):
@@ -66,20 +71,46 @@ class Classification:
                     f"{where}: the label {shown(value)} is not one of the model's classes, which "
                     f"are {listed(self.classes)}"
                 )
-        return cells.replace_strict(found, return_dtype=pl.Int32).to_numpy()
+        return Targets(cells.replace_strict(found, return_dtype=pl.Int32).to_numpy(writable=True))
 
-    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return metrics.loss(outputs, labels)
+    def row_losses(self, outputs: Tensor, targets: Targets) -> Tensor:
+        labels = torch.from_numpy(targets.labels)
+        if not self.is_binary:
+            return functional.cross_entropy(outputs, labels.long(), reduction="none")
+        truth = labels.to(outputs.dtype)
+        return functional.binary_cross_entropy_with_logits(outputs[:, 0], truth, reduction="none")
 
-    def scores(self) -> metrics.Scores:
-        return metrics.Scores()
+    def totals(self, targets: Targets) -> np.ndarray:
+        totals = np.bincount(targets.labels, targets.weights_or_ones(), len(self.classes))
+        return totals[-self.outputs :]
 
-    def predictions(self, outputs: Tensor) -> pl.DataFrame:
+    def constant(self, totals: np.ndarray, weight: float) -> np.ndarray:
+        others = max(weight - totals[0], 0) if self.is_binary else totals.mean()
+        return np.log((totals + 0.5) / (others + 0.5))
+
+    def measures(self, outputs: Tensor, targets: Targets) -> dict[str, np.ndarray]:
+        if not self.is_binary:
+            return {"accuracy": outputs.numpy().argmax(1) == targets.labels}
+        return {
+            "accuracy": (outputs[:, 0].numpy() > 0) == targets.labels,
+            "mean_prediction": outputs[:, 0].sigmoid().numpy(),
+            "mean_label": targets.labels,
+        }
+
+    def scores(self, constant: Sequence[float] = ()) -> Scores:
+        return (BinaryScores if self.is_binary else Scores)(self, constant)
+
+    def columns(self, outputs: np.ndarray, top: int | None = None) -> dict[str, np.ndarray]:
         if self.is_binary:
-            return pl.DataFrame({"probability": outputs[:, 0].sigmoid().numpy()})
-        probability, best = outputs.softmax(1).max(1)
-        label = pl.Series(self.classes).gather(best.numpy())
-        return pl.DataFrame({"label": label, "probability": probability.numpy()})
+            if top is None:
+                return {"probability": sigmoid(outputs[:, 0])}
+            outputs = np.hstack([np.zeros_like(outputs), outputs])
+        powers = np.exp(outputs - outputs.max(1, keepdims=True))
+        return ranked(self._names, outputs, powers / powers.sum(1, keepdims=True), top)
+
+    @cached_property
+    def _names(self) -> np.ndarray:
+        return np.array(self.classes, object)
 
     def _spellings(self) -> dict[str, int]:
         """Each class by its name, and by looser spellings that can mean no other."""
@@ -98,7 +129,7 @@ def _cells(chunk: Chunk, name: str) -> pl.Series:
     if cells.dtype == pl.List and (several := cells.list.len() > 1).any():
         raise ValueError(
             f"{chunk.where(several.arg_true()[0])}: the label {shown(name)} has several values, "
-            "and a classifier learns one for each row"
+            "and a classifier learns one for each row; train with --task multilabel"
         )
     return chunk.text(name)
 
@@ -108,7 +139,7 @@ def _refuse_empty(value: str, where: str, name: str) -> None:
         raise ValueError(f"{where}: the label {shown(name)} is empty")
 
 
-class LabelSurvey:
+class ClassSurvey:
     """Collects the classes, and refuses a column that cannot be a label as soon as that shows."""
 
     def __init__(self, name: str) -> None:
@@ -117,8 +148,7 @@ class LabelSurvey:
         self.first_seen: dict[str, str] = {}
         self._numbers: dict[str, int] = {}
 
-    def add(self, chunk: Chunk) -> np.ndarray:
-        """Provisional class numbers for the chunk's rows, which `renumbering` makes final."""
+    def add(self, chunk: Chunk) -> Targets:
         cells, found = _cells(chunk, self.name), {}
         numbered = pl.DataFrame({"value": cells}).with_row_index("row")
         groups = numbered.group_by("value", maintain_order=True).agg(pl.first("row"), pl.len())
@@ -132,29 +162,29 @@ class LabelSurvey:
                 raise ValueError(
                     f"{chunk.where(row)}: the label {shown(self.name)} has more than "
                     f"{MAX_CLASSES:,} classes, which is the limit; is it an id or a measurement?"
+                    + _regression_hint(list(self.counts))
                 )
-        return cells.replace_strict(found, return_dtype=pl.Int32).to_numpy()
+        return Targets(cells.replace_strict(found, return_dtype=pl.Int32).to_numpy())
 
-    def renumbering(self, task: Classification) -> np.ndarray:
-        """The task's class for each provisional number."""
+    def final(self, task: Classification, provisional: Targets) -> Targets:
         classes = {name: number for number, name in enumerate(task.classes)}
         if unknown := [name for name in self._numbers if name not in classes]:
             raise ValueError(
                 f"{self.first_seen[unknown[0]]}: the label {shown(unknown[0])} is not one of the "
                 f"model's classes, which are {listed(task.classes)}"
             )
-        return np.array([classes[name] for name in self._numbers], np.int32)
+        numbers = np.array([classes[name] for name in self._numbers], np.int32)
+        return Targets(numbers[provisional.labels])
 
     @classmethod
-    def merged(cls, surveys: Sequence["LabelSurvey"]) -> "LabelSurvey":
-        """What several ranks found together."""
+    def merged(cls, surveys: Sequence["ClassSurvey"]) -> "ClassSurvey":
         whole = cls(surveys[0].name)
         for survey in surveys:
             whole.counts += survey.counts
             whole.first_seen = survey.first_seen | whole.first_seen
         return whole
 
-    def label(self, positive: str | None) -> Classification:
+    def task(self, positive: str | None) -> Classification:
         classes = sorted(self.counts)
         if all(map(_NUMBER.fullmatch, classes)):
             classes.sort(key=lambda name: float(name.replace(",", ".")))
@@ -179,7 +209,7 @@ class LabelSurvey:
         if len(classes) > max(20, rows / 2):
             raise ValueError(
                 f"the label {name} has {len(classes):,} different values in {rows:,} rows; "
-                "it must be a class, not an id or a measurement"
+                "it must be a class, not an id or a measurement" + _regression_hint(classes)
             )
         words = [c for c in classes if not _NUMBER.fullmatch(c) and c not in ("true", "false")]
         if len(words) == 1 and len(classes) > 2 and words[0].lower() in MISSING:
@@ -193,6 +223,11 @@ class LabelSurvey:
                 f"{self.first_seen[lone[0]]}: the only row of the class {shown(lone[0])}"
                 + (f"; {len(lone) - 1:,} more classes have a single row" if lone[1:] else "")
             )
+
+
+def _regression_hint(classes: list[str]) -> str:
+    are_numbers = is_number(pl.Series(classes)).all()
+    return " (to predict a number, pass --task regression)" if are_numbers else ""
 
 
 def _negates(name: str, other: str) -> bool:

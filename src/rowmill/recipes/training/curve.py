@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
-from rowmill.recipes.training.fitting import Progress
+from rowmill.recipes.settings import METRIC_TITLES
+from rowmill.recipes.tasks.base import LearningTask
+from rowmill.recipes.training.learner import Progress
 
 _PANEL, _HEIGHT = 500, 400
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 20, 45, 50  # a panel's margins
@@ -20,23 +22,26 @@ class _Line(NamedTuple):
     points: Sequence[tuple[float, float | None]]  # (epoch, value)
 
 
-def draw(progress: Progress) -> bytes:
-    """A PNG of the training and validation loss, and beside it the AUC or accuracy."""
+def draw(progress: Progress, task: LearningTask) -> bytes:
+    """A PNG of the training and validation loss, and beside it the task's next metric."""
     assert progress.best is not None
-    metric, title = ("auc", "AUC") if "auc" in progress.best else ("accuracy", "accuracy")
+    names = [name for name in METRIC_TITLES if name in progress.best][:2]
     loss, quality = (
         _Line("validation", _BLUE, [(record["epoch"], record[name]) for record in progress.history])
-        for name in ("logloss", metric)
+        for name in names
     )
-    steps = _Line("training", _GREY, [(epoch, sum_ / rows) for epoch, sum_, rows in progress.curve])
+    points = [(epoch, task.reported(total / rows)) for epoch, total, rows in progress.curve]
+    panels = zip(names, ([_Line("training", _GREY, points), loss], [quality]), strict=True)
     image = Image.new("RGB", (2 * _PANEL, _HEIGHT), "white")
-    for position, (name, lines) in enumerate([("log loss", [steps, loss]), (title, [quality])]):
-        image.paste(_panel(name, lines, progress.best["epoch"]), (position * _PANEL, 0))
+    for position, (name, lines) in enumerate(panels):
+        image.paste(
+            _panel(METRIC_TITLES[name], lines, progress.best["epoch"]), (position * _PANEL, 0)
+        )
     image.save(stored := io.BytesIO(), "PNG", compress_level=1)
     return stored.getvalue()
 
 
-def _panel(title: str, lines: Sequence[_Line], kept: int) -> Image.Image:
+def _panel(title: str, lines: Sequence[_Line], kept: float) -> Image.Image:
     image = Image.new("RGB", (_PANEL, _HEIGHT), "white")
     pen, font = ImageDraw.Draw(image), ImageFont.load_default(14)
     shown = [
@@ -44,7 +49,7 @@ def _panel(title: str, lines: Sequence[_Line], kept: int) -> Image.Image:
     ]
     values = [y for points in shown for _, y in points] or [0.5]
     epochs = math.ceil(max(x for line in lines for x, _ in line.points))
-    margin = (max(values) - min(values)) / 20 or 0.01
+    margin = (max(values) - min(values)) / 20 or abs(values[0]) / 100 or 0.01
     low, high = min(values) - margin, max(values) + margin
     right, bottom = _PANEL - _RIGHT, _HEIGHT - _BOTTOM
 

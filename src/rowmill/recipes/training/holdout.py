@@ -16,6 +16,13 @@ def at_random(places: np.ndarray, share: float, seed: int) -> np.ndarray:
     return places == first + np.floor(_uniform(stretch, seed) * (end - first))
 
 
+def latest(times: np.ndarray, share: float) -> np.ndarray:
+    """For all rows' times, whether each is among the latest. Of equal times the last rows are."""
+    held = np.zeros(len(times), bool)
+    held[np.argsort(times, kind="stable")[len(times) - round(len(times) * share) :]] = True
+    return held
+
+
 def _uniform(numbers: np.ndarray, seed: int) -> np.ndarray:
     """A value in [0, 1) for each number, from the SplitMix64 generator's mixing function."""
     x = (numbers.astype(np.uint64) + np.uint64((seed << 32) + 1)) * np.uint64(0x9E3779B97F4A7C15)

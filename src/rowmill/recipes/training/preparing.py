@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 
 from rowmill.recipes.features.columns import Column
@@ -19,7 +20,11 @@ from rowmill.recipes.reading.dataset import Data, Dataset
 from rowmill.recipes.reading.layout import Expected
 from rowmill.recipes.serving.new_data import labelled_rows
 from rowmill.recipes.settings import ReadOptions, TrainOptions
+from rowmill.recipes.tasks import catalogue
+from rowmill.recipes.tasks.base import LearningTask
 from rowmill.recipes.training import holdout
+from rowmill.recipes.training.feeding import ValidationRows
+from rowmill.recipes.training.planning import TrainingPlan, work_of
 from rowmill.recipes.training.pretrained import Pretrained
 from rowmill.recipes.training.spool import Spool
 from rowmill.recipes.training.survey import HeldOut, Survey
@@ -36,11 +41,25 @@ class Inputs:
 
 @dataclass
 class Prepared:
+    """The training and validation rows have no pairs' ids, which `Schema.paired` adds."""
+
     description: Description
+    plan: TrainingPlan
     pretrained: Pretrained | None
     training: Spool
     validation: Spool
     test: Spool
+
+    @functools.cached_property
+    def held_out(self) -> ValidationRows:
+        training = self.training if self.plan.uses_all_rows else None
+        return ValidationRows(self.validation, self.description.schema, training)
+
+    def describing(self, settings: TrainOptions, schema: Schema) -> Description:
+        """The description of a model with these settings."""
+        width = self.pretrained.width if self.pretrained else None
+        architecture = Architecture.choose(settings, schema.label.outputs, width)
+        return replace(self.description, schema=schema, architecture=architecture)
 
 
 @contextmanager
@@ -51,15 +70,14 @@ def prepare(
     monitor: Monitor,
     team: Team,
     known: Description | None = None,
+    plan: TrainingPlan | None = None,
 ) -> Iterator[Prepared]:
     """Read everything, the test data too, so that no fault in it shows only after training.
 
     With a `known` description nothing is inferred or fitted: the rows are encoded as it says.
+    Without a `plan`, one is made for the data.
     """
-    if inputs.valid is not None and settings.valid_fraction is not None:
-        raise ValueError("pass either --valid or --valid-fraction, not both")
-    share = 0.0 if inputs.valid is not None else settings.valid_fraction or 0.1
-    held_out = functools.partial(holdout.at_random, share=share, seed=settings.seed)
+    _check_options(inputs, settings, team)
     source, label = _open(inputs, settings)
     if team.size > 1 and len(set(map(tuple, team.gather(source.signature())))) > 1:
         raise ValueError(UNLIKE_RANKS)
@@ -67,34 +85,42 @@ def prepare(
         monitor.stage("Reading")
         pretrained = None
         if known:
+            known = replace(known, schema=replace(known.schema, pairs=()))
             columns = [feature.column for feature in known.schema.features]
+            labels = catalogue.survey_like(known.schema.label, label)
         else:
-            columns = choose_columns(source, label, settings, inputs.reading)
+            columns, sample = choose_columns(source, label, settings, inputs.reading)
+            labels = catalogue.survey_for(settings.task, sample, settings.positive)
             if settings.vectors:
                 pretrained = stack.enter_context(closing(Pretrained(settings.vectors, scratch)))
                 columns = _with_compounds(columns, pretrained.compounds)
         training, validation, test = (
             stack.enter_context(closing(Spool(scratch))) for _ in range(3)
         )
-        with closing(Survey(label, columns, scratch, team)) as survey:
+        weight, time = (
+            n and find(n, source.names, source.origin) for n in (settings.weight, settings.time)
+        )
+        with closing(Survey(labels, columns, scratch, team, weight=weight, time=time)) as survey:
             survey.read(source, monitor)
+            task = known.schema.label if known else survey.task(settings.positive)
+            work = work_of(survey.rows, survey.lookups(), task.outputs)
+            plan = plan or TrainingPlan.of(
+                settings, survey.rows, work, has_valid=inputs.valid is not None, ranks=team.size
+            )
+            held_out = _held_out(survey, settings, plan.share)
+            uncounted = _held_out(survey, settings, 0.0) if plan.uses_all_rows else held_out
             description = known or replace(
-                _describe(survey, held_out, settings, pretrained),
+                _describe(survey, task, uncounted, settings, pretrained),
                 file_columns=inputs.reading.names,
                 plain_lines=source.is_fasttext,
             )
-            monitor.columns(_summary(description.schema, source))
+            monitor.columns(_summary(description.schema, source, time))
             monitor.stage("Encoding")
             for data, spool in ((inputs.valid, validation), (inputs.test, test)):
                 if data is not None:
                     for _, rows in labelled_rows(description, data, inputs.reading, Monitor()):
                         spool.append(rows)
-            done = 0
-            for rows, held in survey.encoded(description.schema, held_out):
-                training.append(rows)
-                validation.append(held)
-                done += len(rows) + len(held)
-                monitor.advance(len(rows) + len(held), done / survey.rows)
+            constant = _spool(survey, description.schema, held_out, (training, validation), monitor)
         for spool in (training, validation, test):
             spool.finish()
         if not len(validation):
@@ -102,7 +128,40 @@ def prepare(
                 f"{source} has {len(training)} rows, too few to hold any out for validation; "
                 "pass --valid or a larger --valid-fraction"
             )
-        yield Prepared(description, pretrained, training, validation, test)
+        description = replace(description, constant=description.constant or constant)
+        yield Prepared(description, plan, pretrained, training, validation, test)
+
+
+def _check_options(inputs: Inputs, settings: TrainOptions, team: Team) -> None:
+    for option in ("valid_fraction", "time") if inputs.valid is not None else ():
+        if getattr(settings, option) is not None:
+            raise ValueError(f"pass either --valid or --{option.replace('_', '-')}, not both")
+    if team.size > 1 and (settings.search or 0) > 1:
+        raise ValueError("a search runs in one process; leave out --search under torchrun")
+
+
+def _held_out(survey: Survey, settings: TrainOptions, share: float) -> HeldOut:
+    if settings.time and share:
+        return holdout.latest(survey.times(), share).__getitem__
+    return functools.partial(holdout.at_random, share=share, seed=settings.seed)
+
+
+def _spool(
+    survey: Survey, schema: Schema, held_out: HeldOut, spools: tuple[Spool, Spool], monitor: Monitor
+) -> tuple[float, ...]:
+    """Fill the training and validation spools, and return the best constant for the first."""
+    task, done = schema.label, 0
+    totals, weight = np.zeros(task.outputs), 0.0
+    for rows, held in survey.encoded(schema, held_out):
+        spools[0].append(rows)
+        spools[1].append(held)
+        totals += task.totals(rows.targets)
+        weight += rows.targets.weights_or_ones().sum()
+        done += len(rows) + len(held)
+        monitor.advance(len(rows) + len(held), done / survey.rows)
+    if not weight:
+        raise ValueError("every row that is left for training has the weight 0")
+    return tuple(task.constant(totals, weight).round(6).tolist())
 
 
 def _open(inputs: Inputs, settings: TrainOptions) -> tuple[Dataset, str]:
@@ -130,20 +189,31 @@ def _with_compounds(columns: list[Column], compounds: tuple[str, ...]) -> list[C
 
 
 def _describe(
-    survey: Survey, held_out: HeldOut, settings: TrainOptions, pretrained: Pretrained | None
+    survey: Survey,
+    task: LearningTask,
+    held_out: HeldOut,
+    settings: TrainOptions,
+    pretrained: Pretrained | None,
 ) -> Description:
     if pretrained is None:
-        schema = survey.fit(held_out, settings, pl.Series(dtype=pl.String))
+        schema = survey.fit(task, held_out, settings, pl.Series(dtype=pl.String))
         return Description(schema, Architecture.choose(settings, schema.label.outputs, None))
-    schema, width = survey.fit(held_out, settings, pretrained.tokens), pretrained.width
+    schema, width = survey.fit(task, held_out, settings, pretrained.tokens), pretrained.width
     pretrained.check_coverage(schema)
     if settings.dim not in (None, width) and all(f.column.kind == "text" for f in schema.features):
         raise ValueError(f"--dim {settings.dim} cannot apply: the vectors have width {width}")
     return Description(schema, Architecture.choose(settings, schema.label.outputs, width))
 
 
-def _summary(schema: Schema, source: Dataset) -> list[tuple[str, str, str]]:
+def _summary(schema: Schema, source: Dataset, time: str | None) -> list[tuple[str, str, str]]:
     """Every column of the source, in its order."""
     lines: dict[str, tuple[str, str]] = {key(schema.label.name): ("label", schema.label.describe())}
+    if schema.weight:
+        lines[key(schema.weight.name)] = "weight", f"mean {schema.weight.mean:.6g}"
+    if time:
+        lines[key(time)] = "time", "the latest rows are held out"
     lines |= {key(f.column.name): (f.column.kind, f.describe()) for f in schema.features}
+    for twin in (feature for feature in schema.numbers if feature.column.is_twin):
+        name = key(twin.column.name)
+        lines[name] = "both", f"{lines[name][1]}; as numbers, {twin.describe()}"
     return [(name, *lines.get(key(name), ("ignored", ""))) for name in source.names]

@@ -14,12 +14,23 @@ from rowmill.io.checkpoint import manifest
 from rowmill.recipes import parallel
 from rowmill.recipes.folder import commit
 from rowmill.recipes.folder import description as descriptions
-from rowmill.recipes.folder.description import CHECKPOINT, DESCRIPTION, UNFINISHED, Description
+from rowmill.recipes.folder.description import (
+    CHECKPOINT,
+    DESCRIPTION,
+    UNFINISHED,
+    Description,
+    SavedModel,
+)
 from rowmill.recipes.monitor import Monitor, log
 from rowmill.recipes.settings import TrainOptions
-from rowmill.recipes.training import curve
+from rowmill.recipes.tasks.metrics import warn_if_useless
+from rowmill.recipes.training import curve, planning, starting
 from rowmill.recipes.training.fitting import Fit, RunFolders
+from rowmill.recipes.training.learner import Learner
+from rowmill.recipes.training.outcome import Trained, begin, chosen_of, diverged
+from rowmill.recipes.training.planning import TrainingPlan
 from rowmill.recipes.training.preparing import Inputs, Prepared, prepare
+from rowmill.recipes.training.search import SettingsSearch
 from rowmill.recipes.training.team import UNLIKE_RANKS, Team
 
 # What may change when a run is resumed: when it stops, and where the vectors, now copied, lay.
@@ -43,8 +54,8 @@ def run(
         disk.refresh(work)
         under_way = (work / DESCRIPTION).exists()
         finished = resume and not under_way and not overwrite and (out / DESCRIPTION).exists()
-        goes_on = resume and under_way and (work / CHECKPOINT / manifest.NAME).exists()
-        seen = [out.is_dir(), under_way, finished, goes_on]
+        checkpointed = resume and under_way and (work / CHECKPOINT / manifest.NAME).exists()
+        seen = [out.is_dir(), under_way, finished, checkpointed]
         if any(other != seen for other in team.gather(seen)):
             raise FileNotFoundError(f"{out} is not the same folder on every rank; use a shared one")
         with team.together():
@@ -53,32 +64,51 @@ def run(
             if finished or (resume and under_way):
                 saved = descriptions.read(out if finished else work)
                 _check_same_settings(saved.description, settings, out, finished=finished)
-            saved = saved if finished or goes_on else None
+            known = saved if finished or checkpointed else None
+            searched = saved if saved and "trials" in saved.description.training else None
+            plan = None
+            if earlier := known or searched:
+                record = earlier.description.training
+                plan = TrainingPlan.stored_in(record, has_valid=inputs.valid is not None)
+            if searched and team.size > 1:
+                raise ValueError(f"{out} holds an unfinished search; resume it without torchrun")
         if any(other != _as_json(settings) for other in team.gather(_as_json(settings))):
             raise ValueError(UNLIKE_RANKS)
         with team.together(), parallel.unpinned():
-            known = saved.description if saved else None
-            data = stack.enter_context(prepare(inputs, settings, out, monitor, team, known))
+            before = known.description if known else None
+            data = stack.enter_context(prepare(inputs, settings, out, monitor, team, before, plan))
         digests = [spool.digest.hexdigest() for spool in (data.training, data.validation)]
         if any(other != digests for other in team.gather(digests)):
             raise ValueError(UNLIKE_RANKS)
-        if known and known.training["data"] != digests:
+        if earlier and earlier.description.training["data"] != digests:
             raise ValueError(
                 f"cannot resume {out}: the data is not the same as at first; {_ADVICE}"
             )
 
-        if saved and finished:
-            description = saved.description
-            rm.load(saved.weights, model := team.build(description))
+        if known and finished:
+            description = known.description
+            rm.load(known.weights, model := team.build(description))
             team.once(commit.discard, work)  # a kill may have come while it was being removed
             log.warning(f"the training of {out} has finished already")
         else:
-            identity = {"settings": _as_json(settings), "data": digests}
+            identity = {"settings": _as_json(settings), "data": digests, "plan": asdict(data.plan)}
             data.description = replace(data.description, training=identity)
-            fit = _start(data, settings, work, monitor, team, saved.weights if saved else None)
-            description, model = _finish(fit, data.description, out), fit.model
-        summary, task = description.training["summary"], description.schema.label
-        scored = team.score(model, task, data.test.in_order()) if len(data.test) else {}
+            if data.plan.trials:
+                # With other limits the finished trials might have ended otherwise.
+                is_same = searched and _same_limits(searched.description, settings)
+                trained = SettingsSearch(data, settings, work, monitor).run(
+                    searched if is_same else None
+                )
+            else:
+                trained = _fit(data, settings, work, monitor, team, known)
+            description, model = _finish(trained, data, settings, out, team), trained.model
+        summary, schema = description.training["summary"], description.schema
+        warn_if_useless(summary["validation"], schema.label.objective, "validation rows")
+        scored = {}
+        if len(data.test):
+            parts = map(schema.paired, data.test.in_order())
+            scored = team.score(model, description.scores(), parts)
+            warn_if_useless(scored, schema.label.objective, "test rows")
     return (scored or summary["validation"]) | summary
 
 
@@ -106,71 +136,77 @@ def _check_same_settings(
             f"{out} is quantised to {before.bits} bits and cannot be trained; train its original"
         )
     for option, value in _as_json(settings).items():
-        earlier = before.training["settings"].get(option, value)
+        earlier = before.training["settings"].get(option)
+        if value is None and not _is_planned(before):
+            value = planning.RELEASE_DEFAULTS.get(option)
         if earlier != value and option not in (("vectors",) if finished else _FREE_ON_RESUME):
             flag = option.replace("_", "-")
             was = "left out" if earlier in (None, []) else earlier
             raise ValueError(f"cannot resume {out}: --{flag} was {was} at first; {_ADVICE}")
 
 
-def _start(
+def _is_planned(description: Description) -> bool:
+    """False for a run that version 0.1 began, which goes on as that version would have."""
+    return description.training.get("plan", {}).get("hides_ids", False)
+
+
+def _same_limits(before: Description, settings: TrainOptions) -> bool:
+    stored = before.training["settings"]
+    return (stored["epochs"], stored["patience"]) == (settings.epochs, settings.patience)
+
+
+def _fit(
     data: Prepared,
     settings: TrainOptions,
     work: Path,
     monitor: Monitor,
     team: Team,
-    best_so_far: Path | None,
-) -> Fit:
-    """A new run, or the one in `work` whose best weights go to `best_so_far`."""
-    torch.default_generator.manual_seed(settings.seed)
-    model = team.build(data.description)
-    if data.pretrained:
-        data.pretrained.copy_into(model, data.description.schema, team)
-    weights = best_so_far or work / team.gather(commit.fresh_name("weights"))[0]
-    fit = Fit(model, data, settings, RunFolders(weights, work / CHECKPOINT), monitor, team)
-    if best_so_far:
+    saved: SavedModel | None,
+) -> Trained:
+    """A new run without a search, or the one in `work` whose best model is `saved`."""
+    description, rows = data.description, len(data.training)
+    if data.plan.hides_ids:
+        settings = planning.single(settings, description.schema, rows)
+    else:
+        settings = planning.as_released(settings, rows)
+    with team.together():
+        starting.check_memory(description, settings, copies=1, ranks=team.size)
+    model = starting.start(description, settings.seed, data.pretrained, team)
+    weights = saved.weights if saved else work / team.gather(commit.fresh_name("weights"))[0]
+    learner = Learner(model, description.schema.label, settings, rows, team)
+    fit = Fit(learner, data, RunFolders(weights, work / CHECKPOINT), monitor)
+    if saved:
         fit.resume()
     else:
-        team.once(_begin, work, data.description, weights.name)
-    return fit
-
-
-def _begin(work: Path, description: Description, weights: str) -> None:
-    commit.discard(work)
-    work.mkdir()
-    commit.publish(work, description, weights)
-
-
-def _finish(fit: Fit, description: Description, out: Path) -> Description:
+        team.once(begin, work, description, weights.name)
     try:
         fit.run()
+        if data.plan.uses_all_rows:
+            fit.learn_held_out(weights := work / team.gather(commit.fresh_name("weights"))[0])
     except FloatingPointError as error:
-        if fit.progress.best is None:
-            fit.team.once(commit.discard, out / UNFINISHED)
-        raise FloatingPointError(
-            f"training diverged in epoch {fit.progress.epoch + 1}; try a lower --lr or --dense-lr "
-            f"({error})"
-        ) from None
-    progress = fit.progress
-    assert progress.best is not None
-    summary = {
-        "validation": {
-            k: v for k, v in progress.best.items() if k not in ("epoch", "train_logloss")
-        },
-        "train_rows": len(fit.training),
-        "epochs": progress.epoch,
-        "best_epoch": progress.best["epoch"],
-        "rows_per_second": round(progress.rows / progress.seconds),
-        "precision": "bf16" if fit.bf16 else "fp32",
-    }
-    record = description.training | {"summary": summary, "history": progress.history}
-    description = replace(description, training=record)
-    fit.team.once(_publish, fit, description, out)
+        if learner.progress.best is None:
+            team.once(commit.discard, work)
+        raise diverged(learner.progress.epoch + 1, error) from None
+    assert learner.progress.best is not None
+    best = learner.progress.best.items()
+    validation = {name: value for name, value in best if not name.startswith(("epoch", "train_"))}
+    return Trained(description, model, weights, chosen_of(settings), learner.progress, validation)
+
+
+def _finish(
+    trained: Trained, data: Prepared, settings: TrainOptions, out: Path, team: Team
+) -> Description:
+    learnt = len(data.validation) * data.plan.uses_all_rows
+    summary = trained.summary(len(data.training), learnt, settings.precision)
+    record = {"summary": summary, "history": trained.progress.history}
+    description = replace(trained.description, training=trained.description.training | record)
+    team.once(_publish, trained, description, out)
     return description
 
 
-def _publish(fit: Fit, description: Description, out: Path) -> None:
+def _publish(trained: Trained, description: Description, out: Path) -> None:
     commit.check_target(out, overwrite=True)
-    weights = commit.adopt(out, fit.folders.weights)
-    commit.publish(out, description, weights, curve.draw(fit.progress))
+    weights = commit.adopt(out, trained.weights)
+    picture = curve.draw(trained.progress, description.schema.label)
+    commit.publish(out, description, weights, picture)
     commit.discard(out / UNFINISHED)

@@ -21,8 +21,8 @@ from rowmill.recipes.features import dates, words
 from rowmill.recipes.features.columns import Column, Spellings
 from rowmill.recipes.features.fitted import NumberFeature, TokenFeature
 from rowmill.recipes.features.numbering import hashes_of_each
-from rowmill.recipes.features.rows import EncodedRows
-from rowmill.recipes.features.schema import Schema, selection_of
+from rowmill.recipes.features.rows import EncodedRows, Targets
+from rowmill.recipes.features.schema import RowWeight, Schema, selection_of
 from rowmill.recipes.features.values import identities, may_change
 from rowmill.recipes.features.vocabulary import Tally, Vocabulary
 from rowmill.recipes.monitor import Monitor, log
@@ -30,7 +30,8 @@ from rowmill.recipes.names import listed, shown
 from rowmill.recipes.reading.chunk import Chunk
 from rowmill.recipes.reading.dataset import Dataset
 from rowmill.recipes.settings import TrainOptions
-from rowmill.recipes.tasks.classification import LabelSurvey
+from rowmill.recipes.tasks.base import LearningTask, TaskSurvey
+from rowmill.recipes.tasks.quantities import times_of, weights_of
 from rowmill.recipes.training.team import Team
 
 _SAMPLE_ROWS = 100_000
@@ -44,15 +45,29 @@ HeldOut = Callable[[np.ndarray], np.ndarray]
 class _Draft:
     """A chunk's rows with provisional ids."""
 
-    labels: np.ndarray
+    targets: Targets  # with the weights as they were read
     numbers: np.ndarray  # [numeric columns, rows], as they were read
     ids: list[np.ndarray]  # for each other column
     lengths: list[np.ndarray | None]  # of each row's ids, for a bag or a text
 
 
 class Survey:
-    def __init__(self, label: str, columns: Sequence[Column], scratch: Path, team: Team) -> None:
-        self._columns, self._team, self._labels = columns, team, LabelSurvey(label)
+    """`weight` and `time` name the columns that have those roles, if any do."""
+
+    def __init__(
+        self,
+        labels: TaskSurvey,
+        columns: Sequence[Column],
+        scratch: Path,
+        team: Team,
+        *,
+        weight: str | None = None,
+        time: str | None = None,
+    ) -> None:
+        self._columns, self._team, self._labels = columns, team, labels
+        self._weight, self._time = weight, time
+        self._times: list[np.ndarray] = []  # of each own draft
+        self._total_weight, self._lookups = 0.0, 0  # of this rank's rows
         self._numeric = [column for column in columns if column.kind == "numeric"]
         self._others = [column for column in columns if column.kind != "numeric"]
         self._tallies = [Tally() for _ in self._others]
@@ -75,14 +90,18 @@ class Survey:
 
         team = self._team
         sizes: list[tuple[int, ...]] = []  # of each draft, behind its place in the input
-        selection = selection_of(self._columns, [self._labels.name])
+        roles = self._labels.name, self._weight, self._time
+        selection = selection_of(self._columns, list(filter(None, roles)))
         chunks = source.chunks(selection, team.rank, team.size)
         with closing(parallel.mapped(spell, chunks)) as results:
             for chunk, numbers, spelled, hashes in results:
                 columns = zip(self._tallies, spelled, hashes, strict=True)
                 ids = [tally.add(own.tokens, hashed) for tally, own, hashed in columns]
                 lengths = [own.lengths for own in spelled]
-                draft = _Draft(self._labels.add(chunk), numbers, ids, lengths)
+                draft = _Draft(self._targets(chunk), numbers, ids, lengths)
+                self._lookups += numbers.size + sum(map(len, ids))
+                if self._time:
+                    self._times.append(times_of(chunk, self._time))
                 pickle.dump(draft, self._file, protocol=5)
                 sizes.append((chunk.batch, len(sizes), len(chunk), team.rank))
                 monitor.advance(len(chunk) * team.size, chunk.done)
@@ -92,19 +111,52 @@ class Survey:
         if not self.rows:
             raise ValueError(f"{source} has no rows of data")
 
+    def _targets(self, chunk: Chunk) -> Targets:
+        targets = self._labels.add(chunk)
+        if self._weight is None:
+            return targets
+        weights = weights_of(chunk, self._weight)
+        self._total_weight += float(weights.sum())
+        return targets._replace(weights=weights)
+
+    def lookups(self) -> int:
+        """The number of ids and numbers in all ranks' rows."""
+        return sum(self._team.gather(self._lookups))
+
+    def times(self) -> np.ndarray:
+        """Every row's time, in the order of the input."""
+        parts = self._team.gather_objects(dict(zip(self._starts, self._times, strict=True)))
+        by_start = {start: times for own in parts for start, times in own.items()}
+        return np.concatenate([by_start[start] for start in sorted(by_start)])
+
+    def task(self, positive: str | None) -> LearningTask:
+        return self._labels.merged(self._team.gather_objects(self._labels)).task(positive)
+
+    def _row_weight(self) -> RowWeight | None:
+        if self._weight is None:
+            return None
+        if (
+            not 0
+            < (mean := sum(self._team.gather_objects(self._total_weight)) / self.rows)
+            < np.inf
+        ):
+            raise ValueError(f"the weights in {shown(self._weight)} add up to {mean}")
+        return RowWeight(self._weight, float(f"{mean:.6g}"))
+
     def _drafts(self) -> Iterator[tuple[np.ndarray, _Draft]]:
         """This rank's rows again, with their places in all the input."""
         self._file.seek(0)
         for start in self._starts:
             draft = pickle.load(self._file)
-            yield start + np.arange(len(draft.labels)), draft
+            yield start + np.arange(len(draft.targets.labels)), draft
 
-    def fit(self, held_out: HeldOut, settings: TrainOptions, pretrained: pl.Series) -> Schema:
-        """Features from the training rows; held-out ones add nothing but their classes.
+    def fit(
+        self, task: LearningTask, held_out: HeldOut, settings: TrainOptions, pretrained: pl.Series
+    ) -> Schema:
+        """Features from the rows that are not `held_out`.
 
         A word among the `pretrained` ones gets a row however rare it is.
         """
-        task = LabelSurvey.merged(self._team.gather_objects(self._labels)).label(settings.positive)
         sample = np.hstack(self._team.gather_objects(self._set_aside(held_out)))
         numbers = tuple(map(NumberFeature.fit, self._numeric, sample))
         counts = [pl.concat(self._team.gather_objects(tally.counts())) for tally in self._tallies]
@@ -121,7 +173,7 @@ class Survey:
         if idle := [feature.column.name for feature in tokens if len(feature.vocabulary) == 1]:
             least = settings.min_count
             log.warning(f"nothing is learnt from {listed(idle)}: no value occurs {least} times")
-        return Schema(task, numbers, tokens)
+        return Schema(task, numbers, tokens, weight=self._row_weight())
 
     def _set_aside(self, held_out: HeldOut) -> np.ndarray:
         """Take the held-out rows out of the counts, and return a sample of the others' numbers."""
@@ -141,7 +193,6 @@ class Survey:
         self, schema: Schema, held_out: HeldOut
     ) -> Iterator[tuple[EncodedRows, EncodedRows]]:
         """All ranks' rows in the order of the input, as pairs of training and held-out ones."""
-        classes = self._labels.renumbering(schema.label)
         spellings = [tally.counts()["token"] for tally in self._tallies]
         self._tallies.clear()
         final = list(
@@ -155,7 +206,10 @@ class Survey:
             places, draft = item
             columns = zip(final, draft.ids, draft.lengths, strict=True)
             tokens = [(rows.take(ids), lengths) for rows, ids, lengths in columns]
-            rows = schema.assemble(classes[draft.labels], draft.numbers, tokens)
+            targets = self._labels.final(schema.label, draft.targets)
+            if schema.weight and draft.targets.weights is not None:
+                targets = targets._replace(weights=schema.weight.scaled(draft.targets.weights))
+            rows = schema.assemble(targets, draft.numbers, tokens)
             held = held_out(places)
             return int(places[0]), (rows[np.flatnonzero(~held)], rows[np.flatnonzero(held)])
 

@@ -18,7 +18,8 @@ from rowmill.recipes.features.rows import EncodedRows, regroup
 from rowmill.recipes.folder.description import Description
 from rowmill.recipes.models.base import INITIAL_SCALE, TableModel
 from rowmill.recipes.serving import scoring
-from rowmill.recipes.tasks.classification import Classification
+from rowmill.recipes.tasks.base import LearningTask
+from rowmill.recipes.tasks.metrics import Scores
 
 Item = TypeVar("Item")
 
@@ -67,14 +68,14 @@ class Team:
     def share(self, rows: EncodedRows) -> EncodedRows:
         return rows
 
-    def loss(self, task: Classification, outputs: Tensor, own: EncodedRows, total: int) -> Tensor:
+    def loss(self, task: LearningTask, outputs: Tensor, own: EncodedRows, total: int) -> Tensor:
         """Its mean over the ranks is the mean loss of a batch of `total` rows."""
-        return task.loss(outputs, torch.from_numpy(own.labels))
+        return task.loss(outputs, own.targets)
 
     def score(
-        self, model: nn.Module, task: Classification, parts: Iterable[EncodedRows]
+        self, model: nn.Module, scores: Scores, parts: Iterable[EncodedRows]
     ) -> dict[str, Any]:
-        return scoring.score(model, task, parts)
+        return scoring.score(model, scores, parts)
 
 
 class _Several(Team):
@@ -122,16 +123,15 @@ class _Several(Team):
     def share(self, rows: EncodedRows) -> EncodedRows:
         return rows[slice(*Shard.of(len(rows), self.rank, self.size)[:2])]
 
-    def loss(self, task: Classification, outputs: Tensor, own: EncodedRows, total: int) -> Tensor:
+    def loss(self, task: LearningTask, outputs: Tensor, own: EncodedRows, total: int) -> Tensor:
         mean = super().loss(task, outputs, own, total) if len(own) else outputs.sum()
         return mean * (len(own) * self.size / total)
 
     def score(
-        self, model: nn.Module, task: Classification, parts: Iterable[EncodedRows]
+        self, model: nn.Module, scores: Scores, parts: Iterable[EncodedRows]
     ) -> dict[str, Any]:
         """Every rank gets all outputs, so that all come to the same decisions."""
         model.eval()
-        scores = task.scores()
         for rows in regroup(parts, scoring.BATCH_ROWS * self.size):
             with torch.no_grad():
                 own = model(*self.share(rows).batch())
@@ -140,5 +140,5 @@ class _Several(Team):
                 message.rows(Shard.of(len(rows), rank, self.size).rows, own.shape[1], own.dtype)
                 for rank, message in enumerate(received)
             ]
-            scores.add(scoring.finite(torch.cat(outputs)), rows.labels)
+            scores.add(scoring.finite(torch.cat(outputs)), rows.targets)
         return scores.result()

@@ -1,0 +1,44 @@
+"""The tasks by name: how each is chosen for the training data, stored and read back."""
+
+from dataclasses import asdict
+from typing import Any
+
+import polars as pl
+
+from rowmill.recipes.features import lists
+from rowmill.recipes.tasks.base import LearningTask, TaskSurvey
+from rowmill.recipes.tasks.classification import Classification, ClassSurvey
+from rowmill.recipes.tasks.multilabel import Multilabel, MultilabelSurvey
+from rowmill.recipes.tasks.regression import Regression, RegressionSurvey
+
+_TASKS: dict[str, Any] = {task.kind: task for task in (Classification, Regression, Multilabel)}
+
+
+def survey_for(kind: str | None, sample: pl.Series, positive: str | None) -> TaskSurvey:
+    """For a label with these first cells. Without a `kind`, lists of several mean multilabel."""
+    if kind is None and sample.dtype == pl.List and (sample.list.len() > 1).any():
+        kind = Multilabel.kind
+    if positive is not None and kind not in (None, Classification.kind):
+        raise ValueError(f"--positive names one of two classes, and does not apply to {kind}")
+    if kind == Multilabel.kind:
+        return MultilabelSurvey(sample.name, lists.choose_marks(sample))
+    return RegressionSurvey(sample.name) if kind == Regression.kind else ClassSurvey(sample.name)
+
+
+def survey_like(task: LearningTask, name: str) -> TaskSurvey:
+    """For more data of a known task, in which the label's column is spelled `name`."""
+    if isinstance(task, Multilabel):
+        return MultilabelSurvey(name, task.marks)
+    return RegressionSurvey(name) if isinstance(task, Regression) else ClassSurvey(name)
+
+
+def stored(task: LearningTask) -> dict[str, Any]:
+    return {"task": task.kind} | asdict(task)
+
+
+def restored(stored: dict[str, Any]) -> LearningTask:
+    """Version 1 folders name no task."""
+    fields: dict[str, Any] = {
+        name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()
+    }
+    return _TASKS[fields.pop("task", Classification.kind)](**fields)

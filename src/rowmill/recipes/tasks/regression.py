@@ -1,0 +1,113 @@
+"""Predicting a number."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowmill.recipes.features.rows import Targets
+from rowmill.recipes.names import shown
+from rowmill.recipes.reading.chunk import Chunk
+from rowmill.recipes.tasks.base import LearningTask
+from rowmill.recipes.tasks.quantities import numbers_of
+
+
+@dataclass(frozen=True)
+class Regression(LearningTask):
+    """The model works in standard units, so one learning rate suits labels of any scale."""
+
+    kind: ClassVar = "regression"
+    objective: ClassVar = "rmse"
+
+    centre: float  # the training labels' mean
+    spread: float  # and their standard deviation
+
+    @property
+    def outputs(self) -> int:
+        return 1
+
+    def describe(self) -> str:
+        return f"mean {self.centre:.6g}, standard deviation {self.spread:.6g}"
+
+    def encode(self, chunk: Chunk) -> Targets:
+        return self.standardised(numbers_of(chunk, self.name, "label"))
+
+    def standardised(self, labels: np.ndarray) -> Targets:
+        return Targets((labels - self.centre) / self.spread)
+
+    def row_losses(self, outputs: Tensor, targets: Targets) -> Tensor:
+        return (outputs[:, 0] - torch.from_numpy(targets.labels).to(outputs.dtype)).square() / 2
+
+    def reported(self, mean_loss: float) -> float:
+        return math.sqrt(2 * mean_loss) * self.spread
+
+    def totals(self, targets: Targets) -> np.ndarray:
+        return (targets.labels * targets.weights_or_ones()).sum(keepdims=True)
+
+    def constant(self, totals: np.ndarray, weight: float) -> np.ndarray:
+        return totals / weight
+
+    def measures(self, outputs: Tensor, targets: Targets) -> dict[str, np.ndarray]:
+        predicted = outputs[:, 0].numpy()
+        return {
+            "mae": abs(predicted - targets.labels) * self.spread,
+            "mean_prediction": predicted * self.spread + self.centre,
+            "mean_label": targets.labels * self.spread + self.centre,
+        }
+
+    def columns(self, outputs: np.ndarray, top: int | None = None) -> dict[str, np.ndarray]:
+        if top is not None:
+            raise ValueError("--top ranks classes, and this model predicts a number")
+        return {"prediction": outputs[:, 0].astype(np.float64) * self.spread + self.centre}
+
+
+class _Moments(NamedTuple):
+    rows: int
+    mean: float
+    deviation: float
+
+
+class RegressionSurvey:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.chunks: list[_Moments] = []
+
+    def add(self, chunk: Chunk) -> Targets:
+        labels = numbers_of(chunk, self.name, "label")
+        self.chunks.append(_Moments(len(labels), *_moments(labels, np.ones(len(labels)), 0.0)))
+        return Targets(labels)
+
+    @classmethod
+    def merged(cls, surveys: Sequence["RegressionSurvey"]) -> "RegressionSurvey":
+        whole = cls(surveys[0].name)
+        whole.chunks = [chunk for survey in surveys for chunk in survey.chunks]
+        return whole
+
+    def task(self, positive: str | None) -> Regression:
+        rows, means, deviations = np.array(self.chunks).T
+        mean, deviation = _moments(means, rows, deviations)
+        if deviation <= abs(mean) * 1e-15:
+            raise ValueError(
+                f"the label {shown(self.name)} is {mean:.6g} in all {int(rows.sum()):,} rows; "
+                "training needs it to vary"
+            )
+        # Rounded, so that the way in which the data was cut into chunks does not show.
+        spread = float(f"{deviation:.6g}")
+        return Regression(self.name, round(mean, 6 - math.floor(math.log10(spread))), spread)
+
+    def final(self, task: Regression, provisional: Targets) -> Targets:
+        return task.standardised(provisional.labels)
+
+
+def _moments(
+    means: np.ndarray, rows: np.ndarray, deviations: np.ndarray | float
+) -> tuple[float, float]:
+    """The mean and standard deviation of groups of rows, without overflow at any scale."""
+    unit = max(abs(means).max(), np.max(deviations)) or 1.0
+    mean = np.average(means / unit, weights=rows)
+    variance = np.average((means / unit - mean) ** 2 + (deviations / unit) ** 2, weights=rows)
+    return float(mean * unit), float(math.sqrt(variance) * unit)
