@@ -172,7 +172,8 @@ class Killer(recipes.Monitor):
 
 torch.set_num_threads(1)
 fitting.CHECKPOINT_SECONDS = 0
-recipes.train(sys.argv[1], out=sys.argv[2], label="clicked", batch_size=64, search=0, monitor=Killer())
+options = {"label": "clicked", "batch_size": 64, "search": 0}
+recipes.train(sys.argv[1], out=sys.argv[2], monitor=Killer(), **options)
 """
 
 
