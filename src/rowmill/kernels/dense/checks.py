@@ -229,7 +229,7 @@ class Served:
         service = _Service(
             check=_check(),
             checklist=address_of(checks.header),
-            runner=ctypes.cast(launch.as_call(b"").func, ctypes.c_void_p).value,  # type: ignore[attr-defined]
+            runner=launch.runner_address(),
             words=address_of(words),
             word_count=len(words),
             first_launch=first_launch,

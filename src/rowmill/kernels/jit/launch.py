@@ -160,6 +160,11 @@ def _runner() -> Callable[[bytes, int, int, int], int]:
     return signature(compiler.build("run_launches", _emit_runner, 4, I64))
 
 
+def runner_address() -> int:
+    """For native code, which calls it with launches, their size, 1 and 0 to run them serially."""
+    return ctypes.cast(_runner(), ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
 def run(launch: Launch) -> int:
     """The launch's result. Several may be joined; then it is 0 unless one stopped the rest."""
     return _runner()(launch, len(launch), threads(), _parallel_for)
