@@ -169,3 +169,28 @@ def test_a_mapped_table_and_its_folder_do_not_affect_each_other(tmp_path):
 def test_mmap_cannot_grow(tmp_path):
     with pytest.raises(ValueError, match="mmap=True cannot"):
         rm.load(tmp_path, table(), mmap=True, grow=True)
+
+
+@linux
+@pytest.mark.parametrize("names", ["a", "abc"])
+def test_tables_that_grow_by_whole_pages_are_saved_in_part_and_stay_mapped(tmp_path, names):
+    def build(rows):
+        model = rm.Tables({name: rm.Table(rows, 16) for name in names})
+        return model, rm.optim.Adam(model.parameters())
+
+    def step(model, optimizer, row):
+        model(torch.full((1, len(names)), row)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step(*(pair := build(rows := 40_001)), 0)
+    full = written_by(tmp_path, *pair)
+    for gained in (mmap.PAGESIZE // 64, 0, mmap.PAGESIZE // 4, 0):
+        rm.load(tmp_path, *(pair := build(rows := rows + gained)), grow=True)
+        step(*pair, rows - 1)
+        step(*pair, 7)
+        assert written_by(tmp_path, *pair, incremental=True) < 0.06 * full
+        rm.load(tmp_path, *(loaded := build(rows)))
+        assert frozen(loaded[1].state_dict()) == frozen(pair[1].state_dict())
+        rm.load(tmp_path, served := build(rows)[0], mmap=True)
+        assert frozen(served) == frozen(pair[0])

@@ -1,4 +1,7 @@
-"""Writes one process's rows to one data file: all of them, or those that have changed."""
+"""Writes one process's rows to a data file: all of them, or those that have changed.
+
+A file holds one stretch of each tensor, so the rows that tensors have gained go to a second one.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -42,6 +45,10 @@ class Piece:
     def rows(self) -> int:
         return Spec.of(self.tensor).rows
 
+    def cut(self, row: int) -> tuple["Piece", "Piece"]:
+        head, tail = self.tensor[:row], self.tensor[row:]
+        return replace(self, tensor=head), replace(self, tensor=tail, start=self.start + row)
+
     def read(self, first: int, last: int) -> np.ndarray:
         return memory.bits(memory.rows_of(self.tensor)[first:last].cpu())
 
@@ -64,26 +71,31 @@ class _PieceWrite:
 def write(
     folder: Path, pieces: Iterable[Piece], previous: Reader | None = None, ranks: int = 1
 ) -> FileIndex:
-    """Write and sync a data file, and return the index of these pieces.
+    """Write and sync data files, and return the index of these pieces.
 
     With `previous`, which must have been verified, rows that it holds already are left out.
     """
     pieces = list(pieces)
     jobs = [_PieceWrite(piece) for piece in pieces if piece.tensor.numel()]
     files: dict[str, File] = {}
+    groups = [jobs]
     if previous is not None:
-        patches = [_difference(job.piece, previous) for job in jobs]
+        changes = [_changes(job.piece, previous) for job in jobs]
+        patches = [job for own in changes for job in own]
         kept = {n: previous.index.files[n] for job in patches if job.base for n in job.base.files}
         total = sum(file.bytes for file in kept.values()) + sum(job.nbytes for job in patches)
-        most = min(MOST_FILES, MOST_FILES_OF_ALL_RANKS // ranks)
+        heads, tails = [own[0] for own in changes], [own[1] for own in changes if own[1:]]
+        most = min(MOST_FILES, MOST_FILES_OF_ALL_RANKS // ranks) - bool(tails)
         if len(kept) < most and total <= 2 * sum(job.nbytes for job in jobs):
-            jobs, files = patches, kept
-    name = new_data_file()
-    if any(job.nbytes for job in jobs):
-        files[name] = _write_file(folder / name, [job for job in jobs if job.nbytes])
-    tensors = {piece.name: Stored(piece.spec, ()) for piece in pieces}
-    tensors |= {job.piece.name: Stored(job.piece.spec, (_part(job, name),)) for job in jobs}
-    return FileIndex(files, tensors)
+            groups, files = [heads, tails], kept
+    parts: dict[str, list[Part]] = {piece.name: [] for piece in pieces}
+    for group in groups:
+        name = new_data_file()
+        if any(job.nbytes for job in group):
+            files[name] = _write_file(folder / name, [job for job in group if job.nbytes])
+        for job in group:
+            parts[job.piece.name].append(_part(job, name))
+    return FileIndex(files, {p.name: Stored(p.spec, tuple(parts[p.name])) for p in pieces})
 
 
 def _part(job: _PieceWrite, file: str) -> Part:
@@ -92,10 +104,24 @@ def _part(job: _PieceWrite, file: str) -> Part:
     return replace(job.base, patches=(*job.base.patches, file)) if job.count else job.base
 
 
+def _changes(piece: Piece, previous: Reader) -> list[_PieceWrite]:
+    """One write; or for a tensor that has grown, one for its first part and one for the rest."""
+    stored = previous.index.tensors.get(piece.name)
+    first = stored.parts[0] if stored and stored.parts else None
+    if first is None or not first.stop < piece.rows == piece.spec.rows:
+        return [_difference(piece, previous)]
+    head, tail = piece.cut(first.stop)
+    if (kept := _difference(head, previous)).base is None:
+        return [_PieceWrite(piece)]
+    # In a page the new rows must lie where the old ones end, if both are to be mapped.
+    end = previous.offset(first.file, piece.name) + first.stop * piece.spec.row_bytes
+    return [kept, _difference(replace(tail, origin=end), previous)]
+
+
 def _difference(piece: Piece, previous: Reader) -> _PieceWrite:
     """Compare with what the folder holds. Unlike tracking writes, that cannot miss one."""
     stored = previous.index.tensors.get(piece.name)
-    parts = stored.parts if stored and stored.spec == piece.spec else ()
+    parts = stored.parts if stored and _differ_only_in_rows(stored.spec, piece.spec) else ()
     bounds = piece.start, piece.start + piece.rows
     base = next((part for part in parts if (part.start, part.stop) == bounds), None)
     if base is None:
@@ -110,6 +136,10 @@ def _difference(piece: Piece, previous: Reader) -> _PieceWrite:
         if count * (piece.spec.row_bytes + 8) >= piece.rows * piece.spec.row_bytes:
             return _PieceWrite(piece)
     return _PieceWrite(piece, base, count, changed)
+
+
+def _differ_only_in_rows(old: Spec, new: Spec) -> bool:
+    return len(old.shape) == len(new.shape) and old.with_rows(1) == new.with_rows(1)
 
 
 def _write_file(path: Path, jobs: list[_PieceWrite]) -> File:
