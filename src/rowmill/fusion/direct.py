@@ -205,6 +205,14 @@ class Joined:
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
         outputs = list(map(new_tensor, self.shapes))
+        words, _memory = self.filled(tensors, outputs)
+        return None if launch.run(self.launches_in(words)) else outputs
+
+    def launches_in(self, words: array) -> launch.Launch:
+        return words[self._start :].tobytes()
+
+    def filled(self, tensors: Sequence[Tensor], outputs: list[Tensor]) -> tuple[array, Scratch]:
+        """The words for these tensors, and the memory that they name. Both must outlive the run."""
         words, memory = self._words[:], Scratch(self._memory_size)
         values = [
             *map(Tensor.data_ptr, (*tensors, *outputs)),
@@ -215,7 +223,7 @@ class Joined:
             values.append(tensors[number].numel())
         for place, number, distance in self._blanks:
             words[place] = values[number] + distance
-        return None if launch.run(words[self._start :].tobytes()) else outputs
+        return words, memory
 
 
 class DirectCalls:

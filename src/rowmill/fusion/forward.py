@@ -86,7 +86,7 @@ class FusedForward(Compiled):
     def __init__(self, model: nn.Module, precision: str, replaced: Any) -> None:
         self.model, self.precision, self.replaced = model, precision, replaced
         self._forms: dict[tuple[Any, ...], _Traces] = {}
-        self._shortcut: Shortcut | None = None
+        self.shortcut: Shortcut | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedForward, (self.model, self.precision, self.replaced)
@@ -108,10 +108,10 @@ class FusedForward(Compiled):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not _kernels_can_run():
             return self._run_unfused(args, kwargs)
-        if (shortcut := self._shortcut) is not None:
+        if (shortcut := self.shortcut) is not None:
             if not kwargs and (result := shortcut.run(args)) is not None:
                 return result
-            self._shortcut = None
+            self.shortcut = None
         call = CallForm(self.model.training)
         try:
             call.add(args)
@@ -121,7 +121,7 @@ class FusedForward(Compiled):
             if trace.fused is not None:
                 result, shortcut = trace.run(call.tensors)
                 if shortcut is not None and not kwargs and all(type(a) is Tensor for a in args):
-                    self._shortcut = shortcut
+                    self.shortcut = shortcut
                 return result
         except UnsuitedError:
             self._forms.pop(tuple(call.form), None)

@@ -213,7 +213,7 @@ class Shortcut:
     """Repeats a small call without gradients, for arguments that are all tensors."""
 
     def __init__(self, trace: Trace, served: Served, joined: Joined, arguments: int) -> None:
-        self._trace, self._served, self._run = trace, served, served.run
+        self.trace, self.joined, self._served, self._run = trace, joined, served, served.run
         self._arguments, self._grad_enabled = arguments, torch.is_grad_enabled()
         self._examples, self._memory = list(map(new_tensor, joined.shapes)), joined.memory_off_stack
 
@@ -221,7 +221,7 @@ class Shortcut:
         """The model's result, or None if the call or the model is not as it was."""
         if len(args) != self._arguments or torch.is_grad_enabled() is not self._grad_enabled:
             return None
-        outputs, trace = tuple(map(torch.empty_like, self._examples)), self._trace
+        outputs, trace = tuple(map(torch.empty_like, self._examples)), self.trace
         memory = Scratch(self._memory) if self._memory else None
         if not self._run(args + outputs, memory.address if memory else 0):
             return None
