@@ -7,7 +7,20 @@ from typing import Annotated
 import typer
 
 import rowmill
-from rowmill.cli import demo, doctor, evaluate, latency, predict, quantize, run, train, tune
+from rowmill.cli import (
+    demo,
+    doctor,
+    evaluate,
+    export,
+    latency,
+    predict,
+    quantize,
+    run,
+    serve,
+    train,
+    tune,
+    update,
+)
 from rowmill.cli.output import printable
 from rowmill.cpu.plan import fit_own_threads
 
@@ -19,6 +32,9 @@ app.command()(train.train)
 app.command()(evaluate.evaluate)
 app.command()(predict.predict)
 app.command()(quantize.quantize)
+app.command()(update.update)
+app.command()(serve.serve)
+app.command()(export.export)
 app.command()(latency.latency)
 app.command(context_settings=run.PASS_THROUGH)(run.run)
 app.command(context_settings=run.PASS_THROUGH)(tune.tune)

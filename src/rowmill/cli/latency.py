@@ -8,7 +8,7 @@ import typer
 import rowmill as rm
 from rowmill import recipes
 from rowmill.cli.data import Mmap, Model, say
-from rowmill.cli.output import JsonFlag
+from rowmill.cli.output import JsonFlag, print_json
 from rowmill.cli.tune import check_target
 
 
@@ -35,7 +35,8 @@ def latency(
     mmap: Mmap = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time single requests to a model, with ids as frequent as they were in training."""
+    """Time a model alone, and on whole records, with ids as frequent as in training."""
+    from rowmill.recipes.serving.latency import time_records
     from rowmill.recipes.serving.latency_report import check_plot_path
     from rowmill.recipes.serving.latency_requests import Requests
 
@@ -49,14 +50,19 @@ def latency(
     predictor = recipes.load(model, mmap=mmap)
     report = rm.latency(
         predictor.module,
-        Requests(predictor.description),
+        requests := Requests(predictor.description),
         batch_sizes=sizes or (1, 4, 64),
         precisions=_words(precisions),
         threads=counts,
         iterations=iterations,
         warmup=warmup,
     )
-    print(report.to_json() if as_json else report)
+    whole = time_records(predictor.score, requests.records(warmup + iterations), warmup)
+    if as_json:
+        print_json({"score": whole, "results": report.results})
+    else:
+        times = ", ".join(f"{name} {whole[f'{name}_ms']:.3f}" for name in ("mean", "p50", "p99"))
+        print(f"{report}\nOne record through `score`, from raw values to its answer: {times}.")
     for target, write in ((csv, report.write_csv), (plot, report.plot)):
         if target:
             write(target)

@@ -84,6 +84,6 @@ def _check_target(out: Path, model: Path, files: list[Path]) -> None:
     if not out.exists():
         return
     inputs = [*files, *(path for folder in files if folder.is_dir() for path in folder.rglob("*"))]
-    inputs += [model / "model.json", *model.glob("vocabulary*"), *model.glob("weights*/*")]
+    inputs += [model / "model.json", *model.glob("*.parquet"), *model.glob("weights*/*")]
     if any(path.exists() and out.samefile(path) for path in inputs):
         raise ValueError(f"--out {out} is one of the inputs, and would be lost")

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rowmill.recipes.reading.dataset import Data, FilePath
     from rowmill.recipes.serving.predictor import Predictor
 
-__all__ = ["load", "train"]
+__all__ = ["load", "train", "update"]
 
 renamed.register()
 __getattr__ = functools.partial(renamed.find, "")
@@ -51,6 +51,27 @@ def train(
     return training.run(
         inputs, settings, Path(out), monitor or Monitor(), resume=resume, overwrite=overwrite
     )
+
+
+def update(
+    folder: "FilePath",
+    data: "Data",
+    *,
+    epochs: int | None = None,
+    monitor: Monitor | None = None,
+    **reading: Any,
+) -> dict[str, Any]:
+    """Let a saved model learn from more rows, and return what `rowmill update --json` prints.
+
+    Args:
+        folder: It holds the old model or the new one, whatever happens.
+        data: Labelled rows, in any form that `train` takes.
+        epochs: Passes over them. The default is as many as training did best with, up to 3.
+        reading: `columns`, `format`, `encoding` and `decimal`.
+    """
+    from rowmill.recipes.updating import run as updating
+
+    return updating.update(Path(folder), data, ReadOptions(**reading), epochs, monitor or Monitor())
 
 
 def load(path: "FilePath", *, mmap: bool = False) -> "Predictor":

@@ -62,16 +62,16 @@ class Ranker:
 
     def __init__(self, features: Sequence[NumberFeature]) -> None:
         self._features = features
-        self._fit = all(len(feature.edges) <= kernels.MAX_EDGES for feature in features)
-        self._scales = np.zeros((len(features), kernels.SCALE_SIZE))
-        for scale, feature in zip(self._scales, features if self._fit else (), strict=False):
+        self.fits = all(len(feature.edges) <= kernels.MAX_EDGES for feature in features)
+        self.scales = np.zeros((len(features), kernels.SCALE_SIZE))
+        for scale, feature in zip(self.scales, features if self.fits else (), strict=False):
             edges, slopes = scale[:-1].reshape(2, -1)
             count = len(feature.edges)
             edges[:count], edges[max(count, 1) :], scale[-1] = feature.edges, np.inf, count - 1
             with np.errstate(all="ignore"):
                 slopes[: max(count - 1, 0)] = 1 / np.diff(feature.edges)
-        self._empty = np.flatnonzero(self._scales[:, -1] < 0)
-        self._scales[self._empty, -1] = 0
+        self._empty = np.flatnonzero(self.scales[:, -1] < 0)
+        self.scales[self._empty, -1] = 0
 
     def encode(self, values: np.ndarray, id_columns: int) -> tuple[np.ndarray, np.ndarray]:
         """From [columns, rows] to the ranks [rows, columns], and ids that start with the ranges."""
@@ -79,8 +79,8 @@ class Ranker:
         columns, rows = values.shape
         assert columns == len(self._features) <= id_columns
         ranks, ids = np.empty((rows, columns), np.float32), np.empty((rows, id_columns), np.int32)
-        if columns and self._fit and backend.kernels_allowed():
-            addresses = (array.ctypes.data for array in (self._scales, ranks, ids))
+        if columns and self.fits and backend.kernels_allowed():
+            addresses = (array.ctypes.data for array in (self.scales, ranks, ids))
             kernels.rank()(1, values.ctypes.data, columns, rows, *addresses, id_columns)
             ids[:, self._empty] = 0
         else:

@@ -40,6 +40,11 @@ class Numbering:
     def __len__(self) -> int:
         return self._count
 
+    @property
+    def location(self) -> tuple[int, int]:
+        """The `slots` and `room` by which kernels know the table, until more hashes are entered."""
+        return self._slots.ctypes.data, self._room
+
     def find(self, hashes: np.ndarray) -> np.ndarray:
         """Each hash's number as int32, or -1."""
         hashes = np.ascontiguousarray(hashes, np.uint64)
@@ -75,4 +80,4 @@ class Numbering:
         return out, firsts[:new]
 
     def _arguments(self, hashes: np.ndarray, out: np.ndarray) -> tuple[int, ...]:
-        return self._slots.ctypes.data, self._room, hashes.ctypes.data, len(hashes), out.ctypes.data
+        return *self.location, hashes.ctypes.data, len(hashes), out.ctypes.data

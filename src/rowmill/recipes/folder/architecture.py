@@ -24,6 +24,7 @@ class Architecture:
     text_dim: int
     hidden: tuple[int, ...]
     freeze_text: bool
+    table_rows: tuple[int, ...] = ()  # of each table, once updates have given some room to spare
 
     @classmethod
     def choose(
@@ -39,9 +40,10 @@ class Architecture:
     def build(self, schema: Schema) -> TableModel:
         """A model with fresh weights, whose tables are named as their columns are."""
         fields = []
-        for name, feature in schema.tables:
+        for position, (name, feature) in enumerate(schema.tables):
+            rows = self.table_rows[position] if self.table_rows else len(feature.counts)
             text = isinstance(feature, TokenFeature) and feature.column.kind == "text"
             dim, frozen = (self.text_dim, self.freeze_text) if text else (self.dim, False)
-            fields.append(Field(name, len(feature.counts), dim, text, frozen))
+            fields.append(Field(name, rows, dim, text, frozen))
         options = {"hidden": self.hidden} if self.hidden else {}
         return _CLASSES[self.model](fields, len(schema.numbers), schema.label.outputs, **options)

@@ -12,7 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rowmill.io import disk
+from rowmill.recipes import forks
 from rowmill.recipes.folder import description as descriptions
+from rowmill.recipes.folder import parts
 from rowmill.recipes.folder.description import (
     CURVE,
     DESCRIPTION,
@@ -20,6 +22,7 @@ from rowmill.recipes.folder.description import (
     UNFINISHED,
     Description,
     Files,
+    SavedModel,
 )
 
 
@@ -33,6 +36,7 @@ def writing(folder: Path) -> Iterator[None]:
 
     A folder that is made here is taken back if nothing comes to be saved in it.
     """
+    forks.claim_polars()
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; a model is saved as a folder")
     created = disk.make_folder(folder)
@@ -87,21 +91,46 @@ def adopt(folder: Path, weights: Path) -> str:
 
 def publish(folder: Path, description: Description, weights: str, curve: bytes = b"") -> None:
     """Make this the folder's model. The caller is `writing`, and has synced `weights` there."""
-    former = descriptions.files_in_use(folder) or {}
-    vocabulary = descriptions.encode_vocabulary(description.schema)
-    files = {"weights": [weights], "vocabulary": [fresh_name("vocabulary", ".parquet")]}
-    draft, picture = folder / fresh_name("model", ".tmp"), folder / fresh_name("curve", ".tmp")
-    disk.write_new(folder / files["vocabulary"][0], [vocabulary])
-    disk.write_new(draft, [descriptions.encode(description, files, vocabulary)])
+    picture = folder / fresh_name("curve", ".tmp")
     if curve:
         disk.write_new(picture, [curve])
-    disk.sync_folder(folder)
-    os.replace(draft, folder / DESCRIPTION)
-    disk.sync_folder(folder)
+    vocabulary = _write_vocabulary(folder, description)
+    _switch(folder, description, {"weights": [weights], "vocabulary": vocabulary})
     if curve:
         os.replace(picture, folder / CURVE)
     else:
         (folder / CURVE).unlink(missing_ok=True)
+
+
+def publish_update(saved: SavedModel, description: Description, weights: str, more: Files) -> None:
+    """As `publish`, for a model that has grown from `saved`. Its vocabulary gains a part.
+
+    `more` are synced files in further roles.
+    """
+    folder, vocabulary = saved.folder, list(saved.files["vocabulary"])
+    whole, *changes = ((folder / name).stat().st_size for name in vocabulary)
+    is_long = len(changes) >= parts.MOST_PARTS or sum(changes) > whole
+    if is_long or saved.files == descriptions.VERSION_1_FILES:
+        vocabulary = _write_vocabulary(folder, description)
+    elif before := descriptions.entries_of(saved.description.schema):
+        changed = parts.changes_between(before, descriptions.entries_of(description.schema))
+        vocabulary.append(parts.write_part(folder, "vocabulary", changed))
+    _switch(folder, description, {"weights": [weights], "vocabulary": vocabulary, **more})
+
+
+def _write_vocabulary(folder: Path, description: Description) -> list[str]:
+    name = fresh_name("vocabulary", ".parquet")
+    disk.write_new(folder / name, [descriptions.encode_vocabulary(description.schema)])
+    return [name]
+
+
+def _switch(folder: Path, description: Description, files: Files) -> None:
+    former, draft = descriptions.files_in_use(folder) or {}, folder / fresh_name("model", ".tmp")
+    vocabulary = (folder / files["vocabulary"][0]).read_bytes()
+    disk.write_new(draft, [descriptions.encode(description, files, vocabulary)])
+    disk.sync_folder(folder)
+    os.replace(draft, folder / DESCRIPTION)
+    disk.sync_folder(folder)
     for name in set(_names(former)) - set(_names(files)):
         _remove(folder / name)
 

@@ -7,6 +7,7 @@ names; since version 2 each save makes new ones, as `commit` explains.
 import io
 import json
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -17,12 +18,13 @@ import polars as pl
 import xxhash
 
 from rowmill.io import jsontext
-from rowmill.recipes import parallel
+from rowmill.recipes import forks, parallel
 from rowmill.recipes.features.columns import Column
 from rowmill.recipes.features.fitted import NumberFeature, TokenFeature
 from rowmill.recipes.features.pairs import PairFeature
 from rowmill.recipes.features.schema import RowWeight, Schema
 from rowmill.recipes.features.vocabulary import Vocabulary
+from rowmill.recipes.folder import parts
 from rowmill.recipes.folder.architecture import Architecture
 from rowmill.recipes.tasks import catalogue
 from rowmill.recipes.tasks.metrics import Scores
@@ -35,8 +37,8 @@ CHECKPOINT = "checkpoint"
 # A model folder of its own, with a checkpoint besides, for as long as training is under way.
 UNFINISHED = "unfinished"
 
-# A file or folder that a save made: its role, a random tag and perhaps a suffix.
-SAVED_NAME = re.compile(r"(weights|vocabulary|model|curve)-[0-9a-f]{16}(\.[a-z]+)?")
+# A file or folder that a save made: its role, a random tag or a checksum, and perhaps a suffix.
+SAVED_NAME = re.compile(r"(weights|vocabulary|waiting|model|curve)-[0-9a-f]{16}(\.[a-z]+)?")
 Files = Mapping[str, Sequence[str]]  # names by role
 VERSION_1_FILES: Files = {"weights": ["weights"], "vocabulary": ["vocabulary.parquet"]}
 
@@ -67,23 +69,28 @@ class SavedModel:
     folder: Path
     description: Description
     files: Files
+    version: int  # when it was saved, in microseconds since 1970; 1 if that was not noted
 
     @property
     def weights(self) -> Path:
         return self.folder / self.files["weights"][0]
 
 
-def encode_vocabulary(schema: Schema) -> bytes:
-    parts = [
-        feature.vocabulary.entries.select(pl.lit(feature.column.name).alias("column"), pl.all())
-        for feature in schema.tokens
-    ]
+def entries_of(schema: Schema) -> list[pl.DataFrame]:
+    """The `token` and `count` of each row, for each table that has tokens. A pair's is its key."""
+    entries = [feature.vocabulary.entries for feature in schema.tokens]
     for pair in schema.pairs:
         keys = pl.Series(np.append(0, pair.keys)).cast(pl.String).scatter(0, None)
-        entries = pl.DataFrame({"token": keys, "count": pair.counts})
-        parts.append(entries.select(pl.lit(pair.name).alias("column"), pl.all()))
+        entries.append(pl.DataFrame({"token": keys, "count": pair.counts}))
+    return entries
+
+
+def encode_vocabulary(schema: Schema) -> bytes:
+    names = [feature.column.name for feature in schema.tokens] + [p.name for p in schema.pairs]
+    named = zip(names, entries_of(schema), strict=True)
+    tables = [entries.select(pl.lit(name).alias("column"), pl.all()) for name, entries in named]
     empty = pl.DataFrame(schema={"column": pl.String, "token": pl.String, "count": pl.Int64})
-    pl.concat([empty, *parts]).write_parquet(stored := io.BytesIO())
+    pl.concat([empty, *tables]).write_parquet(stored := io.BytesIO())
     return stored.getvalue()
 
 
@@ -92,6 +99,7 @@ def encode(description: Description, files: Files, vocabulary: bytes) -> bytes:
     document = {
         "format": FORMAT,
         "version": VERSION,
+        "saved_at": time.time_ns() // 1000,
         "files": files,
         "label": catalogue.stored(schema.label),
         "numbers": [
@@ -175,25 +183,32 @@ def _decode(stored: bytes, folder: Path) -> SavedModel:
         files = _files(document)
         if len(files["weights"]) != 1:
             raise KeyError("weights")
-        return SavedModel(folder, _description(document, folder / files["vocabulary"][0]), files)
+        description = _description(document, [folder / name for name in files["vocabulary"]])
+        return SavedModel(folder, description, files, int(document.get("saved_at", 1)))
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged, or not a rowmill model's: {error!r}") from None
 
 
-def _description(document: dict[str, Any], vocabulary_file: Path) -> Description:
-    stored = vocabulary_file.read_bytes()
+def _entries(document: dict[str, Any], paths: Sequence[Path]) -> list[pl.DataFrame]:
+    """As `entries_of`, from the whole vocabulary and the changes of later updates."""
+    forks.claim_polars()
+    stored = paths[0].read_bytes()
     if xxhash.xxh3_64_hexdigest(stored) != document["vocabulary_xxh3"]:
-        raise ValueError(f"{vocabulary_file} is damaged, or belongs to another model")
+        raise ValueError(f"{paths[0]} is damaged, or belongs to another model")
     with parallel.unpinned():  # In `predict` this is what starts Polars' threads.
         entries = pl.read_parquet(stored, columns=["token", "count"])
-    start, tokens = 0, []
-    for item in document["tokens"]:
-        vocabulary = Vocabulary(entries.slice(start, item["rows"]))
-        tokens.append(TokenFeature(_column(item["column"]), vocabulary))
-        start += item["rows"]
+    sizes = [item["rows"] for item in (*document["tokens"], *document.get("pairs", ()))]
+    return parts.tables_after(entries, list(map(parts.read_part, paths[1:])), sizes)
+
+
+def _description(document: dict[str, Any], vocabulary_files: Sequence[Path]) -> Description:
+    entries = iter(_entries(document, vocabulary_files))
+    tokens = [
+        TokenFeature(_column(item["column"]), Vocabulary(next(entries)))
+        for item in document["tokens"]
+    ]
     pairs = []
-    for item in document.get("pairs", ()):
-        own, start = entries.slice(start, item["rows"]), start + item["rows"]
+    for item, own in zip(document.get("pairs", ()), entries, strict=True):
         keys, counts = own["token"][1:].cast(pl.Int64).to_numpy(), own["count"].to_numpy()
         pairs.append(PairFeature(item["name"], item["first"], item["second"], keys, counts))
     numbers = [
@@ -205,7 +220,9 @@ def _description(document: dict[str, Any], vocabulary_file: Path) -> Description
     return Description(
         schema=Schema(task, tuple(numbers), tuple(tokens), tuple(pairs), weight),
         constant=tuple(document.get("constant", ())),
-        architecture=Architecture(**shape | {"hidden": tuple(shape["hidden"])}),
+        architecture=Architecture(
+            **shape | {name: tuple(shape.get(name, ())) for name in ("hidden", "table_rows")}
+        ),
         file_columns=tuple(document["file_columns"]),
         training=document["training"],
         bits=document.get("bits"),

@@ -75,7 +75,7 @@ class _SymmetricGradient(torch.autograd.Function):
 
 
 def _dots(vectors: Tensor, places: np.ndarray) -> Tensor:
-    return _pick(torch.bmm(vectors, vectors.mT).flatten(1), places)
+    return _pick(torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1), places)
 
 
 def _pick(matrix: Tensor, places: np.ndarray) -> Tensor:

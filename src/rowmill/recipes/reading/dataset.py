@@ -12,6 +12,7 @@ import numpy as np
 import polars as pl
 import xxhash
 
+from rowmill.recipes import forks
 from rowmill.recipes.limits import MAX_COLUMNS
 from rowmill.recipes.names import find, key, shown
 from rowmill.recipes.reading import layout, lines
@@ -59,6 +60,7 @@ class Dataset:
     """Tabular input that can be read any number of times, in bounded memory."""
 
     def __init__(self, data: Data, reading: ReadOptions, expected: Expected) -> None:
+        forks.claim_polars()
         if not (items := list(_items(data))):
             raise ValueError("no input file was given")
         members = [_open(item, reading, expected) for item in items]

@@ -78,6 +78,19 @@ def latency(
     )
 
 
+def time_records(
+    score: Callable[[Any], Any], records: Sequence[Any], warmup: int
+) -> dict[str, Any]:
+    """The figures of whole requests, one for each of the records after the first `warmup`."""
+    seconds = np.empty(len(records))
+    score(records[0])  # The first call builds what the others use.
+    for number, record in enumerate(records):
+        start = time.perf_counter()
+        score(record)
+        seconds[number] = time.perf_counter() - start
+    return summarize(seconds[warmup:], 1)
+
+
 def _serve(model: nn.Module, precision: str, stored: str) -> nn.Module:
     if precision in _BITS and precision != stored:
         model = rm.quantize(model, _BITS[precision])

@@ -1,5 +1,7 @@
 """Requests like a model's training rows, made from the counts that its folder keeps."""
 
+from typing import Any
+
 import numpy as np
 
 from rowmill.recipes.features.rows import EncodedRows, ModelInput, Ragged, Targets
@@ -7,6 +9,7 @@ from rowmill.recipes.folder.description import Description
 
 # For a model of bags alone whose training is unfinished, and has recorded no count of rows yet.
 _USUAL_BAG = 10.0
+_UNSEEN = "987654321987"  # a value for any column, also one that is read as a number too
 
 
 class Requests:
@@ -16,7 +19,7 @@ class Requests:
     """
 
     def __init__(self, description: Description, seed: int = 0) -> None:
-        schema = description.schema
+        schema = self._schema = description.schema
         self._rng = np.random.default_rng(seed)
         self._numbers = len(schema.numbers)
         self._single = [f.counts.cumsum() for f in schema.features if not f.column.is_pooled]
@@ -26,6 +29,7 @@ class Requests:
         totals = (f.counts.sum() for f in schema.tokens if not f.column.is_pooled)
         summary = description.training.get("summary", {})
         rows = summary.get("learnt_rows") or summary.get("train_rows") or next(totals, None)
+        rows = rows and rows + description.training.get("updates", {}).get("rows", 0)
         self._lengths = [counts[-1] / rows if rows else _USUAL_BAG for counts in self._pooled]
 
     def __call__(self, size: int) -> ModelInput:
@@ -38,6 +42,26 @@ class Requests:
             bags.append(Ragged.of(self._ids(counts, lengths.sum()), lengths))
         ranks = self._rng.uniform(-1, 1, (size, self._numbers)).astype(np.float32)
         return EncodedRows(Targets(np.zeros(size, np.int32)), ranks, ids, tuple(bags)).batch()
+
+    def records(self, count: int) -> list[dict[str, Any]]:
+        """Raw values for `score`, with numbers as text. Rare values become unseen ones."""
+        columns, lengths = dict[str, list[Any]](), iter(self._lengths)
+        for number in self._schema.numbers:
+            cells = ["", *(f"{edge:.6g}" for edge in number.edges)]
+            rows = self._ids(number.counts.cumsum(), count)
+            columns[number.column.name] = [cells[row] for row in rows]
+        for feature in self._schema.tokens:
+            column = feature.column
+            sizes = (
+                self._rng.poisson(next(lengths) / (1 + column.bigrams), count)
+                if column.is_pooled
+                else np.ones(count, int)
+            )
+            rows = self._ids(feature.counts.cumsum(), sizes.sum())
+            tokens = feature.vocabulary.entries["token"].gather(rows).fill_null(_UNSEEN).to_numpy()
+            parts = (part.tolist() for part in np.split(tokens, sizes.cumsum()[:-1]))
+            columns[column.name] = list(parts if column.kind == "bag" else map(" ".join, parts))
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def _ids(self, cumulative: np.ndarray, count: int) -> np.ndarray:
         if not cumulative[-1]:  # a column that was always empty

@@ -31,7 +31,7 @@ def open_for(
 
 
 def encoded(
-    schema: Schema, chunks: Iterable[Chunk], monitor: Monitor, *, labelled: bool
+    schema: Schema, chunks: Iterable[Chunk], monitor: Monitor, *, labelled: bool, warns: bool = True
 ) -> Iterator[tuple[Chunk, EncodedRows]]:
     """Each chunk and its rows. Later chunks are read and encoded while the caller works."""
 
@@ -41,22 +41,30 @@ def encoded(
     watch = DriftWatch(schema)
     with closing(parallel.mapped(encode, chunks)) as results:
         for chunk, rows in results:
-            watch.check(chunk, rows)
+            if warns:
+                watch.check(chunk, rows)
             yield chunk, rows
             monitor.advance(len(chunk), chunk.done)
 
 
 def labelled_rows(
-    description: Description, data: Data, reading: ReadOptions, monitor: Monitor
+    description: Description,
+    data: Data,
+    reading: ReadOptions,
+    monitor: Monitor,
+    *,
+    warns: bool = True,
 ) -> Iterator[tuple[Chunk, EncodedRows]]:
     """They are weighted if training was, and the data has that column."""
     schema, rows = description.schema, None
     source = open_for(description, data, reading, schema.selection(labelled=True))
     weights = [schema.weight.name] if schema.weight else []
     if weights and key(weights[0]) not in map(key, source.names):
-        log.warning(f"{source} has no column {shown(weights.pop())}, so its rows count alike")
+        absent = weights.pop()
+        if warns:
+            log.warning(f"{source} has no column {shown(absent)}, so its rows count alike")
     chunks = source.chunks(schema.selection(labelled=True, also=weights))
-    for chunk, rows in encoded(schema, chunks, monitor, labelled=True):
+    for chunk, rows in encoded(schema, chunks, monitor, labelled=True, warns=warns):
         yield chunk, rows
     if rows is None:
         raise ValueError(f"{source} has no rows of data")

@@ -1,15 +1,16 @@
 """A trained model together with its columns: from files to predictions and metrics."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import polars as pl
 import torch
 from torch import nn
 
 import rowmill as rm
+from rowmill.recipes import forks
 from rowmill.recipes.folder import commit
 from rowmill.recipes.folder import description as descriptions
 from rowmill.recipes.folder.description import Description, SavedModel
@@ -17,11 +18,24 @@ from rowmill.recipes.limits import MAX_CLASSES
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.names import shown
 from rowmill.recipes.reading.dataset import Data, FilePath
+from rowmill.recipes.records.scorer import RecordScorer
 from rowmill.recipes.serving import scoring
 from rowmill.recipes.serving.importance import Importance
 from rowmill.recipes.serving.new_data import encoded, labelled_rows, open_for
 from rowmill.recipes.settings import ReadOptions, check_range
 from rowmill.recipes.tasks.metrics import warn_if_useless
+
+
+def module_of(saved: SavedModel, *, mmap: bool) -> nn.Module:
+    description = saved.description
+    # Built without memory: a mapped or quantised model must not need room for float32.
+    with torch.random.fork_rng(devices=[]), torch.device("meta"), scoring.Undrawn():
+        module = description.architecture.build(description.schema)
+    if description.bits is not None:
+        module = rm.quantize(module, description.bits)
+    rm.load(saved.weights, module, mmap=mmap)
+    rm.precompile(module)
+    return module.eval()
 
 
 @dataclass
@@ -33,18 +47,9 @@ class Predictor:
 
     @classmethod
     def load(cls, path: FilePath, *, mmap: bool = False) -> "Predictor":
-        def build(saved: SavedModel) -> "Predictor":
-            description = saved.description
-            # Built without memory: a mapped or quantised model must not need room for float32.
-            with torch.random.fork_rng(devices=[]), torch.device("meta"), scoring.Undrawn():
-                module = description.architecture.build(description.schema)
-            if description.bits is not None:
-                module = rm.quantize(module, description.bits)
-            rm.load(saved.weights, module, mmap=mmap)
-            rm.precompile(module)
-            return cls(description, module.eval())
-
-        return descriptions.using(Path(path), build)
+        return descriptions.using(
+            Path(path), lambda saved: cls(saved.description, module_of(saved, mmap=mmap))
+        )
 
     def quantize(self, bits: int = 8) -> "Predictor":
         """A copy for serving, whose tables have 8, 4 or 2 bits a number."""
@@ -87,6 +92,31 @@ class Predictor:
         warn_if_useless(result := scores.result(), schema.label.objective, "rows")
         return result | ({"importance": sample.result(self.module)} if sample else {})
 
+    @overload
+    def score(self, record: Mapping[str, Any], *, top: int | None = None) -> dict[str, Any]: ...
+
+    @overload
+    def score(self, record: Sequence[Any], *, top: int | None = None) -> list[dict[str, Any]]: ...
+
+    def score(self, record: Any, *, top: int | None = None) -> Any:
+        """`predict`'s columns for a dict of raw values, or a list of such for a list of dicts.
+
+        It is safe in threads and in forked workers. The first call builds what later ones use.
+
+        Args:
+            record: values by column name. None, or no such key, is a missing value.
+            top: as for `predict`.
+        """
+        scorer = self.__dict__.get("_scorer")
+        if scorer is None or scorer.module is not self.module:
+            scorer = self.__dict__["_scorer"] = RecordScorer(self.description.schema, self.module)
+        if type(record) is dict or not isinstance(record, list | tuple):
+            return scorer.one(record, top)
+        return scorer.many(record, top)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_scorer"}
+
     def predict(
         self, data: Data, *, keep: Sequence[str] = (), top: int | None = None, **reading: Any
     ) -> pl.DataFrame:
@@ -109,6 +139,7 @@ class Predictor:
         **reading: Any,
     ) -> Iterator[pl.DataFrame]:
         """`predict` a piece at a time, for data of any size. The first piece has no rows."""
+        forks.claim_polars()
         schema, monitor = self.description.schema, monitor or Monitor()
         check_range("top", top, 1, MAX_CLASSES)
         keep = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep))

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from rowmill.recipes.features.rows import Targets
+from rowmill.recipes.limits import MAX_CLASSES
 from rowmill.recipes.reading.chunk import Chunk
+from rowmill.recipes.settings import check_range
 from rowmill.recipes.tasks.metrics import Scores
 
 
@@ -74,6 +76,16 @@ class LearningTask(ABC):
     def columns(self, outputs: np.ndarray, top: int | None = None) -> dict[str, np.ndarray]:
         """From float32 outputs [rows, outputs] to the predictions' columns, in NumPy alone."""
 
+    def answer(self, outputs: list[float], top: int | None = None) -> dict[str, Any]:
+        """One row of `columns`, as Python values."""
+        check_range("top", top, 1, MAX_CLASSES)
+        columns = self.columns(np.array([outputs], np.float32), top)
+        return {name: values.item(0) for name, values in columns.items()}
+
+    @abstractmethod
+    def estimates(self, outputs: Tensor) -> dict[str, Tensor]:
+        """`columns` in torch operations that ONNX has. A `label` is the number of its class."""
+
     def predictions(self, outputs: Tensor, top: int | None = None) -> pl.DataFrame:
         columns = self.columns(outputs.numpy(), top)
         return pl.DataFrame(
@@ -113,6 +125,13 @@ def ranked(
         suffix = "" if top is None else f"_{place}"
         columns |= {f"label{suffix}": classes[best], f"probability{suffix}": chances[rows, best]}
     return columns
+
+
+def likeliest(outputs: Tensor, chances: Tensor) -> dict[str, Tensor]:
+    """The estimates of a task with several classes."""
+    best = outputs.argmax(1)
+    probability = chances.gather(1, best[:, None])[:, 0]
+    return {"label": best, "probability": probability, "probabilities": chances}
 
 
 def best_of(outputs: np.ndarray, count: int) -> np.ndarray:

@@ -1,12 +1,13 @@
 """Predicting one of a label's classes."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import polars as pl
@@ -20,7 +21,7 @@ from rowmill.recipes.monitor import log
 from rowmill.recipes.names import listed, shown
 from rowmill.recipes.reading.chunk import Chunk
 from rowmill.recipes.reading.numbers import MISSING, is_number
-from rowmill.recipes.tasks.base import LearningTask, ranked, sigmoid
+from rowmill.recipes.tasks.base import LearningTask, likeliest, ranked, sigmoid
 from rowmill.recipes.tasks.metrics import BinaryScores, Scores
 
 _TRUE = ("1", "true", "yes", "y", "t")
@@ -107,6 +108,16 @@ class Classification(LearningTask):
             outputs = np.hstack([np.zeros_like(outputs), outputs])
         powers = np.exp(outputs - outputs.max(1, keepdims=True))
         return ranked(self._names, outputs, powers / powers.sum(1, keepdims=True), top)
+
+    def answer(self, outputs: list[float], top: int | None = None) -> dict[str, Any]:
+        if top is None and len(outputs) == 1:  # NumPy would take as long as the model does
+            return {"probability": 1 / (1 + math.exp(min(-outputs[0], 700)))}
+        return super().answer(outputs, top)
+
+    def estimates(self, outputs: Tensor) -> dict[str, Tensor]:
+        if self.is_binary:
+            return {"probability": outputs[:, 0].sigmoid()}
+        return likeliest(outputs, outputs.softmax(1))
 
     @cached_property
     def _names(self) -> np.ndarray:

@@ -16,7 +16,7 @@ from rowmill.recipes.features.rows import Ragged, Targets
 from rowmill.recipes.limits import MAX_CLASSES
 from rowmill.recipes.names import shown
 from rowmill.recipes.reading.chunk import Chunk
-from rowmill.recipes.tasks.base import LearningTask, best_of, ranked, sigmoid
+from rowmill.recipes.tasks.base import LearningTask, best_of, likeliest, ranked, sigmoid
 from rowmill.recipes.tasks.classification import canonical
 
 
@@ -69,6 +69,9 @@ class Multilabel(LearningTask):
 
     def columns(self, outputs: np.ndarray, top: int | None = None) -> dict[str, np.ndarray]:
         return ranked(self._names, outputs, sigmoid(outputs), top)
+
+    def estimates(self, outputs: Tensor) -> dict[str, Tensor]:
+        return likeliest(outputs, outputs.sigmoid())
 
     def _truth(self, targets: Targets) -> np.ndarray:
         ids, rows = _pairs(targets)

@@ -64,6 +64,10 @@ class Regression(LearningTask):
             raise ValueError("--top ranks classes, and this model predicts a number")
         return {"prediction": outputs[:, 0].astype(np.float64) * self.spread + self.centre}
 
+    def estimates(self, outputs: Tensor) -> dict[str, Tensor]:
+        spread, centre = torch.tensor([self.spread, self.centre], dtype=torch.float64)
+        return {"prediction": outputs[:, 0].double() * spread + centre}
+
 
 class _Moments(NamedTuple):
     rows: int

@@ -1,0 +1,54 @@
+"""`rowmill export`."""
+
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rowmill import recipes
+from rowmill.cli.data import Model
+from rowmill.cli.output import JsonFlag, print_json, printable
+from rowmill.cli.tune import check_target
+
+
+def export(
+    model: Model,
+    file: Annotated[Path | None, typer.Argument(help="The same as --out.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The file to write.")] = None,
+    vectors: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="Write its vectors, in the format of the suffix."),
+    ] = None,
+    onnx: Annotated[bool, typer.Option("--onnx", help="Write the whole model as ONNX.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a column's learnt vectors with their tokens, or the whole model as an ONNX file."""
+    if onnx == (vectors is not None):
+        raise ValueError("pass either --vectors COLUMN or --onnx")
+    if (target := out or file) is None or (out and file):
+        raise ValueError("name one file to write, with --out")
+    check_target(target, overwrite)
+    is_inside = target.exists() and target.resolve().is_relative_to(model.resolve())
+    if is_inside and target.suffix in (".parquet", ".safetensors", ".json"):
+        raise ValueError(f"--out {target} may be a part of the model; write elsewhere")
+    if onnx and not importlib.util.find_spec("onnx"):
+        raise ValueError("--onnx needs another package: pip install 'rowmill[onnx]'")
+    predictor = recipes.load(model, mmap=sys.platform != "win32")
+    result: dict[str, Any]
+    if vectors is None:
+        from rowmill.recipes.export.onnx_file import export_onnx
+
+        result = export_onnx(predictor, target)
+        what = f"which gives {', '.join(result['outputs'])}"
+    else:
+        from rowmill.recipes.export.vectors import export_vectors
+
+        result = {"vectors": export_vectors(predictor, vectors, target)}
+        what = f"with {result['vectors']:,} vectors"
+    if as_json:
+        print_json({"out": str(target), **result})
+    else:
+        print(printable(f"Wrote {target}, {what}."))

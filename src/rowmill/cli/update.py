@@ -1,0 +1,31 @@
+"""`rowmill update`."""
+
+from typing import Annotated
+
+import typer
+
+from rowmill import recipes
+from rowmill.cli.data import Columns, Decimal, Encoding, Files, Format, Model, describe, display
+from rowmill.cli.output import JsonFlag, print_json, printable
+
+
+def update(
+    model: Model,
+    files: Files,
+    epochs: Annotated[
+        int | None, typer.Option(help="Passes over the new rows. Default: as in training, up to 3.")
+    ] = None,
+    json: JsonFlag = False,
+    format: Format = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+) -> None:
+    """Let a model learn from further labelled rows, in place."""
+    reading = {"format": format, "columns": columns or (), "encoding": encoding, "decimal": decimal}
+    with display() as monitor:
+        result = recipes.update(model, files, epochs=epochs, monitor=monitor, **reading)
+    if json:
+        return print_json(result)
+    print(f"{result['rows']:,} new rows, before learning from them: {describe(result)}")
+    return print(printable(f"Updated {model}, which has {result['new_ids']:,} new ids."))

@@ -1,0 +1,1 @@
+"""Reading Python records natively."""

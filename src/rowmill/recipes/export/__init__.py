@@ -1,0 +1,1 @@
+"""`rowmill export`: a model, or its vectors, for programs without rowmill."""

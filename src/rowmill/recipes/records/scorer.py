@@ -1,0 +1,94 @@
+"""From records to their task's answers."""
+
+import copy
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+import rowmill as rm
+from rowmill.fusion.pinned import pin
+from rowmill.recipes.features.schema import Schema
+from rowmill.recipes.records.encoder import Raw, RecordEncoder, located
+from rowmill.recipes.records.native import RecordPlan, Workspace
+from rowmill.recipes.serving import scoring
+
+Answer = dict[str, Any]
+
+
+class RecordScorer:
+    """Safe in any number of threads, and in forked processes.
+
+    Without bags and texts, each record takes two native calls: one encodes it, and one runs the
+    fused model. Other records are encoded in Python, and go through the fused model together.
+
+    Args:
+        strict: as for `RecordEncoder`.
+        is_ours: nobody else has the module, so no call checks whether it has changed.
+    """
+
+    def __init__(
+        self, schema: Schema, module: nn.Module, *, strict: bool = False, is_ours: bool = False
+    ) -> None:
+        self.module, self._answer, self._is_ours = module, schema.label.answer, is_ours
+        self._encoder = RecordEncoder(schema, strict=strict)
+        self._plan, self._idle = RecordPlan.of(self._encoder), list[Workspace]()
+        self._fused = rm.fuse(copy.copy(module.eval()))
+
+    def one(self, record: Raw, top: int | None = None) -> Answer:
+        if self._plan is None:
+            return self._together([record], top)[0]
+        if type(record) is not dict:
+            record = dict(self._encoder.completed(record))
+        try:
+            space = self._idle.pop()
+        except IndexError:
+            space = Workspace(self._plan)
+        try:
+            if left := space.encode(record):
+                space.finish(record, left)
+            if (call := space.call) and (self._is_ours or call.holds()) and not call.run():
+                outputs = space.outputs.tolist()
+            else:
+                outputs = self._pin(space)
+        finally:
+            self._idle.append(space)
+        if not math.isfinite(sum(outputs)):
+            raise FloatingPointError("the model's output is not finite")
+        return self._answer(outputs, top)
+
+    def many(self, records: Sequence[Raw], top: int | None = None) -> list[Answer]:
+        if self._plan is None:
+            return self._together(records, top) if records else []
+        answers: list[Answer] = []
+        try:
+            for record in records:
+                answers.append(self.one(record, top))
+        except (ValueError, TypeError) as error:
+            raise located(error, len(answers), len(records)) from None
+        return answers
+
+    def _pin(self, space: Workspace) -> list[float]:
+        """The outputs by an ordinary call, after which the next can take the short way."""
+        outputs = self._outputs(*space.inputs)
+        if (call := pin(self._fused, *space.inputs)) is not None:
+            space.outputs = memoryview(call.output.numpy()[0])
+        space.call = call
+        return outputs[0].tolist()
+
+    def _together(self, records: Sequence[Raw], top: int | None) -> list[Answer]:
+        outputs = scoring.finite(self._outputs(*self._encoder.encode(records).batch()))
+        return [self._answer(own, top) for own in outputs.tolist()]
+
+    def _outputs(self, *inputs: Any) -> torch.Tensor:
+        if self.module.training:
+            self.module.eval()
+        with torch.no_grad():
+            try:
+                return self._fused(*inputs)
+            except NotImplementedError as refusal:  # The model has been given a hook, say.
+                warnings.warn(f"scoring without fusing, and slowly: {refusal}", stacklevel=1)
+                return self._fused(*inputs)

@@ -1,0 +1,1 @@
+"""`rowmill update`: a saved model learns from further rows."""

@@ -1,0 +1,201 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+
+from rowmill import recipes
+from rowmill.io import disk
+from rowmill.io.checkpoint.reader import Reader
+from rowmill.recipes import limits
+from rowmill.recipes.folder import commit, description, parts
+from rowmill.recipes.updating import run
+from tests.serving.conftest import KINDS
+from tests.serving.support import assert_same, log, odd_records
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+FIXTURES = Path(__file__).parents[1] / "recipes"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def tokens(folder, column="user"):
+    schema = description.read(folder).description.schema
+    return next(f for f in schema.tokens if f.column.name == column).vocabulary.tokens.to_list()
+
+
+def with_users(*users):
+    return log(len(users)).with_columns(user=pl.Series(users))
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "derived"])
+def test_an_update_scores_first_and_then_learns_new_ids(copy_of, kind):
+    folder = copy_of(kind)
+    later = log(600, seed=1, users=60).with_columns(pl.col("note", "tags") + "|fresh")
+    old = recipes.load(folder)
+    expected, result = old.evaluate(later), recipes.update(folder, later, epochs=4)
+    assert {name: result[name] for name in expected} == pytest.approx(expected)
+    new, objective = recipes.load(folder, mmap=True), old.description.schema.label.objective
+    held = log(400, seed=2, users=60).filter(pl.col("user") >= 30_000)
+    assert new.evaluate(held)[objective] < 0.97 * old.evaluate(held)[objective]
+
+    before, after = (description.entries_of(model.description.schema) for model in (old, new))
+    assert sum(map(len, after)) - sum(map(len, before)) == result["new_ids"] >= 30
+    for was, now in zip(before, after, strict=True):
+        assert now["token"][: len(was)].equals(was["token"])
+        assert now["count"].min() >= 0
+    assert after[0]["count"].sum() == before[0]["count"].sum() + 600
+    pairs = zip(old.description.schema.pairs, new.description.schema.pairs, strict=True)
+    assert kind != "derived" or any(len(now.keys) > len(was.keys) for was, now in pairs)
+    records = odd_records(100, 0) + later[:50].to_dicts()
+    for model in (new, new.quantize()):
+        assert_same(model.score(records), model.predict(records))
+
+
+def test_new_rows_start_as_the_shared_one_and_the_state_goes_on(copy_of, monkeypatch):
+    folder, later, learners = copy_of("binary"), log(100, seed=1, users=60), []
+    expected = recipes.load(folder).predict(later)
+    with Reader(description.read(folder).weights) as reader:
+        reader.verify()
+        sums = {name: reader.tensor(name) for name in reader.index.tensors if "sum" in name}
+    monkeypatch.setattr(run, "_learn", lambda learner, *_: learners.append(learner))
+    assert recipes.update(folder, later)["new_ids"] > 5
+    assert_same(recipes.load(folder).predict(later).to_dicts(), expected, 1e-7)
+    assert learners[0].dense_optimizer.state
+    with Reader(description.read(folder).weights) as reader:
+        reader.verify()
+        assert len(sums) > 5
+        for name, values in sums.items():
+            assert values.any()
+            assert torch.equal(reader.tensor(name)[: len(values)], values)
+
+
+def test_rare_ids_are_counted_across_updates_within_a_bound(tmp_path, monkeypatch):
+    frame = pl.DataFrame({"user": ["a", "b"] * 20, "clicked": [0, 1] * 20})
+    recipes.train(frame, label="clicked", out=tmp_path, epochs=1, min_count=3)
+    monkeypatch.setattr(limits, "MAX_WAITING", 40)
+    monkeypatch.setattr(parts, "MOST_PARTS", 2)
+    for users, new in [
+        (["1", "old", "old"], []),
+        (["1.0", "x", "x", "x"], ["x"]),
+        (["1e+00"], ["1"]),
+        ([f"u{number}" for number in range(100)], []),
+        (["old", "u99", "u99"], ["u99"]),
+    ]:
+        before = tokens(tmp_path)
+        recipes.update(tmp_path, with_users(*users))
+        assert tokens(tmp_path) == before + new
+        assert sum(len(pl.read_parquet(path)) for path in tmp_path.glob("waiting*")) <= 40
+        assert len(list(tmp_path.glob("vocabulary*"))) <= 3
+    assert len(list(tmp_path.glob("weights*"))) == 1
+
+
+def test_only_what_changed_is_written_and_tables_stay_mapped(tmp_path):
+    def frame(users):
+        ids = [f"user{user * 7919:x}" for user in users]
+        return pl.DataFrame({"a": ids, "b": ids[::-1], "clicked": [n % 2 for n in users]})
+
+    recipes.train(
+        frame(range(30_000)), label="clicked", out=tmp_path, epochs=1, min_count=1, hidden=[8]
+    )
+    for day in range(2):
+        before = {path.stat().st_ino: path.stat().st_size for path in contents(tmp_path)}
+        kept = [path.open("rb") for path in contents(tmp_path)]  # so that no inode is used again
+        assert (
+            recipes.update(tmp_path, frame(range(29_900 + 70 * day, 30_070 + 70 * day)))["new_ids"]
+            >= 140
+        )
+        written = [p.stat().st_size for p in contents(tmp_path) if p.stat().st_ino not in before]
+        assert sum(written) < 0.04 * sum(before.values())
+        recipes.load(tmp_path, mmap=True)  # which would warn of rows that it had to copy
+        for file in kept:
+            file.close()
+
+
+@pytest.mark.parametrize("name", ["model-v1", "model-v2", "model-v2-updated"])
+def test_every_stored_format_opens_and_is_updated(tmp_path, rowmill, name):
+    folder, data = shutil.copytree(FIXTURES / name, tmp_path / name), FIXTURES / f"{name}.csv"
+    frame, old = pl.read_csv(data, infer_schema=False), recipes.load(folder)
+    schema = old.description.schema
+    column = schema.categories[0].column.name
+    labels = {schema.label.name: pl.Series(np.resize(old.classes, len(frame)))}
+    later = frame.with_columns(**labels, **{column: pl.lit("novel")})
+    later.write_csv(tmp_path / "later.csv")
+    result = rowmill("update", folder, tmp_path / "later.csv", "--json").json
+    assert result["logloss"] == pytest.approx(old.evaluate(later)["logloss"])
+    assert tokens(folder, column) == [*schema.categories[0].vocabulary.tokens, "novel"]
+    assert recipes.load(folder).evaluate(later)["logloss"] < result["logloss"]
+    assert not {"weights", "vocabulary.parquet"} & set(os.listdir(folder))
+    assert "before learning" in rowmill("update", folder, tmp_path / "later.csv").out
+
+
+def test_refusals_change_nothing(folders, tmp_path):
+    recipes.load(folders("binary")).quantize().save(tmp_path / "quantised")
+    for kind in ("classes", "multilabel"):
+        shutil.copytree(folders(kind), tmp_path / kind)
+    before, later = contents(tmp_path), log(50)
+    for name, data, cause in [
+        ("quantised", later, "quantised to 8 bits"),
+        (
+            "classes",
+            later.with_columns(later["grade"].scatter(40, "odd")),
+            "row 41: the label 'odd'",
+        ),
+        ("multilabel", later.with_columns(later["topics"].scatter(9, "t1|odd")), "row 10: .*odd"),
+        ("classes", later.drop("grade"), "no column 'grade'"),
+        ("classes", later[:0], "no rows"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            recipes.update(tmp_path / name, data)
+    with pytest.raises(ValueError, match="--epochs"):
+        recipes.update(tmp_path / "classes", later, epochs=0)
+    with pytest.raises(FileNotFoundError, match="no such folder"):
+        recipes.update(tmp_path / "absent" / "model", later)
+    with commit.writing(tmp_path / "classes"), pytest.raises(FileExistsError, match="in use"):
+        recipes.update(tmp_path / "classes", later)
+    assert contents(tmp_path) == before
+    assert not (tmp_path / "absent").exists()
+
+
+def test_the_folder_is_whole_at_every_write_and_a_full_disk_loses_nothing(
+    copy_of, tmp_path, monkeypatch
+):
+    folder, later, moments = copy_of("binary"), log(100, 1, users=70), []
+    before, old, write = contents(folder), recipes.load(folder).predict(later), disk.write_new
+
+    def watched(path, data):
+        moments.append(shutil.copytree(folder, tmp_path / f"killed{len(moments)}"))
+        return write(path, data)
+
+    def failing(path, data):
+        if path.name.startswith("model-"):
+            raise OSError(28, "No space left on device")
+        return write(path, data)
+
+    monkeypatch.setattr(disk, "write_new", failing)
+    with pytest.raises(OSError, match="No space"):
+        recipes.update(folder, later)
+    assert contents(folder) == before
+    monkeypatch.setattr(disk, "write_new", watched)
+    recipes.update(folder, later)
+    monkeypatch.undo()
+    assert len(moments) >= 5
+    assert all(recipes.load(moment).predict(later).equals(old) for moment in moments)
+    recipes.update(moments[-1], later)
+    assert recipes.load(moments[-1]).predict(later).equals(recipes.load(folder).predict(later))
+    assert len(contents(moments[-1])) == len(contents(folder))
+
+
+def test_a_damaged_part_is_named(copy_of):
+    recipes.update(folder := copy_of("binary"), log(100, 1, users=70))
+    files = json.loads((folder / "model.json").read_text())["files"]
+    for name in (files["waiting"][0], files["vocabulary"][1]):
+        (folder / name).write_bytes((folder / name).read_bytes()[:-1])
+        with pytest.raises(ValueError, match=f"{name} is damaged"):
+            recipes.update(folder, log(10))
