@@ -34,7 +34,7 @@ class PinnedCall:
 
     def holds(self) -> bool:
         model, tables = self._checks
-        return bool(model.holds() and tables.holds()) and self._guard.indices_hold()
+        return bool(model.holds() and tables.holds()) and self._guard.values_hold()
 
 
 def pin(model: nn.Module, *arguments: Tensor) -> PinnedCall | None:

@@ -3,11 +3,12 @@
 The copy shares the parameters. Its lookups only imitate their results.
 """
 
+import contextlib
 import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
-from types import MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from rowmill.nn.tables import Tables
 from rowmill.ops.lookup import inputs
 
 LOOKUPS = (Tables, Embedding, EmbeddingBag)
+_CALLABLES = (nn.Module, MethodType, FunctionType, functools.partial)
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -139,11 +141,34 @@ class Shadow:
             own["forward"] = functools.partial(self._look_up, module)
             return twin
         for name, value in own.items():
-            if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
-                own[name] = MethodType(value.__func__, self._copy(value.__self__))
-            elif type(value) in (list, tuple, dict, OrderedDict):
-                own[name] = trees.replace(value, nn.Module, self._copy)
+            if type(value) in (list, tuple, dict, OrderedDict) or isinstance(value, _CALLABLES):
+                own[name] = self._redirected(value)
         return twin
+
+    def _redirected(self, tree: Any) -> Any:
+        return trees.replace(tree, _CALLABLES, self._copy_callable)
+
+    def _copy_callable(self, value: Any) -> Any:
+        """A module's copy, or a function that calls the copies of the modules that it holds."""
+        if isinstance(value, nn.Module):
+            return self._copy(value)
+        if isinstance(value, MethodType):
+            return MethodType(value.__func__, trees.replace(value.__self__, nn.Module, self._copy))
+        if isinstance(value, functools.partial):
+            function, args, kwargs = self._redirected((value.func, value.args, value.keywords))
+            return functools.partial(function, *args, **kwargs)
+        cells = tuple(map(self._copy_cell, value.__closure__ or ()))
+        if all(new is old for new, old in zip(cells, value.__closure__ or (), strict=True)):
+            return value
+        twin = FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
+        twin.__kwdefaults__ = value.__kwdefaults__
+        return twin
+
+    def _copy_cell(self, cell: CellType) -> CellType:
+        with contextlib.suppress(ValueError):  # from a variable that has no value yet
+            if isinstance(cell.cell_contents, nn.Module):
+                return CellType(self._copy(cell.cell_contents))
+        return cell
 
     def _look_up(self, module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         if not any(type(module).forward is kind.forward for kind in LOOKUPS):

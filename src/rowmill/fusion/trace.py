@@ -62,6 +62,7 @@ def record(model: nn.Module, arguments: Any, lengths: Sequence[int]) -> Recordin
             (Tensor, JaggedBatch),
             lambda given: recorder.stand_in(given, next(positions)),
         )
+        given = trees.outline((args, kwargs))
         with recorder, readings.collecting():
             result = shadow.model.forward(*args, **kwargs)
         if recorder.refusal is not None:
@@ -71,6 +72,9 @@ def record(model: nn.Module, arguments: Any, lengths: Sequence[int]) -> Recordin
         lowering = Lowering(recorder.calls, trees.leaves(result, Traced), lengths)
     recorder.check_changes()
     shadow.check_changes()
+    if trees.outline((args, kwargs)) != given:
+        what = "a forward pass that changes a list, a dict or a dataclass among its arguments"
+        raise UnfusableError(what, place_of_function(type(model).forward))
     return Recording(recorder, readings, result, lowering)
 
 
@@ -225,7 +229,7 @@ class Shortcut:
         memory = Scratch(self._memory) if self._memory else None
         if not self._run(args + outputs, memory.address if memory else 0):
             return None
-        if trace.guard.indices and not trace.guard.indices_hold():
+        if trace.guard.by_value and not trace.guard.values_hold():
             return None
         return outputs[0] if trace.gives_one else trace.assemble([*args, *trace.rest], outputs)
 

@@ -49,6 +49,13 @@ def ends(tree: Any) -> list[Any]:
     return [tree] if items is None else [end for item in items for end in ends(item)]
 
 
+def outline(tree: Any) -> Any:
+    """Equal to a later outline as long as the containers hold the same objects."""
+    if (items := items_of(tree)) is None:
+        return id(tree)
+    return [*map(outline, items), *(tree if isinstance(tree, dict) else ())]
+
+
 def leaves(tree: Any, kind: Any) -> list[Any]:
     found: list[Any] = []
     replace(tree, kind, lambda leaf: (found.append(leaf), leaf)[1])  # type: ignore[func-returns-value]
