@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -59,6 +60,33 @@ def test_other_spellings():
     for twin in (plain, fused):
         twin.chosen[1] = 5
     assert_same(plain, fused, torch.randn(7, 12))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: torch.stack([x, x * m.matrix[0]]).mean(dim=0) + torch.max(x, m.matrix[1]),
+        lambda m, x: torch.einsum("...d,de", x, m.matrix) + torch.einsum("...,...", x, +x),
+        lambda m, x: torch.addmm(x, x, mat2=m.matrix, beta=0.5, alpha=np.float32(2)),
+        lambda m, x: torch.linalg.norm(x, dim=np.int64(1)) / (x > 0).sum(1).clamp(min=1),
+        lambda m, x: torch.cat(tensors=[functional.glu(x), x.new_ones(len(x), 1)], dim=1),
+        lambda m, x: x * ((x > 0) * x.bool() ^ (x > 1)),
+        lambda m, x: x.relu().amax(1) + x.relu().amin(-1),
+    ],
+)
+def test_common_idioms(function):
+    plain, fused = twins(Formula(function, matrix=nn.Parameter(torch.randn(4, 4))))
+    assert_same(plain, fused, torch.randn(19, 4))
+
+
+def test_a_view_that_is_made_without_gradients_passes_none():
+    def forward(self, x):
+        y = self.layer(x)
+        with torch.no_grad():
+            whole, matrix = y[:, :], self.layer.weight.t()
+        return y + whole + x @ matrix
+
+    assert_same(*twins(Formula(forward, layer=nn.Linear(3, 3))), torch.randn(5, 3))
 
 
 def test_a_vector_of_zeros_and_a_relu_at_zero_get_torchs_gradients():

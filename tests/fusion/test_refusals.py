@@ -22,6 +22,19 @@ def changes_a_view(self, x):
     return y + 1
 
 
+def changes_data(self, x):
+    y = x * 2
+    y.data.clamp_(0, 1)
+    return y + 1
+
+
+def hides_a_change(self, x):
+    y = self.layer(x)
+    with torch.no_grad():
+        y.clamp_(0, 1)
+    return y
+
+
 def keeps_a_value(self, x):
     self.last = x * 2
     return self.last
@@ -50,6 +63,11 @@ REFUSED = {
     "to, which gives torch.float16": lambda _, x: x.to(torch.float16),
     "relu, which changes an argument": lambda _, x: x.relu_(),
     "add, which changes an argument, a parameter": lambda m, x: x + m.count.add_(1),
+    "clamp, which changes an argument": lambda m, x: x + m.layer.bias.data.clamp_(0, 0.1),
+    "setting .data": lambda m, x: setattr(m.layer.bias, "data", x[0]),
+    "getitem, which has indices": lambda m, x: x[:, torch.empty(4).uniform_().argsort()],
+    "index_select, which has indices": lambda m, x: x.index_select(1, m.layer.bias.argsort()),
+    "use amax": lambda _, x: x.max(1).values,
     "register_hook": lambda m, x: m.layer(x).register_hook(print),
     "table's weight": lambda m, x: x @ m.rows.weight.T,
     "batch's own statistics": lambda m, x: m.norm(x),
@@ -88,6 +106,8 @@ def test_the_error_names_the_operation_and_its_line(message, function):
     [
         ("Doubled, an autograd function", lambda m, x: Doubled.apply(m.layer(x)) + 1),
         (r"changed through another view.*\n.*return y \+ 1", changes_a_view),
+        ("changed through another view", changes_data),
+        (r"unseen by its gradient\n.*y.clamp_", hides_a_change),
         ("changes Formula.last", keeps_a_value),
         (r"control flow.*\n.*float\(x", catches_the_error),
         ("returns a Normal", lambda _, x: torch.distributions.Normal(x, x, validate_args=False)),

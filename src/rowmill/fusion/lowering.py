@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from rowmill.fusion import graph, trees
@@ -29,6 +30,30 @@ def origins(values: Iterable[Traced]) -> set[Traced]:
 
 def _is_sample_float(value: Traced) -> bool:
     return value.varies and value.dtype == torch.float32
+
+
+def _dim_of(call: RecordedCall) -> Any:
+    args, kwargs = call.arguments
+    return args[1] if args[1:] else kwargs.get("dim", kwargs.get("axis"))
+
+
+def _stack_within_samples(calls: Sequence[RecordedCall], wanted: Sequence[Traced]) -> None:
+    """Rewrite `stack(parts).sum(0)` as `stack(parts, 1).sum(1)`, which keeps the batch first."""
+    for stack in calls:
+        if stack.name != "stack" or _dim_of(stack) or not stack.arguments[0]:
+            continue
+        (stacked,) = stack.results
+        readers = [call for call in calls if stacked in call.operands]
+        if stacked not in wanted and all(
+            call.name in ("sum", "mean", "amax", "amin")
+            and _dim_of(call) == 0
+            and call.results[0].shape == stacked.shape[1:] != ()
+            for call in readers
+        ):
+            stack.arguments = (stack.arguments[0][0], 1), {}
+            stacked.shape = (stacked.shape[1], stacked.shape[0], *stacked.shape[2:])
+            for call in readers:
+                call.arguments = (stacked, 1), {}
 
 
 class Lowering:
@@ -53,6 +78,7 @@ class Lowering:
                 inside.update(call.results)
                 compiled += [] if needed.isdisjoint(call.results) else [call]
         self._inside = inside
+        _stack_within_samples(compiled, wanted)
         errors = []
         for batch in self._batch_sizes(compiled, lengths):
             try:
@@ -139,15 +165,14 @@ class Lowering:
 
     def _index(self, value: Traced) -> torch.Tensor:
         sources = origins([value])
-        is_drawn = any(source.call and not source.call.operands for source in sources)
-        if value.varies or is_drawn or any(s.call and "rand" in s.call.name for s in sources):
+        if value.varies or any(source.drawn or source.requires_grad for source in sources):
             raise UnfusableError("has indices that are not constant")
         self.indices.update(s for s in sources if s.outside is not None and not s.constant)
         return value.outside if value.outside is not None else value.example
 
     def _apply(self, call: RecordedCall, sampled: dict[Traced, bool]) -> list[Node]:
         moves = call.name in views.VIEWS
-        first = trees.leaves(call.arguments[0][:1], Traced)
+        first = trees.leaves(call.arguments[0][:1] or call.arguments[1].get("tensors"), Traced)
 
         def node_of(value: Traced) -> Any:
             if moves and value.dtype != torch.float32 and value not in first:
@@ -166,7 +191,8 @@ class Lowering:
             return nodes
         if call.name not in CATALOGUE:
             raise UnfusableError("is not among its operations")
-        rule, (args, kwargs) = CATALOGUE[call.name].rule, arguments
+        rule = CATALOGUE[call.name].rule
+        args, kwargs = trees.replace(arguments, np.number, np.number.item)
         kwargs = {_SYNONYMS.get(name, name): value for name, value in kwargs.items()}
         try:
             inspect.signature(rule).bind(*args, **kwargs)
@@ -186,8 +212,14 @@ class Lowering:
 
     def _check(self, call: RecordedCall, node: Node, result: Traced) -> None:
         masks = call.name in views.VIEWS or CATALOGUE[call.name].gives_truth
-        if result.dtype != torch.float32 and not (masks and result.dtype == torch.bool):
+        counts = (call.name in views.VIEWS or call.name in _COUNTING) and not any(
+            operand.example.is_floating_point() for operand in call.operands
+        )
+        allowed = {torch.float32: True, torch.bool: masks, torch.int64: counts}
+        if not allowed.get(result.example.dtype):
             raise UnfusableError(f"gives {result.dtype}")
+        if call.in_place and result.requires_grad and not call.grad_enabled:
+            raise UnfusableError("changes a value in place, unseen by its gradient")
         if not result.example.is_cpu:
             raise UnfusableError(f"moves values to {result.example.device}")
         if graph.shape_in_batch(node, self.batch) != result.shape:
@@ -203,4 +235,5 @@ class Lowering:
         return node
 
 
-_SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
+_SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "mat2": "other", "vec": "other"}
+_COUNTING = {"sum", "clamp", "clamp_min"}  # they count a mask's ones, which floats hold exactly

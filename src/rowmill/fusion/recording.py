@@ -4,6 +4,7 @@ The calls really run, so torch itself checks shapes and promotes types. They run
 arguments and parameters, so nothing of the caller's changes.
 """
 
+import functools
 import linecache
 import os
 import sys
@@ -27,6 +28,7 @@ _DESCRIPTIONS = _SIZES | {
     *("is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_floating_point", "is_complex"),
     "is_contiguous",
 }
+_NEW_TENSORS = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"}
 _VALUE_READS = {"bool", "int", "float", "index", "item", "tolist", "equal", "allclose", "contains"}
 
 
@@ -38,6 +40,7 @@ class Traced:
     constant = False  # made by the forward pass, the same each time
     call: "RecordedCall | None" = None
     varies = False  # it depends on the arguments
+    drawn = False  # it is random, although it does not depend on the arguments
     sized_by: frozenset[int] = frozenset()  # the arguments whose lengths decide its shape
 
     def __init__(self, example: Any) -> None:
@@ -99,6 +102,8 @@ def _name(function: Any) -> tuple[str, bool]:
     if name == "__get__":
         owner = function.__self__
         return getattr(owner, "__name__", None) or owner.fget.__name__, False
+    if name == "__set__":
+        return f"setting .{function.__self__.__name__}", False
     home = getattr(function, "__module__", None) or "torch"
     if home.partition(".")[0] != "torch":
         return f"{home}.{name}", False
@@ -175,6 +180,10 @@ class CallRecorder(TorchFunctionMode):
             self.refuse(f"torch's own {name}; rm.convert(model) makes it one of rowmill's")
         if kwargs.get("out") is not None:
             self.refuse(f"{name} with out=")
+        if name == "data":  # the same, but changes through it are counted
+            func = Tensor.detach
+        elif name in _NEW_TENSORS:  # they read no more than their tensor's type
+            func, args = functools.partial(func, args[0].detach().new_empty(0)), args[1:]
         call = RecordedCall(func, name, trees.replace((args, kwargs), Tensor | Sealed, self.traced))
         call.in_place = bool(call.operands) and (in_place or kwargs.get("inplace") is True)
         return self._run(call)
@@ -187,7 +196,8 @@ class CallRecorder(TorchFunctionMode):
     def _run(self, call: RecordedCall) -> Any:
         args, kwargs = trees.replace(call.arguments, Traced, lambda traced: traced.example)
         constant = all(operand.constant for operand in call.operands)
-        random_state = torch.get_rng_state() if constant else None
+        varies = any(operand.varies for operand in call.operands)
+        random_state = None if varies else torch.get_rng_state()
         result = call.function(*args, **kwargs)
         if self._change is None and any(traced.has_changed for traced in self._protected):
             what = f"{call.name}, which changes an argument, a parameter or a buffer in place"
@@ -200,17 +210,19 @@ class CallRecorder(TorchFunctionMode):
                     f"control flow on values, or another use of one in Python ({call.name})"
                 )
             self.refuse(f"{call.name}, which is not among its operations")
-        if random_state is not None:
-            drew = not torch.equal(random_state, torch.get_rng_state())
-            constant = not drew and not trees.leaves(call.arguments, torch.Generator)
+        drew = random_state is not None and not torch.equal(random_state, torch.get_rng_state())
+        drew = drew or bool(trees.leaves(call.arguments, torch.Generator))
+        constant = constant and not drew
         for tensor in tensors:
-            self._add_result(call, tensor, constant)
+            self._add_result(call, tensor, constant).drawn = drew
         if not constant:
             self.calls.append(call)
         return result
 
     def _add_result(self, call: RecordedCall, tensor: Tensor, constant: bool = False) -> Traced:
         traced = self._know(tensor, Traced(tensor))
+        if not call.grad_enabled and tensor.grad_fn is None:
+            traced.requires_grad = False  # a view says that it does, but passes no gradient on
         if constant:
             traced.outside, traced.constant = tensor.detach().clone(), True
         else:

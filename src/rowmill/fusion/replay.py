@@ -1,7 +1,9 @@
 """Making a recorded call again, on the values of a new call of the model."""
 
+import enum
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,7 +11,7 @@ from rowmill.fusion import trees
 from rowmill.fusion.recording import RecordedCall, Traced
 from rowmill.fusion.refusal import UnsuitedError
 
-PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
+PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, np.number, enum.Enum)
 
 
 class ValueCell:

@@ -36,6 +36,8 @@ equal = _comparison("eq", lambda a, b: a == b)
 unequal = _comparison("ne not_equal", lambda a, b: a != b)
 both = _comparison("and logical_and", lambda a, b: (a != 0) & (b != 0))
 either = _comparison("or logical_or", lambda a, b: (a != 0) | (b != 0))
+_comparison("xor logical_xor", lambda a, b: (a != 0).to(F32) != (b != 0).to(F32))
+operation("bool", gives_truth=True)(lambda input: unequal(input, 0))
 operation("invert", "logical_not", gives_truth=True)(lambda input: equal(input, 0))
 operation("isnan", gives_truth=True)(lambda input: unequal(input, input))
 
@@ -52,7 +54,7 @@ log = _unary("log", functions.log, lambda g, y, x: g / x)
 log1p = _unary("log1p", functions.log1p, lambda g, y, x: g / (x + 1))
 sqrt = _unary("sqrt", lambda x: intrinsic("sqrt", x), lambda g, y, x: g / (y + y))
 square = _unary("square", lambda x: x * x, lambda g, y, x: g * (x + x))
-sigmoid = _unary("sigmoid", functions.sigmoid, lambda g, y, x: g * y * (1 - y))
+sigmoid = _unary("sigmoid special_expit", functions.sigmoid, lambda g, y, x: g * y * (1 - y))
 tanh = _unary("tanh", functions.tanh, lambda g, y, x: g * (1 - y * y))
 erf = _unary("erf", functions.erf, lambda g, y, x: g * exp(-x * x) * (2 / math.sqrt(math.pi)))
 sign = _unary("sign", lambda x: (x > 0).to(F32) - (x < 0).to(F32), lambda g, y, x: g * 0)
@@ -63,28 +65,30 @@ operation("neg", "negative")(lambda input: -input)
 operation("reciprocal")(lambda input: 1 / input)
 operation("rsqrt")(lambda input: 1 / sqrt(input))
 operation("silu")(lambda input, inplace=False: input * sigmoid(input))
-operation("mul", "multiply", "rmul")(lambda input, other: graph.multiply(input, other))
+operation("mul", "multiply", "rmul", gives_truth=True)(
+    lambda input, other: graph.multiply(input, other)
+)
 operation("rdiv", "rtruediv")(lambda input, other: graph.divide(other, input))
 operation("detach", "data", gives_truth=True)(lambda input: graph.detach(input))
 
 
-def _scaled(value: Term, factor: float) -> Term:
+def scaled(value: Term, factor: float) -> Term:
     return value if factor == 1 else value * factor
 
 
 @operation("add", "radd")
 def _add(input: Term, other: Term, *, alpha: float = 1) -> Node:
-    return graph.add(input, _scaled(other, alpha))
+    return graph.add(input, scaled(other, alpha))
 
 
 @operation("sub", "subtract")
 def _subtract(input: Term, other: Term, *, alpha: float = 1) -> Node:
-    return graph.subtract(input, _scaled(other, alpha))
+    return graph.subtract(input, scaled(other, alpha))
 
 
 @operation("rsub")
 def _subtract_from(input: Term, other: Term, *, alpha: float = 1) -> Node:
-    return graph.subtract(other, _scaled(input, alpha))
+    return graph.subtract(other, scaled(input, alpha))
 
 
 @operation("div", "divide", "true_divide", "truediv")
@@ -96,12 +100,12 @@ def _divide(input: Term, other: Term, *, rounding_mode: str | None = None) -> No
 
 @operation("addcmul")
 def _add_product(input: Node, tensor1: Node, tensor2: Node, *, value: float = 1) -> Node:
-    return input + _scaled(tensor1 * tensor2, value)
+    return input + scaled(tensor1 * tensor2, value)
 
 
 @operation("addcdiv")
 def _add_quotient(input: Node, tensor1: Node, tensor2: Node, *, value: float = 1) -> Node:
-    return input + _scaled(tensor1 / tensor2, value)
+    return input + scaled(tensor1 / tensor2, value)
 
 
 @operation("lerp")
@@ -123,6 +127,8 @@ def power(input: Term, exponent: Term) -> Node:
         return exp(exponent * math.log(input))
     if isinstance(exponent, Node):
         raise UnfusableError("has tensors for both its base and its exponent")
+    if not math.isfinite(exponent):
+        raise UnfusableError("has an exponent that is not finite")
     if exponent != int(exponent):
         return sqrt(input) if exponent == 0.5 else _real_power(input, exponent)
     if exponent < 1:
@@ -142,8 +148,14 @@ def _extreme(compare: Primitive, input: Term, other: Term) -> Node:
     return where(equal(input, other), graph.add(input, other) * 0.5, winner)
 
 
-operation("maximum")(functools.partial(_extreme, greater))
-operation("minimum")(functools.partial(_extreme, less))
+def _extreme_of_two(compare: Primitive, input: Node, other: Any = None, *_: Any, **__: Any) -> Node:
+    if not isinstance(other, Node):
+        raise UnfusableError("is fused only for two tensors; use amax or amin along a dimension")
+    return _extreme(compare, input, other)
+
+
+operation("maximum", "max")(functools.partial(_extreme_of_two, greater))
+operation("minimum", "min")(functools.partial(_extreme_of_two, less))
 
 
 @operation("clamp", "clip", "clamp_min")
@@ -176,8 +188,8 @@ def _gelu(input: Node, approximate: str = "none") -> Node:
 
 @operation("softplus")
 def _softplus(input: Node, beta: float = 1, threshold: float = 20) -> Node:
-    scaled = input * beta
-    return where(greater(scaled, threshold), input, log1p(exp(clamp(scaled, max=threshold))) / beta)
+    steep = input * beta
+    return where(greater(steep, threshold), input, log1p(exp(clamp(steep, max=threshold))) / beta)
 
 
 def _dropped(input: Node, p: float, training: bool) -> Node:
@@ -193,7 +205,7 @@ def _dropout(input: Node, p: float = 0.5, training: bool = True, inplace: bool =
     return _dropped(input, p, training)
 
 
-@operation("to", "type", "type_as", "float", "cpu", "contiguous", "clone", broadcasts=0)
+@operation("to", "type", "type_as", "float", "cpu", "contiguous", "clone", "positive", broadcasts=0)
 def _unchanged(input: Node, *others: Any, **options: Any) -> Node:
     """The result's type and device are checked like those of any other operation."""
     return input
@@ -204,5 +216,5 @@ def _filled(input: Node, fill_value: float, **options: Any) -> Node:
     return graph.as_sampled(graph.broadcast([input, fill_value])[1])
 
 
-operation("zeros_like")(functools.partial(_filled, fill_value=0))
-operation("ones_like")(functools.partial(_filled, fill_value=1))
+operation("zeros_like", gives_truth=True)(functools.partial(_filled, fill_value=0))
+operation("ones_like", gives_truth=True)(functools.partial(_filled, fill_value=1))

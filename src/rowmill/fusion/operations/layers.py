@@ -50,6 +50,24 @@ def mean(input: Node, dim: Dims = None, keepdim: bool = False, *, dtype: Any = N
     return total(input, dim, keepdim) * (1 / count if count else math.nan)
 
 
+@operation("amax")
+def largest(input: Node, dim: Dims = None, keepdim: bool = False) -> Node:
+    """The mean of the elements that win, so that a tie shares the gradient, as in torch."""
+    top = _reduced(input, dim, keepdim=True, maximum=True)
+    wins = each.either(each.equal(input, top), each.unequal(input, input))
+    return total(each.where(wins, input / total(wins, dim, keepdim=True), 0), dim, keepdim)
+
+
+operation("amin")(lambda input, dim=None, keepdim=False: -largest(-input, dim, keepdim))
+
+
+@operation("glu")
+def _gated(input: Node, dim: int = -1) -> Node:
+    (axis,) = _axes(input, dim)
+    values, gates = (graph.take([input], half) for half in np.split(input.places(), 2, axis))
+    return values * each.sigmoid(gates)
+
+
 def _shifted(input: Node, dim: int | None) -> Node:
     if dim is None:
         raise UnfusableError("has no dim")
@@ -93,8 +111,19 @@ def norm(
 
 
 @operation("linalg_vector_norm")
-def _vector_norm(x: Node, ord: float = 2, dim: Dims = None, keepdim: bool = False) -> Node:
+def _vector_norm(
+    x: Node, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Node:
     return norm(x, ord, dim, keepdim)
+
+
+@operation("linalg_norm")
+def _linalg_norm(
+    input: Node, ord: Any = None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Node:
+    if ord not in (None, "fro") and len(_axes(input, dim)) > 1:
+        raise UnfusableError(f"is a matrix norm with ord={ord!r}")
+    return norm(input, ord, dim, keepdim)
 
 
 @operation("normalize")
@@ -191,17 +220,34 @@ def _linear(input: Node, weight: Node, bias: Node | None = None) -> Node:
 
 
 @operation("addmm", "baddbmm", broadcasts=3)
-def _add_product(input: Node, mat1: Node, mat2: Node) -> Node:
-    return input + matmul(mat1, mat2)
+def _add_product(
+    input: Node, mat1: Node, other: Node, *, beta: float = 1, alpha: float = 1
+) -> Node:
+    product = each.scaled(matmul(mat1, other), alpha)
+    return graph.add(each.scaled(input, beta) if beta else 0, product)
+
+
+def _spelled_out(equation: str, nodes: Sequence[Node]) -> tuple[list[str], str]:
+    """The subscripts of the operands and of the result, with digits in place of an ellipsis."""
+    left, arrow, wanted = equation.replace(" ", "").partition("->")
+    if not arrow:
+        wanted = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    pairs = list(zip(nodes, left.split(","), strict=True))
+    hidden = [len(node.shape) - len(own.replace("...", "")) for node, own in pairs]
+    digits = "".join(chr(ord("0") + number) for number in range(max(hidden)))
+    subscripts = [
+        own.replace("...", digits[len(digits) - count :])
+        for (_, own), count in zip(pairs, hidden, strict=True)
+    ]
+    return subscripts, wanted.replace("...", digits)
 
 
 @operation("einsum", broadcasts=0)
 def _einsum(equation: str, *operands: Any) -> Node:
     nodes = operands[0] if isinstance(operands[0], list | tuple) else operands
-    left, arrow, wanted = equation.replace(" ", "").partition("->")
-    subscripts = left.split(",")
-    if not arrow or "." in equation or any(len(set(own)) < len(own) for own in subscripts):
-        raise UnfusableError("has an ellipsis, a diagonal or no '->'")
+    subscripts, wanted = _spelled_out(equation, nodes)
+    if any(len(set(own)) < len(own) for own in subscripts):
+        raise UnfusableError("takes a diagonal")
     pairs = list(zip(nodes, subscripts, strict=True))
     if any(node.sampled and own[0] != wanted[:1] for node, own in pairs):
         raise graph.mixes_samples()
