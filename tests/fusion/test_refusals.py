@@ -161,6 +161,12 @@ def test_the_submodules_around_it_can_be_fused():
     assert_same(plain.eval(), rm.fuse(model).eval(), torch.randn(9, 4))
 
 
+def test_symbolic_tracing_sees_the_unfused_model():
+    model, x = nn.Sequential(rm.fuse(Formula(lambda _, x: x * 2))), torch.randn(3, 2)
+    assert torch.equal(torch.fx.symbolic_trace(model)(x), x * 2)
+    assert is_fused(model(x.requires_grad_()))
+
+
 def test_second_derivatives_and_bad_arguments():
     model = rm.fuse(nn.Linear(4, 4))
     with pytest.raises(RuntimeError, match="second derivatives"):

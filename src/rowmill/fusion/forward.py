@@ -50,7 +50,7 @@ class CallForm:
 
     def _add_other(self, value: Any) -> None:
         self.form.append(type(value))
-        if isinstance(value, Tensor) and not value.is_nested:
+        if isinstance(value, torch.fx.Proxy) or (isinstance(value, Tensor) and not value.is_nested):
             raise UnsuitedError
         if isinstance(value, Tensor | JaggedBatch):
             self.lengths.append(

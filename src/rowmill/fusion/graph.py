@@ -148,7 +148,9 @@ def shape_in_batch(node: Node, batch: int) -> Shape:
 
 
 def mixes_samples() -> UnfusableError:
-    return UnfusableError("mixes the samples of a batch")
+    return UnfusableError(
+        "mixes the samples of a batch, or does not have them as its first dimension"
+    )
 
 
 def broadcast(operands: Sequence[Term]) -> list[Node]:
