@@ -4,7 +4,7 @@ torch and Polars load on first use, because the command line reads its defaults 
 """
 
 import dataclasses
-import functools
+import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,13 +16,19 @@ from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.settings import ReadOptions, TrainOptions
 
 if TYPE_CHECKING:
+    from rowmill.recipes.estimators import Classifier, Regressor
     from rowmill.recipes.reading.dataset import Data, FilePath
     from rowmill.recipes.serving.predictor import Predictor
 
-__all__ = ["load", "train", "update"]
+__all__ = ["Classifier", "Regressor", "load", "train", "update"]
 
 renamed.register()
-__getattr__ = functools.partial(renamed.find, "")
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("Classifier", "Regressor"):
+        return getattr(importlib.import_module(f"{__name__}.estimators"), name)
+    return renamed.find("", name)
 
 
 def train(

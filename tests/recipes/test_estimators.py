@@ -1,0 +1,88 @@
+"""The estimators in scikit-learn's own machinery, and without it."""
+
+import importlib.util
+import pickle
+import sys
+
+import numpy as np
+import pytest
+from sklearn import base, model_selection, pipeline, preprocessing
+from sklearn.exceptions import NotFittedError
+
+from rowmill import recipes
+from rowmill.recipes import estimators
+
+QUICK = {"search": 1, "epochs": 4, "model": "linear", "lr": 0.2, "batch_size": 32}
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(300, 2))
+
+
+def test_a_frame_is_cross_validated(clicks):
+    frame = clicks.to_pandas().rename(columns={"price": "label"}).rename_axis("row")
+    y = frame.pop("clicked").map({0: "stayed", 1: "clicked"})
+    classifier = recipes.Classifier(**QUICK)
+    assert (
+        model_selection.cross_val_score(classifier, frame, y, cv=2, scoring="roc_auc").min() > 0.8
+    )
+    fitted = pickle.loads(pickle.dumps(classifier.fit(frame, y)))
+    assert fitted.feature_names_in_.tolist() == ["user_id", "label", "tags", "note"]
+    assert fitted.classes_.tolist() == ["clicked", "stayed"]
+    chances = classifier.predict_proba(frame)
+    for same in (frame.iloc[:, ::-1], frame.to_numpy(), frame.to_dict("records")):
+        np.testing.assert_array_equal(fitted.predict_proba(same), chances)
+    assert (fitted.predict(frame) == fitted.classes_[chances.argmax(1)]).all()
+
+
+def test_arrays_go_through_a_pipeline_and_a_grid_search():
+    steps = pipeline.make_pipeline(preprocessing.StandardScaler(), recipes.Regressor(**QUICK))
+    grid = {"regressor__lr": np.array([1e-6, 0.2]), "regressor__seed": np.arange(1)}
+    split = [(np.arange(200), np.arange(200, 300))]
+    search = model_selection.GridSearchCV(steps, grid, cv=split).fit(X, 1e4 * (X[:, 0] > 0))
+    assert search.best_params_["regressor__lr"] == 0.2
+    assert search.best_score_ > 0.5
+    assert base.is_regressor(steps)
+
+
+def test_texts_classes_in_their_order_and_weights():
+    y = np.arange(360) % 12 * 5
+    texts = [f"about the topic t{label}" for label in y]
+    weights = (y != 55).astype(float)
+    classifier = recipes.Classifier(text=[0], **QUICK).fit(texts, y, sample_weight=weights)
+    chances = classifier.predict_proba(texts[:12])
+    assert chances.argmax(1)[:11].tolist() == list(range(11))
+    assert chances[:, 11].max() < 0.1
+    np.testing.assert_allclose(chances.sum(1), 1)
+
+
+def test_parameters_are_kept_as_given():
+    classifier = recipes.Classifier(hidden=[8], categorical=["a"]).set_params(dim=4)
+    assert base.clone(classifier).get_params() == classifier.get_params()
+    assert repr(classifier) == "Classifier(categorical=['a'], dim=4, hidden=[8])"
+    with pytest.raises(NotFittedError):
+        classifier.predict_proba(X)
+
+
+@pytest.mark.parametrize(
+    ("rows", "y", "message"),
+    [
+        (X, X[:, 0], "continuous"),
+        (X, [0, 1], "300 rows"),
+        (X, [0, None] * 150, "missing"),
+        (X, np.zeros((300, 2)), "1d array"),
+        (X[:, 0], [0, 1] * 150, "must be a table"),
+    ],
+)
+def test_bad_input_is_refused(rows, y, message):
+    with pytest.raises(ValueError, match=message):
+        recipes.Classifier().fit(rows, y)
+
+
+def test_scikit_learn_is_optional(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn.base", None)
+    spec = importlib.util.find_spec(estimators.__name__)
+    spec.loader.exec_module(bare := importlib.util.module_from_spec(spec))
+    fitted = bare.Classifier(**QUICK).fit(X, X[:, 1] > 0)
+    assert not isinstance(fitted, base.BaseEstimator)
+    assert (fitted.predict(X) == (X[:, 1] > 0)).mean() > 0.8
+    with pytest.raises(ValueError, match="expecting 2 features"):
+        fitted.predict(X[:, :1])
