@@ -112,7 +112,7 @@ def test_a_run_that_died_in_its_first_checkpoint_starts_afresh(models, tmp_path,
     assert roles(tmp_path) == ["learning", "model.json", "vocabulary", "weights"]
 
 
-@pytest.mark.parametrize("name", ["model-v1", "model-v2", "model-v2-updated"])
+@pytest.mark.parametrize("name", ["model-v1", "model-v2", "model-v2-updated", "model-v2-pairs"])
 def test_a_stored_folder_predicts_the_same_also_once_saved_again(tmp_path, name):
     folder, rows = shutil.copytree(HERE / name, tmp_path / name), HERE / f"{name}.csv"
     stored = recipes.load(folder, mmap=sys.platform != "win32")

@@ -124,6 +124,9 @@ def infer_kind(
     name: str, values: pl.Series, separator: str | None = None
 ) -> Kind | Literal["both"]:
     """The kind of a column with these values, none of them empty, in a file with `separator`."""
+    plain = values.cast(pl.Float64, strict=False)
+    if not plain.has_nulls() and plain.is_finite().all() and (plain != plain.floor()).any():
+        return "numeric"  # The tests below would take long over thousands of such columns.
     distinct = values.unique()
     distinct = distinct.filter(~is_missing(distinct))
     if distinct.is_empty():

@@ -69,6 +69,9 @@ class Fit:
         learner, held, done = self.learner, self.data.validation, 0
         self.monitor.stage("Learning from the held-out rows")
         learner.set_training(True)
+        # Ids that only these rows have get a few steps, so the tables return to their first rate.
+        for group in learner.table_optimizer.param_groups:
+            group["lr"] = learner.settings.lr
         for rows in self._batches(held):
             learner.step(rows)
             learner.progress.rows += len(rows)

@@ -1,0 +1,204 @@
+"""Defaults that adapt to the data: the search, the held-out rows, and wide files."""
+
+import pickle
+import signal
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+
+from rowmill import recipes
+from rowmill.recipes.features.rows import EncodedRows, Targets
+from rowmill.recipes.models import DCN, DLRM, DeepFM, Field, Linear
+from rowmill.recipes.monitor import Monitor
+from rowmill.recipes.settings import TrainOptions
+from rowmill.recipes.tasks.classification import Classification
+from rowmill.recipes.training import calibration, starting
+from rowmill.recipes.training.planning import TrainingPlan, work_of
+
+LINEAR = {"model": "linear", "lr": 0.1, "batch_size": 64, "epochs": 4}
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="module")
+def interactions():
+    """The label belongs to a pair of values, and neither column says anything alone."""
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(12, size=(2, 1200))
+    y = rng.integers(2, size=(12, 12))[a, b]
+    return pl.DataFrame({"y": y, "a": [f"a{i}" for i in a], "b": [f"b{i}" for i in b]})
+
+
+OPTIONS = {"label": "y", "epochs": 3, "batch_size": 64, "dim": 2, "lr": 0.1}
+
+
+@pytest.fixture(scope="module")
+def searched(interactions, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("searched")
+    return folder, recipes.train(interactions, out=folder, **OPTIONS)
+
+
+def test_the_search_finds_pairs_and_keeps_the_given_settings(searched, interactions):
+    folder, result = searched
+    tried = [(trial["model"], trial["pairs"]) for trial in result["trials"]]
+    assert tried == [("deepfm", False), ("linear", True), ("linear", False)]
+    assert {(t["lr"], t["batch_size"], t["dim"]) for t in result["trials"]} == {(0.1, 64, 2)}
+    assert result["logloss"] == min(trial["logloss"] for trial in result["trials"])
+    assert result["chosen"]["pairs"]
+    assert (result["train_rows"], result["learnt_rows"]) == (960, 1200)
+    model = recipes.load(folder)
+    for own in (model, model.quantize(8), pickle.loads(pickle.dumps(model))):
+        assert own.evaluate(interactions)["auc"] > 0.99
+    assert min(model.evaluate(interactions, importance=True)["importance"].values()) > 0.2
+    assert 0.2 < model.predict({"a": ["new"], "b": ["new"]}).item() < 0.8
+
+
+class Stopper(Monitor):
+    """Presses Ctrl-C as a stage begins, in a trial or after them."""
+
+    def __init__(self, stage=None, trial=None):
+        self.place, self.trials = (stage, trial), 0
+
+    def trying(self, chosen):
+        self.trials += 1
+
+    def stage(self, name):
+        if (name, self.trials) == self.place:
+            signal.default_int_handler(signal.SIGINT, None)
+
+
+def test_a_resumed_search_gives_the_same_model(searched, interactions, tmp_path):
+    options = OPTIONS | {"out": tmp_path, "resume": True}
+    # The first stops come under another limit, whose trial must not count afterwards.
+    stops = [("Epoch 2", 1, 2), ("Epoch 1", 2, 2), ("Epoch 2", 2, 3), ("All rows, epoch 2", 2, 3)]
+    for stage, trial, epochs in stops:
+        with pytest.raises(KeyboardInterrupt):
+            recipes.train(
+                interactions, monitor=Stopper(stage, trial), **options | {"epochs": epochs}
+            )
+        assert len(recipes.load(tmp_path / "unfinished").predict(interactions)) == 1200
+    with pytest.raises(ValueError, match="data is not the same"):
+        recipes.train(interactions[1:], **options)
+    result = recipes.train(interactions, monitor=(monitor := Stopper()), **options)
+    assert (monitor.trials, result["trials"]) == (0, searched[1]["trials"])
+    states = [recipes.load(folder).module.state_dict() for folder in (tmp_path, searched[0])]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    assert recipes.train(interactions, **options) == result
+
+
+def test_the_command_says_what_it_chose(rowmill, interactions, tmp_path):
+    interactions[:300].write_csv(path := tmp_path / "data.csv")
+    flags = ("--label", "y", "--model", "dlrm", "--epochs", 2, "--batch-size", 64, "--search", 2)
+    done = rowmill("train", path, "--out", tmp_path / "m", *flags)
+    assert done.err.count("Trying --model dlrm") == 2
+    assert "Of 2 settings, chose --model dlrm" in done.out
+    assert "mean prediction" in done.out
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "trials"),
+    [
+        (10**4, {}, 3),
+        (10**4, {"epochs": 1}, 0),
+        (10**4, {"search": 7}, 7),
+        (10**6, {}, 0),
+        (10**6, {"search": 2}, 2),
+    ],
+)
+def test_only_cheap_training_gets_a_search(rows, options, trials):
+    work = work_of(rows, 10 * rows, 1)
+    plan = TrainingPlan.of(TrainOptions(**options), rows, work, has_valid=False, ranks=1)
+    assert plan.trials == trials
+
+
+@pytest.mark.parametrize("search", [0, 1])
+def test_the_latest_rows_validate_and_are_learnt_afterwards(rng, tmp_path, search):
+    day = rng.permutation(1000)
+    y = np.where(day >= 900, day % 4 > 0, day % 2).astype(int)
+    item = [f"{'late' if d >= 900 else 'early'} {label}" for d, label in zip(day, y, strict=True)]
+    data = pl.DataFrame({"y": y, "item": item, "day": day})
+    data = data.with_columns(pl.col("day").cast(pl.Date))
+    options = LINEAR | {"search": search, "valid_fraction": 0.1, "batch_size": 16}
+    result = recipes.train(data, label="y", time="day", out=tmp_path, **options)
+    assert (result["rows"], result["mean_label"]) == (100, 0.75)
+    good, bad = recipes.load(tmp_path).predict({"item": ["late 1", "late 0"]})["probability"]
+    assert good > bad + 0.05
+
+
+def test_unseen_ids_are_not_taken_for_the_rare_ones(rng, tmp_path):
+    users = [f"u{i % 90}" for i in range(3600)] + [f"once{i}" for i in range(400)]
+    data = pl.DataFrame({"user": users, "y": rng.random(4000) < np.repeat([0.3, 0.9], [3600, 400])})
+    recipes.train(data, label="y", out=tmp_path, search=0, **LINEAR)
+    assert 0.3 < recipes.load(tmp_path).predict({"user": ["new"]}).item() < 0.6
+
+
+def test_an_unclear_integer_is_read_both_ways(rng, rowmill, tmp_path):
+    values = rng.choice(np.arange(1, 3000), 80, replace=False)
+    effects = dict(zip(values, rng.normal(size=80) + values / 500, strict=True))
+    x = rng.choice(values, 1600)
+    pl.DataFrame({"x": x, "y": [effects[v] for v in x]}).write_csv(path := tmp_path / "data.csv")
+    flags = ("--task=regression", "--model=linear", "--lr=0.1", "--epochs=5", "--search=1")
+    done = rowmill("train", path, "--label=y", "--out", tmp_path / "m", "--json", *flags)
+    assert " both " in done.err
+    assert done.json["rmse"] < 0.3  # Only the id can tell this much,
+    model = recipes.load(tmp_path / "m")
+    low, high = model.predict({"x": [0, 3001]})["prediction"]
+    assert high > low + 2  # and only the quantity this.
+    assert list(model.evaluate(path, importance=True)["importance"]) == ["x"]
+
+
+@pytest.mark.parametrize("kind", [DeepFM, DCN, DLRM, Linear])
+def test_calibration_is_folded_into_the_model(kind):
+    torch.manual_seed(0)
+    model, rng = kind([Field("a", 50, 4), Field("b", 50, 4)], 0, 1), np.random.default_rng(0)
+    ids = rng.integers(50, size=(4000, 2))
+    rows = EncodedRows(Targets(ids[:, 0]), np.zeros((4000, 0), "f4"), ids, ())
+    with torch.no_grad():
+        outputs = model(*rows.batch())
+        slope = 4 / outputs.std().item()
+        calibration.Calibration(slope, [-slope * outputs.mean().item()]).fold_into(model)
+        truth = (
+            model(*rows.batch())[:, 0].numpy() / 2
+        )  # The model is twice as sure as it should be.
+    labels = (rng.logistic(size=4000) < truth).astype(int)
+    rows = EncodedRows(Targets(labels), rows.numbers, ids, ())
+    calibration.fit(model, Classification("y", ("0", "1")), [rows]).fold_into(model)
+    assert abs(model(*rows.batch())[:, 0].detach().numpy() - truth).mean() < 0.15
+
+
+@pytest.mark.parametrize("search", [0, 1])
+def test_a_wide_file_of_noise_gives_the_constant_and_a_warning(rng, tmp_path, caplog, search):
+    data = pl.DataFrame(rng.normal(size=(100, 150))).with_columns(y=np.arange(100) % 2)
+    result = recipes.train(data, label="y", out=tmp_path, epochs=2, search=search)
+    assert result["logloss"] < 0.8
+    assert not result["beats_constant"]
+    assert "does not clearly beat a constant" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"dim": 4096, "model": "linear"}, "largest table, for 'a'"),
+        ({"hidden": [9000]}, "layer of"),
+    ],
+)
+def test_a_model_too_large_for_memory_is_refused(
+    interactions, tmp_path, monkeypatch, options, cause
+):
+    monkeypatch.setattr(starting, "memory_limit", lambda: 1e5)
+    with pytest.raises(ValueError, match=f"needs about .* GB.*{cause}"):
+        recipes.train(interactions, label="y", out=tmp_path / "m", batch_size=1, **options)
+    assert not (tmp_path / "m").exists()
+
+
+def test_a_search_in_which_every_trial_diverges_leaves_nothing(interactions, tmp_path):
+    with pytest.raises(FloatingPointError, match="diverged"):
+        recipes.train(
+            interactions, label="y", out=tmp_path / "m", hidden=[8], optimizer="sgd", lr=1e30
+        )
+    assert not (tmp_path / "m").exists()
