@@ -90,7 +90,7 @@ class _Estimator(BaseEstimator):
             )
             self.predictor_ = Predictor.load(folder)
         self._columns, self.n_features_in_ = names, len(names)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if is_named:
             self.feature_names_in_ = np.array(names, object)
 
