@@ -1,4 +1,4 @@
-"""A load generator for servers on loopback, and a server that does nothing, to compare with.
+"""A load generator for servers on loopback, and servers without a model, to compare with.
 
 The generator replays prepared requests and reads just enough of each answer to find its end. A
 whole HTTP client in Python would be slower than the servers that it measures.
@@ -14,6 +14,8 @@ import subprocess
 import sys
 import time
 from typing import NamedTuple
+
+import orjson
 
 _LENGTH = re.compile(rb"content-length: (\d+)")
 _VERSION = re.compile(rb"model-version: (\d+)")
@@ -90,6 +92,14 @@ async def empty_handler(scope, receive, send):
     await send({"type": "http.response.body", "body": b"{}"})
 
 
+async def json_handler(scope, receive, send):
+    instances = orjson.loads((await receive())["body"])["instances"]
+    body = orjson.dumps({"predictions": [{"probability": 1 / len(r)} for r in instances]})
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
+
+
 if __name__ == "__main__":
     import gc
 
@@ -100,4 +110,4 @@ if __name__ == "__main__":
     gc.freeze()
     with hosting.listen("127.0.0.1", 0) as listener:
         print(f"http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
-        uvicorn.Server(hosting.uvicorn_config(lambda: empty_handler)).run([listener])
+        uvicorn.Server(hosting.uvicorn_config(lambda: globals()[sys.argv[1]])).run([listener])

@@ -1,7 +1,8 @@
 """`rowmill serve` on one Criteo record a request, beside an empty handler on the same stack.
 
-One worker and the load generator share the machine. The two servers take short turns, and each
-figure is the median over the turns. The empty handler reads the same body and answers `{}`.
+One worker and the load generator share the machine. The servers take short turns, and each figure
+is the median over the turns. The empty handler reads the same body and answers `{}`. The model is
+the first of the `scoring` suite.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ import orjson
 import psutil
 
 from benchmarks import load
-from benchmarks.suites.scoring import ROWS, logs, trained
+from benchmarks.suites.scoring import logs, trained
 
 REQUESTS, ROUNDS = 2000, 9
 
@@ -33,30 +34,29 @@ def turn(process, port, bodies, connections):
     return REQUESTS / seconds, p50, p99, 1e6 * used / REQUESTS
 
 
-def measure(folder, records):
+def measure(servers, records, rounds):
     bodies = [orjson.dumps({"instances": [record]}) for record in records]
-    with load.running("-m", "benchmarks.load") as empty, load.serving(folder) as served:
-        for connections in (1, 16):
-            turns = [
-                [turn(*own, bodies, connections) for own in (empty, served)] for _ in range(ROUNDS)
-            ]
-            ratios = np.median([[1, ours[0] / theirs[0]] for theirs, ours in turns], axis=0)
-            names = ("empty handler", "rowmill serve")
-            for name, figures, ratio in zip(
-                names, np.median(turns, axis=0).tolist(), ratios, strict=True
-            ):
-                keys = ("requests_a_second", "p50_ms", "p99_ms", "cpu_microseconds")
-                yield {
-                    "server": name,
-                    "connections": connections,
-                    **dict(zip(keys, figures, strict=True)),
-                    "speed": float(ratio),
-                }
+    keys = ("requests_a_second", "p50_ms", "p99_ms", "cpu_microseconds")
+    for connections in (1, 16):
+        turns = np.array(
+            [[turn(*own, bodies, connections) for own in servers.values()] for _ in range(rounds)]
+        )
+        speeds = np.median(turns[:, :, 0] / turns[:, :1, 0], axis=0).tolist()
+        for name, figures, speed in zip(
+            servers, np.median(turns, axis=0).tolist(), speeds, strict=True
+        ):
+            named = dict(zip(keys, figures, strict=True))
+            yield {"server": name, "connections": connections, **named, "speed": speed}
 
 
-def run(rows=ROWS):
-    for data, log, later, options in logs(rows):
-        with tempfile.TemporaryDirectory() as folder:
-            model = trained(Path(folder), log, **options)
-            for record in measure(model, later.drop("label").to_dicts()):
-                yield {"data": data, **record}
+def run(rounds=ROUNDS):
+    _, log, later, options = next(logs())
+    with contextlib.ExitStack() as stack:
+        model = trained(Path(stack.enter_context(tempfile.TemporaryDirectory())), log, **options)
+        servers = {
+            "empty handler": load.running("-m", "benchmarks.load", "empty_handler"),
+            "JSON, and no model": load.running("-m", "benchmarks.load", "json_handler"),
+            "rowmill serve": load.serving(model),
+        }
+        servers = {name: stack.enter_context(server) for name, server in servers.items()}
+        yield from measure(servers, later.drop("label").to_dicts(), rounds)

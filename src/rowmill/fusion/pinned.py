@@ -29,7 +29,8 @@ class PinnedCall:
         tensors = [arguments[cell.number] for cell in joined.direct.cells]
         words, memory = joined.filled(tensors, [self.output])
         self._held: tuple[object, Scratch] = (shortcut, arguments, words), memory
-        function, *prepared = launch.as_call(joined.launches_in(words))
+        self.launches = joined.launches_in(words)
+        function, *prepared = launch.as_call(self.launches)
         self.run = functools.partial(function, *prepared)
 
     def holds(self) -> bool:

@@ -103,6 +103,15 @@ class Workspace:
         self.call: PinnedCall | None = None  # of the model on `inputs`
         self.outputs: Any = None  # a view of that call's
 
+    def include(self, launches: launch.Launch) -> None:
+        """Run these too whenever a record has been encoded, in the same native call."""
+        self._launches += launches
+        self._words = array("q", self._launches)
+        job = RecordJob(*self._job)._replace(
+            launches=address_of(self._words), size=len(self._launches)
+        )
+        self._job[:] = array("q", job)
+
     def finish(self, record: Raw, left: int) -> None:
         encoder = self._plan.encoder
         record, numbers = encoder.completed(record), encoder.schema.numbers

@@ -27,7 +27,7 @@ class RecordScorer:
 
     Args:
         strict: as for `RecordEncoder`.
-        is_ours: nobody else has the module, so no call checks whether it has changed.
+        is_ours: nobody else has the module, so one native call does both without a check.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class RecordScorer:
         try:
             if left := space.encode(record):
                 space.finish(record, left)
-            if (call := space.call) and (self._is_ours or call.holds()) and not call.run():
+            if (call := space.call) and (self._is_ours or (call.holds() and not call.run())):
                 outputs = space.outputs.tolist()
             else:
                 outputs = self._pin(space)
@@ -63,6 +63,8 @@ class RecordScorer:
     def many(self, records: Sequence[Raw], top: int | None = None) -> list[Answer]:
         if self._plan is None:
             return self._together(records, top) if records else []
+        if len(records) == 1:
+            return [self.one(records[0], top)]
         answers: list[Answer] = []
         try:
             for record in records:
@@ -76,6 +78,8 @@ class RecordScorer:
         outputs = self._outputs(*space.inputs)
         if (call := pin(self._fused, *space.inputs)) is not None:
             space.outputs = memoryview(call.output.numpy()[0])
+            if self._is_ours:
+                space.include(call.launches)
         space.call = call
         return outputs[0].tolist()
 
