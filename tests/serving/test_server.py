@@ -13,15 +13,18 @@ import sys
 import threading
 import time
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+import rowmill as rm
 from benchmarks import load
 from rowmill import recipes
-from rowmill.recipes.folder import description
-from rowmill.recipes.server import hosting, reloading
+from rowmill.recipes.folder import commit, description
+from rowmill.recipes.server import counters, hosting, reloading, sharing
 from rowmill.recipes.server.app import ModelApp, ServerOptions
 from tests.serving.conftest import KINDS
 from tests.serving.support import LABELS, assert_same, log
@@ -192,9 +195,29 @@ def test_under_load_each_answer_is_wholly_one_versions(copy_of):
         assert_same(answer.body["predictions"], expected[int(answer.version)])
 
 
-def test_workers_add_up_their_counts(tmp_path, monkeypatch):
-    from rowmill.recipes.server import counters
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_workers_share_one_whole_copy_of_an_updated_model(copy_of, tmp_path, monkeypatch, caplog):
+    (scratch := tmp_path / "scratch").mkdir()
+    options = ServerOptions(folder := copy_of("binary"), "m", mmap=True, scratch=scratch)
+    apps = [ModelApp(options) for _ in range(2)]
+    for day in range(2):
+        saved, module = description.read(folder), recipes.load(folder).module
+        module.tables.weight("user").data[0] += 1
+        rm.save(folder / (weights := commit.adopt(folder, saved.weights)), module, incremental=True)
+        commit.publish(folder, saved.description, weights)
+        if day:
+            monkeypatch.setattr(sharing, "rm", Mock(save=Mock(side_effect=OSError("No space"))))
+        for app in apps:
+            app.model.refresh()
+            answers = ask(app, {"instances": RECORDS}).body["predictions"]
+            assert_same(answers, recipes.load(folder).predict(RECORDS))
+        if not day:
+            [copy] = scratch.glob("weights*/data*")
+            assert Path("/proc/self/maps").read_text().count(str(copy)) >= 2
+    assert "No space" in caplog.text
 
+
+def test_workers_add_up_their_counts(tmp_path, monkeypatch):
     for pid in (1, 2, 1):
         monkeypatch.setattr(counters.os, "getpid", lambda pid=pid: pid)
         (own := counters.Counters(tmp_path)).request(200, rows=2, seconds=0.003)

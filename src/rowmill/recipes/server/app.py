@@ -15,7 +15,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from rowmill.recipes.limits import MAX_REQUEST_BYTES, MAX_REQUEST_ROWS
 from rowmill.recipes.names import shown
 from rowmill.recipes.server.counters import Counters
-from rowmill.recipes.server.reloading import LiveModel, log
+from rowmill.recipes.server.reloading import LiveModel
+from rowmill.recipes.server.sharing import log
 
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -31,7 +32,7 @@ class ServerOptions:
     mmap: bool = False
     max_bytes: int = MAX_REQUEST_BYTES
     max_rows: int = MAX_REQUEST_ROWS
-    counts_folder: Path | None = None  # where several workers share their counters
+    scratch: Path | None = None  # a folder that several workers share
 
 
 class RequestError(Exception):
@@ -44,8 +45,10 @@ class ModelApp:
     """Whoever runs this also calls `model.refresh` now and then, on another thread."""
 
     def __init__(self, options: ServerOptions) -> None:
-        self._options, self._counters = options, Counters(options.counts_folder)
-        self.model = LiveModel(options.folder, mmap=options.mmap, report=self._counters.reload)
+        self._options, self._counters = options, Counters(options.scratch)
+        self.model = LiveModel(
+            options.folder, mmap=options.mmap, scratch=options.scratch, report=self._counters.reload
+        )
         self._status_path = f"/v1/models/{options.name}"
         self._predict_path = f"{self._status_path}:predict"
 

@@ -25,7 +25,7 @@ from uvicorn.supervisors import Multiprocess
 
 from rowmill.recipes.records.encoder import Raw
 from rowmill.recipes.server.app import ModelApp, ServerOptions
-from rowmill.recipes.server.reloading import log
+from rowmill.recipes.server.sharing import log
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 30  # for requests that are under way at SIGTERM
@@ -75,8 +75,8 @@ def serve(
             return server.run([listener])
         del app
         gc.collect()
-        counts = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rowmill-")))
-        factory = functools.partial(_start_worker, replace(options, counts_folder=counts))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rowmill-")))
+        factory = functools.partial(_start_worker, replace(options, scratch=scratch))
         supervisor = Multiprocess(uvicorn_config(factory, workers), [listener])
         announce(command)
         return supervisor.run()

@@ -1,7 +1,6 @@
 """The folder's current model, replaced whole when a new commit has loaded and scored a record."""
 
 import gc
-import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,12 +10,12 @@ from rowmill.recipes.folder import description as descriptions
 from rowmill.recipes.folder.description import DESCRIPTION, SavedModel
 from rowmill.recipes.records.encoder import Raw, typical_record
 from rowmill.recipes.records.scorer import RecordScorer
+from rowmill.recipes.server.sharing import log, shared_module
 from rowmill.recipes.serving.predictor import module_of
-
-log = logging.getLogger("rowmill.serve")
 
 # A damaged commit is tried again at doubling intervals, since it may be a copy that is under way.
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 60.0
+_SEVERAL = 8  # records, which go through other kernels than a single one does
 
 
 class LoadedModel(NamedTuple):
@@ -30,11 +29,14 @@ class LiveModel:
     """Read `current` once for each request. `refresh` may run on another thread.
 
     Args:
+        scratch: a folder that several workers share, or None for a lone one.
         report: is told whether each later load succeeded.
     """
 
-    def __init__(self, folder: Path, *, mmap: bool, report: Callable[..., None]) -> None:
-        self._folder, self._mmap, self._report = folder, mmap, report
+    def __init__(
+        self, folder: Path, *, mmap: bool, scratch: Path | None, report: Callable[..., None]
+    ) -> None:
+        self._folder, self._mmap, self._scratch, self._report = folder, mmap, scratch, report
         self._seen = self._stamp()
         self._retry_at, self._retry_after = float("inf"), _FIRST_RETRY_SECONDS
         self.current = descriptions.using(folder, self._load)
@@ -47,9 +49,15 @@ class LiveModel:
         return status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size
 
     def _load(self, saved: SavedModel) -> LoadedModel:
-        schema, module = saved.description.schema, module_of(saved, mmap=self._mmap)
+        if self._mmap and self._scratch:
+            module = shared_module(saved, self._scratch)
+        else:
+            module = module_of(saved, mmap=self._mmap)
+        schema = saved.description.schema
         scorer = RecordScorer(schema, module, strict=True, is_ours=True)
-        scorer.one(example := typical_record(schema))
+        example = typical_record(schema)
+        for count in (1, _SEVERAL):  # so that no request waits for the compiler
+            scorer.many([example] * count)
         headers = [
             (b"content-type", b"application/json"),
             (b"model-version", b"%d" % saved.version),

@@ -34,7 +34,6 @@ def module_of(saved: SavedModel, *, mmap: bool) -> nn.Module:
     if description.bits is not None:
         module = rm.quantize(module, description.bits)
     rm.load(saved.weights, module, mmap=mmap)
-    rm.precompile(module)
     return module.eval()
 
 
@@ -47,9 +46,11 @@ class Predictor:
 
     @classmethod
     def load(cls, path: FilePath, *, mmap: bool = False) -> "Predictor":
-        return descriptions.using(
-            Path(path), lambda saved: cls(saved.description, module_of(saved, mmap=mmap))
-        )
+        def build(saved: SavedModel) -> "Predictor":
+            rm.precompile(module := module_of(saved, mmap=mmap))
+            return cls(saved.description, module)
+
+        return descriptions.using(Path(path), build)
 
     def quantize(self, bits: int = 8) -> "Predictor":
         """A copy for serving, whose tables have 8, 4 or 2 bits a number."""
