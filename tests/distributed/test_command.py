@@ -92,6 +92,22 @@ def test_each_rank_takes_its_rows_of_pretrained_vectors(on_ranks, files, tmp_pat
     torch.testing.assert_close(model.module.tables.weight("note")[1:], expected)
 
 
+def other_tasks(files, out):
+    frame = pl.read_csv(files / "train.csv").with_row_index("when").with_columns(w=pl.col("y") + 1)
+    parts = [frame[650:], frame[:650]]  # Each rank reads one, and the latest rows are not last.
+    options = OPTIONS | {"dim": 4, "weight": "w", "time": "when", "ignore": ["user", "note"]}
+    results = [
+        recipes.train(parts, out=out / task, task=task, **options)
+        for task in ("regression", "multilabel")
+    ]
+    return [results[0]["mean_label"], results[0]["constant_rmse"], results[1]["constant_logloss"]]
+
+
+def test_ranks_agree_on_tasks_weights_and_times(on_ranks, files, tmp_path):
+    expected = pytest.approx(other_tasks(files, tmp_path / "one"))
+    assert on_ranks(2, other_tasks, files, tmp_path / "two") == [expected] * 2
+
+
 def faults(files, out):
     last = place()[0] == 1
     with pytest.raises(FileNotFoundError, match=r"nowhere\.csv"):

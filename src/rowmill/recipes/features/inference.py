@@ -131,7 +131,7 @@ def infer_kind(
     distinct = distinct.filter(~is_missing(distinct))
     if distinct.is_empty():
         return "categorical"
-    numbers = distinct.filter(is_number(distinct))
+    numbers = _numbers_among(distinct)
     if _are_joined_ids(name, distinct, numbers, separator):
         return "bag"
     # A few words among many numbers are typing errors, which reading will then point out.
@@ -156,6 +156,15 @@ def infer_kind(
     words += _mean_count(distinct, r"[\p{Han}\p{Hiragana}\p{Thai}]") / 2
     is_varied = len(distinct) >= min(1000, len(values) / 10)
     return "text" if words >= 3.5 and is_varied else "categorical"
+
+
+def _numbers_among(distinct: pl.Series) -> pl.Series:
+    """`is_number` takes long to start, so plain digits and plain words are told without it."""
+    if distinct.str.contains("^[0-9]+$").all():
+        return distinct
+    if distinct.str.contains("^[A-Za-z]+$").all() and not distinct.str.contains("(?i)^inf").any():
+        return distinct.clear()
+    return distinct.filter(is_number(distinct))
 
 
 def _are_joined_ids(
