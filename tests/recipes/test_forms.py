@@ -216,7 +216,7 @@ def test_fasttexts_lines_train_without_options(tmp_path):
     assert model.predict(new).equals(model.predict({"text": ['good, "fine', "bad, very"]}))
     path.write_text("__label__a x\n__label__a __label__b y\n")
     with pytest.raises(ValueError, match="line 2: the label 'label' has several values"):
-        recipes.train(path, out=tmp_path / "other")
+        recipes.train(path, out=tmp_path / "other", task="classification")
 
 
 def test_chunks_are_sized_in_bytes_and_ranks_take_turns(tmp_path, monkeypatch):
