@@ -199,3 +199,33 @@ def test_a_damaged_part_is_named(copy_of):
         (folder / name).write_bytes((folder / name).read_bytes()[:-1])
         with pytest.raises(ValueError, match=f"{name} is damaged"):
             recipes.update(folder, log(10))
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "ftrl"])
+def test_weights_and_the_optimizer_are_trainings(tmp_path, optimizer):
+    """The heavy rows of a new id say the opposite of its many light ones."""
+    first = pl.DataFrame({"user": ["a", "b"] * 100, "clicked": [0, 1] * 100, "w": 1.0})
+    later = pl.DataFrame(
+        {"user": "c", "clicked": [0, 0, 0, 1] * 50, "w": [0.01, 0.01, 0.01, 3] * 50}
+    )
+    options = {"label": "clicked", "weight": "w", "optimizer": optimizer, "model": "linear"}
+    recipes.train(first, out=tmp_path / "model", epochs=1, **options)
+    recipes.load(tmp_path / "model").save(tmp_path / "without-state")
+    for folder in tmp_path.iterdir():
+        before = recipes.load(folder).score([{"user": user} for user in "abc"])
+        recipes.update(folder, pl.concat([first, later]), epochs=2)
+        after = recipes.load(folder).score([{"user": user} for user in "abc"])
+        gains = [
+            now["probability"] - was["probability"] for was, now in zip(before, after, strict=True)
+        ]
+        assert gains[0] < 0 < min(gains[1:])
+
+
+def test_frozen_vectors_gain_no_words(tmp_path):
+    (vectors := tmp_path / "vectors.txt").write_text("good 1 0\nbad 0 1\n")
+    (lines := tmp_path / "lines.txt").write_text("__label__a good day\n__label__b bad day\n" * 20)
+    recipes.train(lines, out=(folder := tmp_path / "model"), vectors=vectors, freeze=True, epochs=1)
+    lines.write_text("__label__a good novel\n" * 5)
+    [before] = recipes.load(folder).module.tables.parameters()
+    assert recipes.update(folder, lines)["new_ids"] == 0
+    assert torch.equal(next(recipes.load(folder).module.tables.parameters()), before)
