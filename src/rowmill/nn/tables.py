@@ -178,7 +178,6 @@ class Tables(torch.nn.Module):
         ids: Any,
         offsets: Tensor | None = None,
         weights: Tensor | None = None,
-        *,
         features: Sequence[str] | None = None,
     ) -> Tensor:
         selection = None if features is None else select(self._layout, features)
