@@ -5,6 +5,7 @@ import pickle
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn import base, model_selection, pipeline, preprocessing
 from sklearn.exceptions import NotFittedError
@@ -54,6 +55,25 @@ def test_texts_classes_in_their_order_and_weights():
     np.testing.assert_allclose(chances.sum(1), 1)
 
 
+@pytest.mark.parametrize("classes", [[1, 2, 3], ["No", "Yes"], ["1", "1.0"]])
+def test_a_saved_classifier_answers_with_the_classes_names(tmp_path, classes):
+    y = np.array(classes * 60)
+    rows = {"x": [f"is {label}" for label in y]}
+    fitted = recipes.Classifier(categorical="x", **QUICK).fit(rows, y)
+    assert (fitted.predict(rows) == y).all()
+    fitted.predictor_.save(tmp_path)
+    answers = recipes.load(tmp_path).predict(rows, top=1)["label_1"]
+    assert answers.to_list() == [str(label).lower() for label in y]
+
+
+def test_options_as_scikit_learns_tools_pass_them():
+    options = {"ignore": np.array([False, True]), "text": None, "hidden": (np.int64(4),)}
+    fitted = recipes.Regressor(epochs=1, **options).fit(X, X[:, 0], np.ones(300, object))
+    assert [f.column.name for f in fitted.predictor_.description.schema.features] == ["x0"]
+    with pytest.raises(ValueError, match="needs 2 truth values"):
+        recipes.Regressor(ignore=[True]).fit(X, X[:, 0])
+
+
 def test_parameters_are_kept_as_given():
     classifier = recipes.Classifier(hidden=[8], categorical=["a"]).set_params(dim=4)
     assert base.clone(classifier).get_params() == classifier.get_params()
@@ -68,6 +88,7 @@ def test_parameters_are_kept_as_given():
         (X, X[:, 0], "continuous"),
         (X, [0, 1], "300 rows"),
         (X, [0, None] * 150, "missing"),
+        (X, pd.Series(["a", "b", None] * 100, dtype="string"), "missing"),
         (X, np.zeros((300, 2)), "1d array"),
         (X[:, 0], [0, 1] * 150, "must be a table"),
     ],

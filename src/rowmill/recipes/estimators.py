@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from rowmill.recipes.names import key
 from rowmill.recipes.reading.frames import as_frame
 from rowmill.recipes.serving.predictor import Predictor
 from rowmill.recipes.settings import ReadOptions, TrainOptions
+from rowmill.recipes.tasks.classification import Classification, canonical
 from rowmill.recipes.training import run as training
 from rowmill.recipes.training.preparing import Inputs
 
@@ -68,9 +69,9 @@ class _Estimator(BaseEstimator):
         names = frame.columns
         options = {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
         for option in _LISTS_OF_COLUMNS:
-            given = [options[option]] if isinstance(options[option], str | int) else options[option]
-            options[option] = [_column(column, names) for column in given]
+            options[option] = _columns(options[option], names)
         options["time"] = None if self.time is None else _column(self.time, names)
+        weights = None if weights is None else np.asarray(weights, float)
         for role, values in {"label": labels, "weight": weights}.items():
             if values is None:
                 continue
@@ -79,7 +80,7 @@ class _Estimator(BaseEstimator):
                     f"X has {len(frame):,} rows, and the {role}s have the shape {np.shape(values)}"
                 )
             options[role] = _free_name(role, frame.columns)
-            frame = frame.with_columns(pl.Series(options[role], np.asarray(values)))
+            frame = frame.with_columns(pl.Series(options[role], values))
         inputs, settings = (
             Inputs(frame, None, None, ReadOptions()),
             TrainOptions(task=task, **options),
@@ -125,27 +126,41 @@ class Classifier(ClassifierMixin, _Estimator):
             sample_weight: One weight for each row.
         """
         labels = _labels(y)
-        if any(label is None or label != label for label in labels.tolist()):
+        # pandas' NA is neither equal nor unequal to itself.
+        if any(label is None or (label == label) is not True for label in _plain(labels)):
             raise ValueError("y has missing values")
         if labels.dtype.kind == "f" and (labels % 1).any():
             raise ValueError("Unknown label type: y is continuous; use Regressor")
         classes, numbers = np.unique(labels, return_inverse=True)
         self._train(X, numbers, sample_weight, "classification")
-        self.classes_ = classes
+        self.classes_, description = classes, self.predictor_.description
+        # Training saw the classes' numbers. A saved model must answer with their names.
+        names = [canonical(str(label)) for label in classes]
+        if len(set(names)) < len(names):
+            names = [str(label) for label in classes]
+        task = Classification(description.schema.label.name, tuple(names))
+        schema = replace(description.schema, label=task)
+        self.predictor_ = Predictor(replace(description, schema=schema), self.predictor_.module)
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """[rows, classes], in the order of `classes_`."""
         ranked = self._predictions(X, top=len(getattr(self, "classes_", ())))
-        places = ranked.select(pl.col("^label_.*$").cast(int)).to_numpy()
+        places = self._places(ranked)
         chances = np.empty(places.shape)
         np.put_along_axis(chances, places, ranked.select("^probability_.*$").to_numpy(), axis=1)
         return chances / chances.sum(1, keepdims=True)
 
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest class of each row."""
-        places = self._predictions(X, top=1)["label_1"].cast(int).to_numpy()
-        return self.classes_[places]
+        places = self._places(self._predictions(X, top=1))
+        return self.classes_[places[:, 0]]
+
+    def _places(self, ranked: pl.DataFrame) -> np.ndarray:
+        """Where each of the ranked labels stands in `classes_`."""
+        places = {name: place for place, name in enumerate(self.predictor_.classes)}
+        labels = pl.col("^label_.*$").replace_strict(places, return_dtype=pl.Int64)
+        return ranked.select(labels).to_numpy()
 
 
 class Regressor(RegressorMixin, _Estimator):
@@ -197,7 +212,21 @@ def _labels(y: Any) -> np.ndarray:
 
 def _plain(value: Any) -> Any:
     """A search over parameters may hand over NumPy's numbers."""
-    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _columns(given: Any, names: Sequence[str]) -> list[str]:
+    """From names, positions or, as scikit-learn also has it, a truth value for every column."""
+    if given is None:
+        return []
+    given = [given] if isinstance(given, str | int) else _plain(list(given))
+    if not any(isinstance(column, bool) for column in given):
+        return [_column(column, names) for column in given]
+    if len(given) != len(names) or not all(isinstance(column, bool) for column in given):
+        raise ValueError(f"a mask of columns needs {len(names)} truth values, not {given}")
+    return [name for name, is_chosen in zip(names, given, strict=True) if is_chosen]
 
 
 def _column(given: str | int, names: Sequence[str]) -> str:
