@@ -106,6 +106,26 @@ def test_a_label_of_any_scale_is_learnt(tmp_path, offset, unit):
     assert result["rmse"] < 0.15 * abs(unit)
 
 
+def test_labels_of_weight_zero_do_not_set_the_scale(tmp_path):
+    counts = np.arange(400) % 7 > 0
+    data = pl.DataFrame({"x": list("abcd") * 100, "y": np.where(counts, GROUP, -99999.0)})
+    options = {"label": "y", "weight": "w", "task": "regression", "out": tmp_path} | QUICK
+    with pytest.raises(ValueError, match="weight 0"):
+        recipes.train(data.with_columns(w=0), **options)
+    assert recipes.train(data.with_columns(w=counts), **options)["rmse"] < 0.15
+
+
+@pytest.mark.parametrize(
+    ("labels", "warns"),
+    [(['["a", "b"]', "[]"], True), (["a|b", "a"], True), (["[a]", "[b]", "c|d"], False)],
+)
+def test_lists_that_are_taken_for_classes_are_pointed_out(caplog, labels, warns):
+    survey = catalogue.survey_for(None, pl.Series("y", labels), None)
+    survey.add(chunk_of(labels))
+    survey.task(None)
+    assert ("--task multilabel" in caplog.text) == warns
+
+
 def test_fasttexts_lines_are_multilabel_and_ranked(rowmill, tmp_path, monkeypatch):
     lines = ["__label__a __label__b red", "__label__b green", "__label__c __label__d blue"]
     (path := tmp_path / "lines.txt").write_text("\n".join(lines * 100))
@@ -162,6 +182,7 @@ def test_times_in_any_spelling():
     spellings = ["1970-01-02", "1970-01-02T01:00:00+01:00", "2 Jan 1970", "02/01/1970"]
     assert times_of(chunk_of([*spellings, "13/01/1970"]), "y")[:4].tolist() == [86400] * 4
     assert times_of(chunk_of(pl.Series([1500]).cast(pl.Datetime("ms"))), "y").tolist() == [1.5]
+    assert times_of(chunk_of(["1970-02", "1970-01"]), "y").tolist() == [31 * 86400, 0]
     assert times_of(chunk_of(["9", "10"]), "y").tolist() == [9, 10]
     with pytest.raises(ValueError, match=r"row 1: .* day and month cannot be told apart"):
         times_of(chunk_of(["02/01/1970"]), "y")

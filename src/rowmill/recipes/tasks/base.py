@@ -99,7 +99,7 @@ class TaskSurvey(Protocol):
 
     name: str
 
-    def add(self, chunk: Chunk) -> Targets:
+    def add(self, chunk: Chunk, weights: np.ndarray | None = None) -> Targets:
         """The chunk's labels in a provisional form, which `final` turns into the task's."""
 
     @classmethod

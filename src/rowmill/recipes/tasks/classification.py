@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rowmill.recipes.features.lists import PRINTED
 from rowmill.recipes.features.rows import Targets
 from rowmill.recipes.limits import MAX_CLASSES
 from rowmill.recipes.monitor import log
@@ -159,7 +160,7 @@ class ClassSurvey:
         self.first_seen: dict[str, str] = {}
         self._numbers: dict[str, int] = {}
 
-    def add(self, chunk: Chunk) -> Targets:
+    def add(self, chunk: Chunk, weights: np.ndarray | None = None) -> Targets:
         cells, found = _cells(chunk, self.name), {}
         numbered = pl.DataFrame({"value": cells}).with_row_index("row")
         groups = numbered.group_by("value", maintain_order=True).agg(pl.first("row"), pl.len())
@@ -227,6 +228,11 @@ class ClassSurvey:
             raise ValueError(
                 f"{self.first_seen[words[0]]}: the label {name} is missing ({shown(words[0])})"
             )
+        if _are_lists(classes):
+            log.warning(
+                f"the label {name} holds lists, and each whole list is taken for one class; "
+                "to predict their items, pass --task multilabel"
+            )
         if len({c.casefold() for c in classes}) < len(classes):
             log.warning(f"the label {name} has classes that differ only in case; they stay apart")
         if lone := [c for c in classes if self.counts[c] == 1 and rows > 20 * len(classes)]:
@@ -234,6 +240,14 @@ class ClassSurvey:
                 f"{self.first_seen[lone[0]]}: the only row of the class {shown(lone[0])}"
                 + (f"; {len(lone) - 1:,} more classes have a single row" if lone[1:] else "")
             )
+
+
+def _are_lists(classes: list[str]) -> bool:
+    """Whether they are printed lists, or some join other classes with bars."""
+    if pl.Series(classes).str.contains(PRINTED).all():
+        return any("," in name for name in classes)
+    known = set(classes)
+    return any("|" in name and known.intersection(name.split("|")) for name in classes)
 
 
 def _regression_hint(classes: list[str]) -> str:

@@ -110,7 +110,7 @@ class MultilabelSurvey:
         self.name, self.marks = name, marks
         self.numbers: dict[str, int] = {}
 
-    def add(self, chunk: Chunk) -> Targets:
+    def add(self, chunk: Chunk, weights: np.ndarray | None = None) -> Targets:
         targets = _numbered(chunk, self.name, self.marks, self.numbers)
         if len(self.numbers) > MAX_CLASSES:
             raise ValueError(

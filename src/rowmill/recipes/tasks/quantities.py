@@ -32,7 +32,7 @@ def weights_of(chunk: Chunk, name: str) -> np.ndarray:
 
 def times_of(chunk: Chunk, name: str) -> np.ndarray:
     """Numbers as they are, and dates in any usual form as seconds since 1970."""
-    text = chunk.text(name)
+    text = chunk.text(name).str.replace("^([0-9]{4}-[0-9]{2})$", "${1}-01")  # a month's first day
     if not text[:1].str.contains(dates.MAY_BE_DATE).item():
         return numbers_of(chunk, name, "time")
     times = _parsed(text)

@@ -71,18 +71,24 @@ class Regression(LearningTask):
 
 class _Moments(NamedTuple):
     rows: int
+    weight: float
     mean: float
     deviation: float
 
 
 class RegressionSurvey:
+    """The scale is weighted as the loss is, so a placeholder of weight 0 cannot distort it."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.chunks: list[_Moments] = []
 
-    def add(self, chunk: Chunk) -> Targets:
+    def add(self, chunk: Chunk, weights: np.ndarray | None = None) -> Targets:
         labels = numbers_of(chunk, self.name, "label")
-        self.chunks.append(_Moments(len(labels), *_moments(labels, np.ones(len(labels)), 0.0)))
+        weights = np.ones(len(labels)) if weights is None else weights
+        if (counted := weights > 0).any():
+            moments = _moments(labels[counted], weights[counted], 0.0)
+            self.chunks.append(_Moments(int(counted.sum()), float(weights.sum()), *moments))
         return Targets(labels)
 
     @classmethod
@@ -92,8 +98,10 @@ class RegressionSurvey:
         return whole
 
     def task(self, positive: str | None) -> Regression:
-        rows, means, deviations = np.array(self.chunks).T
-        mean, deviation = _moments(means, rows, deviations)
+        if not self.chunks:
+            raise ValueError("every row has the weight 0")
+        rows, weights, means, deviations = np.array(self.chunks).T
+        mean, deviation = _moments(means, weights, deviations)
         if deviation <= abs(mean) * 1e-15:
             raise ValueError(
                 f"the label {shown(self.name)} is {mean:.6g} in all {int(rows.sum()):,} rows; "
@@ -108,10 +116,10 @@ class RegressionSurvey:
 
 
 def _moments(
-    means: np.ndarray, rows: np.ndarray, deviations: np.ndarray | float
+    means: np.ndarray, weights: np.ndarray, deviations: np.ndarray | float
 ) -> tuple[float, float]:
     """The mean and standard deviation of groups of rows, without overflow at any scale."""
     unit = max(abs(means).max(), np.max(deviations)) or 1.0
-    mean = np.average(means / unit, weights=rows)
-    variance = np.average((means / unit - mean) ** 2 + (deviations / unit) ** 2, weights=rows)
+    mean = np.average(means / unit, weights=weights)
+    variance = np.average((means / unit - mean) ** 2 + (deviations / unit) ** 2, weights=weights)
     return float(mean * unit), float(math.sqrt(variance) * unit)

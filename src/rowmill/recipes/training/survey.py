@@ -112,12 +112,11 @@ class Survey:
             raise ValueError(f"{source} has no rows of data")
 
     def _targets(self, chunk: Chunk) -> Targets:
-        targets = self._labels.add(chunk)
         if self._weight is None:
-            return targets
+            return self._labels.add(chunk)
         weights = weights_of(chunk, self._weight)
         self._total_weight += float(weights.sum())
-        return targets._replace(weights=weights)
+        return self._labels.add(chunk, weights)._replace(weights=weights)
 
     def lookups(self) -> int:
         """The number of ids and numbers in all ranks' rows."""
