@@ -1,5 +1,6 @@
 """Defaults that adapt to the data: the search, the held-out rows, and wide files."""
 
+import itertools
 import pickle
 import signal
 
@@ -202,3 +203,11 @@ def test_a_search_in_which_every_trial_diverges_leaves_nothing(interactions, tmp
             interactions, label="y", out=tmp_path / "m", hidden=[8], optimizer="sgd", lr=1e30
         )
     assert not (tmp_path / "m").exists()
+
+
+def test_a_search_does_not_return_to_a_rate_that_it_has_left(tmp_path):
+    data = {"a": list("pqrs") * 20, "b": list("uv") * 40, "c": ["w"] * 80, "y": [0, 0, 1, 1] * 20}
+    result = recipes.train(data, label="y", out=tmp_path, model="linear", search=7, epochs=2)
+    rates = sorted(trial["lr"] for trial in result["trials"])
+    assert len(rates) == 7
+    assert all(higher > 2 * lower for lower, higher in itertools.pairwise(rates))

@@ -4,6 +4,7 @@ After each trial the working folder holds the best model so far, and its descrip
 finished trials. A resumed search begins with the next one.
 """
 
+import math
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -73,7 +74,7 @@ class SettingsSearch:
         best, epochs = (self._best(), self._leader["epochs"]) if self._leader else (None, 0)
         shape = self._schema, len(self._data.training), len(self._pairs)
         proposed = planning.candidates(self._settings, *shape, best, epochs)
-        return next((c for c in proposed if chosen_of(*c) not in tried), None)
+        return next((c for c in proposed if not _is_among(chosen_of(*c), tried)), None)
 
     def _trial(self, candidate: Candidate, rows: Spool) -> AveragedRun:
         schema, settings = self._schema, candidate.settings
@@ -160,6 +161,15 @@ class SettingsSearch:
                 for trial in self._trials
             ],
         )
+
+
+def _is_among(chosen: dict[str, Any], tried: list[dict[str, Any]]) -> bool:
+    """Rates are rounded, so a third of three times a rate is only nearly that rate."""
+    rate = chosen["lr"]
+    return any(
+        other | {"lr": rate} == chosen and math.isclose(other["lr"], rate, rel_tol=0.2)
+        for other in tried
+    )
 
 
 def _ids(rows: Spool) -> np.ndarray:
