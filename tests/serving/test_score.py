@@ -2,6 +2,7 @@
 
 import collections
 import datetime
+import enum
 import multiprocessing
 import pickle
 import types
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 import torch
@@ -62,13 +64,25 @@ def test_values_of_types_that_tables_keep(tmp_path, shaken):
         "span": [datetime.timedelta(milliseconds=700 * n) for n in rows],
         "clock": [datetime.time(n % 4, 30) for n in rows],
         "moment": [datetime.datetime(2024, 1, 1, n % 4, 0, 0, 500, datetime.UTC) for n in rows],
+        "narrow": pl.Series([(0.1, 0.3, 0.7, 0.9)[n % 4] for n in rows], dtype=pl.Float32),
         "share": [10.0 ** (-3 * (n % 4)) for n in rows],
     }
     frame = pl.DataFrame(columns | {"y": [n % 2 for n in rows]})
-    kinds = {"numeric": ["span"], "categorical": columns.keys() - {"span"}}
+    kinds = {"numeric": ["span", "narrow"], "categorical": columns.keys() - {"span", "narrow"}}
     recipes.train(frame, label="y", out=tmp_path, epochs=1, **kinds)
     model = shaken(tmp_path)
     assert_same(model.score(frame.to_dicts()), model.predict(frame))
+
+
+def test_a_value_is_not_taken_for_its_printed_form(shaken):
+    model, tags = shaken("classes"), ["a", "b"]
+    plain = RECORD | {"ad": "x", "price": 20.5, "tags": tags}
+    odd = [{"ad": enum.Enum("Ad", {"X": "x"}, type=str).X}, {"price": np.array(20.5)}]
+    odd += [{"tags": kind(tags)} for kind in (pl.Series, pd.Series, pd.Index, collections.deque)]
+    odd.append({"tags": dict.fromkeys(tags).keys()})
+    records, expected = [plain | own for own in odd], model.predict([plain] * len(odd))
+    assert_same(model.score(records), expected)
+    assert_same(model.predict(records).to_dicts(), expected)
 
 
 def test_the_kernel_settles_only_values_without_another_spelling(shaken):

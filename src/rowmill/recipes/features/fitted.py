@@ -37,6 +37,7 @@ class NumberFeature:
             # Where most values are zero, plain quantiles would leave few ranges for the others.
             weights = np.minimum(counts, counts.sum() / ranges).cumsum()
             values = values[np.unique(weights.searchsorted(np.linspace(0, weights[-1], ranges)))]
+        values = _with_slack(values)
         _, ids = cls(column, values, counts).encode(sample)
         return cls(column, values, np.bincount(ids, minlength=len(values) + 1))
 
@@ -55,6 +56,18 @@ class NumberFeature:
             return "no values"
         missing = self.counts[0] / self.counts.sum()
         return f"{self.edges[0]:.6g} to {self.edges[-1]:.6g}" + _share(missing, "missing")
+
+
+def _with_slack(edges: np.ndarray) -> np.ndarray:
+    """Edges that a value still reaches after it has been rounded to float32.
+
+    A float32 0.7 comes to Python or to ONNX as 0.699999988, and must not fall into the range
+    below. Edges that lie too close for float32 stay as they are.
+    """
+    with np.errstate(over="ignore"):
+        lowered, gaps = np.minimum(edges, edges.astype(np.float32)), np.diff(edges)
+        room = np.minimum(np.append(0, gaps), np.append(gaps, np.inf))
+    return np.where(edges - lowered < 1e-3 * room, lowered, edges)
 
 
 class Ranker:

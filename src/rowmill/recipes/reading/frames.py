@@ -1,9 +1,10 @@
 """Tables that Python code hands over, as Polars frames."""
 
+import collections
 import datetime
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MappingView, Sequence
 from typing import Any
 
 import numpy as np
@@ -93,9 +94,20 @@ def _plain(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         value = value.detach()
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy()[()]
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value[()]
+    if isinstance(value, str):  # A member of an enumeration of texts prints as its name.
+        return str.__str__(value)
+    if isinstance(value, collections.deque | MappingView) or _is_series(value):
+        return list(value)
     if isinstance(value, np.timedelta64):
         return value / np.timedelta64(1, "s")
     return value.total_seconds() if isinstance(value, datetime.timedelta) else value
+
+
+def _is_series(value: Any) -> bool:
+    """One of Polars or pandas, or an index or array of pandas."""
+    return not isinstance(value, np.ndarray) and len(getattr(value, "shape", ())) == 1
 
 
 def spelled(value: Any) -> str | None:
