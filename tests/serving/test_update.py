@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 
@@ -229,3 +230,19 @@ def test_frozen_vectors_gain_no_words(tmp_path):
     [before] = recipes.load(folder).module.tables.parameters()
     assert recipes.update(folder, lines)["new_ids"] == 0
     assert torch.equal(next(recipes.load(folder).module.tables.parameters()), before)
+
+
+def test_a_new_date_is_read_in_the_order_that_known_ones_show(copy_of):
+    later = log(4).with_columns(day=pl.Series(["14/03/2024", "01/04/2024"] * 2))
+    recipes.update(folder := copy_of("binary"), later)
+    assert tokens(folder, "day")[-1] == "2024-04-01"
+
+
+def test_a_stream_that_gives_its_rows_once_is_learnt_from(copy_of):
+    table = with_users(777, 777).to_arrow()
+    stream = pa.RecordBatchReader.from_batches(table.schema, table.to_batches())
+    result = recipes.update(folder := copy_of("binary"), [log(3), stream])
+    assert result["rows"] == 5
+    row = 1 + tokens(folder).index("777")
+    table = recipes.load(folder).module.tables.weight("user")
+    assert not torch.equal(table[row], table[0])

@@ -63,9 +63,10 @@ class Growth:
         columns = [*single, *(bag.ids for bag in rows.bags)]
         for position, census in self._censuses.items():
             ids, column = columns[position], schema.tokens[position].column
-            unknown = column.spellings(chunk).tokens.filter(ids == RARE)
-            if column.has_identities:
-                order = dates.day_order(unknown)
+            spellings = column.spellings(chunk).tokens
+            unknown = spellings.filter(ids == RARE)
+            if column.has_identities and len(unknown):
+                order = dates.day_order(spellings)  # Known dates may be the ones that show it.
                 unknown = identities(unknown, column.day_first if order is None else order)
             census.add(ids, unknown)
 

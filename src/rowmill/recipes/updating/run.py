@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import polars as pl
 import torch
 
 import rowmill as rm
@@ -20,6 +21,7 @@ from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.names import shown
 from rowmill.recipes.reading.chunk import Chunk
 from rowmill.recipes.reading.dataset import Data
+from rowmill.recipes.reading.frames import as_frame
 from rowmill.recipes.serving import scoring
 from rowmill.recipes.serving.new_data import labelled_rows
 from rowmill.recipes.serving.predictor import module_of
@@ -45,7 +47,7 @@ def update(
     if not (folder / descriptions.DESCRIPTION).is_file():
         descriptions.read(folder)  # which says why this is no model
     with commit.writing(folder), torch.random.fork_rng(devices=[]), parallel.unpinned():
-        saved = descriptions.read(folder)
+        saved, data = descriptions.read(folder), _rereadable(data)
         before, settings = saved.description, _settings_of(saved)
         room = waiting.WaitingRoom(folder, saved.files.get(waiting.ROLE, ()))
         counter = growth.Growth(
@@ -81,6 +83,13 @@ def update(
         rm.save(folder / weights, learner.model, optimizer, extra=extra, incremental=True)
         commit.publish_update(saved, after, weights, {waiting.ROLE: room.save()})
     return result | {"updates": done["count"]}
+
+
+def _rereadable(data: Any) -> Any:
+    """The data with its tables as frames, because an Arrow stream gives its rows only once."""
+    if not isinstance(data, pl.LazyFrame) and (frame := as_frame(data)) is not None:
+        return frame
+    return list(map(_rereadable, data)) if isinstance(data, list | tuple) else data
 
 
 def _settings_of(saved: SavedModel) -> TrainOptions:
