@@ -77,6 +77,17 @@ def test_onnx_runtime_gives_what_predict_does(shaken, tmp_path, kind):
         assert [classes[best] for best in chances.argmax(1)] == expected["label"].to_list()
 
 
+def test_onnx_knows_dates_as_training_and_libraries_write_them(shaken, tmp_path):
+    columns = {
+        "day": ["01/02/2024", "13/02/2024", "2/1/2024", "2024-03-01T00:00:00.000Z"],
+        "moment": [f"2024-01-01 01:30:0{end}" for end in ("0.250000", "1.500", "2+00:00", "3.1")],
+    }
+    frame = pl.concat([pl.DataFrame(columns | {"y": [0, 1, 0, 1]})] * 10)
+    recipes.train(frame, label="y", categorical=list(columns), out=tmp_path / "model", epochs=1)
+    onnx_file.export_onnx(model := shaken(tmp_path / "model"), path := tmp_path / "m.onnx")
+    assert_same(run(path, frame, model)[0], model.predict(frame))
+
+
 def test_a_version_1_model_as_onnx(tmp_path, rowmill):
     folder = Path(__file__).parents[1] / "recipes" / "model-v1"
     result = rowmill("export", folder, "--onnx", path := tmp_path / "old.onnx", "--json").json

@@ -4,6 +4,7 @@ The encoding and the lookups are written out here. torch exports the dense layer
 """
 
 import io
+import itertools
 import json
 import re
 import warnings
@@ -208,8 +209,19 @@ def _spellings(feature: TokenFeature) -> Iterator[tuple[str, int]]:
         if token.removeprefix("-").isdecimal():
             others.append(f"{token}.0")
         elif re.match(dates.DAY, token[:10]):
-            moment = token + dates.MIDNIGHT * (len(token) == 10)
-            others += moment, moment.replace(" ", "T"), moment.replace(" ", "T") + "Z"
+            others += _forms_of_date(token, column.day_first)
     for other in others:
         if row := index.row(other if column.is_pooled else column.spellings_in(other)[0]):
             yield other, row
+
+
+def _forms_of_date(token: str, day_first: bool | None) -> Iterator[str]:
+    """In ISO 8601 as the usual libraries print it, and with slashes in training's order."""
+    moment, _, fraction = (token + dates.MIDNIGHT * (len(token) == 10)).partition(".")
+    for digits in dict.fromkeys(fraction.ljust(width, "0") for width in (0, 3, 6)):
+        for mark, zone in itertools.product(" T", ("", "Z", "+00:00")):
+            yield f"{moment.replace(' ', mark)}.{digits}".removesuffix(".") + zone
+    if day_first is not None and len(token) == 10:
+        year, month, day = token.split("-")
+        first, then = (day, month) if day_first else (month, day)
+        yield from (f"{first}/{then}/{year}", f"{int(first)}/{int(then)}/{year}")
