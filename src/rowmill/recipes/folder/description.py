@@ -38,7 +38,9 @@ CHECKPOINT = "checkpoint"
 UNFINISHED = "unfinished"
 
 # A file or folder that a save made: its role, a random tag or a checksum, and perhaps a suffix.
-SAVED_NAME = re.compile(r"(weights|vocabulary|waiting|model|curve)-[0-9a-f]{16}(\.[a-z]+)?")
+SAVED_NAME = re.compile(
+    r"(weights|checkpoint|vocabulary|waiting|model|curve)-[0-9a-f]{16}(\.[a-z]+)?"
+)
 Files = Mapping[str, Sequence[str]]  # names by role
 VERSION_1_FILES: Files = {"weights": ["weights"], "vocabulary": ["vocabulary.parquet"]}
 

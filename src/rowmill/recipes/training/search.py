@@ -1,7 +1,7 @@
 """Trying a few settings on the validation rows, and training the best on all rows.
 
-After each trial the working folder holds the best model so far, and its description lists the
-finished trials. A resumed search begins with the next one.
+After each trial the working folder holds a checkpoint of the best so far, and its description
+lists the finished trials. A resumed search begins with the next one.
 """
 
 import math
@@ -15,7 +15,7 @@ import numpy as np
 import rowmill as rm
 from rowmill.recipes.features import pairs
 from rowmill.recipes.folder import commit
-from rowmill.recipes.folder.description import SavedModel
+from rowmill.recipes.folder.description import CHECKPOINT, SavedModel
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.serving import scoring
 from rowmill.recipes.settings import TrainOptions
@@ -46,7 +46,7 @@ class SettingsSearch:
             self._pairs = pairs.worth_trying(_ids(data.training), columns)
         self._trials: list[dict[str, Any]] = []  # each one's choices and validation loss
         self._leader: dict[str, Any] = {}  # what else is needed of the best
-        self._description, self._weights = data.description, commit.fresh_name("weights")
+        self._description, self._weights = data.description, commit.fresh_name(CHECKPOINT)
 
     def run(self, saved: SavedModel | None) -> Trained:
         """`saved` is the working folder's model, if the same search was begun there."""
@@ -123,7 +123,7 @@ class SettingsSearch:
             or scores[self._objective] < self._leader["validation"][self._objective]
         ):
             assert learner.progress.best is not None
-            self._description, self._weights = description, commit.fresh_name("weights")
+            self._description, self._weights = description, commit.fresh_name(CHECKPOINT)
             learner.save(self._work / self._weights)
             self._leader = {
                 "trial": len(self._trials),
