@@ -42,9 +42,11 @@ def outcomes(build, act, then, tries=20):
     act(*build())  # compiles
     total, found = interrupted(functools.partial(act, *build()), 10**9), []
     backs = {round(total ** (n / tries)) for n in range(tries)}
+    switched_off = torch._C._dispatch_tls_local_exclude_set()
     for back in sorted(backs | {*range(1, total, total // tries + 1)}):
         model, optimizer = build()
         interrupted(functools.partial(act, model, optimizer), total + 1 - back)
+        assert torch._C._dispatch_tls_local_exclude_set() == switched_off
         if (result := then(model, optimizer)) not in found:
             found.append(result)
     return found

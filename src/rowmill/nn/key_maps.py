@@ -30,7 +30,7 @@ _building = threading.Lock()
 
 def _blank(*shape: int) -> Tensor:
     """Zeros that take up memory only once they are written."""
-    with torch.inference_mode(False):
+    with internals.inference_mode(False):
         return torch.from_numpy(memory.zeros(8 * math.prod(shape)).view(np.int64).reshape(shape))
 
 
@@ -80,7 +80,7 @@ class KeyMaps(torch.nn.Module):
             "seeds": (len(self.tables),),
         }
         blank = functools.partial(torch.empty, dtype=torch.int64, device="meta") if meta else _blank
-        with torch.inference_mode(False):
+        with internals.inference_mode(False):
             self._register({name: blank(*shape) for name, shape in shapes.items()})
         self.seeds.copy_(torch.tensor(self.first_seeds, device="cpu"))
         self._derived: tuple[Any, KeyMap] | None = None

@@ -38,6 +38,8 @@ ignoring_subclasses = _C.DisableTorchFunctionSubclass
 ignoring_torch_functions = _C.DisableTorchFunction
 ignoring_dispatch_modes = _disable_current_modes
 below_autograd = _C._AutoDispatchBelowAutograd
+# Ctrl-C can come inside `torch.inference_mode`, which would then restore stale dispatch keys later.
+inference_mode = _C._InferenceMode
 
 # Gives two storages each other's memory. Older versions of torch lack it.
 swap_memory: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
@@ -56,6 +58,10 @@ _transform_keys = (_C.DispatchKeySet(_C._dispatch_key_parse(name)) for name in _
 ignoring_transforms = functools.partial(
     _C._ExcludeDispatchKeyGuard, functools.reduce(operator.or_, _transform_keys, _spare_keys)
 )
+
+
+operator_names = _C._dispatch_get_all_op_names  # such as "aten::add.Tensor"
+operator_named = torch._library.utils.lookup_op
 
 
 class _KeyCarrier(Tensor):

@@ -15,7 +15,7 @@ from torch import Tensor
 from rowmill.kernels.jit.launch import task_count
 from rowmill.kernels.tables import decay as kernels
 from rowmill.kernels.tables.rows import RowFormat
-from rowmill.ops import backend, rounding
+from rowmill.ops import backend, internals, rounding
 from rowmill.ops.state.commit import Commit
 
 # Below this the product is folded into the rows and starts again, well before it would underflow.
@@ -74,7 +74,7 @@ class PendingDecay:
             values = rounding.narrow(self.true_rows(part), stored.dtype, numbers, seed)
             commit.call(stored[part].copy_, values)
             commit.call(self.stamps[part].fill_, self.product)
-            with torch.inference_mode(stored.is_inference() or self.stamps.is_inference()):
+            with internals.inference_mode(stored.is_inference() or self.stamps.is_inference()):
                 commit.run()
 
 
@@ -87,7 +87,7 @@ class DecayStep(NamedTuple):
 
 def new_stamps(like: Tensor, product: float) -> Tensor:
     """Stamps that say that every row of `like` is up to date."""
-    with torch.inference_mode(False):
+    with internals.inference_mode(False):
         stamps = torch.empty(len(like), dtype=torch.float64, device=like.device)
     backend.use_huge_pages(stamps, populated=False)
     return stamps.fill_(product)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from rowmill.ops import internals
+from rowmill.ops.state import tripwire
 
 OWNER = "_rowmill_state"  # the attribute of a guarded tensor that names its `Settles`
 
@@ -85,6 +86,7 @@ class _Decaying(Tensor):
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(_settle_and_call)(func, args, kwargs)
         if internals.is_compiler_at_work():  # it inspects a tensor, whose class must then stay
+            tripwire.install_by_name()
             with internals.ignoring_subclasses(), internals.ignoring_spare_key():
                 return func(*args, **kwargs)
         if func in DIFFERENTIATING and not kwargs.get("materialize_grads"):

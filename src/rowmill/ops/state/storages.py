@@ -63,7 +63,7 @@ def hide_root(tensor: Tensor) -> torch.UntypedStorage | None:
         return root
     if internals.storage_users(storage) > 1:
         return None
-    with torch.inference_mode(tensor.is_inference()):
+    with internals.inference_mode(tensor.is_inference()):
         tensor.data = _on_slice(tensor, storage)
     return storage
 
@@ -75,7 +75,7 @@ def separate_rows(tensor: Tensor, first: int, end: int) -> Tensor:
     root, rows = hide_root(tensor), tensor.detach()[first:end].detach()
     if root is None or first == end:
         return rows if rows.is_meta else rows.clone()
-    with torch.inference_mode(rows.is_inference()):
+    with internals.inference_mode(rows.is_inference()):
         rows.data = _on_slice(rows, root)  # it goes on sharing the version counter
     return rows
 

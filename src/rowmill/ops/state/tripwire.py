@@ -17,6 +17,8 @@ from rowmill.ops import internals
 _VALUELESS = """_has_compatible_shallow_copy_type empty_like zeros_like ones_like new_empty
     new_zeros new_ones new_full is_pinned"""
 
+_handlers: list[Callable[..., Any]] = []  # the one that `install` made
+
 
 @functools.cache
 def install(settle: Callable[[Tensor], None]) -> object:
@@ -36,17 +38,38 @@ def install(settle: Callable[[Tensor], None]) -> object:
     everything.fallback(tripped, internals.SPARE_KEY)
     for name in _VALUELESS.split():
         aten.impl(name, torch.library.fallthrough_kernel, internals.SPARE_KEY)
+    _handlers.append(tripped)
     return everything, aten  # the registrations last as long as these
+
+
+@functools.cache
+def install_by_name() -> object:
+    """Repeat the registration for each operator, which takes a moment.
+
+    Under a dispatch mode torch cannot call a fallback that is written in Python, and a compiled
+    graph's first run is under one.
+    """
+
+    @internals.never_compiled
+    def tripped(name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return _handlers[0](internals.operator_named(name), *args, **kwargs)
+
+    library = functools.cache(lambda space: torch.library.Library(space, "IMPL"))
+    for name in internals.operator_names():
+        space, _, own = name.partition("::")
+        if space in ("aten", "prims", "rowmill") and own not in _VALUELESS.split():
+            library(space).impl(own, functools.partial(tripped, name), internals.SPARE_KEY)
+    return library
 
 
 def wired(tensor: Tensor) -> Tensor:
     """An alias with the key, to become the tensor's `data`."""
-    with torch.inference_mode(tensor.is_inference()):
+    with internals.inference_mode(tensor.is_inference()):
         return internals.with_spare_key(tensor)
 
 
 def unwired(tensor: Tensor) -> Tensor:
-    with torch.inference_mode(tensor.is_inference()):
+    with internals.inference_mode(tensor.is_inference()):
         blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         place = tensor.storage_offset(), tensor.shape, tensor.stride()
         return blank.set_(tensor.untyped_storage(), *place)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rowmill.kernels.jit import memory
-from rowmill.ops import backend
+from rowmill.ops import backend, internals
 from rowmill.optim.engine import old_decay
 
 KINDS = ("vector", "scalar", "count")
@@ -51,7 +51,7 @@ def _check_shape(name: str, value: Any, shape: Any) -> None:
 
 def bind(state: dict[str, Any], param: Tensor, rows: int, kinds: Mapping[str, str]) -> None:
     """Make a parameter's state if it is missing, and move it if the parameter has moved."""
-    with torch.inference_mode(False):
+    with internals.inference_mode(False):
         if missing := {name: kind for name, kind in kinds.items() if name not in state}:
             state.update(allocate(param, rows, missing))
         for name, kind in kinds.items():
@@ -69,7 +69,7 @@ def _as_tensor(value: Any) -> Any:
 
 def share(state: dict[str, Any]) -> None:
     """Move a parameter's state to shared memory, its clocks as tensors."""
-    with torch.inference_mode(False):
+    with internals.inference_mode(False):
         for name, value in state.items():
             if isinstance(value := _as_tensor(value), Tensor):
                 state[name] = (value if value.is_shared() else value.clone()).share_memory_()
