@@ -10,7 +10,10 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
+from rowmill.io.text import WESTERN, encoding_of
 from rowmill.recipes import limits
 from rowmill.recipes.features.lists import items_of
 from rowmill.recipes.features.values import identities
@@ -58,9 +61,17 @@ def test_western_text_is_read_with_a_warning(save, caplog, words):
         (["北京", "上海"], "gbk"),
     ],
 )
-def test_another_script_among_much_ascii_is_refused(save, words, encoding):
-    with pytest.raises(ValueError, match=r"line 2: .*--encoding"):
-        texts(save(log_of(words).encode(encoding)), ["y", "a"])
+def test_another_code_page_is_shown_as_it_was_read(save, caplog, words, encoding):
+    path = save(log_of(words).encode(encoding))
+    texts(path, ["y", "a"])
+    assert words[0].encode(encoding).decode("cp1252") in caplog.text
+    assert "--encoding" in caplog.text
+    assert [a for _, a in texts(path, ["y", "a"], encoding=encoding)] == words * 30
+
+
+@given(st.text(st.characters(min_codepoint=0xA1, categories=("L", "S", "P")), min_size=1))
+def test_any_utf8_is_known_by_one_call(text):
+    assert encoding_of(f"1,{text}\n".encode(), WESTERN) == "utf_8"
 
 
 @pytest.mark.parametrize("word", ["café", "München", "it\u2019s", "北京"])

@@ -159,10 +159,7 @@ def test_any_table_survives_any_cut_into_blocks(
         (gzip.compress(CLEAN.encode())[:-9], "cut short"),
         pytest.param((CLEAN * 900).encode("utf-16")[:-1], "line 4500: .* utf-16", id="cut utf-16"),
         pytest.param((CLEAN * 900).encode() + b"1,2,3,\xe9\n", "line 4501: .* utf-8", id="mixed"),
-        (
-            written([NAMES, *[[1, 2, 3, "Привет как дела"]] * 30]).encode("cp1251"),
-            "line 2: .*--encoding",
-        ),
+        (written([NAMES, [1, 2, 3, "東京、大阪"]]).encode("cp932"), "line 2: .*--encoding"),
         ("clicked" + ",c" * 5000 + "\n", "5,001 columns, past the limit of 5,000"),
         pytest.param(CLEAN + "x" * (9 << 20), "line 6: the row is longer", id="endless line"),
         pytest.param(

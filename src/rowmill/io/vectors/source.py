@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowmill.io.text import MARKED, SAMPLE_BYTES, encoding_of
+from rowmill.io.text import MARKED, encoding_of
 
 BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 16 << 20
@@ -59,7 +59,7 @@ class VectorStream:
 
     def as_utf8(self) -> None:
         """Recode UTF-16 and UTF-32. Other bytes stay: they may be floats, or tokens to be kept."""
-        if encoding := encoding_of(self.peek(SAMPLE_BYTES), MARKED):
+        if encoding := encoding_of(self.peek(1 << 16), MARKED):
             self._stream, self._ahead = _Recoded(self._ahead, self._stream, encoding), b""
         else:
             self._ahead = self._ahead.removeprefix(codecs.BOM_UTF8)

@@ -13,10 +13,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from rowmill.io.text import SAMPLE_BYTES, WIDE, encoding_of
+from rowmill.io.text import UNICODE, WESTERN, encoding_of
 from rowmill.recipes import limits
 from rowmill.recipes.limits import MAX_LINE_BYTES
 from rowmill.recipes.monitor import log
+from rowmill.recipes.names import shown
 
 _HEAD_BYTES = 1 << 18
 
@@ -114,16 +115,18 @@ class TextFile:
 
     def _as_utf8(self, stream: IO[bytes], size: int) -> Iterator[bytes]:
         """Pieces of the stream in UTF-8. An empty piece ends them."""
-        head = stream.read(SAMPLE_BYTES)
+        head = stream.read(_HEAD_BYTES)
         stream.seek(0)
         for magic, kind in _FOREIGN.items():
             if re.match(magic, head, re.DOTALL):
                 raise ValueError(f"{self.path} is {kind}; save it as CSV, TSV or Parquet")
-        encoding = self.encoding or encoding_of(head, ("ascii", "utf_8", *WIDE))
-        decoder = _decoder(encoding) if encoding and (self.encoding or encoding in WIDE) else None
-        while piece := stream.read(size) + stream.readline(SAMPLE_BYTES):
+        decoder = _decoder(self.encoding) if self.encoding else None
+        if decoder is None and b"\0" in head[:1024]:  # which ASCII text does not have
+            decoder = self._decoder_of(head, UNICODE)
+        while piece := stream.read(size) + stream.readline(_HEAD_BYTES):
             if decoder is None and not piece.isascii():
-                decoder = _decoder(self._encoding_of_accents(piece))
+                first = int((np.frombuffer(piece, np.uint8) > 127).argmax())
+                decoder = self._decoder_of(piece[max(first - 8, 0) :], WESTERN)
             # Files that were joined have byte-order marks in the middle too.
             if text := decoder.decode(piece).replace("\ufeff", "").encode() if decoder else piece:
                 yield text
@@ -131,21 +134,16 @@ class TextFile:
             decoder.decode(b"", final=True)
         yield b""
 
-    def _encoding_of_accents(self, piece: bytes) -> str:
-        """Unknown text is read as UTF-8, whose error then names the line.
-
-        The library is shown the words with accents alone, which a table's ASCII would drown. The
-        first is shown by itself, so that one damaged byte does not turn a whole file from UTF-8.
-        """
-        first = int((np.frombuffer(piece, np.uint8) > 127).argmax())
-        sample = piece[max(first - 64, 0) : first + SAMPLE_BYTES]
-        if encoding_of(next(re.finditer(rb"[\x80-\xff]+", sample))[0], ("utf_8",)):
-            return "utf-8"
-        words = re.findall(rb"[\x80-\xff]{4,}|[A-Za-z\xc0-\xff]{3,}", sample)
-        if not encoding_of(b" ".join(word for word in words if not word.isascii()), ("cp1252",)):
-            return "utf-8"
-        self.warn("the text is not UTF-8 and is read as Windows-1252; see --encoding")
-        return "cp1252"
+    def _decoder_of(self, data: bytes, among: tuple[str, ...]) -> codecs.IncrementalDecoder:
+        """Asked once in a file, where ASCII ends. Unknown text gets UTF-8's error and line."""
+        encoding = encoding_of(data, among) or "utf-8"
+        if encoding == "cp1252":
+            example = data[:32].decode(encoding, "replace")
+            self.warn(
+                f"the text is not UTF-8 and is read as Windows-1252, as in {shown(example)}; "
+                "if that is garbled, name its encoding with --encoding, such as cp1251"
+            )
+        return _decoder(encoding)
 
 
 def _decoder(encoding: str) -> codecs.IncrementalDecoder:
