@@ -51,9 +51,9 @@ def serve(rank, size, folder, function, args):
     dist.destroy_process_group()
 
 
-def sharded_tables(workload):
+def sharded_tables(workload, placement="auto"):
     specs = {f"t{n}": rm.Table(rows, workload.width) for n, rows in enumerate(workload.rows)}
-    return rm.distribute(rm.Tables(specs, device="meta"))
+    return rm.distribute(rm.Tables(specs, device="meta"), placement=placement)
 
 
 @torch.no_grad()

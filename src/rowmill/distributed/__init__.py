@@ -1,10 +1,11 @@
-"""Training on several ranks: tables sharded by row, and the rest data-parallel.
+"""Training on several ranks: tables sharded, and the rest data-parallel.
 
-`setup` converts a model, and `placement` says who holds which rows. In a lookup, `remote` is the
-side that asks and `owner` the side that answers. By the choice of `routes`, a table goes through
-`fetching` its rows, or through `pooling` on the owners, who are sent `bags`. `gradients` is the way
-back, and `agreement` has what must be decided from all ranks' gradients. `rounds` keeps the ranks
-in step over `peers`, once they have found each other through `joining`.
+`setup` converts a model. `placement` says who holds which rows, and `balancing` which tables stay
+whole. In a lookup, `remote` is the side that asks and `owner` the side that answers. By the choice
+of `routes`, a table goes through `fetching` its rows, or through `pooling` on the owners, who are
+sent `bags`. `gradients` is the way back, and `agreement` has what must be decided from all ranks'
+gradients. `rounds` keeps the ranks in step over `peers`, once they have found each other through
+`joining`.
 """
 
 from rowmill.distributed.setup import distribute

@@ -1,6 +1,7 @@
 """An owner's part of another rank's bags: their partial sums, and later their gradient.
 
-The bags are sent again with their gradient, so an owner keeps nothing between the two passes.
+Sums and gradients have a row for each bag, feature by feature. The bags are sent again with their
+gradient, so an owner keeps nothing between the two passes.
 """
 
 import functools
@@ -12,16 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rowmill.distributed.buffers import empty_bytes
 from rowmill.distributed.peers import Received, as_array
 from rowmill.distributed.placement import Placement
-from rowmill.kernels.jit.launch import address_of, task_count
 from rowmill.kernels.jit.memory import Scratch
-from rowmill.kernels.tables import backward
 from rowmill.kernels.tables import bags as kernels
-from rowmill.kernels.tables.rows import RowFormat
 from rowmill.ops import backend
 from rowmill.ops.gradient.grouping import Staged
-from rowmill.ops.gradient.rows import magnitude
+from rowmill.ops.gradient.rows import RowValues, magnitude
 from rowmill.ops.layout import Feature, Layout, Options, table_record
 from rowmill.ops.lookup.dispatch import lookup
 
@@ -37,8 +36,9 @@ class BagShare(NamedTuple):
     weights: np.ndarray | None
 
     @property
-    def features(self) -> int:
-        return int(self.bounds[-1])
+    def size(self) -> int:
+        """The number of bags."""
+        return len(self.offsets) - 1
 
     def parts(self) -> list[np.ndarray]:
         weights = [] if self.weights is None else [self.weights]
@@ -59,47 +59,68 @@ class BagGradient(NamedTuple):
     """A share of bags, with the gradient of their sums."""
 
     bags: BagShare
-    values: Tensor  # [batch, features * width]
+    values: np.ndarray  # the bytes of float32
+    peak: int  # the bits of their largest magnitude
+
+    def parts(self) -> list[np.ndarray]:
+        return [*self.bags.parts(), np.array([self.peak]), self.values]
+
+    @classmethod
+    def read(cls, message: Received, widths: Sequence[int]) -> "BagGradient":
+        bags, (peak,) = BagShare.read(message), message.integers(1).tolist()
+        return cls(bags, message.array(4 * bags.size * widths[bags.stack], np.uint8), peak)
 
 
 @functools.lru_cache(maxsize=256)
-def _layout(features: int, rows: int, width: int) -> Layout:
-    return Layout((Feature("bags", "bags", 0, 0, rows, width, "sum"),) * features, Options())
+def _layout(rows: int, width: int) -> Layout:
+    return Layout((Feature("bags", "bags", 0, 0, rows, width, "sum"),), Options())
 
 
 @torch.no_grad()
 def partial_sums(bags: BagShare, weight: Tensor) -> np.ndarray:
-    """The bytes of [batch, features * width], with any pending decay applied."""
+    """The bytes of the sums, with any pending decay applied."""
     if not len(bags.rows):
-        return np.zeros(bags.batch * bags.features * weight.shape[1], np.float32)
+        return np.zeros(bags.size * weight.shape[1], np.float32)
     rows, offsets = torch.from_numpy(bags.rows), torch.from_numpy(bags.offsets)
     weights = None if bags.weights is None else torch.from_numpy(bags.weights)
-    layout = _layout(bags.features, *weight.shape)
-    return as_array(lookup(layout, [weight], rows, offsets, weights, False))
+    return as_array(lookup(_layout(*weight.shape), [weight], rows, offsets, weights, False))
 
 
 @functools.lru_cache(maxsize=256)
-def _table_records(placement: Placement, stack: int) -> array:
-    records = array("q")
+def _table_records(placement: Placement, stack: int, copied: bool) -> array:
+    """Of the copied tables; or of the others, after one record for all the copied rows."""
+    records = array("q", () if copied else table_record(0, 1, 0, placement.small_rows[stack]))
     for number, table in enumerate(placement.local):
-        if table.stack == stack and not placement.small[number]:
-            records.extend(table_record(number, number + 1, table.base, table.rows))
+        if table.stack == stack and table.rows and placement.small[number] == copied:
+            records.extend(table_record(number + 1, number + 2, table.base, table.rows))
     return records
 
 
-def stage(placement: Placement, sent: Sequence[BagGradient]) -> Staged:
-    """Several ranks' bags in one stack, with their gradients, as if they had been one lookup."""
-    stack, weighted = sent[0].bags.stack, any(bags.weights is not None for bags, _ in sent)
-    width = placement.widths[stack]
-    first_bags = [bags.bounds * bags.batch for bags, _ in sent]
+def stage(
+    placement: Placement,
+    sent: Sequence[BagGradient],
+    sums: Sequence[RowValues] = (),
+    copied: bool = False,
+) -> Staged:
+    """Several ranks' bags in one stack, with their gradients, as if they had been one lookup.
+
+    `sums` are gradients of rows of copied tables. If the bags are of those, there must be none.
+    """
+    stack, weighted = sent[0].bags.stack, any(own.bags.weights is not None for own in sent)
+    first_bags = [own.bags.bounds * own.bags.batch for own in sent]
     # How many entries come before each table: those of each sender, and then those of all.
     before = np.array([own.bags.offsets[at] for own, at in zip(sent, first_bags, strict=True)])
-    bounds = before.sum(0, dtype=np.int64)
-    count, places, source, peak = int(bounds[-1]), bounds[:-1].copy(), 0, 0
-    entries, copy = Scratch(8 * count), Scratch(sum(gradient.nbytes for _, gradient in sent))
+    source = sum(len(own.numbers) for own in sums)
+    bounds = np.concatenate([[0], source + before.sum(0, dtype=np.int64)])
+    count, places = int(bounds[-1]), bounds[1:-1].copy()
+    entries, peaks = Scratch(8 * count), [backend.from_float32_bits(max(own.peak for own in sent))]
+    if source:
+        rows = np.concatenate([own.numbers.numpy() for own in sums])
+        entries.block[: 8 * source].view(np.int64)[:] = rows << 32 | np.arange(source)
+        peaks += [magnitude(own.values) for own in sums]
     factors = torch.ones(count, dtype=torch.float32, device=backend.CPU) if weighted else None
     factors_at = 0 if factors is None else factors.data_ptr()
-    for (bags, gradient), firsts, own in zip(sent, first_bags, before, strict=True):
+    for (bags, _, _), firsts, own in zip(sent, first_bags, before, strict=True):
         kernels.list_entries(bags.weights is not None)(
             1,
             tables=len(places),
@@ -112,34 +133,20 @@ def stage(placement: Placement, sent: Sequence[BagGradient]) -> Staged:
             entries=entries.address,
             factors=factors_at,
         )
-        peak = max(peak, _copy_by_feature(gradient, width, copy.address + 4 * source * width))
         places += own[1:] - own[:-1]
-        source += bags.features * bags.batch
-    bound = backend.from_float32_bits(peak) * count
+        source += bags.size
+    parts = [*(as_array(own.values) for own in sums), *(own.values for own in sent)]
+    values = parts[0]
+    if len(parts) > 1:
+        values = np.concatenate(parts, out=empty_bytes(sum(map(len, parts))))
+    bound = sum(peaks) * count
     return Staged(
-        tables=_table_records(placement, stack),
+        tables=_table_records(placement, stack, copied),
         bounds=bounds.ctypes.data,
         entries=entries.address,
         most=count,
-        gradients=copy.address,
+        gradients=values.ctypes.data,
         bound=bound if factors is None else bound * magnitude(factors),
-        owners=(bounds, entries, copy, factors),
+        owners=(bounds, entries, values, factors),
         weights=factors_at,
-    )
-
-
-def _copy_by_feature(gradient: Tensor, width: int, target: int) -> int:
-    """Copy a gradient to the address `target`, and return the bits of its largest magnitude."""
-    batch, features = len(gradient), gradient.shape[1] // width
-    (stack,) = _layout(features, 1, width).stacks
-    return backward.stage(RowFormat.of("float32", width))(
-        task_count(features * batch * stack.lines // 2),
-        features=address_of(stack.feature_records),
-        feature_count=features,
-        width=width,
-        batch=batch,
-        gradient=gradient.data_ptr(),
-        gradient_stride=4 * features * width,
-        factors=gradient.data_ptr(),  # No feature is a mean, so these are read but not used.
-        staged=target,
     )

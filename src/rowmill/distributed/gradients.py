@@ -7,7 +7,7 @@ holds, averaged over ranks as DDP averages the dense ones.
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from rowmill.distributed.agreement import ShardGradient, ShardPeers, StepAgreement
-from rowmill.distributed.bags import BagGradient, BagShare, stage
+from rowmill.distributed.bags import BagGradient, stage
 from rowmill.distributed.buffers import empty_rows
 from rowmill.distributed.peers import Peers, Received, as_array
 from rowmill.distributed.placement import Placement, stable_order
@@ -27,6 +27,8 @@ from rowmill.ops.gradient.rows import Dating, RowGradient, RowValues, TableSpec
 from rowmill.ops.state.table import state_of
 
 _UNUSED = -1  # in place of a count of rows
+# From an output's gradient, each owner's part of it. The copied tables' part has no owner.
+Split = Callable[[Tensor], list[tuple[int | None, BagGradient]]]
 
 
 class FetchedRows(NamedTuple):
@@ -76,14 +78,12 @@ class Collector:
         self._peers, self._module, self._placement = peers, module, placement
         self._on_backward = on_backward
         self._collected: list[list[_RowGradients]] = []
-        self._pooled: list[
-            tuple[Sequence[BagShare], Tensor]
-        ] = []  # each owner's bags; their gradient
+        self._pooled: list[list[BagGradient]] = []  # by owner
         self.clear()
 
     def clear(self) -> None:
         self._collected = [[] for _ in self._placement.widths]
-        self._pooled = []
+        self._pooled = [[] for _ in range(self._placement.size)]
 
     def attach(self, stack: int, weight: Tensor, rows: Tensor, origin: FetchedRows) -> Tensor:
         if not (weight.requires_grad and torch.is_grad_enabled()):
@@ -91,14 +91,23 @@ class Collector:
         collect = functools.partial(self._collect, stack, origin)
         return _Fetched.apply(weight, [rows], collect)
 
-    def attach_sums(self, weight: Tensor, sums: Tensor, bags: Sequence[BagShare]) -> Tensor:
+    def attach_sums(self, weight: Tensor, sums: Tensor, split: Split) -> Tensor:
         if not (weight.requires_grad and torch.is_grad_enabled()):
             return sums
-        return _Fetched.apply(weight, [sums], functools.partial(self._collect_sums, bags))
+        collect = functools.partial(self._collect_sums, TableSpec.of(weight), split)
+        return _Fetched.apply(weight, [sums], collect)
 
-    def _collect_sums(self, bags: Sequence[BagShare], gradient: Tensor) -> None:
+    def _collect_sums(self, table: TableSpec, split: Split, gradient: Tensor) -> None:
         self._on_backward()
-        self._pooled.append((bags, gradient.to_dense().resolve_neg().contiguous()))
+        placement = self._placement
+        for owner, part in split(gradient):
+            if owner is not None:
+                self._pooled[owner].append(part)
+                continue
+            staged = ((stage(placement, [part], copied=True), 1.0),) if len(part.bags.rows) else ()
+            rows, values = RowGradient(table, staged).coalesce()
+            everyone = np.full(len(rows), placement.size)
+            self._collected[part.bags.stack].append(_RowGradients(everyone, rows.numpy(), values))
 
     def _collect(self, stack: int, origin: FetchedRows, gradient: Tensor) -> None:
         self._on_backward()
@@ -121,10 +130,10 @@ class Collector:
         list is a count, so many row numbers, and their gradients.
         """
         size = self._placement.size
-        messages = [[np.array([len(self._pooled)])] for _ in range(size)]
-        for bags, gradient in self._pooled:
-            for message, share in zip(messages, bags, strict=True):
-                message += [*share.parts(), as_array(gradient)]
+        messages = [
+            [np.array([len(pooled)]), *(part for own in pooled for part in own.parts())]
+            for pooled in self._pooled
+        ]
         for collected in self._collected:
             groups = _group(collected, size) if collected else [[np.array([_UNUSED])]] * (size + 1)
             for message, own in zip(messages, groups[:size], strict=True):
@@ -136,34 +145,46 @@ class Collector:
         """Add what all ranks sent to the weights' gradients. If nobody used one, it gets none."""
         pooled = [self._read_pooled(message) for message in received]
         for stack, weight in enumerate(self._module.weights):
-            rows, values, dtype = [], [], backend.compute_dtype(weight.dtype)
-            for message in received:
-                for _ in range(2):
-                    if (count := int(message.integers(1)[0])) != _UNUSED:
-                        rows.append(message.integers(count))
-                        values.append(message.rows(count, weight.shape[1], dtype))
-            table = TableSpec.of(weight)
-            parts: list[tuple[Staged | RowValues, float]] = []
-            if rows:
-                numbers = torch.from_numpy(np.concatenate(rows))
-                joined = torch.cat(values, out=empty_rows(len(numbers), weight.shape[1], dtype))
-                parts += RowGradient.of_rows(table, numbers, joined).parts
+            lists = [self._read_rows(message, weight) for message in received for _ in range(2)]
             lookups = list(itertools.zip_longest(*(own[stack] for own in pooled)))
-            for by_rank in lookups:
-                if sent := [own for own in by_rank if own is not None and len(own.bags.rows)]:
-                    parts.append((stage(self._placement, sent), 1.0))
-            if rows or lookups:
-                self._accumulate(stack, weight, RowGradient(table, tuple(parts), 1 / len(received)))
+            if lookups or any(lists):
+                table = TableSpec.of(weight)
+                parts = tuple((part, 1.0) for part in self._parts(table, lists, lookups))
+                self._accumulate(stack, weight, RowGradient(table, parts, 1 / len(received)))
+
+    def _parts(
+        self,
+        table: TableSpec,
+        lists: Sequence[RowValues | None],
+        lookups: Sequence[Sequence[BagGradient | None]],
+    ) -> Iterator[Staged | RowValues]:
+        """As few as possible, since a step has to merge them."""
+        sums = [own for own in lists if own and len(own.numbers)]
+        all_copied = not any(own and len(own.numbers) for own in lists[::2])
+        for by_rank in lookups:
+            if sent := [own for own in by_rank if own and len(own.bags.rows)]:
+                yield stage(self._placement, sent, sums if all_copied else ())
+                sums = [] if all_copied else sums
+        if sums:
+            numbers = torch.cat([own.numbers for own in sums])
+            room = empty_rows(len(numbers), table.shape[1], sums[0].values.dtype)
+            yield RowValues(numbers, torch.cat([own.values for own in sums], out=room))
+
+    def _read_rows(self, message: Received, weight: Tensor) -> RowValues | None:
+        if (count := int(message.integers(1)[0])) == _UNUSED:
+            return None
+        numbers, dtype = (
+            torch.from_numpy(message.integers(count)),
+            backend.compute_dtype(weight.dtype),
+        )
+        return RowValues(numbers, message.rows(count, weight.shape[1], dtype))
 
     def _read_pooled(self, message: Received) -> list[list[BagGradient]]:
         """One rank's bags and their gradients, by stack."""
         found: list[list[BagGradient]] = [[] for _ in self._placement.widths]
         for _ in range(message.integers(1)[0]):
-            bags = BagShare.read(message)
-            width = bags.features * self._placement.widths[bags.stack]
-            found[bags.stack].append(
-                BagGradient(bags, message.rows(bags.batch, width, torch.float32))
-            )
+            own = BagGradient.read(message, self._placement.widths)
+            found[own.bags.stack].append(own)
         return found
 
     def _accumulate(self, stack: int, weight: Tensor, gradient: RowGradient) -> None:
@@ -192,10 +213,11 @@ def _group(collected: Sequence[_RowGradients], size: int) -> list[list[np.ndarra
         targets = np.concatenate([part.targets for part in collected])
         rows = np.concatenate([part.rows for part in collected])
         values = torch.cat([part.values for part in collected])
-    order = stable_order(targets, size + 1)
     ends = np.bincount(targets, minlength=size + 1)[: size + 1].cumsum()
-    room = empty_rows(len(values), values.shape[1], values.dtype)
-    values, rows = torch.index_select(values, 0, torch.from_numpy(order), out=room), rows[order]
+    if (targets[1:] < targets[:-1]).any():
+        order = stable_order(targets, size + 1)
+        room = empty_rows(len(values), values.shape[1], values.dtype)
+        values, rows = torch.index_select(values, 0, torch.from_numpy(order), out=room), rows[order]
     return [
         [np.array([end - first]), rows[first:end], as_array(values[first:end])]
         for first, end in itertools.pairwise([0, *ends.tolist()])

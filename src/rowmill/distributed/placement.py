@@ -1,7 +1,8 @@
 """Which rank holds which rows.
 
-A large table is cut into equal ranges of rows; with raw keys, a hash of the key picks the rank. A
-small table is whole on every rank. A rank stacks what it holds as `Tables` does, the small first.
+A large table is cut into equal ranges of rows, or is whole on one rank, its *home*. With raw keys,
+a hash of the key picks the rank. A small table is whole on every rank. A rank stacks what it holds
+as `Tables` does, the small first.
 """
 
 from collections.abc import Mapping, Sequence
@@ -41,7 +42,8 @@ def key_owners(keys: np.ndarray, size: int) -> np.ndarray:
 class Placement:
     """Where the rows of one module's tables lie. Tables are numbered in the order of their ids.
 
-    `waiting` is the room for waiting keys in each table that has raw keys.
+    `waiting` is the room for waiting keys in each table that has raw keys, and `homes` the rank
+    of each table that has one.
     """
 
     def __init__(
@@ -49,11 +51,14 @@ class Placement:
         tables: Sequence[Feature],
         waiting: Mapping[str, int],
         small: Sequence[bool],
+        homes: Mapping[str, int],
         rank: int,
         size: int,
     ) -> None:
         self.tables, self.rank, self.size = list(tables), rank, size
         self.small = np.array(small, bool)
+        self.homes = np.array([homes.get(table.table, -1) for table in tables])
+        self.cut = ~self.small & (self.homes < 0)
         self.keyed = np.array([table.allows_absent for table in tables])
         self.rows = np.array([table.rows for table in tables])
         self.stacks = np.array([table.stack for table in tables])
@@ -62,9 +67,12 @@ class Placement:
             int(self.rows[self.small & (self.stacks == stack)].sum())
             for stack in range(len(self.widths))
         ]
-        held_rows = np.where(self.small, self.rows, -(-self.rows // size))
-        self.most_rows = [int(held_rows[self.stacks == s].sum()) for s in range(len(self.widths))]
-        self.local = self._held_by(rank)
+        all_held = [self._held_by(owner) for owner in range(size)]
+        self.local = all_held[rank]
+        self.most_rows = [
+            max(table.base + table.rows for held in all_held for table in held if table.stack == s)
+            for s in range(len(self.widths))
+        ]
         self.waiting = {
             name: Shard(0, total, total) if small[number] else Shard.of(total, rank, size)
             for number, name in enumerate(table.table for table in tables)
@@ -74,14 +82,16 @@ class Placement:
         self.shifts = np.array(
             [
                 [own.base - self.shard(number, owner).first for number, own in enumerate(held)]
-                for owner, held in enumerate(map(self._held_by, range(size)))
+                for owner, held in enumerate(all_held)
             ]
         )
         self.shifts[:, self.keyed] = 0
 
     def shard(self, table: int, rank: int) -> Shard:
         rows = self.tables[table].rows
-        return Shard(0, rows, rows) if self.small[table] else Shard.of(rows, rank, self.size)
+        if self.cut[table]:
+            return Shard.of(rows, rank, self.size)
+        return Shard(0, rows if self.small[table] or self.homes[table] == rank else 0, rows)
 
     def _held_by(self, rank: int) -> list[Feature]:
         held, ends = {}, [0] * len(self.widths)
@@ -93,14 +103,12 @@ class Placement:
 
     def owners(self, ids: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """The rank to ask for each id. They come table by table, `sizes` of each."""
-        owners, end = np.full(len(ids), self.rank), 0
-        for table, small, size in zip(
-            self.tables, self.small.tolist(), sizes.tolist(), strict=True
-        ):
+        owners, end = np.where(self.small, self.rank, self.homes).repeat(sizes), 0
+        for table, cut, size in zip(self.tables, self.cut.tolist(), sizes.tolist(), strict=True):
             own, end = slice(end, end + size), end + size
-            if not small and table.allows_absent:
+            if cut and table.allows_absent:
                 owners[own] = key_owners(ids[own], self.size)
-            elif not small:
+            elif cut:
                 owners[own] = ids[own] * self.size // table.rows
         return owners
 

@@ -1,151 +1,214 @@
-"""A lookup of long bags: each owner is sent its ids with their bags, and returns partial sums."""
+"""A lookup by bags: each owner is sent its ids with their bags, and returns partial sums."""
 
 import functools
-import itertools
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.distributed.bags import BagShare
+from rowmill.distributed.bags import BagGradient, BagShare, partial_sums
 from rowmill.distributed.buffers import empty_bytes
 from rowmill.distributed.gradients import Collector
 from rowmill.distributed.peers import Received
 from rowmill.distributed.placement import Placement
 from rowmill.distributed.routes import CheckedBatch
-from rowmill.kernels.jit.launch import address_of
+from rowmill.kernels.jit.launch import address_of, task_count
 from rowmill.kernels.tables import bags as kernels
+from rowmill.kernels.tables.rows import RowFormat
+from rowmill.ops import internals
 from rowmill.ops.layout import Layout
 from rowmill.ops.lookup import inputs
 from rowmill.ops.lookup.flat import FlatIds, tables_of
 
 
-class _PooledStack(NamedTuple):
-    """The pooled features of one stack."""
+class _Holding(NamedTuple):
+    """The pooled features of one stack of which one rank has rows."""
 
     stack: int
+    owner: int | None  # None for copied tables, which the rank that asks pools itself
     positions: list[int]
     bounds: np.ndarray  # as in `BagShare`
-    shares: list[array]  # for each owner, a `ShareRecord` of each feature
-    means: np.ndarray | None  # marks the features that take a mean, if there are any
+    records: array  # a `ShareRecord` of each feature
 
 
 @functools.lru_cache(maxsize=256)
-def _groups(placement: Placement, layout: Layout, tables: tuple[int, ...]) -> list[_PooledStack]:
-    sizes, groups = np.diff(tables_of(layout).bounds), []
+def _holdings(placement: Placement, layout: Layout, tables: tuple[int, ...]) -> list[_Holding]:
+    """Stack by stack, in the order of the owners. Each owner has one for a stack, if only empty."""
+    sizes, found = np.diff(tables_of(layout).bounds), []
     table_of = np.arange(len(sizes)).repeat(sizes)
-    for stack in np.unique(placement.stacks[list(tables)]).tolist():
-        chosen = np.isin(np.arange(len(sizes)), tables) & (placement.stacks == stack)
-        positions = np.flatnonzero(chosen[table_of]).tolist()
-        shares = [array("q") for _ in range(placement.size)]
-        for (owner, records), position in itertools.product(enumerate(shares), positions):
-            table, padding = table_of[position], layout.features[position].padding
-            shard = placement.shard(table, owner)
-            base = shard.first + placement.shifts[owner, table]
-            records.extend(
-                kernels.ShareRecord(
-                    position, shard.first, shard.rows, base, -1 if padding is None else padding
+    columns = np.cumsum([0, *(feature.width for feature in layout.features)])
+    pooled, written = np.isin(np.arange(len(sizes)), tables), set()
+    for stack in np.unique(placement.stacks[pooled]).tolist():
+        for owner in (*range(placement.size), None):
+            chosen = pooled & (placement.stacks == stack) & (placement.small == (owner is None))
+            if not chosen.any():
+                continue
+            rank = placement.rank if owner is None else owner
+            chosen &= (placement.homes < 0) | (placement.homes == rank)
+            positions, records = np.flatnonzero(chosen[table_of]).tolist(), array("q")
+            for position in positions:
+                table, feature = table_of[position], layout.features[position]
+                shard = placement.shard(table, rank)
+                record = kernels.ShareRecord(
+                    position=position,
+                    first=shard.first,
+                    rows=shard.rows,
+                    base=shard.first + placement.shifts[rank, table],
+                    padding=-1 if feature.padding is None else feature.padding,
+                    column=columns[position],
+                    mean=feature.pooling == "mean",
+                    adds=position in written,
                 )
-            )
-        means = np.array([layout.features[position].pooling == "mean" for position in positions])
-        bounds = np.cumsum([0, *sizes * chosen])
-        groups.append(
-            _PooledStack(stack, positions, bounds, shares, means if means.any() else None)
-        )
-    return groups
+                records.extend(record)
+            written.update(positions)
+            bounds = np.cumsum([0, *sizes * chosen])
+            found.append(_Holding(stack, owner, positions, bounds, records))
+    return found
+
+
+class _Joined(torch.autograd.Function):
+    """The output, of which each part stands for some columns, and gets the whole gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, out: list[Tensor], *parts: Tensor) -> Tensor:
+        ctx.parts = len(parts)
+        return out[0]
+
+    @staticmethod
+    @internals.never_compiled
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *[gradient] * ctx.parts
 
 
 class Pooling:
     """The tables of one lookup that their owners pool."""
 
     def __init__(self, placement: Placement, batch: CheckedBatch, tables: tuple[int, ...]) -> None:
-        layout, flat, sample_weights = batch.layout, batch.flat, batch.sample_weights
-        self._layout, self._flat, self._batch = layout, flat, batch.size
-        self._groups, self._offsets = _groups(placement, layout, tables), flat.closed_offsets()
-        self._others = sorted(set(range(len(placement.tables))).difference(tables))
-        self._weights = None
-        if sample_weights is not None:
-            weights = inputs.by_feature(layout, sample_weights.detach())
-            self._weights = weights.float().resolve_neg().contiguous().numpy()
-        self._bags = [[self._pick(group, own) for own in group.shares] for group in self._groups]
+        self._placement, self._layout, self._batch = placement, batch.layout, batch.size
+        holdings, flat = _holdings(placement, batch.layout, tables), batch.flat
+        offsets, weights = flat.closed_offsets(), None
+        if batch.sample_weights is not None:
+            given = inputs.by_feature(batch.layout, batch.sample_weights.detach())
+            weights = given.float().resolve_neg().contiguous().numpy()
+        self._shares = [(own, self._pick(own, flat.values, offsets, weights)) for own in holdings]
+        self._factors = self._mean_factors() if flat.tables.has_means else np.empty(0, np.float32)
+        # The input with the pooled tables' bags emptied, unless that leaves no table.
+        self.rest = None
+        if len(tables) < len(placement.tables):
+            self.rest = self._rest(flat, offsets, weights, tables)
 
-    def _pick(self, group: _PooledStack, shares: array) -> BagShare:
-        ids, given, features = self._flat.values, self._weights, len(group.positions)
-        offsets = np.empty(features * self._batch + 1, np.int32)
+    def _pick(
+        self, holding: _Holding, ids: np.ndarray, given: np.ndarray, factors: np.ndarray | None
+    ) -> BagShare:
+        offsets = np.empty(len(holding.positions) * self._batch + 1, np.int32)
         rows = empty_bytes(4 * len(ids)).view(np.int32)
-        weights = empty_bytes(0 if given is None else 4 * len(ids)).view(np.float32)
-        if kernels.pick(given is not None)(
+        weights = None if factors is None else empty_bytes(4 * len(ids)).view(np.float32)
+        if kernels.pick(factors is not None)(
             1,
-            shares=address_of(shares),
-            features=features,
+            shares=address_of(holding.records),
+            features=len(holding.positions),
             batch=self._batch,
             ids=ids.ctypes.data,
             count=len(ids),
-            offsets=self._offsets.ctypes.data,
-            weights=0 if given is None else given.ctypes.data,
+            offsets=given.ctypes.data,
+            weights=0 if factors is None else factors.ctypes.data,
             own_rows=rows.ctypes.data,
             own_offsets=offsets.ctypes.data,
-            own_weights=weights.ctypes.data,
+            own_weights=0 if weights is None else weights.ctypes.data,
         ):
             raise ValueError("the ids or offsets changed while they were being looked up")
         own = slice(offsets[-1])
         return BagShare(
-            stack=group.stack,
+            stack=holding.stack,
             batch=self._batch,
-            bounds=group.bounds,
+            bounds=holding.bounds,
             offsets=offsets,
             rows=rows[own],
-            weights=None if given is None else weights[own],
+            weights=None if weights is None else weights[own],
         )
 
-    def bags_for(self, owner: int) -> list[BagShare]:
-        return [own[owner] for own in self._bags]
+    def _mean_factors(self) -> np.ndarray:
+        """1 / length of every bag, feature by feature. Padding does not count."""
+        lengths = np.zeros((len(self._layout.features), self._batch), np.int32)
+        for holding, bags in self._shares:
+            lengths[holding.positions] += np.diff(bags.offsets).reshape(-1, self._batch)
+        return 1 / lengths.clip(min=1).astype(np.float32)
 
-    def rest(self) -> CheckedBatch | None:
-        """The input with the pooled tables' bags emptied, unless that leaves no table."""
-        if not self._others:
-            return None
-        lengths = np.diff(self._offsets).reshape(-1, self._batch)
-        for group in self._groups:
-            lengths[group.positions] = 0
-        spans = [slice(*self._flat.spans[table]) for table in self._others]
+    def _rest(
+        self, flat: FlatIds, given: np.ndarray, weights: np.ndarray | None, pooled: Sequence[int]
+    ) -> CheckedBatch:
+        lengths = np.diff(given).reshape(-1, self._batch)
+        for holding, _ in self._shares:
+            lengths[holding.positions] = 0
+        spans = [slice(*span) for span in np.delete(flat.spans, pooled, 0).tolist()]
 
         def kept(values: np.ndarray) -> Tensor:
             return torch.from_numpy(np.concatenate([values[span] for span in spans]))
 
         offsets = torch.from_numpy(np.concatenate([[0], lengths.cumsum()]))
-        weights = None if self._weights is None else kept(self._weights)
-        flat = FlatIds(self._layout, kept(self._flat.values), offsets, self._batch)
-        return CheckedBatch(self._layout, flat, self._batch, offsets, sample_weights=weights)
+        rest = FlatIds(self._layout, kept(flat.values), offsets, self._batch)
+        return CheckedBatch(
+            self._layout, rest, self._batch, offsets, None if weights is None else kept(weights)
+        )
 
-    def add_up(
-        self, replies: Sequence[Received], weights: Sequence[Tensor], collector: Collector
-    ) -> list[Tensor]:
-        """Sum the owners' replies. Returns the pooled features of each stack."""
-        results = []
-        for group, bags in zip(self._groups, self._bags, strict=True):
-            weight = weights[group.stack]
-            shape = (self._batch, len(group.positions) * weight.shape[1])
-            first, second, *others = (reply.rows(*shape, torch.float32) for reply in replies)
-            sums = functools.reduce(Tensor.add_, others, first + second)
-            sums = collector.attach_sums(weight, sums, bags)
-            if group.means is not None:
-                lengths = np.diff(np.sum([own.offsets for own in bags], 0)).reshape(-1, self._batch)
-                divisors = np.where(group.means, lengths.T.clip(min=1), 1).astype(np.float32)
-                by_feature = sums.view(self._batch, -1, weight.shape[1])
-                sums = (by_feature * torch.from_numpy(1 / divisors)[:, :, None]).reshape(shape)
-            results.append(sums)
-        return results
+    def bags_for(self, owner: int) -> list[BagShare]:
+        return [bags for holding, bags in self._shares if holding.owner == owner]
 
-    def join(self, sums: list[Tensor], rest: Tensor | None) -> Tensor:
-        """The lookup's output, from the sums of `add_up` and the output for the `rest`."""
-        if rest is None and len(sums) == 1:
-            return sums[0]
-        widths = [feature.width for feature in self._layout.features]
-        columns = {} if rest is None else dict(enumerate(rest.split(widths, 1)))
-        for group, own in zip(self._groups, sums, strict=True):
-            columns.update(zip(group.positions, own.chunk(len(group.positions), 1), strict=True))
-        return torch.cat([columns[position] for position in range(len(widths))], 1)
+    def _move(self, kernel: Any, holding: _Holding, bags: np.ndarray, samples: Tensor) -> int:
+        """Run a kernel between a holding's rows by bag and its columns of [batch, width]."""
+        width, features = self._placement.widths[holding.stack], len(holding.positions)
+        return kernel(RowFormat.of("float32", width))(
+            task_count(features * self._batch * (1 + width // 16) // 2),
+            shares=address_of(holding.records),
+            features=features,
+            batch=self._batch,
+            width=width,
+            factors=self._factors.ctypes.data,
+            bags=bags.ctypes.data,
+            samples=samples.data_ptr(),
+            sample_stride=4 * self._layout.width,
+        )
+
+    def join(
+        self,
+        replies: Sequence[np.ndarray | None],
+        rest: Tensor | None,
+        weights: Sequence[Tensor],
+        collector: Collector,
+    ) -> Tensor:
+        """The lookup's output. The sums from `read` fill the gaps in that for the `rest`."""
+        if rest is None:
+            out = torch.empty(self._batch, self._layout.width, dtype=torch.float32, device="cpu")
+        else:
+            out = rest.detach().contiguous()
+        for (holding, bags), sums in zip(self._shares, replies, strict=True):
+            own = partial_sums(bags, weights[bags.stack]) if sums is None else sums
+            self._move(kernels.place_sums, holding, own, out)
+        parts = [] if rest is None else [rest]
+        for stack in {bags.stack: None for _, bags in self._shares}:
+            split = functools.partial(self._split, stack)
+            parts.append(collector.attach_sums(weights[stack], out.detach(), split))
+        return parts[0] if len(parts) == 1 else _Joined.apply([out], *parts)
+
+    def read(self, replies: Sequence[Received]) -> list[np.ndarray | None]:
+        """The sums that the owners sent; None for the copied tables."""
+        widths = self._placement.widths
+        return [
+            None
+            if holding.owner is None
+            else replies[holding.owner].array(bags.size * widths[bags.stack], np.float32)
+            for holding, bags in self._shares
+        ]
+
+    def _split(self, stack: int, gradient: Tensor) -> list[tuple[int | None, BagGradient]]:
+        """Each owner of a stack, with a copy of its bags' part of the output's gradient."""
+        gradient, found = gradient.to_dense().resolve_neg().contiguous(), []
+        for holding, bags in self._shares:
+            if holding.stack == stack:
+                values = empty_bytes(4 * bags.size * self._placement.widths[stack])
+                peak = self._move(kernels.take_gradients, holding, values, gradient)
+                found.append((holding.owner, BagGradient(bags, values, peak)))
+        return found

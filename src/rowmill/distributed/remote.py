@@ -60,12 +60,12 @@ class Remote:
         rest: CheckedBatch | None = batch  # the part whose rows are fetched
         if tables := routes.pooled_tables(placement, batch, dtype):
             pooling = Pooling(placement, batch, tables)
-            rest = pooling.rest()
+            rest = pooling.rest
         learns = training and key_maps is not None and key_maps.learns(weights)
         request = None if rest is None else Request(placement, rest.flat, learns)
         replies = self.rounds.ask(self._messages(pooling, request, learns))
 
-        sums = [] if pooling is None else pooling.add_up(replies, weights, collector)
+        sums = [] if pooling is None else pooling.read(replies)
         out: Any = None
         if request is not None and rest is not None:
             fetched = request.receive(batch.layout, weights, replies, self._room, collector)
@@ -77,7 +77,7 @@ class Remote:
                 rest.sample_weights,
                 training,
             ).to(dtype)
-        return out if pooling is None else pooling.join(sums, out)
+        return out if pooling is None else pooling.join(sums, out, weights, collector)
 
     def _messages(
         self, pooling: Pooling | None, request: Request | None, learns: bool

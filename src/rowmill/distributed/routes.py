@@ -50,7 +50,7 @@ def _poolable(placement: Placement, layout: Layout) -> np.ndarray:
     sums = np.array([table.pooling != "max" for table in tables_of(layout).features])
     fits = np.array(placement.most_rows)[placement.stacks] <= MAX_ENTRIES
     plain = not (options.reads_padding or options.by_frequency)
-    return sums & fits & plain & ~placement.small & ~placement.keyed
+    return sums & fits & plain & ~placement.keyed
 
 
 def pooled_tables(placement: Placement, batch: CheckedBatch, dtype: torch.dtype) -> tuple[int, ...]:
@@ -64,16 +64,20 @@ def pooled_tables(placement: Placement, batch: CheckedBatch, dtype: torch.dtype)
     if sample_weights is not None and sample_weights.requires_grad and torch.is_grad_enabled():
         return ()  # their gradient needs the rows
     poolable = _poolable(placement, layout)
-    if (
-        8 * (count + (placement.size - 1) * batch.size * layout.width) <= FEW_BYTES
-        and poolable.all()
-    ):
+    few = 8 * (count + (placement.size - 1) * batch.size * layout.width) <= FEW_BYTES
+    if few and poolable.all():
         return tuple(range(len(poolable)))
-    return () if count == bags else _long_bags(placement, batch, poolable)
+    pooled, cut = poolable & (placement.homes >= 0), poolable & placement.cut
+    if count != bags and cut.any():
+        pooled |= _long_bags(placement, batch, cut)
+    # Copied tables send the same either way, and go with the others.
+    if (pooled | (poolable & placement.small)).all():
+        return tuple(range(len(poolable)))
+    return tuple(np.flatnonzero(pooled).tolist())
 
 
-def _long_bags(placement: Placement, batch: CheckedBatch, poolable: np.ndarray) -> tuple[int, ...]:
-    """The tables for which pooling moves fewer bytes, counting what a rank sends to itself too."""
+def _long_bags(placement: Placement, batch: CheckedBatch, poolable: np.ndarray) -> np.ndarray:
+    """Marks tables for which pooling moves fewer bytes, counting what a rank sends to itself."""
     flat, sample_weights = batch.flat, batch.sample_weights
     count = len(flat.values)
     row = 8 * np.array(placement.widths)[placement.stacks]
@@ -91,4 +95,4 @@ def _long_bags(placement: Placement, batch: CheckedBatch, poolable: np.ndarray) 
         marks=marks.address,
         out=reached.ctypes.data,
     )
-    return tuple(np.flatnonzero(reached).tolist())
+    return reached != 0

@@ -36,23 +36,29 @@ class _ModulePlan(NamedTuple):
     remote: bool  # If not, the module stays whole and DDP averages its gradient.
 
 
-def distribute(model: Model, *, replicate_bytes: int = 1 << 20, **ddp_options: Any) -> Model:
+def distribute(
+    model: Model, *, placement: str = "rows", replicate_bytes: int = 1 << 20, **ddp_options: Any
+) -> Model:
     """Spread `model` over the ranks of `torchrun`, in place, and return it.
 
     Rowmill's tables are sharded by row, but those of at most `replicate_bytes` are copied to every
-    rank. The rest runs under DistributedDataParallel, which gets `ddp_options`, and whose `no_sync`
-    the model gains. Gradients are averaged over ranks. Tables that were built with `device="meta"`
-    get their values here, each rank making only its own rows. In a single process, that is all.
+    rank. With `placement="auto"`, tables stay whole on one rank each as far as that keeps the ranks
+    in balance, which is usually faster. The rest runs under DistributedDataParallel, which gets
+    `ddp_options`, and whose `no_sync` the model gains. Gradients are averaged over ranks. Tables
+    that were built with `device="meta"` get their values here, each rank making only its own rows.
+    In a single process, that is all.
     """
     if not isinstance(model, nn.Module) or isinstance(model, DistributedDataParallel):
         raise TypeError(f"model must be a plain torch.nn.Module, not {type(model).__name__}")
+    if placement not in ("rows", "auto"):
+        raise ValueError(f"placement must be 'rows' or 'auto', not {placement!r}")
     if as_integer("replicate_bytes", replicate_bytes) < 0:
         raise ValueError(f"replicate_bytes must not be negative, not {replicate_bytes}")
     if any(rounds_of(module) for module in model.modules()):
         raise ValueError("the model is already distributed")
     model_: Any = model
     if join() == 1:
-        for plan in _plan(model, _NO_LIMIT, 0, 1):
+        for plan in _plan(model, _NO_LIMIT, False, 0, 1):
             if plan.tables.weights[0].is_meta:
                 splitting.check(plan.name, plan.tables)
                 splitting.split(plan.tables, plan.placement, None)
@@ -61,7 +67,7 @@ def distribute(model: Model, *, replicate_bytes: int = 1 << 20, **ddp_options: A
 
     rounds = Rounds(peers := Peers())
     with peers.failing_together():
-        plans = _plan(model, replicate_bytes, peers.rank, peers.size)
+        plans = _plan(model, replicate_bytes, placement == "auto", peers.rank, peers.size)
         for plan in plans:
             splitting.check(plan.name, plan.tables)
         _compare(peers, plans)
@@ -81,14 +87,14 @@ def rounds_of(module: nn.Module) -> Rounds | None:
     return remote.rounds if remote else vars(module).get("_rounds")
 
 
-def _plan(model: nn.Module, limit: int, rank: int, size: int) -> list[_ModulePlan]:
+def _plan(model: nn.Module, limit: int, auto: bool, rank: int, size: int) -> list[_ModulePlan]:
     uses = collections.Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
     plans = []
     for name, tables in table_modules(model):
         if tables.weights[0].dtype == torch.uint8:
             continue
         name, module, remote = name or "the model", tables.module, True
-        placement = splitting.place(tables, limit, rank, size)
+        placement = splitting.place(tables, limit, auto, rank, size)
         if not isinstance(module, Tables):
             if module.max_norm is not None and size > 1:
                 raise ValueError(
@@ -99,7 +105,7 @@ def _plan(model: nn.Module, limit: int, rank: int, size: int) -> list[_ModulePla
         if any(uses[id(weight)] != 1 for weight in tables.weights):
             if not placement.small.all():
                 warnings.warn(f"{name} is tied or parametrized, so it is not sharded", stacklevel=3)
-            placement, remote = splitting.place(tables, _NO_LIMIT, rank, size), False
+            placement, remote = splitting.place(tables, _NO_LIMIT, auto, rank, size), False
         plans.append(_ModulePlan(name, tables, placement, remote))
     made = {
         tensor
@@ -116,7 +122,8 @@ def _compare(peers: Peers, plans: list[_ModulePlan]) -> None:
     def describe(plan: _ModulePlan) -> list[Any]:
         weights = [(w.dtype, w.requires_grad, w.is_meta) for w in plan.tables.weights]
         keys = getattr(plan.tables.key_maps, "tables", ())
-        return [plan.name, plan.placement.tables, plan.placement.small.tolist(), weights, keys]
+        places = plan.placement.small.tolist(), plan.placement.homes.tolist()
+        return [plan.name, plan.placement.tables, places, weights, keys]
 
     found = peers.gather(Doing.SETTING_UP, [repr(describe(plan)) for plan in plans])
     for rank, other in enumerate(found):

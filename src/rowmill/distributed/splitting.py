@@ -1,11 +1,13 @@
 """Replaces a module's tables by this rank's rows of them."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rowmill.distributed.balancing import choose_homes
 from rowmill.distributed.peers import Doing, Peers, as_array
 from rowmill.distributed.placement import Placement, Shard
 from rowmill.nn import drawing
@@ -15,7 +17,7 @@ from rowmill.ops import backend, internals
 from rowmill.ops.state.table import state_of
 
 
-def place(module: TableAccess, limit: int, rank: int, size: int) -> Placement:
+def place(module: TableAccess, limit: int, auto: bool, rank: int, size: int) -> Placement:
     tables, itemsize = module.tables, module.weights[0].element_size()
     small = [t.rows * t.width * itemsize <= limit or t.rows < size for t in tables]
     maps = module.key_maps
@@ -23,7 +25,9 @@ def place(module: TableAccess, limit: int, rank: int, size: int) -> Placement:
     for table, copied in zip(tables, small, strict=True):
         if not copied and 0 < waiting.get(table.table, 0) < size:
             raise ValueError(f"table {table.table!r} needs a max_waiting of at least one a rank")
-    return Placement(tables, waiting, small, rank, size)
+    copies = {table.table for table in itertools.compress(tables, small)}
+    homes = choose_homes(module.layout.features, copies, size) if auto else {}
+    return Placement(tables, waiting, small, homes, rank, size)
 
 
 def check(name: str, module: TableAccess) -> None:
@@ -53,10 +57,12 @@ def split(module: TableAccess, placement: Placement, peers: Peers | None) -> Non
     Without peers, this only gives values to a module on the meta device.
     """
     wholes = module.weights
-    shapes = {t.stack: t for t in sorted(placement.local, key=lambda table: table.base)}
     parts = []
     for stack, whole in enumerate(wholes):
-        shape = (shapes[stack].base + shapes[stack].rows, whole.shape[1])
+        shape = (
+            sum(table.rows for table in placement.local if table.stack == stack),
+            whole.shape[1],
+        )
         parts.append(torch.empty(shape, dtype=whole.dtype, device="cpu"))
         backend.use_huge_pages(parts[-1], populated=False)
     own = [parts[table.stack][table.base : table.base + table.rows] for table in placement.local]
@@ -88,12 +94,13 @@ def split(module: TableAccess, placement: Placement, peers: Peers | None) -> Non
 
 def _scatter(whole: Tensor, rows: Tensor, shards: Sequence[Shard], peers: Peers) -> None:
     if peers.rank:
-        dist.recv(torch.from_numpy(as_array(rows)), 0, peers.group)
+        if len(rows):
+            dist.recv(torch.from_numpy(as_array(rows)), 0, peers.group)
         return
     rows.copy_(whole[shards[0].first : shards[0].end])
     for rank, shard in enumerate(shards[1:], 1):
-        part = whole[shard.first : shard.end].contiguous()
-        dist.send(torch.from_numpy(as_array(part)), rank, peers.group)
+        if len(part := whole[shard.first : shard.end].contiguous()):
+            dist.send(torch.from_numpy(as_array(part)), rank, peers.group)
 
 
 def _own_keys(maps: KeyMaps | None, placement: Placement, peers: Peers | None) -> KeyMaps | None:

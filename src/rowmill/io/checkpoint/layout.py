@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from rowmill.io.checkpoint import names
-from rowmill.io.checkpoint.shares import HolderRow, Share, peers_of, shares_of
+from rowmill.io.checkpoint.shares import HolderRow, Share, Shares, peers_of
 from rowmill.io.checkpoint.values import Encoder, holds_memory
 from rowmill.io.tensorfile import Spec
 from rowmill.ops import internals
@@ -22,6 +22,7 @@ class Place(NamedTuple):
     holder: int  # its `id`
     start: int
     stop: int
+    base: int  # of its `Share`, which tells apart tables that have no rows on this rank
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +36,12 @@ class Slot:
 
     @property
     def place(self) -> Place:
-        return Place(id(self.holder), self.start, self.stop)
+        return Place(id(self.holder), self.start, self.stop, self.share.base if self.share else 0)
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether its rows, be they all or none of the table's, are on this rank alone."""
+        return self.share is not None and not self.share.copied
 
     @property
     def first_row(self) -> HolderRow:
@@ -60,7 +66,14 @@ class Slot:
         first, base = (self.share.shard.first, self.share.base) if self.share else (0, self.start)
         is_part = self.whole != Spec.of(self.holder) or self.spec != self.whole
         origin = (base + first) * Spec.of(tensor).row_bytes if mapped and is_part else None
-        return encoder.add(name, self.of(tensor), origin=origin, first=first, total=self.whole.rows)
+        return encoder.add(
+            name,
+            self.of(tensor),
+            origin=origin,
+            first=first,
+            total=self.whole.rows,
+            sharded=self.is_sharded,
+        )
 
 
 class ModelLayout:
@@ -74,7 +87,7 @@ class ModelLayout:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         self.model = names.unwrapped(model)
-        self.peers, shares = peers_of(self.model), shares_of(self.model)
+        self.peers, shares = peers_of(self.model), Shares(self.model)
         holders = dict(itertools.chain(self.model.named_parameters(), self.model.named_buffers()))
         for name, holder in holders.items():
             if nn.parameter.is_lazy(holder):
@@ -95,24 +108,29 @@ class ModelLayout:
             key = self.plain_names[name]
             plain = isinstance(value, torch.Tensor) and holds_memory(value)
             if plain and (slot := _locate(value, by_storage[_storage(value)])):
-                slot = replace(slot, share=shares.get(slot.first_row))
+                slot = replace(slot, share=shares.take(slot.first_row, slot.stop - slot.start))
                 self.slots[key] = self._by_holder[id(slot.holder)][key] = slot
             else:
                 self.others[key] = value
-        if shares.keys() - {slot.first_row for slot in self.slots.values() if slot.share}:
+        if len({slot.place for slot in self.slots.values() if slot.share}) < len(shares.all):
             raise ValueError("a state_dict hook rewrites a distributed table, or leaves it out")
 
     def tiles(self, holder: torch.Tensor) -> dict[str, Slot]:
         """The entries that cover `holder` in row order, or none if they leave a gap.
 
-        Where entries are tied, the first in the alphabet stands for all.
+        Where entries are tied, the first in the alphabet stands for all. Tables that are whole on
+        other ranks come last.
         """
         tiles, row = {}, 0
+        elsewhere: dict[Place, tuple[str, Slot]] = {}
         slots = self._by_holder[id(holder)]
         for key in sorted(slots, key=lambda key: (slots[key].start, -slots[key].stop, key)):
-            if slots[key].start == row:
-                tiles[key], row = slots[key], slots[key].stop
-        return tiles if row == Spec.of(holder).rows else {}
+            slot = slots[key]
+            if slot.is_sharded and slot.start == slot.stop:
+                elsewhere.setdefault(slot.place, (key, slot))
+            elif slot.start == row:
+                tiles[key], row = slot, slot.stop
+        return tiles | dict(elsewhere.values()) if row == Spec.of(holder).rows else {}
 
     def load_state_dict(self, others: dict[str, Any]) -> None:
         """Call the model's own, which takes `others` and runs its hooks.

@@ -70,7 +70,7 @@ def _as_on_all_ranks(
     state: State, optimizer: Optimizer, param: torch.Tensor, group: Any, tiles: dict[str, Slot]
 ) -> State:
     """A rank whose rows have had no gradient yet lacks state that the others have."""
-    if not (partial := [key for key, slot in tiles.items() if slot.whole != slot.spec]):
+    if not (partial := [key for key, slot in tiles.items() if slot.is_sharded]):
         return state
     if isinstance(optimizer, RowOptimizer):
         return optimizer._allocate_state(param, group) | state

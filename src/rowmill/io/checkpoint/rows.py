@@ -27,7 +27,7 @@ class RowLoad:
         records = {
             key: share
             for key, slot in layout.slots.items()
-            if (share := slot.share) and share.is_partial and share.keys == slot.first_row
+            if (share := slot.share) and not share.copied and share.keys == slot.first_row
         }
         if (peers := layout.peers) is None:
             return

@@ -67,7 +67,7 @@ def _save_together(
         if peers.rank == 0:
             claim.enter_context(folders.claimed(folder))
         else:
-            pieces = [piece for piece in pieces if piece.rows < piece.spec.rows]
+            pieces = [piece for piece in pieces if piece.sharded]
         peers.exchange(Doing.SAVING)
         disk.refresh(folder)
         if not folder.is_dir():

@@ -1,5 +1,6 @@
 """Which rows of a stored table are this rank's. A checkpoint always holds whole tables."""
 
+import collections
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -27,12 +28,9 @@ class Share(NamedTuple):
 
     shard: Shard
     base: int  # the whole table's first row in the stack that a single process has
+    copied: bool  # every rank has these rows
     keys: HolderRow | None = None  # the records whose keys decide on which rank a row belongs
     keyed: KeyedTable | None = None
-
-    @property
-    def is_partial(self) -> bool:
-        return self.shard.rows < self.shard.total
 
 
 def peers_of(model: object) -> Peers | None:
@@ -40,14 +38,31 @@ def peers_of(model: object) -> Peers | None:
     return next((rounds.peers for rounds in map(rounds_of, modules) if rounds), None)
 
 
-def shares_of(model: nn.Module) -> dict[HolderRow, Share]:
-    remotes = filter(None, (tables.remote for _, tables in table_modules(model)))
-    return dict(share for remote in remotes for share in _shares(remote.owner))
+class Shares:
+    """Those of a model, to be found by where they lie in this rank's memory."""
+
+    def __init__(self, model: nn.Module) -> None:
+        remotes = filter(None, (tables.remote for _, tables in table_modules(model)))
+        self.all = [pair for remote in remotes for pair in _shares(remote.owner)]
+        self._held = {start: share for start, share in self.all if share.shard.rows}
+        # Tables that are whole on other ranks take no room here, so only their order tells.
+        empty = collections.defaultdict(list)
+        for start, share in self.all:
+            if not share.shard.rows:
+                empty[start.holder].append(share)
+        self._empty = {holder: itertools.cycle(own) for holder, own in empty.items()}
+
+    def take(self, start: HolderRow, rows: int) -> Share | None:
+        """The share of the next entry of the `state_dict`, if it is one of a distributed table."""
+        if rows:
+            return self._held.get(start)
+        return next(self._empty[start.holder]) if start.holder in self._empty else None
 
 
 def _shares(owner: Owner) -> Iterator[tuple[HolderRow, Share]]:
     placement, weights, maps = owner.placement, owner.weights(), owner.key_maps
     shards = {t.table: placement.shard(n, placement.rank) for n, t in enumerate(placement.tables)}
+    copied = {table.table for table in itertools.compress(placement.tables, placement.small)}
     records: dict[str, Share] = {}
     if maps is not None:
         own = [shards[table.name] for table in maps.tables]
@@ -58,7 +73,7 @@ def _shares(owner: Owner) -> Iterator[tuple[HolderRow, Share]]:
         for start, share in _stacked(maps.waiting, [ring for ring in rings if ring.total]):
             yield start, share._replace(keys=start)
     for whole, local in zip(placement.tables, placement.local, strict=True):
-        share = records.get(whole.table, Share(shards[whole.table], 0))
+        share = records.get(whole.table, Share(shards[whole.table], 0, whole.table in copied))
         yield HolderRow(id(weights[local.stack]), local.base), share._replace(base=whole.base)
 
 
@@ -66,4 +81,4 @@ def _stacked(holder: torch.Tensor, shards: list[Shard]) -> Iterator[tuple[Holder
     starts = itertools.accumulate((shard.rows for shard in shards), initial=0)
     bases = itertools.accumulate((shard.total for shard in shards), initial=0)
     for shard, start, base in zip(shards, starts, bases, strict=False):
-        yield HolderRow(id(holder), start), Share(shard, base)
+        yield HolderRow(id(holder), start), Share(shard, base, copied=shard.rows == shard.total)

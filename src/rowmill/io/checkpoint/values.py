@@ -32,11 +32,12 @@ class Encoder:
         origin: int | None = None,
         first: int = 0,
         total: int = 0,
+        sharded: bool = False,
     ) -> str:
         """Set a tensor aside, and return the name that it will be stored under.
 
         With `total`, it holds only the rows from `first` on, of a tensor that has `total` rows.
-        `origin` is as in `Piece`.
+        `origin` and `sharded` are as in `Piece`.
         """
         _check_storable(name, tensor)
         name = name.encode("utf-8", "backslashreplace").decode()
@@ -44,7 +45,7 @@ class Encoder:
             name += "'"
         tensor = tensor.detach().resolve_conj().resolve_neg()
         spec = Spec.of(tensor).with_rows(total) if total else Spec.of(tensor)
-        self.pieces[name] = Piece(name, spec, tensor, start=first, origin=origin)
+        self.pieces[name] = Piece(name, spec, tensor, start=first, origin=origin, sharded=sharded)
         return name
 
     def encode(self, value: Any, where: str) -> Any:

@@ -40,6 +40,7 @@ class Piece:
     tensor: torch.Tensor
     start: int = 0
     origin: int | None = None
+    sharded: bool = False  # no other rank has these rows
 
     @property
     def rows(self) -> int:

@@ -1,7 +1,9 @@
 """Kernels for bags that are pooled by the ranks that own their rows."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from rowmill.kernels.jit import floats
 from rowmill.kernels.jit.code import (
     F32,
     I32,
@@ -12,10 +14,17 @@ from rowmill.kernels.jit.code import (
     bit_length,
     clear,
     loop,
+    minimum,
+    prefetch,
     record,
     repeat,
+    select,
+    when,
 )
 from rowmill.kernels.jit.launch import Task, kernel
+from rowmill.kernels.tables.rows import Reduction, RowFormat
+
+_SAMPLES = 16  # that are moved together, feature by feature
 
 
 class ShareRecord(NamedTuple):
@@ -26,6 +35,9 @@ class ShareRecord(NamedTuple):
     rows: Any
     base: Any  # that id's row in the rank's stack
     padding: Any  # or -1
+    column: Any  # where its output starts
+    mean: Any
+    adds: Any  # another rank's sums are in the output already
 
 
 def marks_size(count: int) -> int:
@@ -94,6 +106,73 @@ def pick(
                 owned = ~(row - share.first).outside(share.rows) & (row != share.padding)
                 kept.value += owned.to(I64)
             starts[slot * batch + sample + 1] = kept.value
+
+
+def _each_bag(
+    rows: RowFormat, task: Task, given: dict[str, Value]
+) -> Iterator[tuple[ShareRecord, Value, Value, Value]]:
+    """Loop over the bags: the address by bag and by sample of each, and its factor for a mean."""
+    batch, size, (low, high) = (
+        given["batch"],
+        4 * rows.width(given["width"]),
+        task.share(given["batch"]),
+    )
+    with loop(low, high, _SAMPLES) as first:
+        with loop(0, given["features"]) as slot:
+            share = ShareRecord(*record(given["shares"], slot, len(ShareRecord._fields)))
+            by_bag = Array(given["bags"] + slot * batch * size, stride=size)
+            by_sample = Array(given["samples"] + 4 * share.column, stride=given["sample_stride"])
+            with loop(first, minimum(first + _SAMPLES, high)) as sample:
+                factor = Variable(1, F32)
+                with when(share.mean != 0):
+                    factor.value = Array(given["factors"], F32)[share.position * batch + sample]
+                for array in (by_bag, by_sample):
+                    prefetch(array.at(sample + _SAMPLES), rows.leading_bytes)
+                yield share, by_bag.at(sample), by_sample.at(sample), factor.value
+
+
+@kernel
+def place_sums(
+    rows: RowFormat,
+    /,
+    task: Task,
+    shares: Value,
+    features: Value,
+    batch: Value,
+    width: Value,
+    factors: Value,
+    bags: Value,
+    samples: Value,
+    sample_stride: Value,
+) -> None:
+    """Write or add one rank's sums, which lie feature by feature, to their columns of `samples`."""
+    for share, source, target, factor in _each_bag(rows, task, dict(locals())):
+        for tile in rows.tiles(width):
+            earlier = select(share.adds != 0, tile.load(target), 0)
+            tile.store(target, earlier + tile.load(source) * factor)
+
+
+@kernel
+def take_gradients(
+    rows: RowFormat,
+    /,
+    task: Task,
+    shares: Value,
+    features: Value,
+    batch: Value,
+    width: Value,
+    factors: Value,
+    bags: Value,
+    samples: Value,
+    sample_stride: Value,
+) -> None:
+    """The way back of `place_sums`. Returns the bits of the largest magnitude."""
+    given, peak = dict(locals()), Reduction("smax", 0, I32)
+    for _, target, source, factor in _each_bag(rows, task, given):
+        for tile in rows.tiles(width):
+            tile.store(target, value := tile.load(source) * factor)
+            peak.add(floats.magnitude_bits(value))
+    task.report(peak.result().to(I64))
 
 
 @kernel

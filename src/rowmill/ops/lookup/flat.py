@@ -21,6 +21,7 @@ class TableList:
         self.bounds = np.cumsum([0] + [len(group) for group in groups])  # in features
         self.keyed = np.flatnonzero([table.allows_absent for table in self.features])
         self.all_keyed = len(self.keyed) == len(groups)
+        self.has_means = any(table.pooling == "mean" for table in self.features)
         largest = [-1 if table.allows_absent else table.rows - 1 for table in self.features]
         self.largest = np.array(largest).view(np.uint64)  # of the good ids, read as unsigned
 
