@@ -14,6 +14,7 @@ from pathlib import Path
 from rich.console import Console
 
 from benchmarks import suites
+from benchmarks.timing import Figure
 from rowmill.cli.output import print_table
 
 SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
@@ -33,14 +34,22 @@ def machine():
     }
 
 
+def shown(value):
+    if isinstance(value, Figure):
+        return str(value)
+    return f"{value:.4g}" if isinstance(value, float) else value
+
+
 def run_suite(name, folder):
     suite = importlib.import_module(f"benchmarks.suites.{name}")
     print(f"\n{name}: {suite.__doc__.splitlines()[0]}", flush=True)
     records = list(suite.run())
     for header, group in itertools.groupby(records, key=list):
-        rows = [[f"{v:.4g}" if isinstance(v, float) else v for v in r.values()] for r in group]
+        rows = [list(map(shown, record.values())) for record in group]
         print_table(header, rows, Console(width=200, markup=False))
     folder.mkdir(parents=True, exist_ok=True)
+    for record in records:
+        record["rounds"] = {key: v.rounds for key, v in record.items() if isinstance(v, Figure)}
     report = {"suite": name, "machine": machine(), "results": records}
     (folder / f"{name}.json").write_text(json.dumps(report, indent=1) + "\n")
 

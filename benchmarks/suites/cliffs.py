@@ -5,10 +5,6 @@ Adagrad and runs plain SGD, which is its quickest sparse step.
 """
 
 import dataclasses
-import json
-import os
-import subprocess
-import sys
 
 import numpy as np
 import torch
@@ -87,8 +83,6 @@ CASES = {
     "unpooled sequences": unpooled,
     "int32 ids": lambda: pooled(BASE, [(i.int(), o.int()) for i, o in BASE.batches()]),
 }
-# These need a process of their own. The peers keep their AVX-512 in the second.
-SETTINGS = {"one thread": {"OMP_NUM_THREADS": "1"}, "AVX2 only": {"ROWMILL_CPU": "haswell"}}
 
 
 def measure(name, steps):
@@ -111,13 +105,4 @@ def run():
     torch.sparse.check_sparse_tensor_invariants.disable()
     for name, make in CASES.items():
         yield measure(name, make())
-    for name, setting in SETTINGS.items():
-        command = [sys.executable, "-m", __name__, name]
-        yield from json.loads(subprocess.check_output(command, env=os.environ | setting))
     yield from map(scaling, WORKLOADS.values())
-
-
-if __name__ == "__main__":
-    torch.sparse.check_sparse_tensor_invariants.disable()
-    loads = WORKLOADS.values()
-    print(json.dumps([measure(f"{sys.argv[1]}, {load.name}", pooled(load)) for load in loads]))

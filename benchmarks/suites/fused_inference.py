@@ -6,7 +6,6 @@ is exported for just that batch size, and reads all tables with a single `Gather
 """
 
 import copy
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -53,9 +52,9 @@ def measure(kind, batch):
         ours, *others = (torch.as_tensor(call(1)) for call in contestants.values())
         for other in others:
             torch.testing.assert_close(other, ours)
-        rounds = [race(contestants, calls=calls, rounds=1, warmup=5) for _ in range(ROUNDS)]
-    times = {f"{n}_us": 1e3 * statistics.median(turn[n] for turn in rounds) for n in contestants}
-    speedup = statistics.median(turn["onnxruntime"] / turn["fused"] for turn in rounds)
+        times = race(contestants, calls=calls, rounds=ROUNDS)
+    times = {f"{name}_us": 1e3 * time for name, time in times.items()}
+    speedup = times["onnxruntime_us"] / times["fused_us"]
     return {"model": kind.__name__, "batch": batch, **times, "speedup": speedup}
 
 

@@ -8,7 +8,6 @@ size anew. The speed-up is over the quicker peer, and is the median of the round
 
 import copy
 import dataclasses
-import statistics
 
 import torch
 from torch.nn import functional
@@ -88,10 +87,8 @@ def measure(kind, batch):
     ours, *others = (step(0).detach() for step in steps.values())
     for other in others:
         torch.testing.assert_close(other, ours)
-    rounds = [race(steps, calls=calls, rounds=1, warmup=2) for _ in range(ROUNDS)]
-    times = {name: statistics.median(turn[name] for turn in rounds) for name in steps}
-    peer = min(("fbgemm_eager", "fbgemm_compiled"), key=times.get)
-    speedup = statistics.median(turn[peer] / turn["fused"] for turn in rounds)
+    times = race(steps, calls=calls, rounds=ROUNDS)
+    speedup = min(times["fbgemm_eager"], times["fbgemm_compiled"]) / times["fused"]
     timed = {f"{name}_ms": ms for name, ms in times.items()}
     return {"model": kind.__name__, "batch": batch, **timed, "speedup": speedup}
 

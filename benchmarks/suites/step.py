@@ -1,17 +1,16 @@
 """Forward, backward and update on the five workloads, in ms, beside FBGEMM, torch and the floor.
 
 The kernels in FBGEMM's 1.8.0 wheel are built without OpenMP, and torch's second thread can slow it.
-So it is also timed with torch on one thread, and the quicker counts.
+So it is also timed with torch on one thread, and the quicker counts. "x_core_for_core" has both
+rowmill and FBGEMM on one thread.
 """
-
-import statistics
 
 import torch
 
 import rowmill as rm
 from benchmarks import contestants as c
 from benchmarks.floor import floor_stepper
-from benchmarks.timing import race
+from benchmarks.timing import geometric_mean, race
 from benchmarks.workloads import BATCHES, WORKLOADS
 
 RULES = ("RowwiseAdagrad", "AdagradW")
@@ -53,22 +52,19 @@ def measure(workload):
         check_agreement(tables, theirs, steps.values())
         steps["fbgemm, one thread"] = on_one_thread(steps["fbgemm"])
         if rule == "RowwiseAdagrad":  # torch's nearest rule is element-wise Adagrad
+            steps["rowmill, one thread"] = on_one_thread(steps["rowmill"])
             bags = c.TorchTables([weight.clone() for weight in c.weights_of(tables)])
             adagrad = torch.optim.Adagrad(bags.parameters(), lr=c.LR)
             slow = {"torch": c.stepper(bags, adagrad, bags.split(batches), gradient)}
             steps["floor"] = floor_stepper(workload, next(tables.parameters()), batches, gradient)
         times = race(steps | slow, calls=BATCHES, rounds=7, seldom=slow)
         slow, best = {}, min(times["fbgemm"], times["fbgemm, one thread"])
-        yield {
-            "workload": workload.name,
-            "rule": rule,
-            "rowmill": times["rowmill"],
-            "fbgemm": best,
-            "x_fbgemm": best / times["rowmill"],
-            "torch": times.get("torch"),
-            "x_torch": times["torch"] / times["rowmill"] if "torch" in times else None,
-            "floor": times.get("floor"),
-        }
+        record = {"workload": workload.name, "rule": rule, "rowmill": times["rowmill"]}
+        record |= {"fbgemm": best, "x_fbgemm": best / times["rowmill"]}
+        if rule == "RowwiseAdagrad":
+            record["x_core_for_core"] = times["fbgemm, one thread"] / times["rowmill, one thread"]
+            record |= {"torch": times["torch"], "floor": times["floor"]}
+        yield record
 
 
 def run():
@@ -76,5 +72,7 @@ def run():
     records = [record for workload in WORKLOADS.values() for record in measure(workload)]
     yield from sorted(records, key=lambda record: RULES.index(record["rule"]))
     for rule in RULES:
-        ratios = [record["x_fbgemm"] for record in records if record["rule"] == rule]
-        yield {"rule": rule, "geometric_mean_x_fbgemm": statistics.geometric_mean(ratios)}
+        own = [record for record in records if record["rule"] == rule]
+        ratios = [name for name in own[0] if name.startswith("x_")]
+        means = {f"geometric_mean_{n}": geometric_mean(r[n] for r in own) for n in ratios}
+        yield {"rule": rule, **means}
