@@ -15,7 +15,8 @@ from rowmill.kernels.jit import memory
 from rowmill.nn.key_records import KeyedRows, as_records, plain
 from rowmill.ops import backend, internals
 from rowmill.ops.keys import keymap, optimizers
-from rowmill.ops.keys.index import COUNT, KeyBatch
+from rowmill.ops.keys.eviction import COUNT
+from rowmill.ops.keys.index import KeyBatch
 from rowmill.ops.keys.keymap import KeyedTable, KeyMap
 from rowmill.ops.layout import Layout
 from rowmill.ops.lookup import inputs
@@ -192,7 +193,7 @@ class KeyMaps(torch.nn.Module):
 
     def _batch(self, flat: FlatIds) -> KeyBatch:
         if flat.tables.all_keyed:
-            spans, rows = flat.spans, np.empty(len(flat.values), np.int64)
+            spans, rows = flat.spans.copy(), np.empty(len(flat.values), np.int64)
         else:
             spans, rows = flat.spans[flat.tables.keyed], flat.values.copy()
         if len(spans) < len(self.tables):  # the lookup leaves some tables out

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rowmill.ops import internals
-from rowmill.ops.keys.index import COUNT, KEY
+from rowmill.ops.keys.eviction import COUNT, KEY
 
 _ALIASING = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 

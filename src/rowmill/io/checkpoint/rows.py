@@ -12,8 +12,7 @@ from rowmill.io.checkpoint import memory
 from rowmill.io.checkpoint.layout import ModelLayout, Slot
 from rowmill.io.checkpoint.reader import Reader
 from rowmill.io.checkpoint.shares import HolderRow, Share
-from rowmill.ops.keys.eviction import priorities
-from rowmill.ops.keys.index import COUNT, DATE, KEY
+from rowmill.ops.keys.eviction import COUNT, DATE, KEY, priorities
 
 
 class RowLoad:

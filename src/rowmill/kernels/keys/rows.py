@@ -6,25 +6,23 @@ from rowmill.kernels.jit.code import (
     I32,
     Array,
     Value,
-    Variable,
+    as_value,
     load,
     loop,
     minimum,
     prefetch,
-    repeat,
     select,
     store,
     vector,
+    when,
 )
 from rowmill.kernels.jit.launch import Task, kernel
-from rowmill.kernels.keys.index import RECORD_SIZE, record_columns
 from rowmill.kernels.tables.lookup import NO_ENTRY
+from rowmill.kernels.tables.rows import RowFormat, Tile
 from rowmill.kernels.tables.sort import table_at
 
 MIX_START = 0x9E3779B97F4A7C15
 MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
-DATE_BITS = 40
-MOST_COUNTED = 2 ** (63 - DATE_BITS) - 1
 _AHEAD = 24
 
 
@@ -36,16 +34,69 @@ def _mix(number: Value) -> Value:
 
 
 @kernel
-def draw(
-    task: Task, keys: Value, seeds: Value, count: Value, words: Value, quantiles: Value, out: Value
+def draw_rows(
+    dtype: str,
+    /,
+    task: Task,
+    target: Value,
+    target_stride: Value,
+    width: Value,
+    admitted: Value,
+    count: Value,
+    seeds: Value,
+    deviations: Value,
+    quantiles: Value,
 ) -> None:
-    """`4 * words` numbers for each key: the quantiles that the quarters of its words pick."""
+    """Give rows their keys' first values: the quantiles that the quarters of 64-bit words pick.
+
+    `admitted` has the rows, keys and tables, as [3, count].
+    """
+    rows, keys, tables = (Array(admitted + 8 * n * count) for n in range(3))
+    targets, stored = Array(target, stride=target_stride), RowFormat(dtype, 0)
+
+    def write(word: Value, tail: bool) -> None:
+        bits = _mix(start + word)
+        for part in range(4):
+            column = 4 * word + part
+            with when(column < width if tail else as_value(1) != 0):
+                value = Array(quantiles, F32)[(bits >> 16 * part) & 0xFFFF] * deviation
+                stored.store(row, Tile(column, 1, 0), as_value(value, vector(F32, 1)))
+
     with loop(*task.share(count)) as at:
-        start = _mix(Array(keys)[at]) ^ _mix(Array(seeds)[at])
-        with loop(0, words) as word:
-            bits, first = _mix(start + word), 4 * (at * words + word)
-            for part in range(4):
-                Array(out, F32)[first + part] = Array(quantiles, F32)[(bits >> 16 * part) & 0xFFFF]
+        later = targets.at(rows[minimum(at + _AHEAD, count - 1)])
+        with loop(0, width * (stored.bits // 8), 64) as byte:
+            prefetch(later + byte, write=True)
+        row, deviation = targets.at(rows[at]), Array(deviations, F32)[tables[at]]
+        start = _mix(keys[at]) ^ _mix(Array(seeds)[tables[at]])
+        with loop(0, width >> 2) as word:
+            write(word, tail=False)
+        with when(width & 3 != 0):
+            write(width >> 2, tail=True)
+
+
+@kernel
+def fill_rows(
+    task: Task,
+    target: Value,
+    target_stride: Value,
+    rows: Value,
+    count: Value,
+    pattern: Value,
+    size: Value,
+) -> None:
+    """Repeat the 8 bytes `pattern` over `size` bytes, a multiple of 4, of each of the `rows`."""
+    targets, numbers = Array(target, stride=target_stride), Array(rows)
+    with loop(*task.share(count)) as at:
+        later, own = (
+            targets.at(numbers[minimum(at + 2 * _AHEAD, count - 1)]),
+            targets.at(numbers[at]),
+        )
+        with loop(0, size, 64) as byte:
+            prefetch(later + byte, write=True)
+        with loop(0, size >> 3) as word:
+            Array(own)[word] = pattern
+        with when(size & 4 != 0):
+            store(own + size - 4, pattern.to(I32))
 
 
 @kernel
@@ -68,43 +119,6 @@ def put_rows(
         with loop(0, size, unit) as byte:
             prefetch(later + byte, write=True)
             store(own + byte, load(source + at * source_stride + byte, vector(I8, unit)))
-
-
-@kernel
-def find_ready(
-    by_count: bool,
-    /,
-    task: Task,
-    records: Value,
-    queue: Value,
-    queued: Value,
-    length: Value,
-    floor: Value,
-    marks: Value,
-    attempt: Value,
-    wanted: Value,
-    out: Value,
-) -> None:
-    """List places in the queue whose rows rank as they did, predate `floor` and are unmarked.
-
-    It stops at `wanted` of them, and returns how many it found.
-    """
-    (keys, counts, dates), rows = record_columns(records), Array(queue)
-    place, found = Variable(0), Variable(0)
-    with repeat(lambda: (place.value < length) & (found.value < wanted)):
-        later = rows[minimum(place.value + _AHEAD, length - 1)]
-        prefetch(keys.at(later), RECORD_SIZE)
-        prefetch(Array(marks, I32).at(later))
-        row = rows[place.value]
-        rank = date = dates[row]
-        if by_count:
-            rank = minimum(counts[row], MOST_COUNTED) << DATE_BITS | date
-        Array(out)[found.value] = place.value
-        ready = (rank == Array(queued)[place.value]) & (date < floor)
-        ready &= Array(marks, I32)[row] != attempt
-        found.value = select(ready, found.value + 1, found.value)
-        place.value += 1
-    task.report(found.value)
 
 
 @kernel

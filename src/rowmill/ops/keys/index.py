@@ -1,31 +1,30 @@
 """Finding and entering raw keys, on the kernels. `portable` is the readable twin.
 
 Learning from a batch changes the records only in one commit, so that an error or an interrupt
-leaves them as they were. `plan` says which keys are due a row, and `admit` is given those rows.
+leaves them as they were. `plan` says how many keys are due a row, and `admit` finds them rows.
 """
 
 import itertools
-import operator
 import secrets
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from rowmill.kernels.jit import memory
-from rowmill.kernels.jit.launch import task_count
-from rowmill.kernels.keys import index as kernels
-from rowmill.kernels.keys import numbering
-from rowmill.kernels.keys.index import KeyJob
+from rowmill.kernels.jit.code import LINE
+from rowmill.kernels.jit.launch import run, task_count
+from rowmill.kernels.keys import admission, eviction, numbering
+from rowmill.kernels.keys.index import MAX_ROWS, bucket_count
+from rowmill.kernels.keys.jobs import WORK_SIZE, KeyJob
 from rowmill.ops import backend
+from rowmill.ops.keys.eviction import COUNT, DATE, lowest_rows
 from rowmill.ops.state.commit import Commit
 from rowmill.ops.unique import number_values
 
-KEY, COUNT, DATE = range(3)  # the columns of a table's records
-_JOB = np.dtype([(name, np.int64) for name in KeyJob._fields])
-_PER_CALL = ("begin", "end", "learns", "missed", "newcomers", "due", "targets")
 _SALT = secrets.randbits(63)  # so that no input is slow everywhere; results do not depend on it
+_QUEUED = 8  # a new queue has one row in so many
 TWO_ROWS = "the key map is damaged: a key has two rows"
 
 
@@ -34,9 +33,10 @@ class Records(NamedTuple):
 
     rows: np.ndarray  # key, count and date of last use, for each row
     ring: np.ndarray  # key, count and number of arrival, of the keys that wait for a row
-    marks: np.ndarray  # from `new_marks`: for each row, the last attempt whose batch had its key
+    base: int  # its first row in the stack
     min_count: int
     padding: int | None
+    evict: str | None
 
     def ring_position(self) -> tuple[int, int]:
         """The place that is overwritten next, and the number of arrivals so far."""
@@ -44,128 +44,150 @@ class Records(NamedTuple):
             return 0, 0
         return (int(self.ring[:, DATE].argmax()) + 1) % len(self.ring), arrivals
 
+    def free_rows(self) -> np.ndarray:
+        return np.flatnonzero(self.rows[:, COUNT] <= 0)
 
-def new_marks(rows: int) -> np.ndarray:
-    """The kernels also write to a spare place before the first."""
-    return memory.zeros(4 * (rows + 1)).view(np.int32)[1:]
+    def in_use(self, batch: "KeyBatch", number: int, floor: int) -> np.ndarray:
+        """Marks the rows that are in table `number` of a batch, or were used since `floor`."""
+        marks, rows = self.rows[:, DATE] >= floor, batch.rows[slice(*batch.spans[number])]
+        marks[rows[rows >= 0]] = True
+        return marks
 
 
 class KeyBatch(NamedTuple):
     """Int64 keys, and room for their rows. Table t has `spans[t, 0]` to `spans[t, 1]`."""
 
     keys: np.ndarray
-    spans: np.ndarray
+    spans: np.ndarray  # contiguous, as are the others
     rows: np.ndarray
     times: np.ndarray | None = None  # how many occurrences each key stands for; by default one
 
 
-class _Search(NamedTuple):
-    """What `CompiledIndex.find` leaves for the steps that follow."""
+class Demand(NamedTuple):
+    """What `plan` found, table by table."""
 
-    jobs: np.ndarray
-    newcomers: memory.Scratch | None  # unless every key has a row
+    due: list[int]  # keys that are to get a row
+    free: list[int]  # rows
+    notes: Any  # for the index's own `admit`
 
 
 class CompiledIndex:
     def __init__(self, tables: Sequence[Records]) -> None:
         entries = [len(records) for table in tables for records in (table.rows, table.ring)]
-        sizes = np.cumsum([0] + [kernels.slot_count(n) * kernels.SLOT_SIZE for n in entries])
-        self._slots = memory.zeros(int(sizes[-1]))
-        slots = (sizes + self._slots.ctypes.data).tolist()
-        self._jobs = np.zeros(len(tables), _JOB)
+        sizes = np.cumsum([0] + [bucket_count(n) * LINE for n in entries])
+        self._buckets = memory.zeros(int(sizes[-1]))
+        buckets, jobs = (sizes + self._buckets.ctypes.data).tolist(), []
         for number, table in enumerate(tables):
             cursor, arrivals = table.ring_position()
-            self._jobs[number] = KeyJob(
+            job = KeyJob(
                 has_padding=table.padding is not None,
                 padding=table.padding or 0,
                 min_count=table.min_count,
+                by_count=table.evict == "lfu",
+                base=table.base,
                 records=table.rows.ctypes.data,
                 rows=len(table.rows),
-                slots=slots[2 * number],
-                marks=table.marks.ctypes.data,
+                buckets=buckets[2 * number],
                 ring=table.ring.ctypes.data,
                 ring_size=len(table.ring),
-                ring_slots=slots[2 * number + 1],
+                ring_buckets=buckets[2 * number + 1],
                 cursor=cursor,
                 arrivals=arrivals,
-                **dict.fromkeys(_PER_CALL, 0),
             )
-        self._tables = tables  # keeps their memory alive
+            jobs.append(job)
+        self._tables, all_fields = tables, np.array(jobs, np.int64)
+        self._jobs, self._address = KeyJob(*all_fields.T), all_fields.ctypes.data
+        self._memory: dict[tuple[int, str], np.ndarray] = {}  # that the jobs point to
         tasks = min(task_count(sum(entries)), len(tables))
-        if kernels.build()(tasks, self._jobs.ctypes.data, len(tables), _SALT):
+        if admission.build()(tasks, self._address, len(tables), _SALT):
             raise ValueError(TWO_ROWS)
 
-    def find(self, batch: KeyBatch) -> _Search:
-        """Fill in `batch.rows`."""
-        jobs, count = self._jobs.view(np.int64).copy().view(_JOB), len(batch.keys)
-        jobs["begin"], jobs["end"] = batch.spans.T
-        missed = kernels.find()(
-            task_count(count // 2),
-            jobs=jobs.ctypes.data,
-            tables=len(jobs),
-            salt=_SALT,
-            keys=batch.keys.ctypes.data,
-            count=count,
-            out=batch.rows.ctypes.data,
-        )
-        return _Search(jobs, memory.Scratch(kernels.NEWCOMER_SIZE * count) if missed else None)
+    def _lend(self, number: int, **arrays: np.ndarray) -> None:
+        for name, array in arrays.items():
+            self._memory[number, name], getattr(self._jobs, name)[number] = array, array.ctypes.data
 
-    def plan(
-        self, batch: KeyBatch, search: _Search, learns: Sequence[bool], attempt: int
-    ) -> dict[int, np.ndarray]:
-        """The keys that are due a row, by table. Until `admit`, they have rows below 0."""
-        jobs, newcomers = search
-        jobs["learns"] = learns
-        if newcomers is None:
-            return {}
-        scratch = memory.Scratch(3 * kernels.SLOT_SIZE * len(batch.keys))
-        due_keys = np.empty(len(batch.keys), np.int64)
-        kernels.plan(batch.times is not None)(
-            _tasks(batch, jobs),
-            jobs=jobs.ctypes.data,
-            tables=len(jobs),
-            salt=_SALT,
-            keys=batch.keys.ctypes.data,
-            times=_times(batch),
-            out=batch.rows.ctypes.data,
-            newcomers=newcomers.address,
-            due_keys=due_keys.ctypes.data,
-            scratch=scratch.address,
-            attempt=attempt,
+    def start_learning(self) -> None:
+        for number, table in enumerate(self._tables):
+            free = table.free_rows().astype(np.int32)
+            self._lend(number, free=free, marks=memory.zeros(len(table.rows) // 8 + 1))
+            self._jobs.free_count[number] = len(free)
+
+    def find(self, batch: KeyBatch) -> None:
+        """Fill in `batch.rows`."""
+        count, (keys, spans, rows) = len(batch.keys), (own.ctypes.data for own in batch[:3])
+        admission.find(False)(
+            task_count(count // 2),
+            self._address,
+            len(self._tables),
+            _SALT,
+            spans,
+            keys,
+            count,
+            rows,
         )
-        lists = enumerate(zip(jobs["begin"].tolist(), jobs["due"].tolist(), strict=True))
-        return {number: due_keys[first : first + due] for number, (first, due) in lists if due}
+
+    def plan(self, batch: KeyBatch, learns: Sequence[bool]) -> Demand:
+        """As `find`. Until `admit`, keys that are due a row have rows below 0."""
+        count, (keys, spans, rows) = len(batch.keys), [own.ctypes.data for own in batch[:3]]
+        counted, tasks = batch.times is not None, task_count(count // 2)
+        times = 0 if batch.times is None else batch.times.ctypes.data
+        work, shared = memory.Scratch(WORK_SIZE * count + LINE), (self._address, len(learns), _SALT)
+        find = admission.find(True).prepare(tasks, *shared, spans, keys, count, rows)
+        tasks = len(learns) if tasks > 1 else 1  # one task must see a whole table, to write to it
+        self._jobs.learns[:] = learns
+        run(
+            find
+            + admission.plan(counted).prepare(
+                tasks, *shared, spans, keys, times, rows, work.address
+            )
+        )
+        notes = tasks, spans, times, rows, work
+        return Demand(self._jobs.due.tolist(), self._jobs.free_count.tolist(), notes)
 
     def admit(
-        self,
-        commit: Commit,
-        batch: KeyBatch,
-        search: _Search,
-        targets: dict[int, np.ndarray],
-        now: int,
-    ) -> None:
-        """Have `commit` count and date the batch's keys, and give these rows to those due."""
-        jobs, newcomers = search
-        tasks, rows = _tasks(batch, jobs), batch.rows.ctypes.data
-        shared = {"jobs": jobs.ctypes.data, "tables": len(jobs), "out": rows, "now": now}
-        touch = kernels.touch(batch.times is not None)
-        commit.launch(touch.prepare(tasks, times=_times(batch), **shared), (search, batch))
-        if newcomers is None:
-            return
-        jobs["targets"][list(targets)] = [own.ctypes.data for own in targets.values()]
-        admit = kernels.admit().prepare(tasks, salt=_SALT, newcomers=newcomers.address, **shared)
-        commit.launch(admit, targets)
-        for field in ("cursor", "arrivals"):
-            commit.call(operator.setitem, self._jobs, field, jobs[field])
+        self, commit: Commit, batch: KeyBatch, demand: Demand, floors: Sequence[int], now: int
+    ) -> np.ndarray:
+        """Have `commit` count and date the batch's keys, and give rows to those that are due.
 
+        There must be enough that are free, or outside the batch and last used before the table's
+        floor. Returns the rows in their stacks, their new keys and their tables, as [3, count].
+        """
+        (tasks, spans, times, rows, work), tables = demand.notes, len(floors)
+        *firsts, total = itertools.accumulate(demand.due, initial=0)
+        admitted, listed = np.empty((3, total), np.int64), 0
+        if total:
+            self._jobs.first[:], self._jobs.floor[:], listed = firsts, floors, admitted.ctypes.data
+            choose = eviction.choose().prepare(
+                tasks, self._address, tables, spans, rows, work.address, listed, total, now
+            )
+            growth = 1
+            while run(choose):
+                for number in np.flatnonzero(self._jobs.lacking).tolist():
+                    self._refill(number, demand.due[number], growth)
+                growth *= 4
+        launch = admission.admit(batch.times is not None).prepare(
+            tasks, self._address, tables, _SALT, spans, times, rows, work.address, listed, now
+        )
+        commit.launch(launch, (batch, work, admitted))
+        return admitted
 
-def _tasks(batch: KeyBatch, jobs: np.ndarray) -> int:
-    """One task must see a whole table, since it writes to it."""
-    return len(jobs) if task_count(len(batch.keys) // 2) > 1 else 1
+    def _refill(self, number: int, due: int, growth: int) -> None:
+        """Give a table a new queue, `growth` times as long as usual, and an empty heap."""
+        table, jobs = self._tables[number], self._jobs
+        wanted = max(8 * due, len(table.rows) // _QUEUED)
+        if growth > 1 and wanted * growth // 4 >= len(table.rows):
+            raise RuntimeError("the key map's records changed during a lookup")
+        queue, jobs.limit[number] = lowest_rows(table.rows, table.evict, wanted * growth)
+        # A row has one entry at most, and only the last free rows can join those of the queue.
+        heap = np.empty((len(queue) + due, 3), np.int64)
+        self._lend(number, queue=queue, heap=heap, free=self._free_rows(number))
+        jobs.queue_end[number] = jobs.queue[number] + queue.nbytes
+        jobs.heap_count[number], jobs.heap_room[number] = 0, len(heap)
 
-
-def _times(batch: KeyBatch) -> int:
-    return 0 if batch.times is None else batch.times.ctypes.data
+    def _free_rows(self, number: int) -> np.ndarray:
+        """A copy of the few that are left, so that the list of all can go."""
+        free = self._memory[number, "free"]
+        return free[len(free) - self._jobs.free_count[number] :].copy()
 
 
 class Distinct(NamedTuple):
@@ -179,7 +201,7 @@ def distinct(keys: np.ndarray, bounds: np.ndarray, largest: np.ndarray) -> Disti
     """The distinct keys of each table, in order of first appearance. None exceeds `largest`."""
     listed, counts, inverse = (np.empty(len(keys), np.int64) for _ in range(3))
     sizes = np.zeros(len(bounds) - 1, np.int64)
-    if backend.forced_portable or len(keys) > kernels.MAX_ROWS // 2:
+    if backend.forced_portable or len(keys) > MAX_ROWS // 2:
         for table, (begin, end) in enumerate(itertools.pairwise(bounds)):
             own = torch.from_numpy(keys[begin:end])
             firsts, inverse[begin:end], times = (part.numpy() for part in number_values(own))

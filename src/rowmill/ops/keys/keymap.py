@@ -1,9 +1,10 @@
 """The layer in front of a lookup that turns raw keys into rows, for all of a module's tables."""
 
+import itertools
 import operator
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,12 +13,12 @@ from torch import Tensor
 from rowmill.kernels.keys.index import MAX_ROWS
 from rowmill.ops import internals
 from rowmill.ops.keys import optimizers, pins
-from rowmill.ops.keys.eviction import Spared, Supply
-from rowmill.ops.keys.index import COUNT, DATE, KEY, CompiledIndex, KeyBatch, Records, new_marks
+from rowmill.ops.keys.eviction import COUNT, DATE, KEY
+from rowmill.ops.keys.index import CompiledIndex, KeyBatch, Records
 from rowmill.ops.keys.optimizers import RowState
 from rowmill.ops.keys.pins import Floors, PinnedLookup
 from rowmill.ops.keys.portable import PortableIndex
-from rowmill.ops.keys.rows import initial_values, plan_rows
+from rowmill.ops.keys.rows import RowList, plan_fill, plan_first_values
 from rowmill.ops.state.commit import Commit
 from rowmill.ops.state.table import admissions_of, pending_decay, stored_rows
 
@@ -66,14 +67,15 @@ class KeyMap:
                 )
         self._tables, self._seeds, self._lock = tables, seeds, threading.Lock()
         self._records = [
-            Records(rows, ring, new_marks(len(rows)), table.min_count, table.padding)
+            Records(rows, ring, table.base, table.min_count, table.padding, table.evict)
             for table, (rows, ring) in zip(tables, stored, strict=True)
         ]
-        self._index: Any = (CompiledIndex if compiled else PortableIndex)(self._records)
-        self._supplies: list[Supply] = []  # serving needs none
-        self._date = self._attempt = 0
+        self._index = (CompiledIndex if compiled else PortableIndex)(self._records)
+        self._stacks = [table.stack for table in tables]
+        self._deviations = np.array([table.std for table in tables], np.float32)
+        self._date: int | None = None  # of the last training lookup, once there has been one here
         # For each table, at least the number of rows with a gradient pending.
-        self._pending = np.array([table.rows for table in tables])
+        self._pending = [table.rows for table in tables]
         self._ahead = False  # of the records, while a commit is being prepared
 
     def is_broken(self) -> bool:
@@ -102,65 +104,58 @@ class KeyMap:
         `agree` is called once all is known to fit, and may still raise.
         """
         with self._lock:
-            if not self._supplies:
-                self._start_learning()
-            now, self._attempt = self._date + 1, self._attempt % (2**31 - 1) + 1
-            trains = [weight.requires_grad for weight in weights]
-            stacks = sorted({table.stack for table in self._tables if trains[table.stack]})
+            if self._date is None:
+                self._index.start_learning()
+                self._date = max(
+                    int(records.rows[:, DATE].max(initial=0)) for records in self._records
+                )
+            now, trains = self._date + 1, [weight.requires_grad for weight in weights]
+            stacks = [stack for stack in sorted(set(self._stacks)) if trains[stack]]
             floors = {stack: pins.floors(weights[stack], now) for stack in stacks}
             for stack in stacks:
                 optimizers.look_out(weights[stack])
+            in_use = (batch.spans[:, 1] - batch.spans[:, 0]).tolist()
+            if any(own.preferred < now for own in floors.values()):
+                in_use = list(map(operator.add, in_use, self._pending))
 
-            search = self._index.find(batch)
-            learns = [trains[table.stack] for table in self._tables]
-            due = self._index.plan(batch, search, learns, self._attempt)
-            spared = {n: self._spared(n, len(keys), floors, batch) for n, keys in due.items()}
-            renewed = {self._tables[number].stack for number in due}
-            states = {stack: optimizers.row_states(weights[stack]) for stack in renewed}
+            demand = self._index.plan(batch, [trains[stack] for stack in self._stacks])
+            spared, states, pressed = [now] * len(in_use), {}, set()
+            for number in itertools.compress(itertools.count(), demand.due):
+                table, due, free = self._tables[number], demand.due[number], demand.free[number]
+                spared[number] = preferred = floors[table.stack].preferred
+                if due > free and (table.evict is None or in_use[number] > table.rows):
+                    spared[number] = self._floor(number, due, free, floors[table.stack], batch)
+                    pressed |= {table.stack} if spared[number] > preferred else set()
+                if table.stack not in states:
+                    states[table.stack] = optimizers.row_states(weights[table.stack])
             if agree is not None:
                 agree()
 
             self._ahead, commit = True, Commit()
-            targets = {n: self._supplies[n].take(len(keys), spared[n]) for n, keys in due.items()}
-            self._index.admit(commit, batch, search, targets, now)
-            for stack in renewed:
-                own = {n: keys for n, keys in due.items() if self._tables[n].stack == stack}
-                self._plan_new_rows(commit, weights[stack], own, targets, states[stack])
-                if any(spared[n].floor > floors[stack].preferred for n in own):
-                    commit.update(admissions_of(weights[stack]), unapplied=floors[stack].required)
-            earliest = min((own.preferred for own in floors.values()), default=now)
-            pending = batch.spans[:, 1] - batch.spans[:, 0] + self._pending * (earliest < now)
-            commit.update(self, _date=now, _pending=pending, _ahead=False)
+            admitted = self._index.admit(commit, batch, demand, spared, now)
+            for stack, own_states in states.items():
+                own = admitted
+                if len(states) > 1:
+                    own = admitted.compress(np.take(self._stacks, admitted[2]) == stack, 1)
+                self._plan_new_rows(commit, weights[stack], own, own_states)
+            for stack in pressed:
+                commit.update(admissions_of(weights[stack]), unapplied=floors[stack].required)
+            commit.update(self, _date=now, _pending=in_use, _ahead=False)
             commit.run()
             return PinnedLookup([weights[stack] for stack in stacks], now, batch)
 
-    def _start_learning(self) -> None:
-        self._date = max(int(records.rows[:, DATE].max()) for records in self._records)
-        self._supplies = [
-            Supply(records, table.evict)
-            for table, records in zip(self._tables, self._records, strict=True)
-        ]
-
-    def _spared(
-        self, number: int, count: int, floors: Mapping[int, Floors], batch: KeyBatch
-    ) -> Spared:
-        """The rows that stay when `count` keys enter a table. It raises if they leave no room."""
-        table, free = self._tables[number], self._supplies[number].free
-        required, preferred = floors[table.stack]
-        if count > free and table.evict is None:
+    def _floor(self, number: int, count: int, free: int, floors: Floors, batch: KeyBatch) -> int:
+        """The date from which rows stay when `count` keys enter. It raises if none leaves room."""
+        table = self._tables[number]
+        if table.evict is None:
             raise RuntimeError(
                 f"table {table.name!r} is full: {count} new keys need a row, and {free} of its "
                 f"{table.rows} rows are free; give it more rows, or evict='lru'"
             )
-        begin, end = batch.spans[number].tolist()
-        in_use = end - begin + (self._pending[number] if preferred <= self._date else 0)
-        if count <= free or in_use <= table.rows:
-            return Spared(preferred, self._attempt)
-        records = self._records[number]
-        for floor in (preferred, required):
-            stay = (records.rows[:, DATE] >= floor) | (records.marks == self._attempt)
+        for floor in (floors.preferred, floors.required):
+            stay = self._records[number].in_use(batch, number, floor)
             if count <= (spare := table.rows - np.count_nonzero(stay)):
-                return Spared(floor, self._attempt)
+                return floor
         raise RuntimeError(
             f"table {table.name!r} is too small: {count} new keys need a row, but only {spare} "
             f"of its {table.rows} rows have no gradient pending; give it more rows, step more "
@@ -168,24 +163,13 @@ class KeyMap:
         )
 
     def _plan_new_rows(
-        self,
-        commit: Commit,
-        weight: Tensor,
-        due: Mapping[int, np.ndarray],
-        targets: Mapping[int, np.ndarray],
-        states: Sequence[RowState],
+        self, commit: Commit, weight: Tensor, admitted: np.ndarray, states: Sequence[RowState]
     ) -> None:
         """Give the keys of one stack their first values, with no decay pending and no history."""
-        tables, counts = [self._tables[n] for n in due], [len(keys) for keys in due.values()]
-        stored, seeds = stored_rows(weight), self._seeds[list(due)].repeat(counts)
-        values = initial_values(np.concatenate(list(due.values())), seeds, stored.shape[1])
-        values *= np.array([table.std for table in tables], np.float32).repeat(counts)[:, None]
-        rows = np.concatenate([targets[n] for n in due]) + np.repeat(
-            [t.base for t in tables], counts
-        )
-        plan_rows(commit, stored, rows, torch.from_numpy(values))
+        rows, stored = RowList(admitted[0]), stored_rows(weight)
+        plan_first_values(commit, stored, rows, admitted, self._seeds, self._deviations)
         if (decay := pending_decay(weight)) is not None:
-            plan_rows(commit, decay.stamps, rows, decay.product)
+            plan_fill(commit, decay.stamps, rows, decay.product)
         _plan_new_keys(commit, weight, rows, states)
 
     def succeed(self, earlier: "KeyMap", weights: Sequence[Tensor]) -> None:
@@ -194,7 +178,7 @@ class KeyMap:
         Rows that now have other keys lose their pending gradients, and the state of optimizers
         that were not loaded too.
         """
-        if not earlier._supplies or earlier._ahead or earlier._tables != self._tables:
+        if earlier._date is None or earlier._ahead or earlier._tables != self._tables:
             return
         keys = np.concatenate([records.rows[:, KEY] for records in self._records])
         ends = np.cumsum([table.rows for table in self._tables])
@@ -206,7 +190,7 @@ class KeyMap:
             if moved.any():
                 weight, rows = weights[table.stack], table.base + np.flatnonzero(moved)
                 states = optimizers.row_states(weight, only_stepped=True)
-                _plan_new_keys(commit, weight, rows, states)
+                _plan_new_keys(commit, weight, RowList(rows), states)
                 # An optimizer that is found later has been loaded, or has no state yet.
                 admissions = admissions_of(weight)
                 commit.update(admissions, clock_at_step=admissions.clock + 1)
@@ -214,10 +198,10 @@ class KeyMap:
 
 
 def _plan_new_keys(
-    commit: Commit, weight: Tensor, rows: np.ndarray, states: Sequence[RowState]
+    commit: Commit, weight: Tensor, rows: RowList, states: Sequence[RowState]
 ) -> None:
     admissions = admissions_of(weight)
     for state in states:
         state.plan_reset(commit, rows)
-    commit.note(operator.setitem, admissions.admitted, rows, admissions.clock + 1)
+    plan_fill(commit, torch.from_numpy(admissions.admitted), rows, admissions.clock + 1)
     commit.update(admissions, clock=admissions.clock + 1)

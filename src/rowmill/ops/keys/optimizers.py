@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rowmill.ops import internals
-from rowmill.ops.keys.rows import plan_rows
+from rowmill.ops.keys.rows import RowList, plan_fill
 from rowmill.ops.state.commit import Commit
 from rowmill.ops.state.table import TableState, admissions_of, find_state, state_of
 
@@ -33,11 +33,11 @@ class RowState(NamedTuple):
     tensor: Tensor
     initial: float
 
-    def plan_reset(self, commit: Commit, rows: np.ndarray) -> None:
+    def plan_reset(self, commit: Commit, rows: RowList) -> None:
         if not self.tensor.is_sparse:
-            return plan_rows(commit, self.tensor, rows, self.initial)
+            return plan_fill(commit, self.tensor, rows, self.initial)
         indices = self.tensor._indices()[0]
-        reset = torch.isin(indices, torch.from_numpy(rows).to(indices.device))
+        reset = torch.isin(indices, torch.from_numpy(rows.numbers).to(indices.device))
         return commit.call(operator.setitem, self.tensor._values(), reset, 0)
 
 
@@ -110,7 +110,7 @@ def introduce(optimizer: Any) -> None:
             continue
         missed, commit = np.flatnonzero(admissions.admitted > admissions.clock_at_step), Commit()
         for row_state in _row_states(optimizer, weight) if len(missed) else ():
-            row_state.plan_reset(commit, missed)
+            row_state.plan_reset(commit, RowList(missed))
         commit.run()
         if optimizer not in _followed:
             _followed.add(optimizer)

@@ -8,7 +8,8 @@ import numpy as np
 
 from rowmill.kernels.keys.index import PADDING
 from rowmill.kernels.tables.lookup import ABSENT
-from rowmill.ops.keys.index import COUNT, DATE, KEY, TWO_ROWS, KeyBatch, Records
+from rowmill.ops.keys.eviction import COUNT, DATE, KEY, in_order, priorities
+from rowmill.ops.keys.index import TWO_ROWS, Demand, KeyBatch, Records
 from rowmill.ops.state.commit import Commit
 
 Totals = dict[int, collections.Counter[int]]  # by table, how often each key without a row was seen
@@ -48,51 +49,63 @@ class PortableIndex:
         self._rows = [_Directory(table.rows) for table in tables]
         self._rings = [_Directory(table.ring) for table in tables]
         self._positions = [table.ring_position() for table in tables]
+        self._free: list[np.ndarray] = []
 
-    def find(self, batch: KeyBatch) -> Totals:
+    def start_learning(self) -> None:
+        self._free = [table.free_rows() for table in self._tables]
+
+    def find(self, batch: KeyBatch) -> None:
         for table, rows, (begin, end) in zip(self._tables, self._rows, batch.spans, strict=True):
             batch.rows[begin:end] = [
                 PADDING if key == table.padding else rows.get(key, ABSENT)
                 for key in batch.keys[begin:end].tolist()
             ]
-        return {}
 
-    def plan(
-        self, batch: KeyBatch, search: Totals, learns: Sequence[bool], attempt: int
-    ) -> dict[int, np.ndarray]:
-        due = {}
+    def plan(self, batch: KeyBatch, learns: Sequence[bool]) -> Demand:
+        self.find(batch)
+        due, found = [0] * len(learns), Totals()
         for number in np.flatnonzero(learns).tolist():
             table, ring = self._tables[number], self._rings[number]
-            search[number] = totals = collections.Counter[int]()
+            found[number] = totals = collections.Counter[int]()
             for position in range(*batch.spans[number]):
-                if (row := batch.rows[position]) == ABSENT:
+                if batch.rows[position] == ABSENT:
                     totals[int(batch.keys[position])] += _times(batch, position)
-                elif row >= 0:
-                    table.marks[row] = attempt
             for key in ring.keys() & totals:
                 totals[key] += int(ring.records[ring[key], COUNT])
-            if keys := [key for key, total in totals.items() if total >= table.min_count]:
-                due[number] = np.array(keys, np.int64)
-        return due
+            due[number] = sum(total >= table.min_count for total in totals.values())
+        return Demand(due, [len(free) for free in self._free], found)
+
+    def _choose(self, number: int, count: int, batch: KeyBatch, floor: int) -> list[int]:
+        table, (free, self._free[number]) = (
+            self._tables[number],
+            np.split(self._free[number], [count]),
+        )
+        if not (wanted := count - len(free)):
+            return free.tolist()
+        rows = np.flatnonzero((table.rows[:, COUNT] > 0) & ~table.in_use(batch, number, floor))
+        ranks = priorities(table.rows, table.evict)[rows]
+        lowest = ranks <= np.partition(ranks, wanted - 1)[wanted - 1]
+        order = in_order(ranks[lowest], table.rows[rows[lowest], KEY])
+        return [*free.tolist(), *rows[lowest][order[:wanted]].tolist()]
 
     def admit(
-        self,
-        commit: Commit,
-        batch: KeyBatch,
-        search: Totals,
-        targets: dict[int, np.ndarray],
-        now: int,
-    ) -> None:
-        for number, totals in search.items():
+        self, commit: Commit, batch: KeyBatch, demand: Demand, floors: Sequence[int], now: int
+    ) -> np.ndarray:
+        admitted = []
+        for number, totals in demand.notes.items():
             rows, ring = self._rows[number], self._rings[number]
             for position in range(*batch.spans[number]):
                 if (row := int(batch.rows[position])) >= 0:
                     record = rows.change(row)
                     record[COUNT], record[DATE] = record[COUNT] + _times(batch, position), now
-            free, arrivals = iter(targets.get(number, ())), []
+            free, arrivals = (
+                iter(self._choose(number, demand.due[number], batch, floors[number])),
+                [],
+            )
             for key, total in totals.items():
                 if total >= self._tables[number].min_count:
-                    rows.enter(int(next(free)), key, total, now)
+                    rows.enter(row := next(free), key, total, now)
+                    admitted.append((self._tables[number].base + row, key, number))
                     if key in ring:
                         ring.change(ring.pop(key))[COUNT] = 0
                 elif key in ring:
@@ -106,6 +119,7 @@ class PortableIndex:
             rows.write(commit)
             ring.write(commit)
         self.find(batch)
+        return np.array(admitted, np.int64).reshape(-1, 3).T.copy()
 
 
 def _times(batch: KeyBatch, position: int) -> int:
