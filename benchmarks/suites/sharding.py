@@ -10,6 +10,7 @@ loads them.
 import functools
 import logging
 import os
+import pickle
 import sys
 import tempfile
 import warnings
@@ -37,7 +38,7 @@ PLANS = {
 def on_ranks(size, function, *args):
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(serve, (size, Path(folder), function, args), size)
-        return [torch.load(Path(folder, str(rank))) for rank in range(size)]
+        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(size)]
 
 
 def serve(rank, size, folder, function, args):
@@ -47,7 +48,7 @@ def serve(rank, size, folder, function, args):
     os.sched_setaffinity(0, cores[rank * len(cores) // size :][: max(1, len(cores) // size)])
     with polite_threads():  # TorchRec gains by this as rowmill does
         dist.init_process_group("gloo", f"file://{folder / 'store'}", rank=rank, world_size=size)
-    torch.save(function(*args), folder / str(rank))
+    (folder / str(rank)).write_bytes(pickle.dumps(function(*args)))
     dist.destroy_process_group()
 
 

@@ -24,4 +24,5 @@ def empty_bytes(size: int) -> np.ndarray:
 def empty_rows(count: int, width: int, dtype: torch.dtype) -> Tensor:
     if (size := count * width * dtype.itemsize) < _POOLED_FROM:
         return torch.empty(count, width, dtype=dtype, device="cpu")
-    return torch.from_numpy(empty_bytes(size)).view(dtype).view(count, width)
+    # Detached, it is no view, which autograd would not let a caller change in place.
+    return torch.from_numpy(empty_bytes(size)).view(dtype).view(count, width).detach()

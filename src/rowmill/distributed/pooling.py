@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rowmill.distributed.bags import BagGradient, BagShare, partial_sums
-from rowmill.distributed.buffers import empty_bytes
+from rowmill.distributed.buffers import empty_bytes, empty_rows
 from rowmill.distributed.gradients import Collector
 from rowmill.distributed.peers import Received
 from rowmill.distributed.placement import Placement
@@ -181,7 +181,7 @@ class Pooling:
     ) -> Tensor:
         """The lookup's output. The sums from `read` fill the gaps in that for the `rest`."""
         if rest is None:
-            out = torch.empty(self._batch, self._layout.width, dtype=torch.float32, device="cpu")
+            out = empty_rows(self._batch, self._layout.width, torch.float32)
         else:
             out = rest.detach().contiguous()
         for (holding, bags), sums in zip(self._shares, replies, strict=True):
