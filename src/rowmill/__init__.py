@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from rowmill.nn.serving import quantize as quantize
     from rowmill.nn.table import Table as Table
     from rowmill.nn.tables import Tables as Tables
+    from rowmill.ops.softmax import sampled_softmax as sampled_softmax
     from rowmill.ops.unique import unique as unique
     from rowmill.ops.zero import reset_arrays as reset_arrays
     from rowmill.ops.zero import zero_grad as zero_grad
@@ -44,6 +45,7 @@ _HOMES = {
     "precompile": "rowmill.nn.serving",
     "distribute": "rowmill.distributed",
     "unique": "rowmill.ops.unique",
+    "sampled_softmax": "rowmill.ops.softmax",
     "reset_arrays": "rowmill.ops.zero",
     "zero_grad": "rowmill.ops.zero",
     "latency": "rowmill.recipes.serving.latency",

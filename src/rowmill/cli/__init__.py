@@ -15,8 +15,10 @@ from rowmill.cli import (
     latency,
     predict,
     quantize,
+    recommend,
     run,
     serve,
+    similar,
     train,
     tune,
     update,
@@ -31,6 +33,8 @@ app.command()(demo.demo)
 app.command()(train.train)
 app.command()(evaluate.evaluate)
 app.command()(predict.predict)
+app.command()(recommend.recommend)
+app.command()(similar.similar)
 app.command()(quantize.quantize)
 app.command()(update.update)
 app.command()(serve.serve)

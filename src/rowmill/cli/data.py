@@ -28,6 +28,11 @@ Model = Annotated[Path, typer.Argument(help="A folder that `rowmill train` wrote
 Mmap = Annotated[
     bool, typer.Option("--mmap", help="Map the tables, and share them among processes.")
 ]
+Out = Annotated[Path | None, typer.Option(help="A .csv or .tsv file. Default: standard output.")]
+Items = Annotated[
+    list[Path] | None,
+    typer.Option(help="Choose only among this file's items, which may be new.", metavar="FILE"),
+]
 Format = Annotated[str | None, _reading("Read Criteo's raw click logs.", "criteo")]
 Columns = Annotated[str | None, _reading("The columns of files without a header.", "A,B,...")]
 Encoding = Annotated[str | None, _reading("Such as cp1251, if it is not detected.", "NAME")]
@@ -39,9 +44,19 @@ _LOG_SECONDS = 30.0
 def describe(metrics: Mapping[str, Any]) -> str:
     return ", ".join(
         f"{title} {figure(metrics[name])}"
+        + (
+            f" (popularity {figure(plain)})"
+            if (plain := metrics.get(f"popularity_{name}")) is not None
+            else ""
+        )
         for name, title in METRIC_TITLES.items()
         if name in metrics
     )
+
+
+def describe_rows(result: Mapping[str, Any], kind: str = "rows") -> str:
+    users = f" of {result['users']:,} users" if "users" in result else ""
+    return f"{result['rows']:,} {kind}{users}"
 
 
 def figure(value: float | None) -> str:
@@ -52,9 +67,10 @@ def figure(value: float | None) -> str:
 
 def describe_choice(chosen: Mapping[str, Any]) -> str:
     """The settings that a run chose or was given, as the flags that they are."""
-    given = (name for name in ("model", "dim", "lr", "dense_lr", "batch_size") if chosen[name])
+    names = ("model", "temperature", "dim", "lr", "dense_lr", "batch_size")
+    given = (name for name in names if chosen.get(name))
     flags = " ".join(f"--{name.replace('_', '-')} {chosen[name]}" for name in given)
-    return flags + ", with pairs of columns" * chosen["pairs"]
+    return flags + ", with pairs of columns" * chosen.get("pairs", False)
 
 
 def say(text: str) -> None:

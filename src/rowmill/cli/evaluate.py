@@ -11,9 +11,11 @@ from rowmill.cli.data import (
     Encoding,
     Files,
     Format,
+    Items,
     Mmap,
     Model,
     describe,
+    describe_rows,
     display,
     figure,
 )
@@ -26,6 +28,7 @@ def evaluate(
     importance: Annotated[
         bool, typer.Option("--importance", help="Show how much the model relies on each column.")
     ] = False,
+    items: Items = None,
     mmap: Mmap = False,
     json: JsonFlag = False,
     format: Format = None,
@@ -38,6 +41,7 @@ def evaluate(
         result = recipes.load(model, mmap=mmap).evaluate(
             files,
             importance=importance,
+            items=items or None,
             monitor=monitor,
             format=format,
             columns=columns or (),
@@ -47,7 +51,7 @@ def evaluate(
     if json:
         print_json(result)
     else:
-        print(f"{result['rows']:,} rows: {describe(result)}")
+        print(f"{describe_rows(result)}: {describe(result)}")
         if importance:
             rises = [(name, figure(rise)) for name, rise in result["importance"].items()]
             print_table(("column", "rise in the loss when it is shuffled"), rises)

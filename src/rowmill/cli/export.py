@@ -37,6 +37,8 @@ def export(
     if onnx and not importlib.util.find_spec("onnx"):
         raise ValueError("--onnx needs another package: pip install 'rowmill[onnx]'")
     predictor = recipes.load(model, mmap=sys.platform != "win32")
+    if onnx and predictor.description.schema.label.kind == "retrieval":
+        raise ValueError(f"{model} ranks items, and has no ONNX form; export its --vectors")
     result: dict[str, Any]
     if vectors is None:
         from rowmill.recipes.export.onnx_file import export_onnx

@@ -48,6 +48,8 @@ def latency(
     if csv and plot and csv.resolve() == plot.resolve():
         raise ValueError("--csv and --plot name the same file")
     predictor = recipes.load(model, mmap=mmap)
+    if predictor.description.schema.label.kind == "retrieval":
+        raise ValueError(f"{model} ranks items, and latency times only models that predict rows")
     report = rm.latency(
         predictor.module,
         requests := Requests(predictor.description),

@@ -15,6 +15,7 @@ from rowmill.cli.data import (
     Format,
     describe,
     describe_choice,
+    describe_rows,
     display,
     say,
 )
@@ -36,6 +37,10 @@ def _searched(panel: str, help: str) -> Any:
 
 def _kind(help: str) -> Any:
     return _option("Columns", help, "A,B,...")
+
+
+def _retrieval(help: str) -> Any:
+    return _option("Retrieval", help, "ID,A,...")
 
 
 Names = list[str] | None
@@ -64,6 +69,15 @@ def train(
     weight: Annotated[str | None, _option("Columns", "Each row's weight.", "COLUMN")] = None,
     time: Annotated[
         str | None, _option("Columns", "Validate on the latest rows.", "COLUMN")
+    ] = None,
+    user: Annotated[
+        Names, _retrieval("The user's id, then columns that describe the user.")
+    ] = None,
+    item: Annotated[
+        Names, _retrieval("The item's id, then columns that describe the item.")
+    ] = None,
+    temperature: Annotated[
+        float | None, _option("Retrieval", "Of the softmax. Default: by the data.")
     ] = None,
     positive: Annotated[str | None, _option("Columns", "The class to give the chance of.")] = None,
     bigrams: Annotated[bool, _option("Columns", "Use word pairs too.", flag="--bigrams")] = False,
@@ -122,7 +136,7 @@ def train(
     again = result.get("learnt_rows", 0) > result["train_rows"]
     ending = ", with the validation rows learnt too." if again else "."
     print(printable(f"Saved {out}, as it was after epoch {result['best_epoch']}{ending}"))
-    print(f"{'Test' if test else 'Validation'}, {result['rows']:,} rows: {describe(result)}")
+    print(f"{'Test' if test else 'Validation'}, {describe_rows(result)}: {describe(result)}")
     return None
 
 

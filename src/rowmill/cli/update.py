@@ -5,7 +5,17 @@ from typing import Annotated
 import typer
 
 from rowmill import recipes
-from rowmill.cli.data import Columns, Decimal, Encoding, Files, Format, Model, describe, display
+from rowmill.cli.data import (
+    Columns,
+    Decimal,
+    Encoding,
+    Files,
+    Format,
+    Model,
+    describe,
+    describe_rows,
+    display,
+)
 from rowmill.cli.output import JsonFlag, print_json, printable
 
 
@@ -27,5 +37,6 @@ def update(
         result = recipes.update(model, files, epochs=epochs, monitor=monitor, **reading)
     if json:
         return print_json(result)
-    print(f"{result['rows']:,} new rows, before learning from them: {describe(result)}")
+    scores = describe(result) or "the model had all their pairs"
+    print(f"{describe_rows(result, 'new rows')}, before learning from them: {scores}")
     return print(printable(f"Updated {model}, which has {result['new_ids']:,} new ids."))

@@ -48,13 +48,15 @@ def train(
     dict of columns; a list of dicts; or a list of any of these. `options` are the command's other
     flags, such as `label="clicked"`, `bag=["genres"]` or `min_count=5`.
     """
+    from rowmill.recipes.retrieval import run as retrieval
     from rowmill.recipes.training import preparing
     from rowmill.recipes.training import run as training
 
     names = [field.name for field in dataclasses.fields(ReadOptions)]
     reading = ReadOptions(**{name: options.pop(name) for name in names if name in options})
     inputs, settings = preparing.Inputs(data, valid, test, reading), TrainOptions(**options)
-    return training.run(
+    run = retrieval.run if settings.task == "retrieval" else training.run
+    return run(
         inputs, settings, Path(out), monitor or Monitor(), resume=resume, overwrite=overwrite
     )
 
@@ -73,6 +75,7 @@ def update(
         folder: It holds the old model or the new one, whatever happens.
         data: Labelled rows, in any form that `train` takes.
         epochs: Passes over them. The default is as many as training did best with, up to 3.
+            A retrieval model makes 2 passes, over its whole log.
         reading: `columns`, `format`, `encoding` and `decimal`.
     """
     from rowmill.recipes.updating import run as updating

@@ -12,3 +12,4 @@ MAX_WAITING = 4_000_000
 # What `rowmill serve` takes in one request, unless it is told otherwise.
 MAX_REQUEST_BYTES = 1 << 20
 MAX_REQUEST_ROWS = 1_000
+MAX_REQUEST_RESULTS = 100_000  # recommended items, which no option raises

@@ -7,8 +7,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 CRITEO_COLUMNS = ("label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27)))
-TASKS = ("classification", "regression", "multilabel")
+TASKS = ("classification", "regression", "multilabel", "retrieval")
 MODELS = ("deepfm", "dcn", "dlrm", "linear")
+
+_ONLY_FOR_RETRIEVAL = ("user", "item", "temperature")
+_NOT_FOR_RETRIEVAL = ("label", "positive", "model", "hidden", "dense_lr", "vectors", "freeze")
 
 # The metrics as reports name them, in their order there.
 METRIC_TITLES = {
@@ -17,7 +20,7 @@ METRIC_TITLES = {
     "mae": "MAE",
     "auc": "AUC",
     "accuracy": "accuracy",
-    **{name: name for name in ("precision@1", "precision@5", "recall@5")},
+    **{name: name for name in ("precision@1", "precision@5", "recall@5", "recall@20", "ndcg@20")},
     "mean_prediction": "mean prediction",
     "mean_label": "mean label",
 }
@@ -101,6 +104,9 @@ class TrainOptions:
     weight: str | None = None
     time: str | None = None
     search: int | None = None
+    user: Sequence[str] | None = None
+    item: Sequence[str] | None = None
+    temperature: float | None = None
 
     def __post_init__(self) -> None:
         for option in ("categorical", "numeric", "bag", "text", "ignore"):
@@ -113,10 +119,27 @@ class TrainOptions:
         self.optimizer = _choose("optimizer", self.optimizer, OPTIMIZERS)
         self.precision = _choose("precision", self.precision, ("auto", "fp32", "bf16"))
         self._check_ranges()
+        self._check_retrieval()
         if self.freeze and not self.vectors:
             raise ValueError("--freeze keeps pretrained vectors as they are, and needs --vectors")
         if self.hidden is not None and self.model == "linear":
             raise ValueError("--model linear has no hidden layers; leave out --hidden")
+
+    def _check_retrieval(self) -> None:
+        """`--user` and `--item` imply the task. Each task refuses the others' options."""
+        self.user, self.item = (
+            (names,) if isinstance(names, str) else tuple(names or ()) or None
+            for names in (self.user, self.item)
+        )
+        self.task = self.task or ("retrieval" if self.user or self.item else None)
+        foreign = _NOT_FOR_RETRIEVAL if self.task == "retrieval" else _ONLY_FOR_RETRIEVAL
+        given = [name for name in foreign if getattr(self, name) not in (None, False)]
+        given += ["precision bf16"] * (self.task == "retrieval" and self.precision == "bf16")
+        if given:
+            flag, task = given[0].replace("_", "-"), self.task or "classification"
+            raise ValueError(f"--{flag} does not apply to {task}")
+        if self.task == "retrieval" and not (self.user and self.item):
+            raise ValueError("retrieval needs the columns of the ids, as --user and --item")
 
     def _check_ranges(self) -> None:
         for option in ("min_count", "batch_size", "epochs", "patience"):
@@ -127,6 +150,7 @@ class TrainOptions:
         for width in () if self.hidden is None else self.hidden or (0,):
             check_range("hidden", width, 1, 16384)
         check_range("valid_fraction", self.valid_fraction, 1e-6, 0.5)
+        check_range("temperature", self.temperature, 0.01, 10.0)
         check_range("weight_decay", self.weight_decay, 0.0, 1000.0)
         for option, rate in (("--lr", self.lr), ("--dense-lr", self.dense_lr)):
             if rate is not None and not 0 < rate < math.inf:

@@ -8,7 +8,9 @@ import torch
 import rowmill as rm
 from rowmill.ops.lookup import packed
 from rowmill.recipes.names import key, listed, shown
+from rowmill.recipes.retrieval.recommender import Recommender
 from rowmill.recipes.serving.predictor import Predictor
+from rowmill.recipes.tasks.retrieval import Retrieval
 
 
 def table_of(model: Predictor, name: str) -> torch.Tensor:
@@ -23,6 +25,10 @@ def table_of(model: Predictor, name: str) -> torch.Tensor:
 
 def export_vectors(model: Predictor, column: str, path: Path) -> int:
     """Returns how many there are. The rows of rare and of empty values have no token to go by."""
+    ranks = isinstance(model.description.schema.label, Retrieval)
+    if ranks and (found := Recommender(model.description, model.module).vectors(column)):
+        rm.write_vectors(path, *found)
+        return len(found[0])
     features = {key(feature.column.name): feature for feature in model.description.schema.tokens}
     if (feature := features.get(key(column))) is None:
         names = listed(feature.column.name for feature in features.values()) or "none"

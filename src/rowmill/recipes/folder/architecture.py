@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 from rowmill.recipes.features.fitted import TokenFeature
 from rowmill.recipes.features.schema import Schema
 from rowmill.recipes.models import DCN, DLRM, DeepFM, Field, Linear
 from rowmill.recipes.models.base import TableModel
+from rowmill.recipes.models.towers import TwoTowers
 from rowmill.recipes.settings import TrainOptions
 
+TWO_TOWERS = "two-towers"
 _CLASSES: dict[str, Callable[..., TableModel]] = {
     "deepfm": DeepFM,
     "dcn": DCN,
@@ -25,6 +28,7 @@ class Architecture:
     hidden: tuple[int, ...]
     freeze_text: bool
     table_rows: tuple[int, ...] = ()  # of each table, once updates have given some room to spare
+    log_sizes: tuple[int, ...] = ()  # of the arrays in which two towers keep their log
 
     @classmethod
     def choose(
@@ -45,5 +49,7 @@ class Architecture:
             text = isinstance(feature, TokenFeature) and feature.column.kind == "text"
             dim, frozen = (self.text_dim, self.freeze_text) if text else (self.dim, False)
             fields.append(Field(name, rows, dim, text, frozen))
+        if self.model == TWO_TOWERS:
+            return cast(TableModel, TwoTowers(fields, self.log_sizes))
         options = {"hidden": self.hidden} if self.hidden else {}
         return _CLASSES[self.model](fields, len(schema.numbers), schema.label.outputs, **options)

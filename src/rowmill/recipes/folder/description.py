@@ -44,6 +44,8 @@ SAVED_NAME = re.compile(
 Files = Mapping[str, Sequence[str]]  # names by role
 VERSION_1_FILES: Files = {"weights": ["weights"], "vocabulary": ["vocabulary.parquet"]}
 
+_LISTS = ("hidden", "table_rows", "log_sizes")  # among an architecture's fields
+
 Result = TypeVar("Result")
 
 
@@ -222,9 +224,7 @@ def _description(document: dict[str, Any], vocabulary_files: Sequence[Path]) -> 
     return Description(
         schema=Schema(task, tuple(numbers), tuple(tokens), tuple(pairs), weight),
         constant=tuple(document.get("constant", ())),
-        architecture=Architecture(
-            **shape | {name: tuple(shape.get(name, ())) for name in ("hidden", "table_rows")}
-        ),
+        architecture=Architecture(**shape | {name: tuple(shape.get(name, ())) for name in _LISTS}),
         file_columns=tuple(document["file_columns"]),
         training=document["training"],
         bits=document.get("bits"),

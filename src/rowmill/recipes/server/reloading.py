@@ -10,8 +10,9 @@ from rowmill.recipes.folder import description as descriptions
 from rowmill.recipes.folder.description import DESCRIPTION, SavedModel
 from rowmill.recipes.records.encoder import Raw, typical_record
 from rowmill.recipes.records.scorer import RecordScorer
+from rowmill.recipes.retrieval.recommender import Recommender
 from rowmill.recipes.server.sharing import log, shared_module
-from rowmill.recipes.serving.predictor import module_of
+from rowmill.recipes.serving.predictor import module_of, scorer_for
 
 # A damaged commit is tried again at doubling intervals, since it may be a copy that is under way.
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 60.0
@@ -19,7 +20,7 @@ _SEVERAL = 8  # records, which go through other kernels than a single one does
 
 
 class LoadedModel(NamedTuple):
-    scorer: RecordScorer
+    scorer: RecordScorer | Recommender
     version: int
     example: Raw
     headers: list[tuple[bytes, bytes]]  # of each answer
@@ -53,9 +54,9 @@ class LiveModel:
             module = shared_module(saved, self._scratch)
         else:
             module = module_of(saved, mmap=self._mmap)
+        scorer = scorer_for(saved.description, module, serves=True)
         schema = saved.description.schema
-        scorer = RecordScorer(schema, module, strict=True, is_ours=True)
-        example = typical_record(schema)
+        example = scorer.warmed() if isinstance(scorer, Recommender) else typical_record(schema)
         for count in (1, _SEVERAL):  # so that no request waits for the compiler
             scorer.many([example] * count)
         headers = [

@@ -19,11 +19,13 @@ from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.names import shown
 from rowmill.recipes.reading.dataset import Data, FilePath
 from rowmill.recipes.records.scorer import RecordScorer
+from rowmill.recipes.retrieval.recommender import Recommender
 from rowmill.recipes.serving import scoring
 from rowmill.recipes.serving.importance import Importance
 from rowmill.recipes.serving.new_data import encoded, labelled_rows, open_for
 from rowmill.recipes.settings import ReadOptions, check_range
 from rowmill.recipes.tasks.metrics import warn_if_useless
+from rowmill.recipes.tasks.retrieval import Retrieval
 
 
 def module_of(saved: SavedModel, *, mmap: bool) -> nn.Module:
@@ -35,6 +37,15 @@ def module_of(saved: SavedModel, *, mmap: bool) -> nn.Module:
         module = rm.quantize(module, description.bits)
     rm.load(saved.weights, module, mmap=mmap)
     return module.eval()
+
+
+def scorer_for(
+    description: Description, module: nn.Module, *, serves: bool = False
+) -> RecordScorer | Recommender:
+    """What answers records. One that `serves` has the module to itself, and is strict."""
+    if isinstance(description.schema.label, Retrieval):
+        return Recommender(description, module, strict=serves)
+    return RecordScorer(description.schema, module, strict=serves, is_ours=serves)
 
 
 @dataclass
@@ -72,6 +83,7 @@ class Predictor:
         data: Data,
         *,
         importance: bool = False,
+        items: Any = None,
         monitor: Monitor | None = None,
         **reading: Any,
     ) -> dict[str, Any]:
@@ -80,9 +92,15 @@ class Predictor:
         Args:
             data: Labelled rows, in any form that `train` takes.
             importance: Add how much the loss rises when each column is shuffled.
+            items: For a retrieval model, the only ones to choose among, as `recommend` takes them.
             monitor: Is told of the progress.
         """
         monitor, schema = monitor or Monitor(), self.description.schema
+        if isinstance(schema.label, Retrieval) or items is not None:
+            recommender = self._recommender()
+            if importance:
+                raise ValueError("--importance does not apply to retrieval")
+            return recommender.evaluate(data, items, monitor, ReadOptions(**reading))
         monitor.stage("Evaluating")
         scorer, scores = scoring.Scorer(self.module), self.description.scores()
         sample = Importance(schema) if importance else None
@@ -104,16 +122,56 @@ class Predictor:
 
         It is safe in threads and in forked workers. The first call builds what later ones use.
 
+        A retrieval model answers a user's record with the best `items`, their `scores` and the
+        `basis`, and an item's with the nearest.
+
         Args:
             record: values by column name. None, or no such key, is a missing value.
             top: as for `predict`.
         """
         scorer = self.__dict__.get("_scorer")
         if scorer is None or scorer.module is not self.module:
-            scorer = self.__dict__["_scorer"] = RecordScorer(self.description.schema, self.module)
+            scorer = self.__dict__["_scorer"] = scorer_for(self.description, self.module)
         if type(record) is dict or not isinstance(record, list | tuple):
             return scorer.one(record, top)
         return scorer.many(record, top)
+
+    def _recommender(self) -> Recommender:
+        scorer = self.__dict__.get("_scorer")
+        if not isinstance(scorer, Recommender) or scorer.module is not self.module:
+            scorer = self.__dict__["_scorer"] = Recommender(self.description, self.module)
+        return scorer
+
+    def recommend(
+        self,
+        users: Any = None,
+        k: int = 10,
+        *,
+        seen: bool = False,
+        items: Any = None,
+        **reading: Any,
+    ) -> pl.DataFrame:
+        """A retrieval model's best `k` items for each user, with `rank`, `score` and `basis`.
+
+        Args:
+            users: A list or an array of ids; or a table in any form that `train` takes, which may
+                describe them too. By default, all that the model knows.
+            seen: Allow the items that a user had in training.
+            items: The only ones to choose among, in the same forms. They may be new.
+        """
+        options: Any = {"similar": False, "seen": seen, "items": items, "monitor": Monitor()}
+        return pl.concat(self._recommender().frames(users, k, ReadOptions(**reading), **options))
+
+    def similar(
+        self, items: Any = None, k: int = 10, *, among: Any = None, **reading: Any
+    ) -> pl.DataFrame:
+        """The `k` items nearest to each of these, by cosine. See `recommend` for the forms.
+
+        Args:
+            among: The only items to choose among.
+        """
+        options: Any = {"similar": True, "seen": False, "items": among, "monitor": Monitor()}
+        return pl.concat(self._recommender().frames(items, k, ReadOptions(**reading), **options))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_scorer"}

@@ -10,8 +10,9 @@ from rowmill.recipes.tasks.base import LearningTask, TaskSurvey
 from rowmill.recipes.tasks.classification import Classification, ClassSurvey
 from rowmill.recipes.tasks.multilabel import Multilabel, MultilabelSurvey
 from rowmill.recipes.tasks.regression import Regression, RegressionSurvey
+from rowmill.recipes.tasks.retrieval import Retrieval
 
-_TASKS: dict[str, Any] = {task.kind: task for task in (Classification, Regression, Multilabel)}
+_TASKS: dict[str, Any] = {t.kind: t for t in (Classification, Regression, Multilabel, Retrieval)}
 
 
 def survey_for(kind: str | None, sample: pl.Series, positive: str | None) -> TaskSurvey:

@@ -31,7 +31,10 @@ def draw(progress: Progress, task: LearningTask) -> bytes:
         for name in names
     )
     points = [(epoch, task.reported(total / rows)) for epoch, total, rows in progress.curve]
-    panels = zip(names, ([_Line("training", _GREY, points), loss], [quality]), strict=True)
+    training = _Line("training", _GREY, points)
+    panels = [(names[0], [training, loss]), (names[1], [quality])]
+    if f"train_{names[0]}" not in progress.best:  # Validation ranks items, and has no loss.
+        panels = [("logloss", [training]), (names[0], [loss])]
     image = Image.new("RGB", (2 * _PANEL, _HEIGHT), "white")
     for position, (name, lines) in enumerate(panels):
         image.paste(

@@ -35,7 +35,7 @@ from rowmill.recipes.training.team import UNLIKE_RANKS, Team
 
 # What may change when a run is resumed: when it stops, and where the vectors, now copied, lay.
 _FREE_ON_RESUME = ("epochs", "patience", "vectors")
-_ADVICE = "repeat the first command with --resume, or start anew with --overwrite alone"
+ADVICE = "repeat the first command with --resume, or start anew with --overwrite alone"
 
 
 def run(
@@ -59,11 +59,11 @@ def run(
         if any(other != seen for other in team.gather(seen)):
             raise FileNotFoundError(f"{out} is not the same folder on every rank; use a shared one")
         with team.together():
-            _check_folder(out, under_way, resume=resume, overwrite=overwrite or finished)
+            check_folder(out, under_way, resume=resume, overwrite=overwrite or finished)
             saved = None
             if finished or (resume and under_way):
                 saved = descriptions.read(out if finished else work)
-                _check_same_settings(saved.description, settings, out, finished=finished)
+                check_same_settings(saved.description, settings, out, finished=finished)
             known = saved if finished or checkpointed else None
             searched = saved if saved and "trials" in saved.description.training else None
             plan = None
@@ -72,7 +72,7 @@ def run(
                 plan = TrainingPlan.stored_in(record, has_valid=inputs.valid is not None)
             if searched and team.size > 1:
                 raise ValueError(f"{out} holds an unfinished search; resume it without torchrun")
-        if any(other != _as_json(settings) for other in team.gather(_as_json(settings))):
+        if any(other != as_json(settings) for other in team.gather(as_json(settings))):
             raise ValueError(UNLIKE_RANKS)
         with team.together(), parallel.unpinned():
             before = known.description if known else None
@@ -81,9 +81,7 @@ def run(
         if any(other != digests for other in team.gather(digests)):
             raise ValueError(UNLIKE_RANKS)
         if earlier and earlier.description.training["data"] != digests:
-            raise ValueError(
-                f"cannot resume {out}: the data is not the same as at first; {_ADVICE}"
-            )
+            raise ValueError(f"cannot resume {out}: the data is not the same as at first; {ADVICE}")
 
         if known and finished:
             description = known.description
@@ -91,7 +89,7 @@ def run(
             team.once(commit.discard, work)  # a kill may have come while it was being removed
             log.warning(f"the training of {out} has finished already")
         else:
-            identity = {"settings": _as_json(settings), "data": digests, "plan": asdict(data.plan)}
+            identity = {"settings": as_json(settings), "data": digests, "plan": asdict(data.plan)}
             data.description = replace(data.description, training=identity)
             if data.plan.trials:
                 # With other limits the finished trials might have ended otherwise.
@@ -112,7 +110,7 @@ def run(
     return (scored or summary["validation"]) | summary
 
 
-def _check_folder(out: Path, under_way: bool, *, resume: bool, overwrite: bool) -> None:
+def check_folder(out: Path, under_way: bool, *, resume: bool, overwrite: bool) -> None:
     if under_way and not (resume or overwrite):
         raise FileExistsError(
             f"{out} holds an unfinished run; pass --resume to go on, or --overwrite to start anew"
@@ -124,25 +122,25 @@ def _check_folder(out: Path, under_way: bool, *, resume: bool, overwrite: bool) 
         raise FileExistsError(f"{work} has files that training did not put there; move them away")
 
 
-def _as_json(settings: TrainOptions) -> dict[str, Any]:
+def as_json(settings: TrainOptions) -> dict[str, Any]:
     return json.loads(json.dumps(asdict(settings)))
 
 
-def _check_same_settings(
+def check_same_settings(
     before: Description, settings: TrainOptions, out: Path, *, finished: bool
 ) -> None:
     if before.bits:
         raise ValueError(
             f"{out} is quantised to {before.bits} bits and cannot be trained; train its original"
         )
-    for option, value in _as_json(settings).items():
+    for option, value in as_json(settings).items():
         earlier = before.training["settings"].get(option)
         if value is None and not _is_planned(before):
             value = planning.RELEASE_DEFAULTS.get(option)
         if earlier != value and option not in (("vectors",) if finished else _FREE_ON_RESUME):
             flag = option.replace("_", "-")
             was = "left out" if earlier in (None, []) else earlier
-            raise ValueError(f"cannot resume {out}: --{flag} was {was} at first; {_ADVICE}")
+            raise ValueError(f"cannot resume {out}: --{flag} was {was} at first; {ADVICE}")
 
 
 def _is_planned(description: Description) -> bool:

@@ -87,6 +87,17 @@ def check_memory(description: Description, settings: TrainOptions, copies: int, 
     )
 
 
+def check_tables(description: Description, settings: TrainOptions, copies: int) -> None:
+    """`check_memory` for a model that has nothing but tables."""
+    rows = sum(len(feature.counts) for _, feature in description.schema.tables)
+    dim, per_weight = description.architecture.dim, _STATE_PER_WEIGHT.get(settings.optimizer, 0)
+    if (needed := 4 * rows * (dim * (copies + per_weight) + 3)) > (room := memory_limit()):
+        raise ValueError(
+            f"training needs about {needed / 1e9:,.1f} GB of memory, and this process may have "
+            f"{room / 1e9:,.1f} GB: the tables have {rows:,} rows of {dim:,}; lower --dim"
+        )
+
+
 def memory_limit() -> float:
     """The least of the machine's memory, its container's and the process's limits, in bytes."""
     if sys.platform == "win32":

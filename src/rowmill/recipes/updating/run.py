@@ -22,10 +22,12 @@ from rowmill.recipes.names import shown
 from rowmill.recipes.reading.chunk import Chunk
 from rowmill.recipes.reading.dataset import Data
 from rowmill.recipes.reading.frames import as_frame
+from rowmill.recipes.retrieval import updating as retrieval
 from rowmill.recipes.serving import scoring
 from rowmill.recipes.serving.new_data import labelled_rows
 from rowmill.recipes.serving.predictor import module_of
 from rowmill.recipes.settings import ReadOptions, TrainOptions, check_range
+from rowmill.recipes.tasks.retrieval import Retrieval
 from rowmill.recipes.training import feeding, planning
 from rowmill.recipes.training.learner import Learner
 from rowmill.recipes.training.spool import Spool
@@ -49,6 +51,8 @@ def update(
     with commit.writing(folder), torch.random.fork_rng(devices=[]), parallel.unpinned():
         saved, data = descriptions.read(folder), _rereadable(data)
         before, settings = saved.description, _settings_of(saved)
+        if isinstance(before.schema.label, Retrieval):
+            return retrieval.update(saved, data, reading, epochs, monitor)
         room = waiting.WaitingRoom(folder, saved.files.get(waiting.ROLE, ()))
         counter = growth.Growth(
             before.schema, before.architecture.freeze_text, settings.min_count, room

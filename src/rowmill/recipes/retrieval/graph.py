@@ -1,0 +1,91 @@
+"""Passing vectors along the graph of users and items: to start tables, and to smooth them."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rowmill.recipes.models.base import INITIAL_SCALE
+from rowmill.recipes.models.towers import TwoTowers
+from rowmill.recipes.retrieval.memory import LogMemory
+from rowmill.recipes.retrieval.visits import Visits
+
+_ROUNDS = 3  # of subspace iteration, each of two products with the graph and back
+_NOISE = 0.05  # of a starting vector, so that no two are alike and none is 0
+
+
+class VisitGraph:
+    """The matrix of the pairs' strengths, each over the roots of its user's and item's totals."""
+
+    def __init__(self, visits: Visits, items: int) -> None:
+        users, strengths = visits.users(), visits.strengths()
+        totals = np.bincount(users, strengths, len(visits.offsets) - 1), visits.popularity(items)
+        self.is_linked = [torch.from_numpy(total > 0) for total in totals]
+        roots = np.sqrt(totals[0][users] * totals[1][visits.items])
+        weights = (strengths / np.where(roots > 0, roots, 1)).astype(np.float32)
+        order = np.argsort(visits.items, kind="stable")
+        offsets = np.append(0, np.bincount(visits.items, minlength=items).cumsum())
+        self._by_user = visits.items.astype(np.int64), np.array(visits.offsets), weights
+        self._by_item = users[order].astype(np.int64), offsets, weights[order]
+
+    def to_users(self, of_items: Tensor) -> Tensor:
+        return _product(of_items, *self._by_user)
+
+    def to_items(self, of_users: Tensor) -> Tensor:
+        return _product(of_users, *self._by_item)
+
+
+def _product(vectors: Tensor, *arrays: np.ndarray) -> Tensor:
+    ids, offsets, weights = map(torch.from_numpy, arrays)
+    return functional.embedding_bag(
+        ids, vectors, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
+    )
+
+
+def _id_tables(model: TwoTowers, memory: LogMemory) -> list[Tensor]:
+    return [model.tables.weight(own.side.name) for own in (memory.users, memory.items)]
+
+
+def _jittered(directions: Tensor) -> Tensor:
+    noise = functional.normalize(torch.randn_like(directions))
+    return functional.normalize(functional.normalize(directions) + _NOISE * noise)
+
+
+@torch.no_grad()
+def start(model: TwoTowers, memory: LogMemory) -> None:
+    """Start the ids near the graph's leading singular vectors. One without a pair gets zeros."""
+    for field in model.fields:
+        model.tables.weight(field.name).normal_(std=INITIAL_SCALE / 10)[0] = 0
+    tables = _id_tables(model, memory)
+    graph, items = VisitGraph(memory.visits, len(tables[1])), torch.randn(tables[1].shape)
+    for _ in range(_ROUNDS):
+        for _ in range(2):
+            items = graph.to_items(graph.to_users(items))
+        values, axes = torch.linalg.eigh((items.t() @ items).double())
+        items = items @ (axes / (values.clamp(min=0) + values[-1] * 1e-5).sqrt()).float()
+    length = INITIAL_SCALE * items.shape[1] ** 0.5
+    for table, own, linked in zip(
+        tables, (graph.to_users(items), items), graph.is_linked, strict=True
+    ):
+        table.copy_(_jittered(own) * (length * linked[:, None]))
+
+
+@torch.no_grad()
+def start_newcomers(model: TwoTowers, memory: LogMemory) -> None:
+    """An id that has its first pairs now starts from those with whom it has them."""
+    users, items = (table.detach() for table in _id_tables(model, memory))
+    graph = VisitGraph(memory.visits, len(items))
+    for side, others, gather in ((1, users, graph.to_items), (0, items, graph.to_users)):
+        table = _id_tables(model, memory)[side]
+        lengths = table.norm(dim=1)
+        new = (graph.is_linked[side] & (lengths == 0)).nonzero()[:, 0]
+        table[new] = _jittered(gather(others)[new]) * lengths[lengths > 0].median()
+
+
+@torch.no_grad()
+def smoothing_step(model: TwoTowers, memory: LogMemory) -> Tensor:
+    """For each item, a vector as long as its own that points as its users' do."""
+    users, items = memory.users, memory.items
+    graph = VisitGraph(memory.visits, len(items.rows))
+    towards = functional.normalize(graph.to_items(users.side.vectors(model, users.rows)))
+    return towards * items.side.forward(model, items.rows).norm(dim=1, keepdim=True)

@@ -1,0 +1,167 @@
+"""Reading what some data says of users or of items: their ids, and their latest descriptions."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from rowmill.recipes.features import dates
+from rowmill.recipes.features.columns import Column
+from rowmill.recipes.features.fitted import NumberFeature, TokenFeature
+from rowmill.recipes.features.numbering import hashes_of
+from rowmill.recipes.features.rows import Ragged
+from rowmill.recipes.features.schema import selection_of
+from rowmill.recipes.features.values import NULLS, identities, may_change
+from rowmill.recipes.features.vocabulary import RARE, Tally, Vocabulary
+from rowmill.recipes.monitor import Monitor, log
+from rowmill.recipes.names import key, shown
+from rowmill.recipes.reading.chunk import Chunk, as_text
+from rowmill.recipes.reading.dataset import Dataset
+from rowmill.recipes.retrieval.sides import kept
+from rowmill.recipes.tasks.quantities import times_of, weights_of
+
+_MISSING = ("", *NULLS)
+
+
+class Mentions:
+    """Numbers the spellings of an id as it meets them. `columns` are the id's, then any others."""
+
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self.id, self._tally, self._rows = columns[0], Tally(), 0
+        self._numbers = [np.empty(0, np.int32)]
+        self._values: dict[Column, list[pl.DataFrame]] = {column: [] for column in columns[1:]}
+
+    def add(self, chunk: Chunk, ids: pl.Series, times: np.ndarray, numeric: Sequence[str]) -> None:
+        """`numeric` names the chunk's numbers."""
+        self._numbers.append(numbers := self._tally.add(ids, hashes_of(ids)).astype(np.int32))
+        for column, parts in self._values.items():
+            is_number = column.kind == "numeric"
+            read = chunk.numbers[numeric.index(column.name)] if is_number else None
+            cells = as_text(chunk.cells[column.name]) if read is None else pl.Series(read)
+            rows = pl.DataFrame({"id": numbers, "cell": cells.hash(), "time": times})
+            rows = rows.with_row_index("row").sort("time", maintain_order=True)
+            rows = rows.unique(["id", "cell"], keep="last", maintain_order=True)
+            chosen = rows["row"].to_numpy()
+            if read is not None:
+                rows = rows.with_columns(value=read[chosen]).filter(pl.col("value").is_not_nan())
+            else:
+                tokens, lengths = column.spellings(_rows_of(chunk, chosen, [column.name]))
+                rows = rows if lengths is None else rows[np.arange(len(rows)).repeat(lengths)]
+                # A copy: Polars' strings are views, which would keep their whole chunk alive.
+                rows = rows.with_columns(value=tokens + "")
+                rows = rows if lengths is not None else rows.filter(~tokens.is_in(_MISSING))
+            parts.append(rows.with_columns(pl.col("row").cast(pl.Int64) + self._rows))
+        self._rows += len(chunk)
+
+    def numbers(self) -> np.ndarray:
+        """The number of each row's spelling."""
+        return np.concatenate(self._numbers)
+
+    def spellings(self) -> pl.DataFrame:
+        """The `token` and `count` of each number."""
+        return self._tally.counts()
+
+    def values(self, column: Column, owners: np.ndarray) -> pl.DataFrame:
+        """The `owner` and `value` of what the latest cell that is not empty holds, by owner.
+
+        `owners` says whom each spelling of the id stands for.
+        """
+        if not self._values.get(column):
+            kind = pl.Float64 if column.kind == "numeric" else pl.String
+            return pl.DataFrame(schema={"owner": pl.Int64, "value": kind})
+        rows = pl.concat(self._values[column])
+        rows = rows.with_columns(owner=owners[rows["id"].to_numpy()].astype(np.int64))
+        rows = rows.sort("owner", "time", "row", maintain_order=True)
+        is_latest = pl.col("row") == pl.col("row").last().over("owner")
+        varied = rows.filter(pl.col("cell") != pl.col("cell").last().over("owner"))["owner"]
+        if varied.n_unique() > rows["owner"].n_unique() / 5 and not column.is_twin:
+            log.warning(
+                f"the column {shown(column.name)} differs among the rows of one "
+                f"{shown(self.id.name)}, for {varied.n_unique():,} of them; the latest is used"
+            )
+        return rows.filter(is_latest).select("owner", "value")
+
+
+class LogRows(NamedTuple):
+    sides: list[Mentions]
+    weights: np.ndarray
+    times: np.ndarray
+
+
+def read(
+    source: Dataset,
+    sides: Sequence[Sequence[Column]],
+    monitor: Monitor,
+    weight: str | None = None,
+    time: str | None = None,
+) -> LogRows:
+    """One pass over the data. It must have each side's first column, and may lack the others."""
+    present = set(map(key, source.names))
+    sides = [[first, *(c for c in rest if key(c.name) in present)] for first, *rest in sides]
+    selection = selection_of([c for side in sides for c in side], [*filter(None, (weight, time))])
+    found, weights, times = list(map(Mentions, sides)), [np.empty(0)], [np.empty(0)]
+    skipped, first_skipped = 0, ""
+    for chunk in source.chunks(selection):
+        monitor.advance(len(chunk), chunk.done)
+        ids = [own.id.spellings(chunk).tokens for own in found]
+        if (lacks := np.array([own.is_in(_MISSING).to_numpy() for own in ids])).any():
+            row, side = np.argwhere(lacks.T)[0]
+            first_skipped = first_skipped or f"{chunk.where(row)}: no {shown(found[side].id.name)}"
+            whole = np.flatnonzero(~lacks.any(0))
+            skipped += len(chunk) - len(whole)
+            chunk, ids = _rows_of(chunk, whole, selection.cells), [own.gather(whole) for own in ids]
+        if len(chunk):
+            weights.append(weights_of(chunk, weight) if weight else np.ones(len(chunk)))
+            times.append(times_of(chunk, time) if time else np.zeros(len(chunk)))
+            for own, spelled in zip(found, ids, strict=True):
+                own.add(chunk, spelled, times[-1], selection.numbers)
+    if skipped:
+        log.warning(f"{first_skipped}; rows without an id are left out, {skipped:,} in all")
+    return LogRows(found, np.concatenate(weights), np.concatenate(times))
+
+
+def _rows_of(chunk: Chunk, rows: np.ndarray, names: Sequence[str]) -> Chunk:
+    cells = {name: chunk.cells[name].gather(rows) for name in names}
+    return replace(chunk, cells=cells, lines=chunk.lines[rows], numbers=chunk.numbers[:, rows])
+
+
+def empty_feature(column: Column) -> TokenFeature:
+    entries = pl.DataFrame([(None, 0)], {"token": pl.String, "count": pl.Int64}, orient="row")
+    return TokenFeature(column, Vocabulary(entries))
+
+
+def grown(
+    feature: TokenFeature, counts: pl.DataFrame, least: int = 1
+) -> tuple[TokenFeature, np.ndarray]:
+    """The feature with rows appended for new values that come `least` times, and each one's row.
+
+    `counts` has a `token` and a `count` for each spelling.
+    """
+    column, spellings = feature.column, counts["token"]
+    rows = feature.rows(spellings)
+    unknown = counts.filter(is_new := rows == RARE)
+    if column.has_identities:
+        order = dates.day_order(spellings.filter(may_change(spellings)))
+        column = replace(column, day_first=order) if column.day_first is None else column
+        tokens = identities(unknown["token"], column.day_first if order is None else order)
+        unknown = unknown.with_columns(token=tokens)
+    new = Vocabulary.of(unknown.group_by("token").sum(), pl.col("count") >= least)
+    found = new.rows(unknown["token"])
+    rows[is_new] = np.where(found == RARE, RARE, found + len(feature.counts) - 1)
+    totals = np.bincount(rows, counts["count"].to_numpy(), len(feature.counts) + len(new) - 1)
+    totals[: len(feature.counts)] += feature.counts
+    tokens = pl.concat([feature.vocabulary.entries["token"], new.tokens])
+    entries = pl.DataFrame({"token": tokens, "count": totals.astype(np.int64)})
+    return TokenFeature(column, Vocabulary(entries)), rows
+
+
+def bag_of(feature: NumberFeature | TokenFeature, values: pl.DataFrame, owners: int) -> Ragged:
+    """`Mentions.values` as each owner's table rows, without the values that have none."""
+    if isinstance(feature, NumberFeature):
+        rows = feature.encode(values["value"].to_numpy())[1].astype(np.int32)
+    else:
+        rows = feature.rows(values["value"])
+    bag = Ragged.of(rows, np.bincount(values["owner"].to_numpy(), minlength=owners))
+    return kept(bag, rows != RARE)

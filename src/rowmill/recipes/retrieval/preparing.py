@@ -1,0 +1,192 @@
+"""From a log's files to a model's description, its pairs and the users to score it on."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from rowmill.recipes.features.columns import KINDS, Column
+from rowmill.recipes.features.inference import choose_columns
+from rowmill.recipes.features.schema import RowWeight, Schema
+from rowmill.recipes.folder.architecture import TWO_TOWERS, Architecture
+from rowmill.recipes.folder.description import Description
+from rowmill.recipes.monitor import Monitor, log
+from rowmill.recipes.names import find, key, listed, shown
+from rowmill.recipes.reading.dataset import Dataset
+from rowmill.recipes.reading.layout import Expected
+from rowmill.recipes.retrieval import mentions, requests
+from rowmill.recipes.retrieval.memory import LogMemory, learn
+from rowmill.recipes.retrieval.ranking import Cases, cases_of
+from rowmill.recipes.retrieval.recommender import OWN_COLUMNS
+from rowmill.recipes.retrieval.sides import task_of
+from rowmill.recipes.settings import TrainOptions
+from rowmill.recipes.tasks.retrieval import Retrieval
+from rowmill.recipes.training.preparing import Inputs
+
+_SHARE = 0.2  # of a user's items that is held out
+# Validation scores every item for each user, so it takes only as many users as this allows.
+_MOST_SCORES, _FEWEST_USERS = 150_000_000, 2000
+
+
+@dataclass
+class PreparedLog:
+    description: Description
+    whole: LogMemory
+    training: LogMemory  # without the held-out pairs
+    validation: Cases
+    test: Cases | None
+    rows: int
+
+    def digest(self) -> str:
+        """An unfinished run is known by this."""
+        digest, cases = xxhash.xxh3_128(), self.validation
+        for array in (*self.whole.arrays().values(), *cases.wanted, *cases.users.arrays()):
+            digest.update(np.ascontiguousarray(array).data)
+        for members in (self.whole.users, self.whole.items):
+            digest.update("\0".join(members.names()).encode())
+        return digest.hexdigest()
+
+
+def prepare(inputs: Inputs, settings: TrainOptions, monitor: Monitor) -> PreparedLog:
+    """Read everything, the test data too, so that no fault in it shows only after training."""
+    if inputs.valid is not None and settings.valid_fraction is not None:
+        raise ValueError("pass either --valid or --valid-fraction, not both")
+    source, (user, item) = _open(inputs, settings)
+    weight, time = (
+        name and find(name, source.names, source.origin)
+        for name in (settings.weight, settings.time)
+    )
+    if taken := {weight, time} & {user[0], item[0]}:
+        raise ValueError(
+            f"{listed(filter(None, taken))} is an id, and cannot be --weight or --time"
+        )
+    monitor.stage("Reading")
+    columns = _columns(source, user, item, settings, inputs)
+    rows = mentions.read(source, columns, monitor, weight, time)
+    if not len(rows.weights):
+        raise ValueError(f"{source} has no rows of data")
+    if not 0 < (mean := float(f"{rows.weights.mean():.6g}")) < np.inf:
+        raise ValueError(f"the weights in {shown(str(weight))} add up to {mean}")
+    empty = Schema(
+        Retrieval(item[0], user, item), (), (), (), RowWeight(weight, mean) if weight else None
+    )
+    schema, whole, who, what = learn(empty, None, columns, rows, settings.min_count)
+    monitor.columns(_summary(schema, source, time))
+    if len(whole.items.rows) < 3:
+        raise ValueError(f"{source} has only one {shown(item[0])}, so there is nothing to rank")
+    if idle := [feature.column.name for feature in schema.tokens if len(feature.counts) == 1]:
+        log.warning(
+            f"nothing is learnt from {listed(idle)}: no {settings.min_count} ids share a value"
+        )
+    architecture = Architecture(TWO_TOWERS, 1, 1, (), freeze_text=False)
+    description = Description(schema, architecture, file_columns=inputs.reading.names)
+
+    def cases(data: Any, name: str) -> Cases:
+        given = requests.read_log(description, data, inputs.reading, Monitor())
+        return requests.scorable(requests.cases_in(given, whole), name)
+
+    if inputs.valid is not None:
+        training, validation = whole, cases(inputs.valid, "--valid")
+    else:
+        times = None
+        if time:
+            times = np.full(len(whole.visits.items), np.inf)
+            np.minimum.at(times, whole.visits.places(who, what), rows.times)
+        training, validation = _split(whole, times, settings)
+        if not len(validation.users):
+            raise ValueError(
+                f"{source} has too few users with several items to hold any out for validation; "
+                "pass --valid or a larger --valid-fraction"
+            )
+    test = None if inputs.test is None else cases(inputs.test, "--test")
+    return PreparedLog(description, whole, training, validation, test, len(who))
+
+
+def _split(
+    whole: LogMemory, times: np.ndarray | None, settings: TrainOptions
+) -> tuple[LogMemory, Cases]:
+    visits, users = whole.visits, whole.visits.users()
+    held = visits.held_out(settings.valid_fraction or _SHARE, times, settings.seed)
+    most = max(_MOST_SCORES // len(whole.items.rows), _FEWEST_USERS)
+    drawn = np.random.default_rng([settings.seed, 2]).permutation(np.unique(users[held]))[:most]
+    held &= np.isin(users, drawn)
+    cases = cases_of(whole.users.rows, visits.where(held), {"rows": int(held.sum())})
+    return replace(whole, visits=visits.where(~held)), cases
+
+
+def _open(inputs: Inputs, settings: TrainOptions) -> tuple[Dataset, list[tuple[str, ...]]]:
+    """The data, and the users' and the items' columns as it spells them."""
+    reading, given = inputs.reading, (settings.user or (), settings.item or ())
+    ids = [name for own in given for name in dict.fromkeys([own[0], own[0].split(",")[0]])]
+    expected = Expected(reading.names or ids, [reading.names] if reading.names else [])
+    source = Dataset(inputs.data, reading, expected)
+    named, partitions = set(map(key, reading.names)), set(map(key, source.partitions))
+    if named and named | partitions != set(map(key, source.names)):
+        raise ValueError(
+            f"{source.origin}: the file names its own columns, {listed(source.names)}; "
+            f"leave out --{'format' if reading.format else 'columns'}"
+        )
+    sides = [_found(names, source) for names in given]
+    if both := [name for name in sides[0] if name in sides[1]]:
+        raise ValueError(f"{shown(both[0])} is both --user and --item")
+    if clashes := [own[0] for own in sides if own[0] in OWN_COLUMNS]:
+        raise ValueError(
+            f"an id's column cannot be named {shown(clashes[0])}: results have that column"
+        )
+    return source, sides
+
+
+def _found(given: Any, source: Dataset) -> tuple[str, ...]:
+    present = set(map(key, source.names))
+    parts = (
+        part for name in given for part in ([name] if key(name) in present else name.split(","))
+    )
+    return tuple(dict.fromkeys(find(part, source.names, source.origin) for part in parts))
+
+
+def _columns(
+    source: Dataset,
+    user: tuple[str, ...],
+    item: tuple[str, ...],
+    settings: TrainOptions,
+    inputs: Inputs,
+) -> list[list[Column]]:
+    """Each side's, with the id's first."""
+    describing, ids = (*user[1:], *item[1:]), (user[0], item[0])
+    kinds: dict[str, Any] = {kind: _found(getattr(settings, kind), source) for kind in KINDS}
+    kinds["categorical"] = [name for name in kinds["categorical"] if name not in ids]
+    for kind, names in kinds.items():
+        if idle := [name for name in names if name not in describing]:
+            raise ValueError(
+                f"--{kind} names {shown(idle[0])}, which describes no one; list it after the id in "
+                "--user or --item"
+            )
+    if used := [name for name in _found(settings.ignore, source) if name in (*user, *item)]:
+        raise ValueError(f"{shown(used[0])} is both --ignore and a part of --user or --item")
+    columns: list[Column] = []
+    if describing:
+        others = [name for name in source.names if name not in (*describing, item[0])]
+        stated = replace(settings, **kinds, ignore=others, weight=None, time=None)
+        columns, _ = choose_columns(source, item[0], stated, inputs.reading)
+    elif settings.bigrams:
+        raise ValueError("--bigrams needs a text column; name one with --text")
+    return [
+        [Column(own[0], "categorical", by_value=True), *(c for c in columns if c.name in own)]
+        for own in (user, item)
+    ]
+
+
+def _summary(schema: Schema, source: Dataset, time: str | None) -> list[tuple[str, str, str]]:
+    """Every column of the source, in its order."""
+    lines, task = {}, task_of(schema)
+    if schema.weight:
+        lines[schema.weight.name] = "weight", f"mean {schema.weight.mean:.6g}"
+    if time:
+        lines[time] = "time", "says which rows are the latest"
+    for feature in schema.features:
+        name = feature.column.name
+        role, names = ("user", task.user) if name in task.user else ("item", task.item)
+        kind = role if name == names[0] else f"{role}'s {feature.column.kind}"
+        lines[name] = kind, feature.describe()
+    return [(name, *lines.get(name, ("ignored", ""))) for name in source.names]

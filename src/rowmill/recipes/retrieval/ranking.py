@@ -1,0 +1,116 @@
+"""Choosing among items, and scoring the choice against what users went on to have."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowmill.ops.search import ItemSearch
+from rowmill.recipes.features.rows import EncodedRows, Ragged
+from rowmill.recipes.features.vocabulary import RARE
+from rowmill.recipes.models.towers import TwoTowers
+from rowmill.recipes.monitor import Monitor
+from rowmill.recipes.retrieval.memory import LogMemory
+from rowmill.recipes.retrieval.sides import is_described, kept
+from rowmill.recipes.retrieval.visits import Visits
+from rowmill.recipes.tasks.retrieval import CUTOFF, ranking_metrics
+
+BLOCK_QUERIES = 4800
+
+
+class Listed(NamedTuple):
+    """Some users or items. A known one's number is its table row; others' lie past the table."""
+
+    numbers: np.ndarray
+    rows: EncodedRows  # their tower's input
+    names: list[str]
+
+
+class Cases(NamedTuple):
+    """Users, and the items that each is to be recommended."""
+
+    users: EncodedRows
+    wanted: Visits  # whose users are places in `users`, and whose items are numbers
+    counts: dict[str, int]  # for the report
+
+
+def log_popularity(visits: Visits, items: int) -> np.ndarray:
+    """Of each item. Row `RARE` has that of an item with the mean popularity, for new ones."""
+    popularity = visits.popularity(items)
+    popularity[RARE] = popularity[1:].mean()
+    return np.log1p(popularity).astype(np.float32)
+
+
+class Candidates:
+    """Items with ascending numbers, as a model sees them now. By default, all that it knows."""
+
+    def __init__(
+        self, model: TwoTowers, memory: LogMemory, prior: float, given: Listed | None = None
+    ) -> None:
+        self._model, self._memory, items = model, memory, memory.items
+        self._rows = items.rows[1:] if given is None else given.rows
+        self.numbers = np.arange(1, len(items.rows)) if given is None else given.numbers
+        ids = self._rows.ids[:, 0]
+        popularity = log_popularity(memory.visits, len(items.rows))[ids]
+        self.biases = torch.from_numpy(
+            prior * popularity * ((ids != RARE) | is_described(self._rows))
+        )
+
+    def vectors(self) -> Tensor:
+        return self._memory.items.side.vectors(self._model, self._rows)
+
+    @cached_property
+    def for_users(self) -> ItemSearch:
+        return ItemSearch(self.vectors(), self.biases)
+
+    @cached_property
+    def by_cosine(self) -> ItemSearch:
+        return ItemSearch(self.vectors(), torch.zeros_like(self.biases))
+
+    @cached_property
+    def by_popularity(self) -> ItemSearch:
+        return ItemSearch(self.biases.new_empty(len(self.biases), 0), self.biases)
+
+    def best(
+        self, search: ItemSearch, queries: Tensor, top: int, excluded: Ragged
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Places among the candidates, or -1, and their scores. `excluded` has items' numbers."""
+        places = self.numbers.searchsorted(excluded.ids).clip(max=len(self.numbers) - 1)
+        is_here = self.numbers[places] == excluded.ids
+        return search.best(
+            queries[:, : search.width], top, *kept(excluded._replace(ids=places), is_here)
+        )
+
+    def metrics(self, cases: Cases, search: ItemSearch, monitor: Monitor) -> dict[str, float]:
+        hits, memory, count = [], self._memory, len(cases.users)
+        for start in range(0, count, BLOCK_QUERIES):
+            users = cases.users[start : start + BLOCK_QUERIES]
+            queries = memory.users.side.vectors(self._model, users)
+            seen = memory.visits.lists.take(users.ids[:, 0])
+            places, _ = self.best(search, queries, CUTOFF, seen)
+            wanted = cases.wanted.lists.take(slice(start, start + BLOCK_QUERIES))
+            items = np.where(places < 0, -1, self.numbers[places])
+            own = Visits(wanted.offsets, wanted.ids, wanted.ids)
+            hits.append(own.places(np.arange(len(users))[:, None], items) >= 0)
+            monitor.advance(len(users), (start + len(users)) / count)
+        return ranking_metrics(np.concatenate(hits), np.diff(cases.wanted.offsets))
+
+    def report(self, cases: Cases, monitor: Monitor) -> dict[str, Any]:
+        """The metrics, beside those of recommending the most popular items to all."""
+        popular = self.metrics(cases, self.by_popularity, Monitor())
+        return {
+            "rows": cases.counts["rows"],
+            "users": len(cases.users),
+            **self.metrics(cases, self.for_users, monitor),
+            **{f"popularity_{name}": value for name, value in popular.items()},
+            **cases.counts,
+        }
+
+
+def cases_of(users: EncodedRows, wanted: Visits, counts: dict[str, int]) -> Cases:
+    """Of the `users`, those who want any item."""
+    chosen = np.flatnonzero(np.diff(wanted.offsets))
+    offsets = np.append(wanted.offsets[chosen], len(wanted.items))
+    return Cases(users[chosen], wanted._replace(offsets=offsets), counts)

@@ -1,0 +1,144 @@
+"""Reading users, items and test logs for a model whose columns are settled."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from rowmill.recipes.features.vocabulary import RARE
+from rowmill.recipes.folder.description import Description
+from rowmill.recipes.monitor import Monitor, log
+from rowmill.recipes.names import key, shown
+from rowmill.recipes.reading.dataset import Data, Dataset
+from rowmill.recipes.reading.layout import Expected
+from rowmill.recipes.retrieval import mentions as reader
+from rowmill.recipes.retrieval.memory import LogMemory, Members
+from rowmill.recipes.retrieval.mentions import LogRows, Mentions, bag_of, grown
+from rowmill.recipes.retrieval.ranking import Cases, Listed, cases_of
+from rowmill.recipes.retrieval.sides import completed, sides_of, task_of, tower_input
+from rowmill.recipes.retrieval.visits import Visits
+from rowmill.recipes.settings import ReadOptions
+
+
+def read_log(
+    description: Description,
+    data: Data,
+    reading: ReadOptions,
+    monitor: Monitor,
+    time: str | None = None,
+) -> LogRows:
+    """The rows are weighted if training's were, and the data has that column."""
+    schema, columns = description.schema, reading.names or description.file_columns
+    sides = sides_of(schema)
+    expected = Expected([side.name for side in sides], [columns] if columns else [])
+    source = Dataset(data, reading, expected)
+    present, weight = set(map(key, source.names)), schema.weight.name if schema.weight else None
+    if weight and key(weight) not in present:
+        log.warning(f"{source} has no column {shown(weight)}, so its rows count alike")
+    weight, time = (name if name and key(name) in present else None for name in (weight, time))
+    rows = reader.read(source, [side.columns for side in sides], monitor, weight, time)
+    if not len(rows.weights):
+        raise ValueError(f"{source} has no rows of data")
+    return (
+        rows
+        if weight or not schema.weight
+        else rows._replace(weights=rows.weights * schema.weight.mean)
+    )
+
+
+def read_listed(
+    description: Description, members: Members, data: Any, reading: ReadOptions, *, merge: bool
+) -> Listed:
+    """From a table with a column of ids, or from ids alone. Each is listed once.
+
+    With `merge` they come by number, and otherwise by spelling, in the order of the data.
+    """
+    side, task = members.side, task_of(description.schema)
+    own = task.user if side.name == task.user[0] else task.item
+    forms: list[Sequence[str]] = [description.file_columns, own, own[:1]]
+    positional = [reading.names] if reading.names else forms if description.file_columns else []
+    source = Dataset(_as_table(data, side.name), reading, Expected([side.name], positional))
+    (mentions,) = reader.read(source, [side.columns], Monitor()).sides
+    _, numbers = grown(side.id, mentions.spellings())
+    listed, _ = _listed(members, mentions, numbers, merge=merge)
+    _warn_if_strangers(members, listed)
+    return listed
+
+
+def _as_table(data: Any, name: str) -> Data:
+    """In a list, text is an id; by itself it is a path."""
+    if isinstance(data, int | np.integer):
+        return {name: [data]}
+    if isinstance(data, list | tuple | set | range):
+        are_tables = (isinstance(x, os.PathLike | Mapping) or hasattr(x, "columns") for x in data)
+        return data if any(are_tables) else {name: list(data)}
+    is_column = not isinstance(data, pl.LazyFrame) and len(getattr(data, "shape", ())) == 1
+    return {name: data} if is_column else data
+
+
+def _listed(
+    members: Members, mentions: Mentions, numbers: np.ndarray, *, merge: bool
+) -> tuple[Listed, np.ndarray]:
+    """`numbers` are those of the spellings. Also returns each spelling's place in the list."""
+    firsts = places = np.arange(len(numbers))
+    if merge:
+        numbers, firsts, places = np.unique(numbers, return_index=True, return_inverse=True)
+    side, names = members.side, mentions.spellings()["token"].gather(firsts).to_list()
+    bags = [bag_of(f, mentions.values(f.column, places), len(numbers)) for f in side.describing]
+    rows = tower_input(np.where(numbers < len(side), numbers, RARE), bags)
+    return Listed(numbers, completed(rows, members.rows), names), places
+
+
+def _warn_if_strangers(members: Members, listed: Listed) -> None:
+    """Ids in another form would otherwise just get the popular items."""
+    is_new = listed.rows.ids[:, 0] == RARE
+    if len(is_new) >= 20 and is_new.mean() > 0.9 and not members.side.describing:
+        log.warning(
+            f"{is_new.mean():.0%} of the column {shown(members.side.name)} is new to the model; it "
+            f"has values such as {shown(listed.names[is_new.argmax()])}, and training had "
+            f"{shown(members.side.id.vocabulary.tokens[0])}"
+        )
+
+
+def numbered_as(listed: Listed, members: Members, names: list[str]) -> np.ndarray:
+    """The number that each of these ids has among the `listed` ones, or -1."""
+    counts = pl.DataFrame({"token": pl.Series(listed.names, dtype=pl.String)}).with_columns(count=1)
+    feature, rows = grown(members.side.id, counts.cast({"count": pl.Int64}))
+    numbers = np.full(len(feature.counts), -1)
+    numbers[rows] = listed.numbers
+    return numbers[feature.rows(pl.Series(names, dtype=pl.String))]
+
+
+def cases_in(rows: LogRows, memory: LogMemory, candidates: Listed | None = None) -> Cases:
+    """Each user wants the log's items, but for those seen in training or not among `candidates`."""
+    who, what = rows.sides
+    _, numbers = grown(memory.users.side.id, who.spellings())
+    users, places = _listed(memory.users, who, numbers, merge=True)
+    known = memory.items.side.id
+    if candidates is None:
+        _, items = grown(known, what.spellings())
+    else:
+        items = numbered_as(candidates, memory.items, what.spellings()["token"].to_list())
+    who_rows, items = places[who.numbers()], items[what.numbers()]
+    is_seen = memory.visits.places(users.rows.ids[who_rows, 0], items) >= 0
+    counted = (rows.weights > 0) & (items >= 0) & ~is_seen
+    _warn_if_strangers(memory.users, users)
+    counts = {
+        "rows": len(items),
+        "seen_rows": int(is_seen.sum()),
+        "new_user_rows": int((users.rows.ids[who_rows, 0] == RARE).sum()),
+        "new_item_rows": int((items >= len(known.counts)).sum()),
+    }
+    wanted = Visits.of(who_rows[counted], items[counted], rows.weights[counted], len(users.rows))
+    return cases_of(users.rows, wanted, counts)
+
+
+def scorable(cases: Cases, name: str) -> Cases:
+    if not len(cases.users):
+        raise ValueError(
+            f"{name} has nothing to score: each of its {cases.counts['rows']:,} rows has a pair "
+            "that training had, the weight 0, or an item that is not among --items"
+        )
+    return cases

@@ -1,0 +1,116 @@
+"""The training steps of two towers."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import rowmill as rm
+from rowmill.recipes.features.rows import EncodedRows, Ragged
+from rowmill.recipes.features.vocabulary import RARE
+from rowmill.recipes.models.towers import TwoTowers
+from rowmill.recipes.retrieval.memory import LogMemory, Members
+from rowmill.recipes.retrieval.ranking import log_popularity
+from rowmill.recipes.retrieval.sides import is_described
+from rowmill.recipes.settings import TrainOptions
+
+_GROUP = 8  # The most pairs of one user that share a comparison with the negatives.
+_NEGATIVES = 256, 1280  # the fewest and the most in a step
+_HIDDEN = 0.2  # How often a described id is passed off as unknown, so that descriptions learn.
+
+
+def prior_of(temperature: float) -> float:
+    """Popularity's part of a score. It never counts for more than in proportion."""
+    return temperature * min(5 * temperature, 1)
+
+
+class PairBatch(NamedTuple):
+    users: EncodedRows  # each with a few of its pairs
+    offsets: np.ndarray
+    items: EncodedRows  # those of the pairs, then the negatives
+    biases: np.ndarray  # of the items' logits
+    strengths: np.ndarray
+
+
+class PairFeed:
+    """A log's batches, which depend on nothing but the log, the settings and the epoch."""
+
+    def __init__(self, memory: LogMemory, settings: TrainOptions) -> None:
+        assert settings.batch_size is not None
+        assert settings.temperature is not None
+        self._memory, self._seed = memory, settings.seed
+        visits = self._visits = memory.visits.where(memory.visits.amounts > 0)
+        self._groups = -(-np.diff(visits.offsets) // _GROUP)  # of each user
+        self.steps = min(
+            math.ceil(len(visits.items) / settings.batch_size), int(self._groups.sum())
+        )
+
+        popularity = visits.popularity(len(memory.items.rows))
+        self._pool = np.flatnonzero(popularity)
+        self._negatives = int(np.clip(settings.batch_size // 2, *_NEGATIVES))
+        self._expected = popularity * (self._negatives / popularity.sum())
+        if len(self._pool) <= self._negatives:
+            self._expected = (popularity > 0).astype(float)
+        self._log_q = np.log(np.maximum(self._expected, 1e-30)).astype(np.float32)
+        weight = prior_of(settings.temperature) / settings.temperature
+        self._priors = weight * log_popularity(visits, len(popularity))
+
+    def batches(self, epoch: int) -> Iterator[PairBatch]:
+        rng, visits = np.random.default_rng([self._seed, 1, epoch]), self._visits
+        users, groups = self._grouped(rng)
+        strengths, pool = visits.strengths(), rng.permutation(self._pool)
+        strengths /= strengths.mean()
+        reach = self._expected[pool].cumsum()
+        for step in range(self.steps):
+            own = slice(len(users) * step // self.steps, len(users) * (step + 1) // self.steps)
+            pairs = groups.take(own)
+            # Evenly spaced draws give each item its expected count, rounded up or down.
+            draws = np.arange(round(reach[-1])) + rng.random()
+            negatives = pool[reach.searchsorted(draws, "right").clip(max=len(pool) - 1)]
+            ids = np.append(visits.items[pairs.ids], negatives)
+            items = _with_hidden_ids(self._memory.items, ids, rng)
+            yield PairBatch(
+                _with_hidden_ids(self._memory.users, users[own], rng),
+                pairs.offsets,
+                items,
+                self._priors[items.ids[:, 0]] - self._log_q[ids],
+                strengths[pairs.ids],
+            )
+
+    def _grouped(self, rng: np.random.Generator) -> tuple[np.ndarray, Ragged]:
+        """Groups in random order: the user of each, and the places of its pairs."""
+        users, counts = self._visits.users(), self._groups
+        shuffled = np.argsort(users + rng.random(len(users)) / 2)
+        owners = np.arange(len(counts)).repeat(counts)
+        turns = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+        starts = self._visits.offsets[owners]
+        starts = starts + np.diff(self._visits.offsets)[owners] * turns // counts[owners]
+        order = rng.permutation(len(owners))
+        return owners[order], Ragged(shuffled, np.append(starts, len(users))).take(order)
+
+
+def _with_hidden_ids(members: Members, ids: np.ndarray, rng: np.random.Generator) -> EncodedRows:
+    rows = members.rows[ids]
+    if not rows.bags:
+        return rows
+    is_hidden = (rng.random(len(ids)) < _HIDDEN) & is_described(rows)
+    return replace(rows, ids=np.where(is_hidden[:, None], RARE, rows.ids))
+
+
+def loss_of(
+    model: TwoTowers, memory: LogMemory, batch: PairBatch, temperature: float
+) -> torch.Tensor:
+    count, biases = len(batch.strengths), torch.from_numpy(batch.biases)
+    return rm.sampled_softmax(
+        memory.users.side.forward(model, batch.users),
+        memory.items.side.forward(model, batch.items[:count]),
+        memory.items.side.forward(model, batch.items[count:]),
+        temperature=temperature,
+        offsets=torch.from_numpy(batch.offsets),
+        positive_bias=biases[:count],
+        negative_bias=biases[count:],
+        weights=torch.from_numpy(batch.strengths),
+    )

@@ -1,0 +1,44 @@
+import itertools
+import shutil
+
+import pytest
+
+from rowmill import recipes
+from tests.recipes.conftest import one_thread, rowmill  # noqa: F401  (fixtures)
+from tests.retrieval.support import DESCRIBED, QUICK, log
+
+
+@pytest.fixture(scope="session")
+def visits():
+    return log(1500)
+
+
+@pytest.fixture(scope="session")
+def plain(tmp_path_factory, visits):
+    """The folder of a model of ids alone. Do not change it."""
+    recipes.train(visits, out=(folder := tmp_path_factory.mktemp("plain") / "model"), **QUICK)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def described(tmp_path_factory, visits):
+    folder = tmp_path_factory.mktemp("described") / "model"
+    recipes.train(visits, out=folder, **DESCRIBED)
+    return folder
+
+
+@pytest.fixture
+def copied(tmp_path):
+    return lambda folder: shutil.copytree(folder, tmp_path / "copy")
+
+
+@pytest.fixture
+def train(tmp_path, visits):
+    """Returns the result and the model."""
+    numbers = itertools.count()
+
+    def train(data=visits, out=None, **options):
+        folder = tmp_path / (out or f"model{next(numbers)}")
+        return recipes.train(data, out=folder, **QUICK | options), recipes.load(folder)
+
+    return train
