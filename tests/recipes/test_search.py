@@ -131,6 +131,18 @@ def test_the_latest_rows_validate_and_are_learnt_afterwards(rng, tmp_path, searc
     assert good > bad + 0.05
 
 
+def test_one_epoch_ends_with_settled_weights(rng, tmp_path):
+    """At a steady rate, the last batches would leave an error of 0.1."""
+    columns = rng.integers(4, size=(30, 6000))
+    chance = np.where(columns[0] % 2, 0.7, 0.3)
+    data = {f"c{i}": [f"v{v}" for v in column] for i, column in enumerate(columns)}
+    data["y"] = rng.random(6000) < chance
+    options = {"model": "linear", "lr": 0.03, "batch_size": 16, "epochs": 1}
+    recipes.train(data, label="y", out=tmp_path, **options)
+    error = recipes.load(tmp_path).predict(data)["probability"].to_numpy() - chance
+    assert np.abs(error).mean() < 0.084
+
+
 def test_unseen_ids_are_not_taken_for_the_rare_ones(rng, tmp_path):
     users = [f"u{i % 90}" for i in range(3600)] + [f"once{i}" for i in range(400)]
     data = pl.DataFrame({"user": users, "y": rng.random(4000) < np.repeat([0.3, 0.9], [3600, 400])})

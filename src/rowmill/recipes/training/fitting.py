@@ -11,7 +11,7 @@ from typing import NamedTuple
 import rowmill as rm
 from rowmill.recipes.features.rows import EncodedRows
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.training import feeding, interrupts
+from rowmill.recipes.training import feeding, interrupts, planning
 from rowmill.recipes.training.learner import Learner, Progress
 from rowmill.recipes.training.preparing import Prepared
 from rowmill.recipes.training.spool import Spool
@@ -48,7 +48,7 @@ class Fit:
                 learner.set_training(True)
                 batches = self._batches(self.data.training)
                 for rows in itertools.islice(batches, progress.step, None):
-                    progress.record(learner.step(rows), len(rows), steps)
+                    progress.record(self._step(rows, progress.step / steps), len(rows), steps)
                     self.monitor.advance(len(rows), progress.step / steps)
                     due = time.monotonic() - self.saved_at > CHECKPOINT_SECONDS
                     stops, dues = zip(*team.gather([interrupted[:1], due]), strict=True)
@@ -73,11 +73,16 @@ class Fit:
         for group in learner.table_optimizer.param_groups:
             group["lr"] = learner.settings.lr
         for rows in self._batches(held):
-            learner.step(rows)
+            self._step(rows, done / len(held))
             learner.progress.rows += len(rows)
             self.monitor.advance(len(rows), (done := done + len(rows)) / len(held))
         learner.set_training(False)
         learner.save(weights)
+
+    def _step(self, rows: EncodedRows, done: float) -> float:
+        # A run that version 0.1 began hides no ids, and keeps its steady rates too.
+        share = planning.rate_share(done) if self.data.plan.hides_ids else 1.0
+        return self.learner.step_at(share, rows)
 
     def _is_over(self) -> bool:
         progress, settings = self.learner.progress, self.learner.settings

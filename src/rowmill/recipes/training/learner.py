@@ -106,9 +106,22 @@ class Learner:
         progress.seconds += time.perf_counter() - start
         return sum(team.gather(loss.item())) / team.size
 
+    def step_at(self, share: float, rows: EncodedRows) -> float:
+        """`step`, at this share of the learning rates."""
+        rates = [(group, group["lr"]) for group in self._groups()]
+        self.scale_rates(share)
+        try:
+            return self.step(rows)
+        finally:
+            for group, rate in rates:
+                group["lr"] = rate
+
     def scale_rates(self, factor: float) -> None:
-        for group in self.table_optimizer.param_groups + self.dense_optimizer.param_groups:
+        for group in self._groups():
             group["lr"] *= factor
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return self.table_optimizer.param_groups + self.dense_optimizer.param_groups
 
     def save(self, folder: Path, **extra: Any) -> None:
         """The weights and both optimizers' state, from which training can go on."""

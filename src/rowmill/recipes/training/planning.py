@@ -68,6 +68,15 @@ def single(settings: TrainOptions, schema: Schema, rows: int) -> TrainOptions:
     return replace(own, batch_size=batch_size, patience=settings.patience or 3)
 
 
+def rate_share(done: float) -> float:
+    """Of the learning rates, when this share of an epoch without a search is done.
+
+    At a steady rate the weights end wherever the last batches threw them. So the rates fall to 0
+    in an epoch's second half, before the model is validated and saved.
+    """
+    return min(2 * (1 - done), 1.0)
+
+
 def as_released(settings: TrainOptions, rows: int) -> TrainOptions:
     """The settings with which version 0.1 would have gone on."""
     defaults: dict[str, Any] = RELEASE_DEFAULTS | {
@@ -119,12 +128,13 @@ def candidates(
 def _with_rates(settings: TrainOptions, schema: Schema, rows: int, pairs: int) -> TrainOptions:
     """Every field moves the output at each step, so the more there are, the lower the rates.
 
-    A deep model overfits few rows at the rate that suits many.
+    A deep model overfits few rows at the rate that suits many. The more fields it has, the less
+    that rate may grow.
     """
     fields = len(schema.features) + pairs
     scale = 1 / math.sqrt(fields)
     if settings.model != "linear" and not _has_text(schema):
-        scale *= max(math.sqrt(rows / 40_000), 0.5)
+        scale *= min(max(math.sqrt(rows / 40_000), 0.5), max(8 * scale, 1))
     narrowing = min(_WIDE / fields, 1)
     rate = OPTIMIZERS[settings.optimizer][1] * min(scale, math.sqrt(narrowing))
     if settings.model == "linear":
