@@ -49,7 +49,7 @@ def test_every_model_learns(train, model, precision):
 def test_every_optimizer_trains_the_tables(train, clicks, optimizer):
     # With the dense layers all but frozen, whatever is learnt is in the table.
     data = clicks.select("user_id", clicked=pl.col("user_id").cast(int) % 2)
-    assert train(data, optimizer=optimizer, dense_lr=1e-9, epochs=3)["auc"] > 0.95
+    assert train(data, optimizer=optimizer, dense_lr=1e-9, epochs=3, batch_size=32)["auc"] > 0.95
 
 
 def test_the_vocabulary_comes_from_training_rows_only(train, tmp_path):

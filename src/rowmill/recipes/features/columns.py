@@ -1,6 +1,7 @@
 """The kinds of column, and how each turns its cells into tokens."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -9,7 +10,9 @@ import numpy as np
 import polars as pl
 
 from rowmill.recipes.features import lists, words
+from rowmill.recipes.features.numbering import hashes_of_each
 from rowmill.recipes.reading.chunk import Chunk, as_text, in_seconds
+from rowmill.recipes.reading.fields import FieldCells, FieldColumn
 
 Kind = Literal["numeric", "categorical", "bag", "text"]
 # A model's features stand in this order, and by name within a kind.
@@ -23,6 +26,14 @@ class Spellings(NamedTuple):
 
     tokens: pl.Series
     lengths: np.ndarray | None = None  # how many each row has, unless that is always one
+
+
+class HashedSpellings(NamedTuple):
+    """`Spellings` with their hashes. The tokens may still lie in the file's text."""
+
+    tokens: pl.Series | FieldColumn
+    lengths: np.ndarray | None
+    hashes: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -94,3 +105,22 @@ class Column:
         if self.by_value or not cells.str.ends_with(".0").any():
             return cells
         return cells.str.replace(_POINT_ZERO, "${1}")
+
+
+def hashed_spellings(columns: Sequence[Column], chunk: Chunk) -> list[HashedSpellings]:
+    """For columns that are not numeric."""
+    found: dict[int, HashedSpellings] = {}
+    if isinstance(cells := chunk.cells, FieldCells):
+        as_they_are = {
+            number: cells.positions[column.name]
+            for number, column in enumerate(columns)
+            if column.kind == "categorical" and column.by_value and not column.caseless
+        }
+        each = cells.fields.hashes(list(as_they_are.values()))
+        for (number, position), hashes in zip(as_they_are.items(), each, strict=True):
+            found[number] = HashedSpellings(FieldColumn(cells.fields, position), None, hashes)
+    spelled = {n: column.spellings(chunk) for n, column in enumerate(columns) if n not in found}
+    others = hashes_of_each([own.tokens for own in spelled.values()])
+    for (number, own), hashes in zip(spelled.items(), others, strict=True):
+        found[number] = HashedSpellings(*own, hashes)
+    return [found[number] for number in range(len(columns))]

@@ -14,6 +14,7 @@ from rowmill.recipes.features.vocabulary import RARE
 from rowmill.recipes.monitor import log
 from rowmill.recipes.names import shown
 from rowmill.recipes.reading.chunk import Chunk
+from rowmill.recipes.reading.fields import FieldCells
 
 _ENOUGH_ROWS = 20
 _STRETCH_ROWS = 2048
@@ -110,6 +111,8 @@ class DriftWatch:
 
 
 def _is_empty(chunk: Chunk, name: str) -> bool:
+    if isinstance(chunk.cells, FieldCells):
+        return chunk.cells.fields.is_empty(chunk.cells.positions[name])
     cells = chunk.cells[name]
     return (cells.dtype == pl.List or cells[0] in ("", None)) and (chunk.text(name) == "").all()
 

@@ -13,6 +13,7 @@ from rowmill.recipes.features.columns import Column
 from rowmill.recipes.features.numbering import hashes_of
 from rowmill.recipes.features.values import identities, likenesses, may_change
 from rowmill.recipes.features.vocabulary import RARE, Vocabulary
+from rowmill.recipes.reading.fields import FieldColumn
 
 _MAX_RANGES = kernels.MAX_EDGES
 _MIN_RANGE_ROWS = 100
@@ -113,10 +114,14 @@ class TokenFeature:
     def counts(self) -> np.ndarray:
         return self.vocabulary.counts
 
-    def rows(self, spellings: pl.Series, hashes: np.ndarray | None = None) -> np.ndarray:
+    def rows(
+        self, spellings: pl.Series | FieldColumn, hashes: np.ndarray | None = None
+    ) -> np.ndarray:
         """The row of each spelling: that of its own token, its identity's, or its likeness's."""
-        vocabulary, hashes = self.vocabulary, hashes_of(spellings) if hashes is None else hashes
-        rows = vocabulary.rows(spellings, hashes)
+        if hashes is None:
+            assert isinstance(spellings, pl.Series)
+            hashes = hashes_of(spellings)
+        rows = (vocabulary := self.vocabulary).rows_of_hashes(hashes)
         if not self.column.has_identities or not len(missed := np.flatnonzero(rows == RARE)):
             return rows
         spellings = spellings.gather(missed)
@@ -128,7 +133,7 @@ class TokenFeature:
             tokens = identities(spellings, self.column.day_first if order is None else order)
             found, alike = vocabulary.rows(tokens), likenesses(tokens)
             hashes = hashes_of(alike)
-            for others in (vocabulary.rows(alike, hashes), vocabulary.rows_of_alike(hashes)):
+            for others in (vocabulary.rows_of_hashes(hashes), vocabulary.rows_of_alike(hashes)):
                 found = np.where(found == RARE, others, found)
             rows[missed] = found
         return rows

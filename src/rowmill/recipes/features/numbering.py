@@ -1,7 +1,7 @@
 """Dense numbers for values, through a hash table that is probed for a whole column at once.
 
 A value stands in the table as its 64-bit hash. The hashes are never stored, so their function may
-change with Polars.
+change.
 """
 
 from collections.abc import Sequence
@@ -13,10 +13,23 @@ from rowmill.kernels.encoding import numbering as kernels
 from rowmill.kernels.jit import memory
 from rowmill.kernels.keys.index import MAX_ROWS, SLOT_SIZE, slot_count
 from rowmill.ops import backend
+from rowmill.recipes.reading.fields import Fields
+
+_PIECE_BYTES = 64 << 20
 
 
 def hashes_of(tokens: pl.Series) -> np.ndarray:
-    return tokens.hash().to_numpy()
+    """The same as `Fields.hashes` gives for these texts."""
+    if not backend.kernels_allowed():
+        return tokens.hash().to_numpy()
+    if not len(tokens):
+        return np.empty(0, np.uint64)
+    tokens = tokens.fill_null("") if tokens.has_nulls() else tokens
+    bounds = np.append(0, tokens.str.len_bytes().to_numpy() + 1).cumsum(dtype=np.int64) - 1
+    if bounds[-1] > _PIECE_BYTES and (half := len(tokens) // 2):
+        return np.concatenate([hashes_of(tokens[:half]), hashes_of(tokens[half:])])
+    text = tokens.str.join("\n").cast(pl.Binary).item()
+    return Fields(text, bounds.astype(np.int32), 1).hashes([0])[0]
 
 
 def hashes_of_each(columns: Sequence[pl.Series]) -> list[np.ndarray]:

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowmill.recipes.features.columns import Column
+from rowmill.recipes.features.columns import Column, hashed_spellings
 from rowmill.recipes.features.fitted import NumberFeature, Ranker, TokenFeature
-from rowmill.recipes.features.numbering import hashes_of_each
 from rowmill.recipes.features.pairs import PairFeature
 from rowmill.recipes.features.rows import EncodedRows, Ragged, Targets
 from rowmill.recipes.reading.chunk import Chunk, Selection
@@ -60,11 +59,9 @@ class Schema:
         if labelled and self.weight and self.weight.name in chunk.cells:
             weights = self.weight.scaled(weights_of(chunk, self.weight.name))
             targets = targets._replace(weights=weights)
-        spelled = [feature.column.spellings(chunk) for feature in self.tokens]
-        columns = zip(
-            self.tokens, spelled, hashes_of_each([s.tokens for s in spelled]), strict=True
-        )
-        found = [(feature.rows(s.tokens, hashes), s.lengths) for feature, s, hashes in columns]
+        spelled = hashed_spellings([feature.column for feature in self.tokens], chunk)
+        columns = zip(self.tokens, spelled, strict=True)
+        found = [(feature.rows(own.tokens, own.hashes), own.lengths) for feature, own in columns]
         return self.paired(self.assemble(targets, chunk.numbers, found))
 
     def paired(self, rows: EncodedRows) -> EncodedRows:

@@ -7,8 +7,10 @@ import polars as pl
 
 from rowmill.recipes.features import values
 from rowmill.recipes.features.numbering import Numbering, hashes_of
+from rowmill.recipes.reading.fields import FieldColumn, column_of
 
 RARE = 0  # the row that rare and unseen values share
+_MOST_LINE_BYTES = 1 << 20
 
 
 class Tally:
@@ -17,12 +19,18 @@ class Tally:
     def __init__(self) -> None:
         self._numbering = Numbering()
         self._spellings = [pl.Series(dtype=pl.String)]
+        self._lines = bytearray()  # later spellings, which become a column many at a time
         self._counts = np.zeros(0, np.int64)
 
-    def add(self, spellings: pl.Series, hashes: np.ndarray) -> np.ndarray:
+    def add(self, spellings: pl.Series | FieldColumn, hashes: np.ndarray) -> np.ndarray:
         """The ids of these spellings, whose `hashes_of` the caller has worked out, in few bytes."""
         ids, firsts = self._numbering.enter(hashes)
-        if len(firsts):
+        if len(firsts) and isinstance(spellings, FieldColumn):
+            self._lines += spellings.lines(firsts)
+            if len(self._lines) > _MOST_LINE_BYTES:
+                self._take_lines()
+        elif len(firsts):
+            self._take_lines()
             # A copy: Polars' strings are views, which would keep their whole chunk alive.
             self._spellings.append(spellings.gather(firsts) + "")
         if len(self._numbering) > len(self._counts):
@@ -34,11 +42,17 @@ class Tally:
         self._counts[: len(counts)] += counts
         return ids.astype(np.min_scalar_type(len(counts)))
 
+    def _take_lines(self) -> None:
+        if self._lines:
+            self._spellings.append(column_of(bytes(self._lines)))
+            self._lines.clear()
+
     def discount(self, ids: np.ndarray) -> None:
         np.subtract.at(self._counts, ids, 1)
 
     def counts(self) -> pl.DataFrame:
         """The spelling and the count of each id, in order."""
+        self._take_lines()
         tokens = pl.concat(self._spellings, rechunk=True)
         return pl.DataFrame({"token": tokens, "count": self._counts[: len(tokens)]})
 
@@ -77,9 +91,12 @@ class Vocabulary:
     def counts(self) -> np.ndarray:
         return self.entries["count"].to_numpy()
 
-    def rows(self, tokens: pl.Series, hashes: np.ndarray | None = None) -> np.ndarray:
-        """The row of exactly each token. `hashes` are theirs, if the caller has them."""
-        rows = self._index.find(hashes_of(tokens) if hashes is None else hashes)
+    def rows(self, tokens: pl.Series) -> np.ndarray:
+        """The row of exactly each token."""
+        return self.rows_of_hashes(hashes_of(tokens))
+
+    def rows_of_hashes(self, hashes: np.ndarray) -> np.ndarray:
+        rows = self._index.find(hashes)
         rows += 1
         return rows
 

@@ -19,6 +19,7 @@ from rowmill.recipes.reading import layout, lines
 from rowmill.recipes.reading.blocks import TextFile
 from rowmill.recipes.reading.chunk import Chunk, InputPart, Selection, as_text, cleaned, in_seconds
 from rowmill.recipes.reading.delimited import DelimitedFile
+from rowmill.recipes.reading.fields import FieldCells
 from rowmill.recipes.reading.files import DataFile, data_files
 from rowmill.recipes.reading.frames import as_frame
 from rowmill.recipes.reading.layout import Expected
@@ -104,8 +105,9 @@ class Dataset:
             given = {n: member.partition[own] for n, own in spelled.items() if n not in stored}
             for parse, batch in zip(part.deferred(stored, numeric), batches, strict=False):
                 for chunk in filter(len, parse() if batch % ranks == rank else ()):
-                    cells = {n: _repeated(n, value, len(chunk)) for n, value in given.items()}
-                    chunk = replace(chunk, cells={**chunk.cells, **cells})
+                    if given:
+                        cells = {n: _repeated(n, value, len(chunk)) for n, value in given.items()}
+                        chunk = replace(chunk, cells={**chunk.cells, **cells})
                     done = (before + chunk.done * part.size) / total
                     yield replace(chunk, numbers=_numbers(chunk, selection), done=done, batch=batch)
             before += part.size
@@ -116,8 +118,8 @@ def _repeated(name: str, value: str, count: int) -> pl.Series:
 
 
 def _numbers(chunk: Chunk, selection: Selection) -> np.ndarray:
-    columns = {}
-    for name in selection.numbers:
+    columns, ready = {}, chunk.cells.numbers if isinstance(chunk.cells, FieldCells) else {}
+    for name in (name for name in selection.numbers if name not in ready):
         cells = chunk.cells[name] if selection.raw_durations else in_seconds(chunk.cells[name])
         if cells.dtype.is_numeric() and not _is_exact(cells):
             # The number that was meant is the one that is printed: 0.7, and not 0.699999988.
@@ -125,9 +127,10 @@ def _numbers(chunk: Chunk, selection: Selection) -> np.ndarray:
         columns[name] = cells if cells.dtype.is_numeric() else as_text(cells)
     if spelled := [cells for cells in columns.values() if cells.dtype == pl.String]:
         columns |= chunk.number_reader.read(pl.DataFrame(spelled), chunk.where).to_dict()
-    numbers = np.empty((len(columns), len(chunk)))
-    for row, cells in zip(numbers, columns.values(), strict=True):
-        row[:] = cells.cast(pl.Float64).to_numpy()
+    names = dict.fromkeys(selection.numbers)
+    numbers = np.empty((len(names), len(chunk)))
+    for row, name in zip(numbers, names, strict=True):
+        row[:] = ready[name] if name in ready else columns[name].cast(pl.Float64).to_numpy()
     return numbers
 
 

@@ -1,13 +1,15 @@
-"""CSV and its kin, parsed once by Polars, and only in the columns that are wanted."""
+"""CSV and its kin, parsed once by the kernels or Polars, and only in the wanted columns."""
 
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from rowmill.recipes.reading.blocks import TextFile
 from rowmill.recipes.reading.chunk import BLANKS, Chunk, Deferred
+from rowmill.recipes.reading.fields import FieldCells
 from rowmill.recipes.reading.layout import FileLayout
 from rowmill.recipes.reading.numbers import NumberReader
 from rowmill.recipes.reading.records import RecordScanner, RegularText
@@ -20,6 +22,8 @@ class DelimitedFile:
         self.origin = self.title + f", line {layout.first_line - 1}" * layout.has_header
         self._numbers = NumberReader(decimal, doubt_points=self.separator != ",")
         self._has_odd_numbers = False  # such as NA or 12,5, which Polars' parser refuses
+        self._has_long_numbers = False  # such as 1e-3, which the kernels leave to Polars
+        self._header = _folded(pl.Series(self.names, dtype=pl.String)).to_list()
 
     def deferred(
         self, spellings: Mapping[str, str], numeric: Collection[str]
@@ -33,6 +37,9 @@ class DelimitedFile:
     def _chunks(
         self, regular: RegularText, positions: Mapping[str, int], numeric: Collection[str]
     ) -> list[Chunk]:
+        origin = f"{self.title}, line"
+        if bare := self._bare(regular, positions, numeric):
+            return [Chunk(bare, origin, regular.lines, regular.done, self._numbers)]
         wanted, columns = sorted(set(positions.values())) or [0], None
         if numeric and not self._has_odd_numbers:
             as_text = {position for name, position in positions.items() if name not in numeric}
@@ -44,14 +51,25 @@ class DelimitedFile:
         columns, lines = columns or self._parse(regular, wanted), regular.lines
         # Only a row whose wanted cells look like no data needs a look at its other cells.
         if self._may_not_be_data(columns):
-            whole = self._parse(regular, range(len(self.names)))
-            self._refuse_other_header(whole, lines)
-            if _rows_equal(whole, [""] * len(whole)).any() and len(whole) > 1:
-                self.file.warn("skipped rows in which every cell is empty")
-            keep = ~self._not_data(whole)
+            keep = self._are_data(self._parse(regular, range(len(self.names))), lines)
             columns, lines = {p: cells.filter(keep) for p, cells in columns.items()}, lines[keep]
         cells = {name: columns[position].alias(name) for name, position in positions.items()}
-        return [Chunk(cells, f"{self.title}, line", lines, regular.done, self._numbers)]
+        return [Chunk(cells, origin, lines, regular.done, self._numbers)]
+
+    def _bare(
+        self, regular: RegularText, positions: Mapping[str, int], numeric: Collection[str]
+    ) -> FieldCells | None:
+        """The cells without Polars' parser, unless there is anything unusual among them."""
+        if regular.fields is None or self._has_long_numbers:
+            return None
+        names = [name for name in positions if name in numeric]
+        if names and not self._numbers.takes_points(numeric, regular.text):
+            return None
+        if (numbers := regular.fields.numbers([positions[name] for name in names])) is None:
+            self._has_long_numbers = True
+            return None
+        cells = FieldCells(regular.fields, positions, dict(zip(names, numbers, strict=True)))
+        return None if self._may_not_be_data(cells) else cells
 
     def _parse(
         self, regular: RegularText, wanted: Iterable[int], numeric: Collection[int] = ()
@@ -77,43 +95,53 @@ class DelimitedFile:
             frame = frame.with_columns(trimmed.str.normalize("NFC") if foreign else trimmed)
         return {int(cells.name): cells for cells in frame}
 
-    def _may_not_be_data(self, columns: Mapping[int, pl.Series]) -> bool:
+    def _may_not_be_data(self, columns: Mapping[Any, pl.Series]) -> bool:
         if len(self.names) == 1:  # blank lines are gone already, and "" is a row
             return False
-        blank = _rows_equal(columns, [""] * len(self.names))
-        return bool(blank.any() or _rows_among(columns, self.names).any())
+        return bool(_rows_where(columns, _is_blank).any() or self._like_headers(columns).any())
 
-    def _refuse_other_header(self, whole: Mapping[int, pl.Series], lines: np.ndarray) -> None:
-        for row in np.flatnonzero(_rows_among(whole, self.names)).tolist():
-            fields = tuple(cells[row] for cells in whole.values())
-            if self.layout.has_header and fields != self.names and {*fields} == {*self.names}:
+    def _like_headers(self, columns: Mapping[Any, pl.Series]) -> np.ndarray:
+        """The rows in which every cell is one of the columns' names."""
+
+        def is_name(cells: pl.Series) -> pl.Series:
+            return (
+                _folded(cells).is_in(self._header) if cells.dtype == pl.String else cells.is_nan()
+            )
+
+        return _rows_where(columns, is_name)
+
+    def _are_data(self, whole: Mapping[int, pl.Series], lines: np.ndarray) -> np.ndarray:
+        """False for rows of bare separators, and for headers where files were joined."""
+        keep = ~_rows_where(whole, _is_blank)
+        if not keep.all():
+            self.file.warn("skipped rows in which every cell is empty")
+        rows = np.flatnonzero(self._like_headers(whole) & keep)
+        spelled = zip(*(_folded(cells.gather(rows)) for cells in whole.values()), strict=True)
+        for row, names in zip(rows, spelled, strict=True):
+            keep[row] = list(names) != self._header
+            if keep[row] and self.layout.has_header and {*names} == {*self._header}:
                 raise ValueError(
                     f"{self.title}, line {lines[row]}: the header comes again with its columns in "
                     "another order; give the files that were joined here one by one"
                 )
-
-    def _not_data(self, columns: Mapping[int, pl.Series]) -> np.ndarray:
-        """Rows of bare separators, and headers in the middle of files that were joined."""
-        return _rows_equal(columns, [""] * len(self.names)) | _rows_equal(columns, self.names)
+        return keep
 
 
-def _rows_equal(columns: Mapping[int, pl.Series], values: Sequence[str]) -> np.ndarray:
-    equal = np.ones(1, dtype=bool)
-    for position, cells in columns.items():
-        if cells.dtype == pl.String:
-            equal = equal & (cells == values[position]).to_numpy()
-        else:
-            equal = equal & cells.is_null().to_numpy() & (not values[position])
-        if not equal.any():
-            break
-    return equal
+def _folded(names: pl.Series) -> pl.Series:
+    """`User ID` and `user_id` alike."""
+    return names.str.to_lowercase().str.replace_all(r"[\s_-]+", "_")
 
 
-def _rows_among(columns: Mapping[int, pl.Series], values: Sequence[str]) -> np.ndarray:
-    """The rows in which every cell is one of `values`."""
-    among = np.ones(1, dtype=bool)
+def _is_blank(cells: pl.Series) -> pl.Series:
+    return cells == "" if cells.dtype == pl.String else cells.is_null()
+
+
+def _rows_where(
+    columns: Mapping[Any, pl.Series], holds: Callable[[pl.Series], pl.Series]
+) -> np.ndarray:
+    """The rows in which something holds for every cell. It stops once no row is left."""
+    rows = np.ones(1, dtype=bool)
     for cells in columns.values():
-        among = among & (cells.dtype == pl.String and cells.is_in(values).to_numpy())
-        if not among.any():
+        if not (rows := rows & holds(cells).fill_null(False).to_numpy()).any():
             break
-    return among
+    return rows

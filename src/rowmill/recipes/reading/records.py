@@ -1,8 +1,8 @@
 """Blocks of delimited text to regular ones, in which every row is whole and has standard quotes.
 
 Polars' parser pads short rows, names no lines and is misled by a stray quote, so it gets regular
-text only. Most blocks are proven regular by a few passes of NumPy. Any other is taken apart record
-by record, and that code alone decides what is allowed and words the errors.
+text only. Most blocks are proven regular by a kernel or a few passes of NumPy. Any other is taken
+apart record by record, and that code alone decides what is allowed and words the errors.
 """
 
 from collections.abc import Iterator
@@ -10,12 +10,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rowmill.ops import backend
 from rowmill.recipes.limits import MAX_LINE_BYTES
 from rowmill.recipes.reading.blocks import TextBlock, TextFile, too_long
+from rowmill.recipes.reading.fields import Fields
 from rowmill.recipes.reading.layout import FileLayout
 from rowmill.recipes.reading.quotes import MOST_LINES, RawRecord
 
 _QUOTE, _NEWLINE = b'"\n'
+KERNELS_FROM_BYTES = 1 << 20  # A smaller block does not repay loading them.
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class RegularText:
     lines: np.ndarray  # the line of the file on which each row starts
     quoted: bool  # whether quotes in it enclose values
     done: float  # the share of the file that has been read
+    fields: Fields | None = None  # if all of them are bare
 
 
 class RecordScanner:
@@ -47,15 +51,16 @@ class RecordScanner:
         """The block's whole records and the line after them, if they are regular as they are."""
         if self.width == 1:  # a blank line has the right number of separators here
             return None
+        if len(block.text) >= KERNELS_FROM_BYTES and backend.kernels_allowed():
+            fields = Fields.of_lines(block.text, block.ends, self.splitter.separator, self.width)
+            if fields is not None:
+                return _line_by_line(block, fields)
         data = np.frombuffer(block.text, np.uint8)
         separators = data == ord(self.splitter.separator)
         counts = np.diff(_count_before(separators, block.ends), prepend=0)
         if self.splitter.quoting and b'"' in block.text:
             return self._proven_with_quotes(block, separators, counts)
-        if (counts != self.width - 1).any():
-            return None
-        lines = block.line + np.arange(len(counts))
-        return RegularText(block.text, lines, False, block.done), block.line + len(counts)
+        return None if (counts != self.width - 1).any() else _line_by_line(block)
 
     def _proven_with_quotes(
         self, block: TextBlock, separators: np.ndarray, counts: np.ndarray
@@ -161,6 +166,12 @@ class RecordScanner:
         found = f"{count} field{'s' * (count != 1)} where the table has {self.width}"
         advice = f"; a value with {self.splitter.separator!r} in it needs quotes"
         return found + advice * (count > self.width)
+
+
+def _line_by_line(block: TextBlock, fields: Fields | None = None) -> tuple[RegularText, int]:
+    """For a block in which each line is a row."""
+    lines = block.line + np.arange(len(block.ends))
+    return RegularText(block.text, lines, False, block.done, fields), block.line + len(lines)
 
 
 def _count_before(marked: np.ndarray, positions: np.ndarray) -> np.ndarray:

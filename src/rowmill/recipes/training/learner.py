@@ -78,6 +78,7 @@ class Learner:
         self.batch_size, self.progress = settings.batch_size, Progress()
         self.table_optimizer = table_optimizer(model, settings)
         self.dense_optimizer = dense_optimizer(model, settings)
+        self._parameters = [p for p in model.parameters() if p.requires_grad]
         self.bf16 = uses_bf16(settings.precision, self.batch_size)
         # Fused, a CPU without bf16 products would compute in fp32, and so ignore the option.
         is_honoured = not self.bf16 or uses_bf16("auto", 1 << 30)
@@ -99,7 +100,7 @@ class Learner:
         with torch.autocast("cpu", torch.bfloat16, enabled=self.bf16 and not self._is_fused):
             outputs = self.model(*own.batch())
         loss = team.loss(self.task, outputs.float(), own, len(rows))
-        loss.backward()
+        team.backward(loss, self._parameters)
         for optimizer in (self.table_optimizer, self.dense_optimizer):
             optimizer.step()
             optimizer.zero_grad()

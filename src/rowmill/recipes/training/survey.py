@@ -18,9 +18,8 @@ import polars as pl
 
 from rowmill.recipes import parallel
 from rowmill.recipes.features import dates, words
-from rowmill.recipes.features.columns import Column, Spellings
+from rowmill.recipes.features.columns import Column, HashedSpellings, hashed_spellings
 from rowmill.recipes.features.fitted import NumberFeature, TokenFeature
-from rowmill.recipes.features.numbering import hashes_of_each
 from rowmill.recipes.features.rows import EncodedRows, Targets
 from rowmill.recipes.features.schema import RowWeight, Schema, selection_of
 from rowmill.recipes.features.values import identities, may_change
@@ -79,14 +78,8 @@ class Survey:
         self._file.close()
 
     def read(self, source: Dataset, monitor: Monitor) -> None:
-        def spell(chunk: Chunk) -> tuple[Chunk, np.ndarray, list[Spellings], list[np.ndarray]]:
-            spelled = [column.spellings(chunk) for column in self._others]
-            return (
-                chunk,
-                _narrowed(chunk.numbers),
-                spelled,
-                hashes_of_each([s.tokens for s in spelled]),
-            )
+        def spell(chunk: Chunk) -> tuple[Chunk, np.ndarray, list[HashedSpellings]]:
+            return chunk, _narrowed(chunk.numbers), hashed_spellings(self._others, chunk)
 
         team = self._team
         sizes: list[tuple[int, ...]] = []  # of each draft, behind its place in the input
@@ -94,9 +87,9 @@ class Survey:
         selection = selection_of(self._columns, list(filter(None, roles)))
         chunks = source.chunks(selection, team.rank, team.size)
         with closing(parallel.mapped(spell, chunks)) as results:
-            for chunk, numbers, spelled, hashes in results:
-                columns = zip(self._tallies, spelled, hashes, strict=True)
-                ids = [tally.add(own.tokens, hashed) for tally, own, hashed in columns]
+            for chunk, numbers, spelled in results:
+                columns = zip(self._tallies, spelled, strict=True)
+                ids = [tally.add(own.tokens, own.hashes) for tally, own in columns]
                 lengths = [own.lengths for own in spelled]
                 draft = _Draft(self._targets(chunk), numbers, ids, lengths)
                 self._lookups += numbers.size + sum(map(len, ids))

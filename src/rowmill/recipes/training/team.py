@@ -3,7 +3,7 @@
 import contextlib
 import heapq
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -72,6 +72,16 @@ class Team:
         """Its mean over the ranks is the mean loss of a batch of `total` rows."""
         return task.loss(outputs, own.targets)
 
+    def backward(self, loss: Tensor, parameters: Sequence[Tensor]) -> None:
+        """`loss.backward()` for parameters that have no gradients yet.
+
+        Before torch first stores a table's gradient itself, it imports all of its distributed
+        tensors, which takes a second.
+        """
+        gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+
     def score(
         self, model: nn.Module, scores: Scores, parts: Iterable[EncodedRows]
     ) -> dict[str, Any]:
@@ -126,6 +136,9 @@ class _Several(Team):
     def loss(self, task: LearningTask, outputs: Tensor, own: EncodedRows, total: int) -> Tensor:
         mean = super().loss(task, outputs, own, total) if len(own) else outputs.sum()
         return mean * (len(own) * self.size / total)
+
+    def backward(self, loss: Tensor, parameters: Sequence[Tensor]) -> None:
+        loss.backward()
 
     def score(
         self, model: nn.Module, scores: Scores, parts: Iterable[EncodedRows]

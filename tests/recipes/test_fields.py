@@ -1,0 +1,90 @@
+"""The kernels read bare text as Polars does, and leave all else to it."""
+
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rowmill import recipes
+from rowmill.ops import backend
+from rowmill.recipes import limits
+from rowmill.recipes.features.columns import Column, hashed_spellings
+from rowmill.recipes.features.numbering import hashes_of
+from rowmill.recipes.reading import records
+from rowmill.recipes.reading.fields import FieldCells
+from tests.recipes.support import chunks, texts
+
+pytestmark = pytest.mark.skipif(not backend.kernels_allowed(), reason="needs the kernels")
+
+TOKENS = st.text("ab01~ -", max_size=20).map(str.strip)
+NUMBERS = st.sampled_from(["", "0", "-7", "12.5", ".5", "3.", "007", "0.1", "999999999999999"])
+ODD = st.sampled_from([" a", "a ", "é", '"a"', "a\x0b", "NA", "1e3", "0.12345678901234567", "-"])
+
+
+def read(path, monkeypatch, from_bytes):
+    monkeypatch.setattr(records, "KERNELS_FROM_BYTES", from_bytes)
+    try:
+        parts = chunks(path, ["a", "b"], ["n"])
+    except ValueError as error:
+        return str(error), []
+    columns = [Column(name, "categorical", by_value=True) for name in "ab"]
+    found = []
+    for chunk in parts:
+        for name, (tokens, _, hashes) in zip("ab", hashed_spellings(columns, chunk), strict=True):
+            assert tokens.gather(np.arange(len(chunk))).to_list() == chunk.text(name).to_list()
+            assert (hashes == hashes_of(chunk.text(name))).all()
+        found += zip(chunk.lines, *map(chunk.text, "ab"), map(str, chunk.numbers[0]), strict=True)
+    return found, [isinstance(chunk.cells, FieldCells) for chunk in parts]
+
+
+@given(
+    rows=st.lists(st.tuples(TOKENS.map("x{}y".format), NUMBERS, TOKENS, TOKENS), min_size=1),
+    odd=st.none() | st.tuples(st.integers(0, 99), st.integers(0, 4), ODD),
+    separator=st.sampled_from(",;\t"),
+    block=st.sampled_from([40, 300, 10_000]),
+)
+def test_both_parsers_agree(tmp_path, monkeypatch, rows, odd, separator, block):
+    monkeypatch.setattr(limits, "CHUNK_BYTES", block)
+    rows = [list(row) for row in rows]
+    if odd:  # a cell is replaced, or one is added
+        rows[odd[0] % len(rows)][odd[1] : odd[1] + 1] = [odd[2]]
+    path = tmp_path / "log"
+    path.write_text("".join(separator.join(row) + "\n" for row in ["anzb", *rows]), "utf-8")
+    (found, native), (expected, _) = (read(path, monkeypatch, size) for size in (0, 1 << 30))
+    assert found == expected
+    assert all(native) or odd or separator != ","
+
+
+@pytest.mark.parametrize("from_bytes", [0, 1 << 30])
+def test_rows_that_are_no_data_are_noticed(tmp_path, monkeypatch, from_bytes):
+    monkeypatch.setattr(records, "KERNELS_FROM_BYTES", from_bytes)
+    (path := tmp_path / "log").write_text("y,user_id\n1,a\nY,User ID\n,\n0,Y\n")
+    assert texts(path, ["y", "user_id"]) == [("1", "a"), ("0", "Y")]
+    path.write_text("y,user_id\n1,a\nUSER_ID,Y\na,1\n")
+    with pytest.raises(ValueError, match=r"line 3: the header comes again .* another order"):
+        texts(path, ["y"])
+    path.write_text("y,a,b\n1,2,3\n1,2\n1,2,3,4\n1,2,3\n")
+    with pytest.raises(ValueError, match="line 3: 2 fields"):
+        texts(path, ["y"])
+
+
+def test_distinct_texts_get_distinct_hashes():
+    numbers = pl.int_range(100_000, eager=True).cast(pl.String)
+    forms = [numbers, numbers + "\0", numbers.str.zfill(8), "abcdefgh" + numbers + "12345678"]
+    assert len(np.unique(hashes_of(pl.concat(forms)))) == 400_000
+
+
+def test_the_parser_does_not_change_the_model(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    users = [f"u{n}" for n in rng.zipf(1.3, 2000)]
+    users[900] = "José"  # so one chunk in the middle is not bare
+    data = {"y": rng.integers(2, size=2000), "user": users, "n": rng.integers(500, size=2000) / 4}
+    pl.DataFrame(data).write_csv(path := tmp_path / "log.csv")
+    monkeypatch.setattr(limits, "CHUNK_BYTES", 4000)
+    results = []
+    for size in (0, 1 << 30):
+        monkeypatch.setattr(records, "KERNELS_FROM_BYTES", size)
+        recipes.train(path, label="y", out=tmp_path / str(size), model="linear", epochs=1)
+        results.append(recipes.load(tmp_path / str(size)).predict(path))
+    assert results[0].equals(results[1])
