@@ -40,6 +40,15 @@ class BagShare(NamedTuple):
         """The number of bags."""
         return len(self.offsets) - 1
 
+    def addresses(self) -> dict[str, int]:
+        """As the kernels take them."""
+        weights = 0 if self.weights is None else self.weights.ctypes.data
+        return {
+            "ids": self.rows.ctypes.data,
+            "offsets": self.offsets.ctypes.data,
+            "weights": weights,
+        }
+
     def parts(self) -> list[np.ndarray]:
         weights = [] if self.weights is None else [self.weights]
         head = np.array([self.stack, self.batch, len(self.bounds), len(self.rows), len(weights)])
@@ -87,24 +96,19 @@ def partial_sums(bags: BagShare, weight: Tensor) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=256)
-def _table_records(placement: Placement, stack: int, copied: bool) -> array:
-    """Of the copied tables; or of the others, after one record for all the copied rows."""
-    records = array("q", () if copied else table_record(0, 1, 0, placement.small_rows[stack]))
+def _table_records(placement: Placement, stack: int) -> array:
+    """One for all the copied tables, and one for each other."""
+    records = array("q", table_record(0, 1, 0, placement.small_rows[stack]))
     for number, table in enumerate(placement.local):
-        if table.stack == stack and table.rows and placement.small[number] == copied:
+        if table.stack == stack and table.rows and not placement.small[number]:
             records.extend(table_record(number + 1, number + 2, table.base, table.rows))
     return records
 
 
-def stage(
-    placement: Placement,
-    sent: Sequence[BagGradient],
-    sums: Sequence[RowValues] = (),
-    copied: bool = False,
-) -> Staged:
+def stage(placement: Placement, sent: Sequence[BagGradient], sums: Sequence[RowValues]) -> Staged:
     """Several ranks' bags in one stack, with their gradients, as if they had been one lookup.
 
-    `sums` are gradients of rows of copied tables. If the bags are of those, there must be none.
+    `sums` are gradients of rows of copied tables.
     """
     stack, weighted = sent[0].bags.stack, any(own.bags.weights is not None for own in sent)
     first_bags = [own.bags.bounds * own.bags.batch for own in sent]
@@ -126,12 +130,10 @@ def stage(
             tables=len(places),
             first_bags=firsts.ctypes.data,
             places=places.ctypes.data,
-            rows=bags.rows.ctypes.data,
-            offsets=bags.offsets.ctypes.data,
-            weights=0 if bags.weights is None else bags.weights.ctypes.data,
             first_source=source,
             entries=entries.address,
             factors=factors_at,
+            **bags.addresses(),
         )
         places += own[1:] - own[:-1]
         source += bags.size
@@ -141,7 +143,7 @@ def stage(
         values = np.concatenate(parts, out=empty_bytes(sum(map(len, parts))))
     bound = sum(peaks) * count
     return Staged(
-        tables=_table_records(placement, stack, copied),
+        tables=_table_records(placement, stack),
         bounds=bounds.ctypes.data,
         entries=entries.address,
         most=count,

@@ -27,8 +27,6 @@ from rowmill.ops.gradient.rows import Dating, RowGradient, RowValues, TableSpec
 from rowmill.ops.state.table import state_of
 
 _UNUSED = -1  # in place of a count of rows
-# From an output's gradient, each owner's part of it. The copied tables' part has no owner.
-Split = Callable[[Tensor], list[tuple[int | None, BagGradient]]]
 
 
 class FetchedRows(NamedTuple):
@@ -38,6 +36,14 @@ class FetchedRows(NamedTuple):
     owners: np.ndarray
     rows: np.ndarray  # in the owner's stack; below 0 for an id that gets no gradient
     places: np.ndarray  # in the buffer that the lookup read
+
+
+class SplitGradient(NamedTuple):
+    """The gradient of one lookup's pooled bags in one stack."""
+
+    stack: int
+    by_owner: list[BagGradient]  # none if all the tables are copied
+    copied: RowValues | None
 
 
 class _RowGradients(NamedTuple):
@@ -91,23 +97,21 @@ class Collector:
         collect = functools.partial(self._collect, stack, origin)
         return _Fetched.apply(weight, [rows], collect)
 
-    def attach_sums(self, weight: Tensor, sums: Tensor, split: Split) -> Tensor:
+    def attach_sums(
+        self, weight: Tensor, sums: Tensor, split: Callable[[Tensor], SplitGradient]
+    ) -> Tensor:
         if not (weight.requires_grad and torch.is_grad_enabled()):
             return sums
-        collect = functools.partial(self._collect_sums, TableSpec.of(weight), split)
-        return _Fetched.apply(weight, [sums], collect)
+        return _Fetched.apply(weight, [sums], lambda gradient: self._collect_sums(split(gradient)))
 
-    def _collect_sums(self, table: TableSpec, split: Split, gradient: Tensor) -> None:
+    def _collect_sums(self, split: SplitGradient) -> None:
         self._on_backward()
-        placement = self._placement
-        for owner, part in split(gradient):
-            if owner is not None:
-                self._pooled[owner].append(part)
-                continue
-            staged = ((stage(placement, [part], copied=True), 1.0),) if len(part.bags.rows) else ()
-            rows, values = RowGradient(table, staged).coalesce()
-            everyone = np.full(len(rows), placement.size)
-            self._collected[part.bags.stack].append(_RowGradients(everyone, rows.numpy(), values))
+        for pooled, own in zip(self._pooled, split.by_owner, strict=False):
+            pooled.append(own)
+        if split.copied is not None:
+            rows, values = split.copied
+            everyone = np.full(len(rows), self._placement.size)
+            self._collected[split.stack].append(_RowGradients(everyone, rows.numpy(), values))
 
     def _collect(self, stack: int, origin: FetchedRows, gradient: Tensor) -> None:
         self._on_backward()

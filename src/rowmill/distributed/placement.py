@@ -69,6 +69,10 @@ class Placement:
         ]
         all_held = [self._held_by(owner) for owner in range(size)]
         self.local = all_held[rank]
+        self.shapes = [
+            (sum(table.rows for table in self.local if table.stack == stack), width)
+            for stack, width in enumerate(self.widths)
+        ]
         self.most_rows = [
             max(table.base + table.rows for held in all_held for table in held if table.stack == s)
             for s in range(len(self.widths))

@@ -9,19 +9,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.distributed.bags import BagGradient, BagShare, partial_sums
+from rowmill.distributed.bags import BagGradient, BagShare
 from rowmill.distributed.buffers import empty_bytes, empty_rows
-from rowmill.distributed.gradients import Collector
+from rowmill.distributed.gradients import Collector, SplitGradient
 from rowmill.distributed.peers import Received
 from rowmill.distributed.placement import Placement
 from rowmill.distributed.routes import CheckedBatch
 from rowmill.kernels.jit.launch import address_of, task_count
+from rowmill.kernels.jit.memory import Scratch
 from rowmill.kernels.tables import bags as kernels
 from rowmill.kernels.tables.rows import RowFormat
-from rowmill.ops import internals
+from rowmill.ops import backend, internals
+from rowmill.ops.gradient.rows import RowValues
 from rowmill.ops.layout import Layout
 from rowmill.ops.lookup import inputs
 from rowmill.ops.lookup.flat import FlatIds, tables_of
+from rowmill.ops.state.table import pending_decay, undisturbed
 
 
 class _Holding(NamedTuple):
@@ -157,20 +160,52 @@ class Pooling:
     def bags_for(self, owner: int) -> list[BagShare]:
         return [bags for holding, bags in self._shares if holding.owner == owner]
 
-    def _move(self, kernel: Any, holding: _Holding, bags: np.ndarray, samples: Tensor) -> int:
-        """Run a kernel between a holding's rows by bag and its columns of [batch, width]."""
+    def _run(
+        self, kernel: Any, holding: _Holding, samples: Tensor, serial: bool = False, **others: int
+    ) -> int:
+        """Run a kernel on a holding's columns of [batch, width]."""
         width, features = self._placement.widths[holding.stack], len(holding.positions)
-        return kernel(RowFormat.of("float32", width))(
-            task_count(features * self._batch * (1 + width // 16) // 2),
+        return features and kernel(RowFormat.of("float32", width))(
+            1 if serial else task_count(features * self._batch * (1 + width // 16) // 2),
             shares=address_of(holding.records),
             features=features,
             batch=self._batch,
             width=width,
             factors=self._factors.ctypes.data,
-            bags=bags.ctypes.data,
             samples=samples.data_ptr(),
             sample_stride=4 * self._layout.width,
+            **others,
         )
+
+    def _pool_copies(self, holding: _Holding, bags: BagShare, weight: Tensor, out: Tensor) -> None:
+        stored = weight if (decay := pending_decay(weight)) is None else decay.stored
+        self._run(
+            kernels.pool_copies,
+            holding,
+            out,
+            table=stored.data_ptr(),
+            row_stride=4 * stored.stride(0),
+            stamps=0 if decay is None else decay.stamps.data_ptr(),
+            product=0 if decay is None else backend.float64_bits(decay.product),
+            **bags.addresses(),
+        )
+
+    def _sum_by_row(self, holding: _Holding, bags: BagShare, gradient: Tensor) -> RowValues:
+        height, width = self._placement.small_rows[bags.stack], self._placement.widths[bags.stack]
+        most, places = min(height, len(bags.rows)), Scratch(4 * height)
+        numbers, sums = np.empty(most + 1, np.int64), empty_rows(most, width, torch.float32)
+        count = self._run(
+            kernels.sum_by_row,
+            holding,
+            gradient,
+            serial=True,
+            height=height,
+            places=places.address,
+            numbers=numbers.ctypes.data,
+            sums=sums.data_ptr(),
+            **bags.addresses(),
+        )
+        return RowValues(torch.from_numpy(numbers[:count]), sums[:count])
 
     def join(
         self,
@@ -185,8 +220,10 @@ class Pooling:
         else:
             out = rest.detach().contiguous()
         for (holding, bags), sums in zip(self._shares, replies, strict=True):
-            own = partial_sums(bags, weights[bags.stack]) if sums is None else sums
-            self._move(kernels.place_sums, holding, own, out)
+            if sums is None:
+                undisturbed(self._pool_copies, holding, bags, weights[bags.stack], out)
+            else:
+                self._run(kernels.place_sums, holding, out, bags=sums.ctypes.data)
         parts = [] if rest is None else [rest]
         for stack in {bags.stack: None for _, bags in self._shares}:
             split = functools.partial(self._split, stack)
@@ -203,12 +240,14 @@ class Pooling:
             for holding, bags in self._shares
         ]
 
-    def _split(self, stack: int, gradient: Tensor) -> list[tuple[int | None, BagGradient]]:
-        """Each owner of a stack, with a copy of its bags' part of the output's gradient."""
-        gradient, found = gradient.to_dense().resolve_neg().contiguous(), []
+    def _split(self, stack: int, gradient: Tensor) -> SplitGradient:
+        """A private copy of one stack's part of the output's gradient."""
+        gradient, by_owner, copied = gradient.to_dense().resolve_neg().contiguous(), [], None
         for holding, bags in self._shares:
-            if holding.stack == stack:
+            if holding.stack == stack and holding.owner is None:
+                copied = self._sum_by_row(holding, bags, gradient)
+            elif holding.stack == stack:
                 values = empty_bytes(4 * bags.size * self._placement.widths[stack])
-                peak = self._move(kernels.take_gradients, holding, values, gradient)
-                found.append((holding.owner, BagGradient(bags, values, peak)))
-        return found
+                peak = self._run(kernels.take_gradients, holding, gradient, bags=values.ctypes.data)
+                by_owner.append(BagGradient(bags, values, peak))
+        return SplitGradient(stack, by_owner, copied)

@@ -58,7 +58,7 @@ class Remote:
         placement, key_maps, collector = self.placement, self.owner.key_maps, self.owner.collector
         dtype, pooling = weights[0].dtype, None
         rest: CheckedBatch | None = batch  # the part whose rows are fetched
-        if tables := routes.pooled_tables(placement, batch, dtype):
+        if tables := routes.pooled_tables(placement, batch, weights):
             pooling = Pooling(placement, batch, tables)
             rest = pooling.rest
         learns = training and key_maps is not None and key_maps.learns(weights)

@@ -4,6 +4,7 @@ The rank that asks decides, from its batch alone, and its request tells the owne
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from rowmill.ops import backend
 from rowmill.ops.layout import Layout
 from rowmill.ops.lookup import inputs
 from rowmill.ops.lookup.flat import FlatIds, tables_of
+from rowmill.ops.state.table import stored_rows
 
 MARGIN = 1.5  # fetching must move this many times the bytes of pooling
 # Sums up to this size are sent in less time than finding and laying out the distinct rows takes.
@@ -53,13 +55,20 @@ def _poolable(placement: Placement, layout: Layout) -> np.ndarray:
     return sums & fits & plain & ~placement.keyed
 
 
-def pooled_tables(placement: Placement, batch: CheckedBatch, dtype: torch.dtype) -> tuple[int, ...]:
+def _is_usual(weight: Tensor, shape: tuple[int, int]) -> bool:
+    stored = stored_rows(weight)
+    return stored.dtype is torch.float32 and stored.shape == shape and backend.is_table(stored)
+
+
+def pooled_tables(
+    placement: Placement, batch: CheckedBatch, weights: Sequence[Tensor]
+) -> tuple[int, ...]:
     """The numbers of the tables to pool. In 16 bits there are none: sums would lose digits."""
     layout, sample_weights = batch.layout, batch.sample_weights
     count, bags = len(batch.flat.values), batch.size * len(layout.features)
     if not count or max(count, bags) * placement.size > MAX_ENTRIES:
         return ()
-    if dtype != torch.float32 or backend.forced_portable:
+    if backend.forced_portable or not all(map(_is_usual, weights, placement.shapes)):
         return ()
     if sample_weights is not None and sample_weights.requires_grad and torch.is_grad_enabled():
         return ()  # their gradient needs the rows

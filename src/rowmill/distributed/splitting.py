@@ -58,11 +58,7 @@ def split(module: TableAccess, placement: Placement, peers: Peers | None) -> Non
     """
     wholes = module.weights
     parts = []
-    for stack, whole in enumerate(wholes):
-        shape = (
-            sum(table.rows for table in placement.local if table.stack == stack),
-            whole.shape[1],
-        )
+    for whole, shape in zip(wholes, placement.shapes, strict=True):
         parts.append(torch.empty(shape, dtype=whole.dtype, device="cpu"))
         backend.use_huge_pages(parts[-1], populated=False)
     own = [parts[table.stack][table.base : table.base + table.rows] for table in placement.local]

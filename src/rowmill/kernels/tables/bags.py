@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from rowmill.kernels.jit import floats
 from rowmill.kernels.jit.code import (
     F32,
+    F64,
     I32,
     I64,
     Array,
@@ -109,26 +110,38 @@ def pick(
 
 
 def _each_bag(
-    rows: RowFormat, task: Task, given: dict[str, Value]
+    rows: RowFormat, given: dict[str, Any]
 ) -> Iterator[tuple[ShareRecord, Value, Value, Value]]:
-    """Loop over the bags: the address by bag and by sample of each, and its factor for a mean."""
-    batch, size, (low, high) = (
-        given["batch"],
-        4 * rows.width(given["width"]),
-        task.share(given["batch"]),
-    )
+    """Loop over the bags: the number of each, its address in `samples`, and its mean's factor."""
+    batch = given["batch"]
+    low, high = given["task"].share(batch)
     with loop(low, high, _SAMPLES) as first:
         with loop(0, given["features"]) as slot:
             share = ShareRecord(*record(given["shares"], slot, len(ShareRecord._fields)))
-            by_bag = Array(given["bags"] + slot * batch * size, stride=size)
-            by_sample = Array(given["samples"] + 4 * share.column, stride=given["sample_stride"])
+            samples = Array(given["samples"] + 4 * share.column, stride=given["sample_stride"])
             with loop(first, minimum(first + _SAMPLES, high)) as sample:
                 factor = Variable(1, F32)
                 with when(share.mean != 0):
                     factor.value = Array(given["factors"], F32)[share.position * batch + sample]
-                for array in (by_bag, by_sample):
-                    prefetch(array.at(sample + _SAMPLES), rows.leading_bytes)
-                yield share, by_bag.at(sample), by_sample.at(sample), factor.value
+                prefetch(samples.at(sample + _SAMPLES), rows.leading_bytes)
+                yield share, slot * batch + sample, samples.at(sample), factor.value
+
+
+def _row_of_bag(rows: RowFormat, bags: Value, width: Value, bag: Value) -> Value:
+    by_bag = Array(bags, stride=4 * rows.width(width))
+    prefetch(by_bag.at(bag + _SAMPLES), rows.leading_bytes)
+    return by_bag.at(bag)
+
+
+def _each_id(
+    ids: Value, offsets: Value, weights: Value, bag: Value
+) -> Iterator[tuple[Value, Value]]:
+    """Loop over the rows and weights that `pick` picked for a bag."""
+    with loop(Array(offsets, I32)[bag], Array(offsets, I32)[bag + 1]) as at:
+        weight = Variable(1, F32)
+        with when(weights != 0):
+            weight.value = Array(weights, F32)[at]
+        yield Array(ids, I32)[at], weight.value
 
 
 @kernel
@@ -146,7 +159,8 @@ def place_sums(
     sample_stride: Value,
 ) -> None:
     """Write or add one rank's sums, which lie feature by feature, to their columns of `samples`."""
-    for share, source, target, factor in _each_bag(rows, task, dict(locals())):
+    for share, bag, target, factor in _each_bag(rows, dict(locals())):
+        source = _row_of_bag(rows, bags, width, bag)
         for tile in rows.tiles(width):
             earlier = select(share.adds != 0, tile.load(target), 0)
             tile.store(target, earlier + tile.load(source) * factor)
@@ -168,11 +182,88 @@ def take_gradients(
 ) -> None:
     """The way back of `place_sums`. Returns the bits of the largest magnitude."""
     given, peak = dict(locals()), Reduction("smax", 0, I32)
-    for _, target, source, factor in _each_bag(rows, task, given):
+    for _, bag, source, factor in _each_bag(rows, given):
+        target = _row_of_bag(rows, bags, width, bag)
         for tile in rows.tiles(width):
             tile.store(target, value := tile.load(source) * factor)
             peak.add(floats.magnitude_bits(value))
     task.report(peak.result().to(I64))
+
+
+@kernel
+def pool_copies(
+    rows: RowFormat,
+    /,
+    task: Task,
+    shares: Value,
+    features: Value,
+    batch: Value,
+    width: Value,
+    factors: Value,
+    samples: Value,
+    sample_stride: Value,
+    ids: Value,
+    offsets: Value,
+    weights: Value,
+    table: Value,
+    row_stride: Value,
+    stamps: Value,
+    product: Value,
+) -> None:
+    """Pool bags straight into their columns, from tables so small that they stay in the cache."""
+    for _, bag, target, factor in _each_bag(rows, dict(locals())):
+        for block in rows.blocks(width):
+            totals = [Variable(tile.zeros()) for tile in block]
+            for row, weight in _each_id(ids, offsets, weights, bag):
+                scale = Variable(weight)
+                with when(stamps != 0):
+                    scale.value *= (product.view(F64) / Array(stamps, F64)[row]).to(F32)
+                for total, tile in zip(totals, block, strict=True):
+                    total.value += tile.load(table + row * row_stride) * scale.value
+            for total, tile in zip(totals, block, strict=True):
+                tile.store(target, total.value * factor)
+
+
+@kernel
+def sum_by_row(
+    rows: RowFormat,
+    /,
+    task: Task,
+    shares: Value,
+    features: Value,
+    batch: Value,
+    width: Value,
+    factors: Value,
+    samples: Value,
+    sample_stride: Value,
+    ids: Value,
+    offsets: Value,
+    weights: Value,
+    height: Value,
+    places: Value,
+    numbers: Value,
+    sums: Value,
+) -> None:
+    """The way back of `pool_copies`, for one task. Returns how many rows have a gradient.
+
+    They are listed in `numbers`, which needs one spare. `places` is room for `height` int32.
+    """
+    given, found, size = dict(locals()), Variable(0), 4 * rows.width(width)
+    place_of, listed = Array(places, I32), Array(numbers)
+    clear(places, 4 * height)
+    with loop(0, Array(offsets, I32)[features * batch]) as at:
+        place_of[Array(ids, I32)[at]] = 1
+    with loop(0, height) as row:
+        listed[found.value], used = row, place_of[row]
+        place_of[row] = found.value
+        found.value += used
+    clear(sums, found.value * size)
+    for _, bag, source, factor in _each_bag(rows, given):
+        for row, weight in _each_id(ids, offsets, weights, bag):
+            target = sums + place_of[row] * size
+            for tile in rows.tiles(width):
+                tile.store(target, tile.load(target) + tile.load(source) * (factor * weight))
+    task.report(found.value)
 
 
 @kernel
@@ -183,7 +274,7 @@ def list_entries(
     tables: Value,
     first_bags: Value,
     places: Value,
-    rows: Value,
+    ids: Value,
     offsets: Value,
     weights: Value,
     first_source: Value,
@@ -197,6 +288,6 @@ def list_entries(
         shift = Array(places)[table] - starts[first]
         with loop(first, end) as bag:
             with loop(starts[bag], starts[bag + 1]) as at:
-                Array(entries)[at + shift] = (Array(rows, I32)[at] << 32) | (first_source + bag)
+                Array(entries)[at + shift] = (Array(ids, I32)[at] << 32) | (first_source + bag)
                 if weighted:
                     Array(factors, F32)[at + shift] = Array(weights, F32)[at]
