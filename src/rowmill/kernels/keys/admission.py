@@ -3,6 +3,8 @@
 `spans` has each table's first position in the batch, and its end.
 """
 
+from collections.abc import Iterator
+
 from rowmill.kernels.jit.code import (
     I64,
     Array,
@@ -35,7 +37,17 @@ from rowmill.kernels.tables.lookup import ABSENT
 
 _FIRST_NEWCOMER = -3  # from `plan` to `admit`, newcomer n stands as -3 - n in place of a row
 _AHEAD = 16  # distinct keys
-_FAR_AHEAD = 64  # positions of a batch, many of which repeat a key
+_FAR_AHEAD = 128  # positions of a batch, many of which repeat a key
+
+
+def _pipelined(begin: Value, end: Value) -> Iterator[tuple[Value | None, Value | None]]:
+    """Loop over positions, each with a later one to prepare. At either end, one of them is None."""
+    with loop(begin, minimum(begin + _FAR_AHEAD, end)) as later:
+        yield None, later
+    with loop(begin, end - _FAR_AHEAD) as position:
+        yield position, position + _FAR_AHEAD
+    with loop(maximum(begin, end - _FAR_AHEAD), end) as position:
+        yield position, None
 
 
 @kernel
@@ -70,26 +82,17 @@ def find(
 ) -> None:
     """Write each key's row, ABSENT or PADDING. Only when `learning` does it write to the jobs."""
     given, rows, (low, high) = Array(keys), Array(out), task.share(count)
-
-    def prepare(position: Value) -> None:
-        rows[position] = home = index.home(given[position])
-        prefetch(home)
-
-    def search(position: Value) -> None:
-        rows[position] = row = index.get(given[position], rows[position])
-        missed.value += row >> 63
-
     with loop(0, tables) as number:
         job, span = job_at(jobs, number), record(spans, number, 2)
         begin, end = maximum(span[0], low), minimum(span[1], high)
         index, missed = BucketIndex(job.buckets, job.rows, salt), Variable(0)
-        with loop(begin, minimum(begin + _FAR_AHEAD, end)) as position:
-            prepare(position)
-        with loop(begin, end - _FAR_AHEAD) as position:
-            prepare(position + _FAR_AHEAD)
-            search(position)
-        with loop(maximum(begin, end - _FAR_AHEAD), end) as position:
-            search(position)
+        for position, later in _pipelined(begin, end):
+            if later is not None:
+                rows[later] = home = index.home(given[later])
+                prefetch(home)
+            if position is not None:
+                rows[position] = row = index.get(given[position], rows[position])
+                missed.value += row >> 63
         with loop(begin, select(job.has_padding != 0, end, begin)) as position:
             padding = given[position] == job.padding
             missed.value -= padding.to(I64) & (rows[position] >> 63)
@@ -157,17 +160,12 @@ def _touch(job: KeyJob, rows: Array, span: list[Value], times: Value | None, now
     records, spare = Array(job.records + 8, stride=RECORD_SIZE), local_array(I64, 2)
     spare[0], (begin, end) = 0, span
 
-    def fetch(position: Value) -> None:
-        prefetch(first := records.at(maximum(rows[position], 0)), write=True)
-        prefetch(first + 8, write=True)  # a record may lie across two lines
-
-    with loop(begin, minimum(begin + _FAR_AHEAD, end)) as position:
-        fetch(position)
-    with loop(begin, end) as position:
-        fetch(minimum(position + _FAR_AHEAD, end - 1))
-        own = Array(select(rows[position] >= 0, records.at(rows[position]), spare.address))
-        own[0] += 1 if times is None else Array(times)[position]
-        own[1] = now
+    for position, later in _pipelined(begin, end):
+        if later is not None:
+            prefetch(records.at(rows[later]), write=True)
+        if position is not None:
+            own = Array(select(rows[position] >= 0, records.at(rows[position]), spare.address))
+            own[0], own[1] = own[0] + (1 if times is None else Array(times)[position]), now
 
 
 def _give_rows(job: KeyJob, salt: Value, new: Newcomers, targets: Array, now: Value) -> None:

@@ -133,15 +133,14 @@ def _row_of_bag(rows: RowFormat, bags: Value, width: Value, bag: Value) -> Value
     return by_bag.at(bag)
 
 
-def _each_id(
-    ids: Value, offsets: Value, weights: Value, bag: Value
-) -> Iterator[tuple[Value, Value]]:
-    """Loop over the rows and weights that `pick` picked for a bag."""
-    with loop(Array(offsets, I32)[bag], Array(offsets, I32)[bag + 1]) as at:
+def _each_id(given: dict[str, Any], bag: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """Loop over what `pick` picked for a bag: each row, its weight, and a row that comes soon."""
+    ids, offsets, weights = Array(given["ids"], I32), Array(given["offsets"], I32), given["weights"]
+    with loop(offsets[bag], offsets[bag + 1]) as at:
         weight = Variable(1, F32)
         with when(weights != 0):
             weight.value = Array(weights, F32)[at]
-        yield Array(ids, I32)[at], weight.value
+        yield ids[at], weight.value, ids[minimum(at + _SAMPLES, given["count"] - 1)]
 
 
 @kernel
@@ -205,16 +204,19 @@ def pool_copies(
     ids: Value,
     offsets: Value,
     weights: Value,
+    count: Value,
     table: Value,
     row_stride: Value,
     stamps: Value,
     product: Value,
 ) -> None:
     """Pool bags straight into their columns, from tables so small that they stay in the cache."""
-    for _, bag, target, factor in _each_bag(rows, dict(locals())):
+    given = dict(locals())
+    for _, bag, target, factor in _each_bag(rows, given):
         for block in rows.blocks(width):
             totals = [Variable(tile.zeros()) for tile in block]
-            for row, weight in _each_id(ids, offsets, weights, bag):
+            for row, weight, soon in _each_id(given, bag):
+                prefetch(*rows.span(table + soon * row_stride, block))
                 scale = Variable(weight)
                 with when(stamps != 0):
                     scale.value *= (product.view(F64) / Array(stamps, F64)[row]).to(F32)
@@ -239,27 +241,28 @@ def sum_by_row(
     ids: Value,
     offsets: Value,
     weights: Value,
-    height: Value,
+    count: Value,
     places: Value,
     numbers: Value,
     sums: Value,
 ) -> None:
     """The way back of `pool_copies`, for one task. Returns how many rows have a gradient.
 
-    They are listed in `numbers`, which needs one spare. `places` is room for `height` int32.
+    They are listed in `numbers`, which needs one spare. `places` is room for an int32 a row.
     """
     given, found, size = dict(locals()), Variable(0), 4 * rows.width(width)
-    place_of, listed = Array(places, I32), Array(numbers)
-    clear(places, 4 * height)
-    with loop(0, Array(offsets, I32)[features * batch]) as at:
-        place_of[Array(ids, I32)[at]] = 1
-    with loop(0, height) as row:
-        listed[found.value], used = row, place_of[row]
-        place_of[row] = found.value
-        found.value += used
+    place_of, listed, all_ids = Array(places, I32), Array(numbers), Array(ids, I32)
+    with loop(0, count) as at:  # so that a small batch costs little, however many rows there are
+        place_of[all_ids[at]] = at
+    with loop(0, count) as at:
+        listed[found.value] = all_ids[at]
+        found.value += (place_of[all_ids[at]] == at).to(I64)
+    with loop(0, found.value) as place:
+        place_of[listed[place]] = place
     clear(sums, found.value * size)
     for _, bag, source, factor in _each_bag(rows, given):
-        for row, weight in _each_id(ids, offsets, weights, bag):
+        for row, weight, soon in _each_id(given, bag):
+            prefetch(sums + place_of[soon] * size, rows.leading_bytes)
             target = sums + place_of[row] * size
             for tile in rows.tiles(width):
                 tile.store(target, tile.load(target) + tile.load(source) * (factor * weight))

@@ -125,7 +125,7 @@ class _Several(Team):
         for layer in model.modules():
             if isinstance(layer, nn.Linear):
                 layer.to_empty(device="cpu").reset_parameters()
-        rm.distribute(model, find_unused_parameters=False)
+        rm.distribute(model, placement="auto", find_unused_parameters=False)
         for stack in model.tables.parameters():
             stack.mul_(INITIAL_SCALE)
         return model
