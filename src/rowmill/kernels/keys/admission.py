@@ -14,6 +14,7 @@ from rowmill.kernels.jit.code import (
     atomic,
     clear,
     either,
+    load,
     local_array,
     loop,
     maximum,
@@ -21,9 +22,12 @@ from rowmill.kernels.jit.code import (
     prefetch,
     record,
     select,
+    store,
+    vector,
     when,
 )
 from rowmill.kernels.jit.launch import Task, kernel
+from rowmill.kernels.keys.checking import runs
 from rowmill.kernels.keys.index import PADDING, SLOT_SIZE, BucketIndex, HashIndex, slot_count
 from rowmill.kernels.keys.jobs import (
     RECORD_SIZE,
@@ -36,6 +40,7 @@ from rowmill.kernels.keys.jobs import (
 from rowmill.kernels.tables.lookup import ABSENT
 
 _FIRST_NEWCOMER = -3  # from `plan` to `admit`, newcomer n stands as -3 - n in place of a row
+_PATCH = 4096  # positions, which stay in the cache from one pass to the next
 _AHEAD = 16  # distinct keys
 _FAR_AHEAD = 128  # positions of a batch, many of which repeat a key
 
@@ -86,13 +91,16 @@ def find(
         job, span = job_at(jobs, number), record(spans, number, 2)
         begin, end = maximum(span[0], low), minimum(span[1], high)
         index, missed = BucketIndex(job.buckets, job.rows, salt), Variable(0)
-        for position, later in _pipelined(begin, end):
-            if later is not None:
-                rows[later] = home = index.home(given[later])
-                prefetch(home)
-            if position is not None:
-                rows[position] = row = index.get(given[position], rows[position])
-                missed.value += row >> 63
+        with loop(begin, end, _PATCH) as first:
+            last = minimum(first + _PATCH, end)
+            for at, lanes in runs(first, last):
+                store(rows.at(at), index.home(load(given.at(at), vector(I64, lanes))))
+            for position, later in _pipelined(first, last):
+                if later is not None:
+                    prefetch(rows[later])
+                if position is not None:
+                    rows[position] = row = index.get(given[position], rows[position])
+                    missed.value += row >> 63
         with loop(begin, select(job.has_padding != 0, end, begin)) as position:
             padding = given[position] == job.padding
             missed.value -= padding.to(I64) & (rows[position] >> 63)

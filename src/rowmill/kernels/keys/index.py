@@ -26,6 +26,7 @@ PADDING = -2  # in place of a row, for the padding key
 MAX_ROWS = 2**31 - 2
 SLOT_SIZE = 12  # the key, and its number plus one; 0 marks a free slot
 _PLACES = 5  # in a bucket
+_HALF = 2**32 - 1
 
 
 def slot_count(entries: Any) -> Any:
@@ -100,8 +101,12 @@ class BucketIndex:
         self._first, self._count, self._salt = address, bucket_count(entries), salt
 
     def home(self, key: Value) -> Value:
-        """The address of the key's first bucket."""
-        return self._first + _hash(key, self._salt, self._count) * LINE
+        """The address of the key's first bucket; or a vector of them, for a vector of keys."""
+        # Every product is of two halves, as vector instructions want.
+        salted = key ^ self._salt
+        mixed = (salted & _HALF) * 0x9E3779B1 + (salted >> 32) * 0x85EBCA77
+        mixed = ((mixed ^ (mixed >> 32)) & _HALF) * 0xC2B2AE3D
+        return ((mixed & _HALF) * (self._count & _HALF) >> 32) * LINE + self._first
 
     def _next(self, bucket: Value) -> Value:
         return select(bucket + LINE == self._first + self._count * LINE, self._first, bucket + LINE)

@@ -1,9 +1,13 @@
 """The work on scattered rows when keys come and go, or rows arrive from another rank."""
 
+import contextlib
+from typing import Any, NamedTuple
+
 from rowmill.kernels.jit.code import (
     F32,
     I8,
     I32,
+    LINE,
     Array,
     Value,
     as_value,
@@ -11,6 +15,7 @@ from rowmill.kernels.jit.code import (
     loop,
     minimum,
     prefetch,
+    record,
     select,
     store,
     vector,
@@ -33,70 +38,72 @@ def _mix(number: Value) -> Value:
     return mixed ^ (mixed >> 31)
 
 
-@kernel
-def draw_rows(
-    dtype: str,
-    /,
-    task: Task,
-    target: Value,
-    target_stride: Value,
-    width: Value,
-    admitted: Value,
-    count: Value,
-    seeds: Value,
-    deviations: Value,
-    quantiles: Value,
-) -> None:
-    """Give rows their keys' first values: the quantiles that the quarters of 64-bit words pick.
+class FillRecord(NamedTuple):
+    """A tensor whose rows are to hold one value, as int64 fields in memory."""
 
-    `admitted` has the rows, keys and tables, as [3, count].
-    """
-    rows, keys, tables = (Array(admitted + 8 * n * count) for n in range(3))
-    targets, stored = Array(target, stride=target_stride), RowFormat(dtype, 0)
+    address: Any
+    stride: Any
+    size: Any  # of a row in bytes, a multiple of 4
+    pattern: Any  # 8 bytes, to be repeated
+
+
+def _draw(
+    dtype: str, row: Value, width: Value, start: Value, deviation: Value, quantiles: Value
+) -> None:
+    """A row's first values: the quantiles that the quarters of 64-bit words pick."""
 
     def write(word: Value, tail: bool) -> None:
         bits = _mix(start + word)
         for part in range(4):
             column = 4 * word + part
-            with when(column < width if tail else as_value(1) != 0):
+            with when(column < width) if tail else contextlib.nullcontext():
                 value = Array(quantiles, F32)[(bits >> 16 * part) & 0xFFFF] * deviation
-                stored.store(row, Tile(column, 1, 0), as_value(value, vector(F32, 1)))
+                RowFormat(dtype, 0).store(row, Tile(column, 1, 0), as_value(value, vector(F32, 1)))
 
-    with loop(*task.share(count)) as at:
-        later = targets.at(rows[minimum(at + _AHEAD, count - 1)])
-        with loop(0, width * (stored.bits // 8), 64) as byte:
-            prefetch(later + byte, write=True)
-        row, deviation = targets.at(rows[at]), Array(deviations, F32)[tables[at]]
-        start = _mix(keys[at]) ^ _mix(Array(seeds)[tables[at]])
-        with loop(0, width >> 2) as word:
-            write(word, tail=False)
-        with when(width & 3 != 0):
-            write(width >> 2, tail=True)
+    with loop(0, width >> 2) as word:
+        write(word, tail=False)
+    with when(width & 3 != 0):
+        write(width >> 2, tail=True)
 
 
 @kernel
-def fill_rows(
+def renew_rows(
+    dtype: str,
+    /,
     task: Task,
-    target: Value,
-    target_stride: Value,
-    rows: Value,
+    admitted: Value,
     count: Value,
-    pattern: Value,
-    size: Value,
+    fills: Value,
+    fill_count: Value,
+    weight: Value,
+    row_stride: Value,
+    width: Value,
+    seeds: Value,
+    deviations: Value,
+    quantiles: Value,
 ) -> None:
-    """Repeat the 8 bytes `pattern` over `size` bytes, a multiple of 4, of each of the `rows`."""
-    targets, numbers = Array(target, stride=target_stride), Array(rows)
+    """Fill rows of some tensors, and unless `width` is 0, draw those of a weight.
+
+    `admitted` has the rows, and for drawing their keys and tables too, as [3, count].
+    """
+    rows, keys, tables = (Array(admitted + 8 * n * count) for n in range(3))
     with loop(*task.share(count)) as at:
-        later, own = (
-            targets.at(numbers[minimum(at + 2 * _AHEAD, count - 1)]),
-            targets.at(numbers[at]),
-        )
-        with loop(0, size, 64) as byte:
-            prefetch(later + byte, write=True)
-        with loop(0, size >> 3) as word:
-            Array(own)[word] = pattern
-        with when(size & 4 != 0):
-            store(own + size - 4, pattern.to(I32))
+        row, later = rows[at], rows[minimum(at + _AHEAD, count - 1)]
+        with loop(0, fill_count) as number:
+            fill = FillRecord(*record(fills, number, len(FillRecord._fields)))
+            own = fill.address + row * fill.stride
+            with loop(0, fill.size, LINE) as byte:
+                prefetch(fill.address + later * fill.stride + byte, write=True)
+            with loop(0, fill.size >> 3) as word:
+                Array(own)[word] = fill.pattern
+            with when(fill.size & 4 != 0):
+                store(own + fill.size - 4, fill.pattern.to(I32))
+        with when(width > 0):
+            with loop(0, width * (RowFormat(dtype, 0).bits // 8), LINE) as byte:
+                prefetch(weight + later * row_stride + byte, write=True)
+            start = _mix(keys[at]) ^ _mix(Array(seeds)[tables[at]])
+            deviation = Array(deviations, F32)[tables[at]]
+            _draw(dtype, weight + row * row_stride, width, start, deviation, quantiles)
 
 
 @kernel

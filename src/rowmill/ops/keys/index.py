@@ -6,6 +6,7 @@ leaves them as they were. `plan` says how many keys are due a row, and `admit` f
 
 import itertools
 import secrets
+from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import torch
 
 from rowmill.kernels.jit import memory
 from rowmill.kernels.jit.code import LINE
-from rowmill.kernels.jit.launch import run, task_count
+from rowmill.kernels.jit.launch import address_of, run, task_count
 from rowmill.kernels.keys import admission, eviction, numbering
 from rowmill.kernels.keys.index import MAX_ROWS, bucket_count
 from rowmill.kernels.keys.jobs import WORK_SIZE, KeyJob
@@ -95,16 +96,19 @@ class CompiledIndex:
                 arrivals=arrivals,
             )
             jobs.append(job)
-        self._tables, all_fields = tables, np.array(jobs, np.int64)
-        self._jobs, self._address = KeyJob(*all_fields.T), all_fields.ctypes.data
+        self._tables, all_fields = tables, array("q", itertools.chain(*jobs))
+        # Each field of all tables. After a kernel has swept the caches, NumPy's would be slower.
+        view, fields = memoryview(all_fields), len(KeyJob._fields)
+        self._jobs = KeyJob(*(view[field::fields] for field in range(fields)))
+        self._address = address_of(all_fields)
         self._memory: dict[tuple[int, str], np.ndarray] = {}  # that the jobs point to
         tasks = min(task_count(sum(entries)), len(tables))
         if admission.build()(tasks, self._address, len(tables), _SALT):
             raise ValueError(TWO_ROWS)
 
     def _lend(self, number: int, **arrays: np.ndarray) -> None:
-        for name, array in arrays.items():
-            self._memory[number, name], getattr(self._jobs, name)[number] = array, array.ctypes.data
+        for name, own in arrays.items():
+            self._memory[number, name], getattr(self._jobs, name)[number] = own, own.ctypes.data
 
     def start_learning(self) -> None:
         for number, table in enumerate(self._tables):
@@ -134,7 +138,7 @@ class CompiledIndex:
         work, shared = memory.Scratch(WORK_SIZE * count + LINE), (self._address, len(learns), _SALT)
         find = admission.find(True).prepare(tasks, *shared, spans, keys, count, rows)
         tasks = len(learns) if tasks > 1 else 1  # one task must see a whole table, to write to it
-        self._jobs.learns[:] = learns
+        self._jobs.learns[:] = array("q", learns)
         run(
             find
             + admission.plan(counted).prepare(
@@ -156,13 +160,14 @@ class CompiledIndex:
         *firsts, total = itertools.accumulate(demand.due, initial=0)
         admitted, listed = np.empty((3, total), np.int64), 0
         if total:
-            self._jobs.first[:], self._jobs.floor[:], listed = firsts, floors, admitted.ctypes.data
+            self._jobs.first[:], self._jobs.floor[:] = array("q", firsts), array("q", floors)
+            listed = admitted.ctypes.data
             choose = eviction.choose().prepare(
                 tasks, self._address, tables, spans, rows, work.address, listed, total, now
             )
             growth = 1
             while run(choose):
-                for number in np.flatnonzero(self._jobs.lacking).tolist():
+                for number in itertools.compress(range(tables), self._jobs.lacking):
                     self._refill(number, demand.due[number], growth)
                 growth *= 4
         launch = admission.admit(batch.times is not None).prepare(

@@ -18,7 +18,7 @@ from rowmill.ops.keys.index import CompiledIndex, KeyBatch, Records
 from rowmill.ops.keys.optimizers import RowState
 from rowmill.ops.keys.pins import Floors, PinnedLookup
 from rowmill.ops.keys.portable import PortableIndex
-from rowmill.ops.keys.rows import RowList, plan_fill, plan_first_values
+from rowmill.ops.keys.rows import RowReset
 from rowmill.ops.state.commit import Commit
 from rowmill.ops.state.table import admissions_of, pending_decay, stored_rows
 
@@ -72,6 +72,9 @@ class KeyMap:
         ]
         self._index = (CompiledIndex if compiled else PortableIndex)(self._records)
         self._stacks = [table.stack for table in tables]
+        self._last_rows = {
+            t.stack: t.base + t.rows - 1 for t in sorted(tables, key=lambda t: t.base)
+        }
         self._deviations = np.array([table.std for table in tables], np.float32)
         self._date: int | None = None  # of the last training lookup, once there has been one here
         # For each table, at least the number of rows with a gradient pending.
@@ -110,11 +113,11 @@ class KeyMap:
                     int(records.rows[:, DATE].max(initial=0)) for records in self._records
                 )
             now, trains = self._date + 1, [weight.requires_grad for weight in weights]
-            stacks = [stack for stack in sorted(set(self._stacks)) if trains[stack]]
+            stacks = [stack for stack in self._last_rows if trains[stack]]
             floors = {stack: pins.floors(weights[stack], now) for stack in stacks}
             for stack in stacks:
                 optimizers.look_out(weights[stack])
-            in_use = (batch.spans[:, 1] - batch.spans[:, 0]).tolist()
+            in_use = [end - begin for begin, end in batch.spans.tolist()]
             if any(own.preferred < now for own in floors.values()):
                 in_use = list(map(operator.add, in_use, self._pending))
 
@@ -137,7 +140,7 @@ class KeyMap:
                 own = admitted
                 if len(states) > 1:
                     own = admitted.compress(np.take(self._stacks, admitted[2]) == stack, 1)
-                self._plan_new_rows(commit, weights[stack], own, own_states)
+                self._plan_new_rows(commit, stack, weights[stack], own, own_states)
             for stack in pressed:
                 commit.update(admissions_of(weights[stack]), unapplied=floors[stack].required)
             commit.update(self, _date=now, _pending=in_use, _ahead=False)
@@ -163,14 +166,19 @@ class KeyMap:
         )
 
     def _plan_new_rows(
-        self, commit: Commit, weight: Tensor, admitted: np.ndarray, states: Sequence[RowState]
+        self,
+        commit: Commit,
+        stack: int,
+        weight: Tensor,
+        admitted: np.ndarray,
+        states: Sequence[RowState],
     ) -> None:
         """Give the keys of one stack their first values, with no decay pending and no history."""
-        rows, stored = RowList(admitted[0]), stored_rows(weight)
-        plan_first_values(commit, stored, rows, admitted, self._seeds, self._deviations)
+        reset = RowReset(commit, admitted[0], self._last_rows[stack])
+        reset.draw(stored_rows(weight), admitted, self._seeds, self._deviations)
         if (decay := pending_decay(weight)) is not None:
-            plan_fill(commit, decay.stamps, rows, decay.product)
-        _plan_new_keys(commit, weight, rows, states)
+            reset.fill(decay.stamps, decay.product)
+        _plan_new_keys(reset, weight, states)
 
     def succeed(self, earlier: "KeyMap", weights: Sequence[Tensor]) -> None:
         """Take over from the map of records that have since been overwritten, as by a load.
@@ -190,18 +198,17 @@ class KeyMap:
             if moved.any():
                 weight, rows = weights[table.stack], table.base + np.flatnonzero(moved)
                 states = optimizers.row_states(weight, only_stepped=True)
-                _plan_new_keys(commit, weight, RowList(rows), states)
+                _plan_new_keys(RowReset(commit, rows, int(rows[-1])), weight, states)
                 # An optimizer that is found later has been loaded, or has no state yet.
                 admissions = admissions_of(weight)
                 commit.update(admissions, clock_at_step=admissions.clock + 1)
         commit.run()
 
 
-def _plan_new_keys(
-    commit: Commit, weight: Tensor, rows: RowList, states: Sequence[RowState]
-) -> None:
+def _plan_new_keys(reset: RowReset, weight: Tensor, states: Sequence[RowState]) -> None:
     admissions = admissions_of(weight)
     for state in states:
-        state.plan_reset(commit, rows)
-    plan_fill(commit, torch.from_numpy(admissions.admitted), rows, admissions.clock + 1)
-    commit.update(admissions, clock=admissions.clock + 1)
+        state.plan_reset(reset)
+    reset.fill(torch.from_numpy(admissions.admitted), admissions.clock + 1)
+    reset.finish()
+    reset.commit.update(admissions, clock=admissions.clock + 1)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rowmill.ops import internals
-from rowmill.ops.keys.rows import RowList, plan_fill
+from rowmill.ops.keys.rows import RowReset
 from rowmill.ops.state.commit import Commit
 from rowmill.ops.state.table import TableState, admissions_of, find_state, state_of
 
@@ -33,12 +33,12 @@ class RowState(NamedTuple):
     tensor: Tensor
     initial: float
 
-    def plan_reset(self, commit: Commit, rows: RowList) -> None:
+    def plan_reset(self, reset: RowReset) -> None:
         if not self.tensor.is_sparse:
-            return plan_fill(commit, self.tensor, rows, self.initial)
+            return reset.fill(self.tensor, self.initial)
         indices = self.tensor._indices()[0]
-        reset = torch.isin(indices, torch.from_numpy(rows.numbers).to(indices.device))
-        return commit.call(operator.setitem, self.tensor._values(), reset, 0)
+        chosen = torch.isin(indices, torch.from_numpy(reset.rows).to(indices.device))
+        return reset.commit.call(operator.setitem, self.tensor._values(), chosen, 0)
 
 
 def row_states(weight: Tensor, only_stepped: bool = False) -> list[RowState]:
@@ -109,8 +109,10 @@ def introduce(optimizer: Any) -> None:
         if any(other.state is optimizer.state for other in known):
             continue
         missed, commit = np.flatnonzero(admissions.admitted > admissions.clock_at_step), Commit()
+        reset = RowReset(commit, missed, len(admissions.admitted) - 1)
         for row_state in _row_states(optimizer, weight) if len(missed) else ():
-            row_state.plan_reset(commit, RowList(missed))
+            row_state.plan_reset(reset)
+        reset.finish()
         commit.run()
         if optimizer not in _followed:
             _followed.add(optimizer)

@@ -3,13 +3,13 @@
 import functools
 import math
 import struct
-import sys
+from array import array
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.kernels.jit.launch import task_count
+from rowmill.kernels.jit.launch import address_of, task_count
 from rowmill.kernels.keys import rows as kernels
 from rowmill.ops import backend
 from rowmill.ops.state.commit import Commit
@@ -33,53 +33,68 @@ def _normal_quantiles() -> np.ndarray:
     return torch.special.ndtri(levels).float().numpy()
 
 
-class RowList:
-    """Distinct int64 rows that are about to be written, in any number of tensors."""
+class RowReset:
+    """Has a commit write the same distinct rows of several tensors, in one launch where it can.
 
-    __slots__ = ("address", "last", "numbers", "tasks")
-
-    def __init__(self, numbers: np.ndarray) -> None:
-        self.numbers = numbers = np.ascontiguousarray(numbers)
-        self.address, self.tasks = numbers.ctypes.data, task_count(2 * len(numbers))
-        self.last = int(numbers.view(np.uint64).max()) if len(numbers) else -1
-
-    def check(self, rows: int) -> None:
-        if self.last >= rows:
-            raise IndexError(f"cannot write row {self.last} of a tensor that has {rows} rows")
-
-
-def plan_first_values(
-    commit: Commit,
-    target: Tensor,
-    rows: RowList,
-    admitted: np.ndarray,
-    seeds: np.ndarray,
-    deviations: np.ndarray,
-) -> None:
-    """Have `commit` draw rows from N(0, deviation²), by nothing but their keys and seeds.
-
-    `admitted` has the rows, keys and tables. Each table has a seed and a float32 deviation.
+    No row is above `last`. The tensors must be unguarded. `finish` comes after the other calls.
     """
-    (height, width), quantiles = target.shape, _normal_quantiles()
-    if backend.forced_portable or not backend.is_table(target):
+
+    def __init__(self, commit: Commit, rows: np.ndarray, last: int) -> None:
+        self.commit, self.rows, self._last = commit, rows, last
+        self._fills, self._kept = array("q"), list[object]()
+        self._dtype = "float32"
+        self._drawing: tuple[int, ...] = (0,) * 6  # the kernel's last arguments
+
+    def _suits_kernels(self, target: Tensor) -> bool:
+        fits = target.shape[0] > self._last
+        return fits and not backend.forced_portable and backend.in_memory(target)
+
+    def fill(self, target: Tensor, value: float) -> None:
+        size, kind = _row_bytes(target), _PATTERNS.get(target.dtype)
+        if not (size and kind and self._suits_kernels(target)):
+            plan_rows(
+                self.commit, target, self.rows, target.new_full((1, *target.shape[1:]), value)
+            )
+            return
+        (pattern,) = struct.unpack("q", struct.pack(kind, *[value] * len(kind)))
+        stride = target.stride(0) * target.element_size()
+        self._fills.extend(kernels.FillRecord(target.data_ptr(), stride, size, pattern))
+        self._kept.append(target)
+
+    def draw(
+        self, target: Tensor, admitted: np.ndarray, seeds: np.ndarray, deviations: np.ndarray
+    ) -> None:
+        """Draw a weight's rows from N(0, deviation²), by nothing but their keys and seeds.
+
+        `admitted` has the rows, keys and tables, as [3, count], and begins with `rows` itself.
+        Each table has a seed and a float32 deviation.
+        """
+        width, quantiles = target.shape[1], _normal_quantiles()
+        if self._suits_kernels(target) and backend.is_table(target):
+            stride = target.stride(0) * target.element_size()
+            arrays = [own.ctypes.data for own in (seeds, deviations, quantiles)]
+            self._dtype = backend.DTYPE_NAMES[target.dtype]
+            self._drawing = (target.data_ptr(), stride, width, *arrays)
+            self._kept.append(target)
+            return
         _, keys, tables = admitted
         starts = (mix(keys) ^ mix(seeds[tables]))[:, None]
         words = mix(starts + np.arange(-(-width // 4), dtype=np.uint64))
         values = quantiles.take(words.view(np.uint16)[:, :width]) * deviations[tables, None]
-        return plan_rows(commit, target, rows, torch.from_numpy(values))
-    rows.check(height)
-    launch = kernels.draw_rows(backend.DTYPE_NAMES[target.dtype]).prepare(
-        task_count(len(rows.numbers) * (2 + width // 4)),
-        target=target.data_ptr(),
-        target_stride=target.stride(0) * target.element_size(),
-        width=width,
-        admitted=admitted.ctypes.data,
-        count=len(rows.numbers),
-        seeds=seeds.ctypes.data,
-        deviations=deviations.ctypes.data,
-        quantiles=quantiles.ctypes.data,
-    )
-    return commit.launch(launch, (target, admitted))
+        plan_rows(self.commit, target, self.rows, torch.from_numpy(values))
+
+    def finish(self) -> None:
+        if self._kept:
+            count, fills = len(self.rows), len(self._fills) // len(kernels.FillRecord._fields)
+            launch = kernels.renew_rows(self._dtype).prepare(
+                task_count(count * (len(self._kept) + self._drawing[2] // 4)),
+                self.rows.ctypes.data,
+                count,
+                address_of(self._fills),
+                fills,
+                *self._drawing,
+            )
+            self.commit.launch(launch, (self.rows, self._fills, self._kept))
 
 
 def _row_bytes(tensor: Tensor) -> int:
@@ -90,25 +105,12 @@ def _row_bytes(tensor: Tensor) -> int:
     return math.prod(shape[1:]) * tensor.element_size()
 
 
-def plan_fill(commit: Commit, target: Tensor, rows: RowList, value: float) -> None:
-    """Have `commit` do `target[rows] = value`, for an unguarded target."""
-    size, kind = _row_bytes(target), _PATTERNS.get(target.dtype)
-    if backend.forced_portable or not (size and kind and backend.in_memory(target)):
-        return plan_rows(commit, target, rows, target.new_full((1, *target.shape[1:]), value))
-    rows.check(target.shape[0])
-    pattern = int.from_bytes(struct.pack(kind, *[value] * len(kind)), sys.byteorder, signed=True)
-    stride = target.stride(0) * target.element_size()
-    launch = kernels.fill_rows().prepare(
-        rows.tasks, target.data_ptr(), stride, rows.address, len(rows.numbers), pattern, size
-    )
-    return commit.launch(launch, (target, rows))
-
-
-def plan_rows(commit: Commit, target: Tensor, listed: RowList, values: Tensor) -> None:
-    """Have `commit` do `target[rows] = values`, for an unguarded target."""
-    if not len(rows := listed.numbers):
+def plan_rows(commit: Commit, target: Tensor, rows: np.ndarray, values: Tensor) -> None:
+    """Have `commit` do `target[rows] = values`, for distinct int64 rows and an unguarded target."""
+    if not len(rows):
         return
-    listed.check(target.shape[0])
+    if (last := int(rows.view(np.uint64).max())) >= target.shape[0]:
+        raise IndexError(f"cannot write row {last} of a tensor that has {len(target)} rows")
     values = values.to(target.device, target.dtype)
     size = _row_bytes(target)
     if backend.forced_portable or not (
@@ -119,12 +121,12 @@ def plan_rows(commit: Commit, target: Tensor, listed: RowList, values: Tensor) -
             target.data.index_copy_, 0, numbers, values.expand(len(rows), *target.shape[1:])
         )
         return
-    item = target.element_size()
+    rows, item = np.ascontiguousarray(rows), target.element_size()
     launch = kernels.put_rows(math.gcd(size, 64)).prepare(
         task_count(len(rows) * (2 + size // 64)),
         target=target.data_ptr(),
         target_stride=target.stride(0) * item,
-        rows=listed.address,
+        rows=rows.ctypes.data,
         count=len(rows),
         source=values.data_ptr(),
         source_stride=values.stride(0) * item if values.shape[0] > 1 else 0,
@@ -134,5 +136,5 @@ def plan_rows(commit: Commit, target: Tensor, listed: RowList, values: Tensor) -
 
 
 def put_rows(target: Tensor, rows: np.ndarray, values: Tensor) -> None:
-    plan_rows(commit := Commit(), target, RowList(rows), values)
+    plan_rows(commit := Commit(), target, rows, values)
     commit.run()

@@ -7,9 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rowmill.kernels.jit.launch import task_count
+from rowmill.kernels.keys.checking import check_input
 from rowmill.ops import backend
 from rowmill.ops.layout import Feature, Layout
 from rowmill.ops.lookup import inputs
+
+_NO_OFFSETS = np.empty(0, np.int64)
 
 
 class TableList:
@@ -45,38 +49,48 @@ class FlatIds:
         self.tables = tables_of(layout)
         flat = ids if offsets is not None else inputs.by_feature(layout, ids)
         self.values = np.ascontiguousarray(_array(flat), np.int64)
-        self._offsets = None if offsets is None else _array(offsets)
+        self._offsets = None if offsets is None else np.ascontiguousarray(_array(offsets))
+        # After a kernel has swept the caches, lists are quicker than NumPy's arithmetic.
+        firsts = self.tables.bounds.tolist()
         if self._offsets is None:
-            bounds = self.tables.bounds * (len(self.values) // len(layout.features))
+            listed = [first * (len(self.values) // len(layout.features)) for first in firsts]
         elif layout.options.closed:
-            bounds = self._offsets[self.tables.bounds * batch].astype(np.int64, copy=False)
+            listed = [self._offsets.item(first * batch) for first in firsts]
         else:  # only a single table has open offsets
-            bounds = np.array([0, len(self.values)])
-        # After a kernel has swept the caches, lists are quicker than more of NumPy's functions.
-        self.bounds, listed = bounds, bounds.tolist()
+            listed = [0, len(self.values)]
+        self.bounds = bounds = np.array(listed, np.int64)
         self.spans = np.ndarray((len(listed) - 1, 2), np.int64, bounds, strides=(8, 8))
         if listed[0] != 0 or listed[-1] != len(self.values) or listed != sorted(listed):
             self._explain()
 
     def check(self) -> None:
         """Raise now what the lookup would raise later. Any raw key is good."""
-        offsets = self._offsets
-        if offsets is not None and len(offsets):
-            outside = offsets[0] != 0 or offsets[-1] > len(self.values)
-            if outside or (offsets[1:] < offsets[:-1]).any():
-                self._explain()
-        if not self.tables.all_keyed and len(self.values):
-            used = np.flatnonzero(self.bounds[1:] > self.bounds[:-1])
-            largest = np.maximum.reduceat(self.values.view(np.uint64), self.bounds[used])
-            if (largest > self.tables.largest[used]).any():
-                self._explain()
+        offsets = _NO_OFFSETS if self._offsets is None else self._offsets
+        if backend.forced_portable:
+            layout, _, given, batch = self._call
+            return inputs.check_values(layout, self._without_keys(), given, batch)
+        if check_input(offsets.itemsize)(
+            task_count((len(offsets) + len(self.values)) // 8),
+            offsets=offsets.ctypes.data,
+            offset_count=len(offsets),
+            ids=self.values.ctypes.data,
+            count=len(self.values),
+            bounds=self.bounds.ctypes.data,
+            largest=self.tables.largest.ctypes.data,
+            tables=len(self.spans),
+        ):
+            self._explain()
+        return None
 
-    def _explain(self) -> None:
-        layout, _, offsets, batch = self._call
+    def _without_keys(self) -> Tensor:
         rows = self.values.copy()
         for begin, end in self.spans[self.tables.keyed]:
             rows[begin:end] = 0
-        inputs.check_values(layout, self.shaped(rows), offsets, batch)
+        return self.shaped(rows)
+
+    def _explain(self) -> None:
+        layout, _, offsets, batch = self._call
+        inputs.check_values(layout, self._without_keys(), offsets, batch)
         raise ValueError("the ids or offsets changed while they were being looked up")
 
     def closed_offsets(self) -> np.ndarray:
