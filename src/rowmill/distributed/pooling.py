@@ -160,13 +160,12 @@ class Pooling:
     def bags_for(self, owner: int) -> list[BagShare]:
         return [bags for holding, bags in self._shares if holding.owner == owner]
 
-    def _run(
-        self, kernel: Any, holding: _Holding, samples: Tensor, serial: bool = False, **others: int
-    ) -> int:
+    def _run(self, kernel: Any, holding: _Holding, samples: Tensor, **others: int) -> int:
         """Run a kernel on a holding's columns of [batch, width]."""
         width, features = self._placement.widths[holding.stack], len(holding.positions)
+        lines = features * self._batch * (1 + width // 16) // 2
         return features and kernel(RowFormat.of("float32", width))(
-            1 if serial else task_count(features * self._batch * (1 + width // 16) // 2),
+            1 if kernel is kernels.sum_by_row else task_count(lines),
             shares=address_of(holding.records),
             features=features,
             batch=self._batch,
@@ -199,7 +198,6 @@ class Pooling:
             kernels.sum_by_row,
             holding,
             gradient,
-            serial=True,
             count=len(bags.rows),
             places=places.address,
             numbers=numbers.ctypes.data,
