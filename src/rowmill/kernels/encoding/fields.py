@@ -33,7 +33,7 @@ _BLOCK = 64  # bytes that are looked at together
 _BURST = 12  # bounds that are written without a look at how many there are
 SPARE_BOUNDS = _BLOCK + _BURST + 1  # `split` needs room for so many more than there are fields
 WORD = 8  # A text has at least so many bytes.
-_TILE = 64  # rows whose text stays in the cache while each column is read
+_TILE = 8  # rows, whose results fill a cache line for each column
 
 
 @kernel

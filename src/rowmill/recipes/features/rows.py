@@ -101,6 +101,14 @@ class EncodedRows:
         bags = (part for bag in self.bags for part in (bag.ids, bag.lengths))
         return [*self.targets.flat(), self.numbers, self.ids, *bags]
 
+    def flat_cuts(self, rows: np.ndarray) -> list[np.ndarray]:
+        """For each of the `flat` arrays, where these rows start in it."""
+        lists, none = self.targets.lists, np.zeros_like(rows)
+        labels = (none, none) if lists is None else (lists.offsets[rows], rows)
+        weights = none if self.targets.weights is None else rows
+        bags = (part for bag in self.bags for part in (bag.offsets[rows], rows))
+        return [rows, *labels, weights, rows, rows, *bags]
+
     @classmethod
     def of_flat(cls, arrays: Sequence[np.ndarray]) -> "EncodedRows":
         numbers, ids, *bags = arrays[4:]

@@ -3,6 +3,7 @@
 import bz2
 import codecs
 import gzip
+import io
 import lzma
 import re
 import zlib
@@ -20,6 +21,7 @@ from rowmill.recipes.monitor import log
 from rowmill.recipes.names import shown
 
 _HEAD_BYTES = 1 << 18
+_CACHED_BYTES = 1 << 18  # NumPy is quicker on pieces whose results stay in the cache.
 
 _UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x1f\x8b": gzip.open,
@@ -50,7 +52,9 @@ class TextBlock:
 
     @classmethod
     def of(cls, text: bytes, line: int, done: float) -> "TextBlock":
-        return cls(text, np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")), line, done)
+        data, starts = np.frombuffer(text, np.uint8), range(0, len(text) + 1, _CACHED_BYTES)
+        ends = [(data[at : at + _CACHED_BYTES] == ord("\n")).nonzero()[0] + at for at in starts]
+        return cls(text, np.concatenate(ends), line, done)
 
     def from_line(self, line: int) -> "TextBlock":
         """The block without its lines before that one."""
@@ -123,7 +127,7 @@ class TextFile:
         decoder = _decoder(self.encoding) if self.encoding else None
         if decoder is None and b"\0" in head[:1024]:  # which ASCII text does not have
             decoder = self._decoder_of(head, UNICODE)
-        while piece := stream.read(size) + stream.readline(_HEAD_BYTES):
+        while piece := _piece(stream, size):
             if decoder is None and not piece.isascii():
                 first = int((np.frombuffer(piece, np.uint8) > 127).argmax())
                 decoder = self._decoder_of(piece[max(first - 8, 0) :], WESTERN)
@@ -148,6 +152,16 @@ class TextFile:
 
 def _decoder(encoding: str) -> codecs.IncrementalDecoder:
     return codecs.getincrementaldecoder(encoding)()
+
+
+def _piece(stream: IO[bytes], size: int) -> bytes:
+    """So many bytes, and the rest of their line."""
+    if not isinstance(stream, io.BufferedReader):  # an unpacker, which is slow to seek
+        return stream.read(size) + stream.readline(_HEAD_BYTES)
+    stream.seek((start := stream.tell()) + size)
+    size += len(stream.readline(_HEAD_BYTES))
+    stream.seek(start)
+    return stream.read(size)
 
 
 def _unpacked(file: IO[bytes]) -> IO[bytes]:

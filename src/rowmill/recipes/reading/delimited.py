@@ -50,7 +50,7 @@ class DelimitedFile:
                 self._has_odd_numbers = True
         columns, lines = columns or self._parse(regular, wanted), regular.lines
         # Only a row whose wanted cells look like no data needs a look at its other cells.
-        if self._may_not_be_data(columns):
+        if self._may_not_be_data(columns, any(c.dtype != pl.String for c in columns.values())):
             keep = self._are_data(self._parse(regular, range(len(self.names))), lines)
             columns, lines = {p: cells.filter(keep) for p, cells in columns.items()}, lines[keep]
         cells = {name: columns[position].alias(name) for name, position in positions.items()}
@@ -69,7 +69,7 @@ class DelimitedFile:
             self._has_long_numbers = True
             return None
         cells = FieldCells(regular.fields, positions, dict(zip(names, numbers, strict=True)))
-        return None if self._may_not_be_data(cells) else cells
+        return None if self._may_not_be_data(cells, bool(names)) else cells
 
     def _parse(
         self, regular: RegularText, wanted: Iterable[int], numeric: Collection[int] = ()
@@ -95,20 +95,18 @@ class DelimitedFile:
             frame = frame.with_columns(trimmed.str.normalize("NFC") if foreign else trimmed)
         return {int(cells.name): cells for cells in frame}
 
-    def _may_not_be_data(self, columns: Mapping[Any, pl.Series]) -> bool:
+    def _may_not_be_data(self, columns: Mapping[Any, pl.Series], has_numbers: bool) -> bool:
+        """A header is not among rows that have been read with numbers in them."""
         if len(self.names) == 1:  # blank lines are gone already, and "" is a row
             return False
-        return bool(_rows_where(columns, _is_blank).any() or self._like_headers(columns).any())
+        return bool(
+            _rows_where(columns, _is_blank).any()
+            or (not has_numbers and self._like_headers(columns).any())
+        )
 
     def _like_headers(self, columns: Mapping[Any, pl.Series]) -> np.ndarray:
         """The rows in which every cell is one of the columns' names."""
-
-        def is_name(cells: pl.Series) -> pl.Series:
-            return (
-                _folded(cells).is_in(self._header) if cells.dtype == pl.String else cells.is_nan()
-            )
-
-        return _rows_where(columns, is_name)
+        return _rows_where(columns, lambda cells: _folded(cells).is_in(self._header))
 
     def _are_data(self, whole: Mapping[int, pl.Series], lines: np.ndarray) -> np.ndarray:
         """False for rows of bare separators, and for headers where files were joined."""
@@ -142,6 +140,6 @@ def _rows_where(
     """The rows in which something holds for every cell. It stops once no row is left."""
     rows = np.ones(1, dtype=bool)
     for cells in columns.values():
-        if not (rows := rows & holds(cells).fill_null(False).to_numpy()).any():
+        if not (rows := rows & holds(cells).to_numpy()).any():
             break
     return rows

@@ -64,8 +64,10 @@ class Candidate(NamedTuple):
 def single(settings: TrainOptions, schema: Schema, rows: int) -> TrainOptions:
     """The settings for a run without a search."""
     own = _with_rates(replace(settings, model=settings.model or "deepfm"), schema, rows, pairs=0)
-    batch_size = settings.batch_size or batch_size_for(rows, 128)
-    return replace(own, batch_size=batch_size, patience=settings.patience or 3)
+    # A step of the smallest models is mostly overhead, and many rows leave them steps enough.
+    is_light = own.model == "linear" and schema.label.outputs == 1 and not _has_text(schema)
+    usual = 8192 if is_light and rows >= 256 * 8192 else batch_size_for(rows, 128)
+    return replace(own, batch_size=settings.batch_size or usual, patience=settings.patience or 3)
 
 
 def rate_share(done: float) -> float:

@@ -58,19 +58,26 @@ class Spool:
     def _write(self, rows: EncodedRows) -> None:
         if not len(rows):
             return
-        arrays, lengths, places = rows.flat(), [], []
+        arrays = [np.ascontiguousarray(array) for array in rows.flat()]
         self._forms = self._forms or [array[:0].copy() for array in arrays]
+        cuts = rows.flat_cuts(np.append(np.arange(0, len(rows), PAGE_ROWS), len(rows)))
+        self._note(rows, arrays)
+        places = []
+        for array, own in zip(arrays, cuts, strict=True):
+            row_bytes = array.itemsize * math.prod(array.shape[1:])
+            places.append(self._file.tell() + own[:-1] * row_bytes)
+            self._file.write(array.data)
+        self._pages += list(np.stack([np.transpose(places), np.diff(cuts).T], axis=2))
+
+    def _note(self, rows: EncodedRows, flat: list[np.ndarray]) -> None:
+        """Add each page's `arrays` to the digest. Without lists, they are the flat ones."""
+        has_lists = rows.bags or rows.targets.lists is not None
+        flat = [array for array in flat if array.size]
         for start in range(0, len(rows), PAGE_ROWS):
-            page = rows[start : start + PAGE_ROWS]
-            lengths.append([len(array) for array in page.flat()])
-            for array in page.arrays():
+            page = slice(start, start + PAGE_ROWS)
+            for array in rows[page].arrays() if has_lists else [whole[page] for whole in flat]:
                 self.digest.update(np.ascontiguousarray(array).data)
                 self._bytes += array.nbytes
-        for array, own in zip(arrays, np.transpose(lengths), strict=True):
-            row_bytes = array.itemsize * math.prod(array.shape[1:])
-            places.append(self._file.tell() + (own.cumsum() - own) * row_bytes)
-            self._file.write(np.ascontiguousarray(array).data)
-        self._pages += list(np.stack([np.transpose(places), lengths], axis=2))
 
     def _read(self, pages: Sequence[int]) -> EncodedRows:
         arrays, extents = [], np.stack([self._pages[page] for page in pages], axis=1)

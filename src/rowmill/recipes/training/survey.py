@@ -153,15 +153,17 @@ class Survey:
         numbers = tuple(map(NumberFeature.fit, self._numeric, sample))
         counts = [pl.concat(self._team.gather_objects(tally.counts())) for tally in self._tallies]
 
-        def fit(position: int) -> TokenFeature:
+        def fit(position: int) -> tuple[TokenFeature, list[str]]:
             column, keep = self._others[position], pl.col("count") >= settings.min_count
             if column.kind == "text" and len(pretrained):
                 keep |= pl.col("token").is_in(pretrained.implode()) & (pl.col("count") > 0)
-            return _fit_tokens(column, counts[position], keep, merge=self._team.size > 1)
+            feature = _fit_tokens(column, counts[position], keep, merge=self._team.size > 1)
+            return feature, list(_doubts(feature))
 
-        tokens = tuple(parallel.mapped(fit, range(len(counts))))
-        for feature in tokens:
-            _warn_of_doubts(feature)
+        fitted = list(parallel.mapped(fit, range(len(counts))))
+        tokens = tuple(feature for feature, _ in fitted)
+        for doubt in (doubt for _, doubts in fitted for doubt in doubts):
+            log.warning(doubt)
         if idle := [feature.column.name for feature in tokens if len(feature.vocabulary) == 1]:
             least = settings.min_count
             log.warning(f"nothing is learnt from {listed(idle)}: no value occurs {least} times")
@@ -234,21 +236,19 @@ def _fit_tokens(
     return TokenFeature(column, Vocabulary.of(counts, keep))
 
 
-def _warn_of_doubts(feature: TokenFeature) -> None:
-    """Name the spellings that may or may not be what they seem."""
+def _doubts(feature: TokenFeature) -> Iterator[str]:
+    """Warnings that name the spellings that may or may not be what they seem."""
     if not feature.column.has_identities:
         return
     name, vocabulary = shown(feature.column.name), feature.vocabulary
     common = vocabulary.tokens.head(1000)
     if len(common) and common.str.contains(dates.EITHER_ORDER).sum() > len(common) / 4:
         example = common.filter(common.str.contains(dates.EITHER_ORDER))[0]
-        log.warning(
+        yield (
             f"the column {name} has dates such as {shown(example)}, in which day and month cannot "
             "be told apart; they are read as text, and will not match dates in another form"
         )
     numbers = vocabulary.respelled.filter(pl.col("token").str.contains("^[-+0-9.]+$"))
     if len(twins := numbers.filter(vocabulary.rows(numbers["likeness"]) > 0)):
         _, token, likeness = twins.row(0)
-        log.warning(
-            f"the column {name} has both {shown(token)} and {shown(likeness)}; they stay apart"
-        )
+        yield (f"the column {name} has both {shown(token)} and {shown(likeness)}; they stay apart")
