@@ -72,7 +72,7 @@ def _holdings(placement: Placement, layout: Layout, tables: tuple[int, ...]) -> 
     return found
 
 
-class _Joined(torch.autograd.Function):
+class _PooledOutput(torch.autograd.Function):
     """The output, of which each part stands for some columns, and gets the whole gradient."""
 
     @staticmethod
@@ -227,7 +227,7 @@ class Pooling:
         for stack in {bags.stack: None for _, bags in self._shares}:
             split = functools.partial(self._split, stack)
             parts.append(collector.attach_sums(weights[stack], out.detach(), split))
-        return parts[0] if len(parts) == 1 else _Joined.apply([out], *parts)
+        return parts[0] if len(parts) == 1 else _PooledOutput.apply([out], *parts)
 
     def read(self, replies: Sequence[Received]) -> list[np.ndarray | None]:
         """The sums that the owners sent; None for the copied tables."""
