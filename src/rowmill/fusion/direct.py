@@ -18,7 +18,9 @@ from rowmill.fusion.guard import Guard, Watchlist
 from rowmill.fusion.program import FusedGraph, new_tensor
 from rowmill.fusion.replay import Replayed, ValueCell, filled
 from rowmill.fusion.shadow import hooks_of
-from rowmill.kernels.dense.checks import (
+from rowmill.kernels.dense.tiles import SAMPLES_PER_UNIT
+from rowmill.kernels.jit import launch
+from rowmill.kernels.jit.checks import (
     MOST_ARGUMENTS,
     STACK_BYTES,
     Argument,
@@ -26,8 +28,6 @@ from rowmill.kernels.dense.checks import (
     Probe,
     Served,
 )
-from rowmill.kernels.dense.tiles import SAMPLES_PER_UNIT
-from rowmill.kernels.jit import launch
 from rowmill.kernels.jit.memory import Scratch
 from rowmill.kernels.tables.lookup import MAX_ENTRIES
 from rowmill.nn import batches

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from rowmill.fusion.recording import LIBRARY_FOLDERS
 from rowmill.fusion.shadow import LOOKUPS, hooks_of
-from rowmill.kernels.dense.checks import Checks, Probe
+from rowmill.kernels.jit.checks import Checks, Probe
 from rowmill.ops import backend
 
 _PLAIN = (bool, int, float, str, type(None))

@@ -15,7 +15,7 @@ from rowmill.fusion.recording import CallRecorder, RecordedCall, Traced, place_o
 from rowmill.fusion.refusal import UnfusableError, UnsuitedError
 from rowmill.fusion.replay import PLAIN, Replayed, ValueCell, filled
 from rowmill.fusion.shadow import LOOKUPS, Shadow, check_hooks, walk
-from rowmill.kernels.dense.checks import Served
+from rowmill.kernels.jit.checks import Served
 from rowmill.kernels.jit.memory import Scratch
 from rowmill.ops import backend
 

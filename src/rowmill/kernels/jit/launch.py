@@ -49,18 +49,18 @@ _LINES_PER_TASK = 3000
 _TASKS_PER_THREAD = 8
 
 
-def _find_parallel_for() -> int:
-    """The address of `torch_parallel_for` in PyTorch's stable C interface, or 0."""
+def find_in_torch(name: str) -> int:
+    """The address of a function of PyTorch's stable C interface, or 0."""
     for library in Path(torch.__file__).parent.glob("lib/*torch_cpu.*"):
         try:
-            function = ctypes.CDLL(str(library)).torch_parallel_for
+            function = getattr(ctypes.CDLL(str(library)), name)
         except (OSError, AttributeError):
             continue
         return ctypes.cast(function, ctypes.c_void_p).value or 0
     return 0
 
 
-_parallel_for = _find_parallel_for()
+_parallel_for = find_in_torch("torch_parallel_for")
 
 
 def threads() -> int:

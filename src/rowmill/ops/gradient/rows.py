@@ -169,13 +169,17 @@ class RowGradient:
         values = self.coalesce().values
         return torch.linalg.vector_norm(values, order) if len(values) else values.new_zeros(())
 
-    def first_nonfinite(self) -> tuple[int, int, float] | None:
-        """The row, column and value of the first sum that is not finite."""
+    def is_surely_finite(self) -> bool:
+        """Whether the parts' magnitudes alone show that every sum is finite."""
         bound = 0.0
         for part, factor in self.parts:
             size = part.bound if isinstance(part, Staged) else magnitude(part.values) * len(part[0])
             bound += size * abs(factor)
-        if bound * (1 + abs(self.scale)) < _SURELY_FINITE:
+        return bound * (1 + abs(self.scale)) < _SURELY_FINITE
+
+    def first_nonfinite(self) -> tuple[int, int, float] | None:
+        """The row, column and value of the first sum that is not finite."""
+        if self.is_surely_finite():
             return None
         numbers, values = self.coalesce()
         found = first_nonfinite(values, values.shape)

@@ -7,7 +7,7 @@ native callables, which one call of a built-in works through, so no handler can 
 import collections
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from rowmill.kernels.jit import launch
@@ -40,6 +40,10 @@ class Commit:
     def note(self, *call: Any) -> None:
         """As `call`, for a write that no kernel reads or makes: launches may pass it."""
         self._calls.append(call)
+
+    def note_each(self, function: Callable[..., object], /, *arguments: Iterable[Any]) -> None:
+        """As `note`, for each call that `map` would make."""
+        self._calls.append((_exhaust, map(function, *arguments)))
 
     def update(self, owner: object, /, **attributes: object) -> None:
         """Assign plain attributes of an object."""

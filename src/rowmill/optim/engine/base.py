@@ -1,5 +1,6 @@
 """The engine under every optimizer: gradients, state, clocks, decay, rounding and checks."""
 
+import contextlib
 import inspect
 import operator
 import os
@@ -21,6 +22,7 @@ from rowmill.ops.zero import zero_grad
 from rowmill.optim.engine import old_decay, options
 from rowmill.optim.engine import state as states
 from rowmill.optim.engine.recording import Recorder, hyperparameters
+from rowmill.optim.engine.repeat import RepeatedStep, UnusualStepError
 from rowmill.optim.engine.stepping import StepCommit, Stepper, Turn, row_shape
 
 Row = Any  # a whole row, or one number that belongs to it; see `RowOptimizer.rule`
@@ -31,6 +33,7 @@ Group = dict[str, Any]
 Gradients = list[tuple[Recorder, list[tuple[Stepper, RowGradient | Tensor | None]]]]
 
 _UNCHECKED = Recorder({}, {})
+_STEPS_BETWEEN_TRIES = 16  # to prepare a step for repeating, which costs as much as a few steps
 
 # Torch wraps these so that its compiler skips them, and the wrappers take seconds to import it.
 _add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
@@ -58,6 +61,8 @@ class RowOptimizer(torch.optim.Optimizer):
     _rule_decays: ClassVar[bool] = False  # the rule sees to all weight decay but the exact kind
     _vector_is_one_row: ClassVar[bool] = False
     _ranks: Any = None  # set once it trains a distributed table
+    _repeated: RepeatedStep | None = None
+    _ordinary_steps = 0
 
     def __init__(
         self,
@@ -156,7 +161,7 @@ class RowOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if not had:
             del self.defaults["differentiable"]  # which torch adds, and which is not honoured here
-        self._recorders, self._steppers = {}, {}
+        self._recorders, self._steppers, self._repeated = {}, {}, None
         for param, _ in self._params():
             self._claim(param)
 
@@ -246,6 +251,7 @@ class RowOptimizer(torch.optim.Optimizer):
 
         Call it after `model.share_memory()` and any `load_state_dict`, and before they start.
         """
+        self._repeated = None
         for param, group in self._params():
             state, settings = self.state[param], hyperparameters(group)
             if param.requires_grad:
@@ -274,6 +280,9 @@ class RowOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         if self._ranks is None:
+            if self._repeated is not None and self._repeated.run(self):
+                return loss
+            self._repeated = None
             gradients = self._finite_gradients()
         else:
             gradients = self._ranks.agree(self._finite_gradients)
@@ -281,6 +290,10 @@ class RowOptimizer(torch.optim.Optimizer):
             self.skipped_steps += 1
             return loss
         self._plan(gradients).run()
+        self._ordinary_steps += 1
+        if self._ordinary_steps % _STEPS_BETWEEN_TRIES == 2:
+            with contextlib.suppress(UnusualStepError, LookupError):
+                self._repeated = RepeatedStep(self)
         return loss
 
     def _finite_gradients(self) -> Gradients | None:
@@ -297,7 +310,7 @@ class RowOptimizer(torch.optim.Optimizer):
                 own.append((stepper, gradient := stepper.read()))
                 if checked and gradient is not None:
                     if type(gradient) is Tensor and (check := stepper.finite_check(gradient)):
-                        checks.append(check)
+                        checks.append(check(gradient.data_ptr()))
                     elif stepper.first_nonfinite(gradient):
                         faulty = True
         if not (faulty or (checks and launch.run(b"".join(checks)))):

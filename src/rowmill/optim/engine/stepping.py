@@ -1,6 +1,8 @@
 """One parameter's part in an optimizer's steps."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,7 +75,7 @@ class Stepper:
     def __init__(self, param: Tensor, vector_is_one_row: bool) -> None:
         self.param, self.table = param, state_of(param)
         self._vector_is_one_row = vector_is_one_row
-        self._updater: Updater | None = None
+        self.updater: Updater | None = None
 
     def _shape(self) -> tuple[int, int]:
         return row_shape(self.param, self._vector_is_one_row)
@@ -104,15 +106,15 @@ class Stepper:
             return gradient.first_nonfinite()
         return first_nonfinite(gradient, self._shape())
 
-    def finite_check(self, gradient: Tensor) -> Launch | None:
-        """A launch that fails unless a dense gradient is finite, if a kernel can tell."""
+    def finite_check(self, gradient: Tensor) -> Callable[[int], Launch] | None:
+        """Prepares, for the address of such a gradient, a launch that fails unless it is finite."""
         if (
             type(gradient) is Tensor
             and backend.suits_kernels(gradient)
             and gradient.is_contiguous()
         ):
             kernel, count = check_finite(backend.DTYPE_NAMES[gradient.dtype]), gradient.numel()
-            return kernel.prepare(task_count(count // 16), gradient.data_ptr(), count)
+            return functools.partial(kernel.prepare, task_count(count // 16), count=count)
         return None
 
     def plan(
@@ -144,11 +146,11 @@ class Stepper:
 
         if gradient is None or (isinstance(gradient, RowGradient) and not gradient.parts):
             return decay is not None
-        updater = self._updater
+        updater = self.updater
         if updater is None or not updater.still_fits(weight, state, turn.kinds):
             shape = self._shape()
             states.bind(state, weight, shape[0], turn.kinds)
-            updater = self._updater = Updater(weight, shape, state, turn.kinds)
+            updater = self.updater = Updater(weight, shape, state, turn.kinds)
         updater.plan(commit, weight, gradient, turn.tape, turn.constants, seed, decay)
         return True
 

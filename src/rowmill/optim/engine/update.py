@@ -13,6 +13,7 @@ from rowmill.kernels.tables.program import Program
 from rowmill.kernels.tables.rows import RowFormat
 from rowmill.kernels.tables.segments import Sources
 from rowmill.ops import backend
+from rowmill.ops.gradient.grouping import Grouped
 from rowmill.ops.gradient.rows import RowGradient
 from rowmill.ops.state.commit import Commit
 from rowmill.ops.state.decay import DecayStep
@@ -51,7 +52,7 @@ class Updater:
         state: Mapping[str, Any],
         kinds: dict[str, str],
     ) -> None:
-        self._dtype, self._shape, self._kinds = weight.dtype, shape, kinds
+        self._dtype, self.shape, self._kinds = weight.dtype, shape, kinds
         self._states = [state[name] for name in kinds]
         tensors = [weight, *self._states]
         widths = [shape[1] if kind == "vector" else 1 for kind in ("vector", *kinds.values())]
@@ -81,7 +82,7 @@ class Updater:
         """`sources` is None for a dense gradient."""
         choice = (tape.steps, tape.results, dithers, decays, sources)
         if choice != self._choice:
-            name, (count, width) = backend.DTYPE_NAMES[self._dtype], self._shape
+            name, (count, width) = backend.DTYPE_NAMES[self._dtype], self.shape
             # Dense layers come in many widths, and all but the narrowest share one kernel.
             rows = RowFormat.of(name, width) if sources or width == 1 else RowFormat(name, 0)
             variant = kernels.UpdateVariant(rows, self._program(tape), dithers, decays)
@@ -93,6 +94,38 @@ class Updater:
                 )
             self._choice = choice
         return self._prepare
+
+    def dense_kernel(
+        self, tape: Tape, seed: int | None = None
+    ) -> tuple[Callable[..., Launch], int]:
+        """What prepares the launch for a contiguous gradient, and its number of tasks."""
+        count, width = self.shape
+        return self._kernel(tape, seed is not None, False, None), task_count(
+            count * (1 + width // 8)
+        )
+
+    def plan_rows(
+        self,
+        commit: Commit,
+        grouped: Grouped,
+        scale: float,
+        tape: Tape,
+        constants: array,
+        seed: int | None,
+        decay: DecayStep | None,
+    ) -> None:
+        tasks = task_count(2 * grouped.lines)
+        launch = self._kernel(tape, seed is not None, decay is not None, grouped.sources)(
+            tasks,
+            *grouped.walk(tasks, scale),
+            places=self._address,
+            constants=address_of(constants),
+            seed=seed or 0,
+            stamps=0 if decay is None else decay.pending.stamps.data_ptr(),
+            before=0 if decay is None else backend.float64_bits(decay.pending.product),
+            after=0 if decay is None else backend.float64_bits(decay.product),
+        )
+        commit.launch(launch, (self, grouped, constants))
 
     def plan(
         self,
@@ -108,22 +141,11 @@ class Updater:
         compiled = self._forms and backend.kernels_allowed()
         if isinstance(gradient, RowGradient):
             if compiled and (grouped := gradient.grouped()) is not None:
-                tasks = task_count(2 * grouped.lines)
-                launch = self._kernel(tape, seed is not None, decay is not None, grouped.sources)(
-                    tasks,
-                    *grouped.walk(tasks, gradient.scale),
-                    places=self._address,
-                    constants=address_of(constants),
-                    seed=seed or 0,
-                    stamps=0 if decay is None else decay.pending.stamps.data_ptr(),
-                    before=0 if decay is None else backend.float64_bits(decay.pending.product),
-                    after=0 if decay is None else backend.float64_bits(decay.product),
-                )
-                return commit.launch(launch, (self, grouped, constants))
+                return self.plan_rows(commit, grouped, gradient.scale, tape, constants, seed, decay)
         elif compiled and gradient.dtype is self._dtype and backend.in_memory(gradient):
-            gradient, (count, width) = gradient.contiguous(), self._shape
-            launch = self._kernel(tape, seed is not None, False, None)(
-                task_count(count * (1 + width // 8)),
+            gradient, (prepare, tasks) = gradient.contiguous(), self.dense_kernel(tape, seed)
+            launch = prepare(
+                tasks,
                 gradients=gradient.data_ptr(),
                 constants=address_of(constants),
                 seed=seed or 0,
@@ -132,7 +154,7 @@ class Updater:
         return portable.plan_update(
             commit,
             weight,
-            shape=self._shape,
+            shape=self.shape,
             states=self._states,
             gradient=gradient,
             program=self._program(tape),

@@ -1,6 +1,6 @@
 """Checking natively that Python objects and tensors are as they were.
 
-In Python, the checks before a fused call take longer than a whole request does. Here they are
+In Python, the checks before a small call take longer than its kernels do. Here they are
 calls of the C interfaces of Python and torch, made while holding the interpreter's lock. Each
 *probe* gives a few words. The first run logs them, and later runs compare theirs with that log.
 """
@@ -11,8 +11,6 @@ import functools
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-
-import torch
 
 from rowmill.kernels.jit import compiler, launch
 from rowmill.kernels.jit.code import (
@@ -60,10 +58,14 @@ class Argument(int):
 
 @functools.cache
 def _functions() -> array:
-    library = ctypes.CDLL(torch._C.__file__)
-    found = [getattr(ctypes.pythonapi, name) for name in _PYTHON]
-    found += [getattr(library, f"aoti_torch_get_{name}") for name in _TORCH]
-    return array("q", [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found])
+    python = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p) for name in _PYTHON]
+    found = [launch.find_in_torch(f"aoti_torch_get_{name}") for name in _TORCH]
+    return array("q", [function.value or 0 for function in python] + found)
+
+
+def available() -> bool:
+    """Whether this build of torch has the functions that the probes call."""
+    return all(_functions())
 
 
 class _Checklist(NamedTuple):
@@ -131,6 +133,7 @@ def _emit_check(header: Value, logs: Value, arguments: Value, addresses: Value) 
                 address = of_tensor("data_ptr")
                 with either(given < 0) as (passed, held):
                     with passed:
+                        expect((address == 0).to(I64))
                         Array(addresses)[~given] = address
                     with held:
                         expect(address)
@@ -147,7 +150,7 @@ class Checks:
 
     Args:
         found: the objects that the probes find, to be kept from giving their addresses to others.
-        arguments: for probes of an `Argument`, which only `Served` can repeat.
+        arguments: for probes of an `Argument`, which `addresses_in` or `Served` can repeat.
     """
 
     def __init__(
@@ -157,16 +160,22 @@ class Checks:
         for kind, *operands in probes:
             words.extend([kind, *(~x if type(x) is Argument else id(x) for x in operands)])
             tensor = arguments[operands[0]] if type(operands[0]) is Argument else operands[0]
-            size += 5 + 2 * tensor.dim() if kind is Probe.TENSOR else 1
+            size += 6 + 2 * tensor.dim() if kind is Probe.TENSOR else 1
         self._held = words, array("q", bytes(8 * size)), array("q", bytes(8 * len(arguments)))
         listed, log, addresses = map(address_of, self._held)
         header = _Checklist(address_of(_functions()), id(_POINTER_NAME), listed, len(probes), log)
         self.header = array("q", header)
         check = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 5)(_check())
-        self.holds: Callable[[], int] = functools.partial(check, address_of(self.header), 0, 0, 0)
+        self._compare = functools.partial(check, address_of(self.header), 0)
+        self.holds: Callable[[], int] = functools.partial(self._compare, 0, 0)
         vars(self.holds)["held"] = self._held, self.header, probes, found  # it may outlive this
         if not check(address_of(self.header), 1, id(arguments), addresses):
             raise LookupError("an object changed while it was being probed")
+
+    def addresses_in(self, arguments: tuple) -> array | None:
+        """The address of each argument that is probed as a tensor, or None if anything differs."""
+        addresses = self._held[-1][:]
+        return addresses if self._compare(id(arguments), addresses.buffer_info()[0]) else None
 
 
 class _Service(NamedTuple):
