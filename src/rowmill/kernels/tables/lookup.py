@@ -223,6 +223,16 @@ class _BagRun:
         _, size = self.variant.rows.span(self.table.address, block)
         return max(4, min(96, 256 * LINE // size))
 
+    def _staggered(self, block: list[Tile]) -> list[tuple[int, list[Tile]]]:
+        """What to prefetch of the ids ahead. A wide row's misses, all at once, would fill the
+        processor's queue, so each piece of it is asked for at another distance.
+        """
+        if self.variant.rows.span(self.table.address, block)[1] <= 8 * LINE:
+            return [(self._lookahead(block), block)]
+        size = 2 * 32 // self.variant.rows.bits  # tiles in two cache lines
+        pieces = [block[first : first + size] for first in range(0, len(block), size)]
+        return [(6 + len(pieces) - number, piece) for number, piece in enumerate(pieces)]
+
     def _prefetch(self, position: Value, block: list[Tile]) -> None:
         row = self.ids[position]
         prefetch(*self.variant.rows.span(self.table.at(row), block))
@@ -235,7 +245,8 @@ class _BagRun:
         length = Variable(stop - first)
         prefetch(*self.output.span(self.out.at(sample + 8), block), write=True)
         with loop(first, stop) as position:
-            self._prefetch(minimum(position + self._lookahead(block), self.last), block)
+            for ahead, piece in self._staggered(block):
+                self._prefetch(minimum(position + ahead, self.last), piece)
             row = self.ids[position]
             entry = Variable(((row + self.feature.base) << 32) | source)
             if variant.skips:
