@@ -23,7 +23,7 @@ def test_the_defaults_learn(tmp_path, visits):
     for scores in (result, result["validation"]):
         assert scores["recall@20"] > 2 * scores["popularity_recall@20"]
     assert model.evaluate(log(500, 1)).items() <= result.items()
-    assert len({trial["temperature"] for trial in result["trials"]}) == 3
+    assert len({(trial["temperature"], trial["lr"]) for trial in result["trials"]}) == 4
     pairs = visits.n_unique(["user", "film"])
     assert result["train_rows"] + result["validation"]["rows"] == result["learnt_rows"] == pairs
 

@@ -11,7 +11,7 @@ import torch
 
 from rowmill.recipes.models.towers import TwoTowers
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.retrieval import graph
+from rowmill.recipes.retrieval import graph, planning
 from rowmill.recipes.retrieval.memory import LogMemory
 from rowmill.recipes.retrieval.ranking import Candidates, Cases
 from rowmill.recipes.retrieval.stepping import PairFeed, loss_of, prior_of
@@ -21,10 +21,9 @@ from rowmill.recipes.training.learner import Progress, table_optimizer
 
 _SAMPLES = 4  # of the weights in an epoch
 _RECENCY = 3  # The n-th sample counts about as n to this power does.
-_MIN_GAIN = 0.005  # of the validation metrics
 _MIN_PATIENCE_STEPS = 40  # An epoch of fewer steps says too little about the next.
 _SMOOTHING = 0.5
-_PRIOR_FACTORS = (1.3, 0.7)
+_PRIOR_FACTOR, _PRIOR_STEPS = 1.35, 4
 
 
 def merit(record: dict[str, Any]) -> float:
@@ -67,7 +66,7 @@ class TowerFit:
         )
         assert settings.patience is not None
         patience = settings.patience * max(_MIN_PATIENCE_STEPS / feed.steps, 1)
-        judged = copy.deepcopy(self.model)
+        judged, gain = copy.deepcopy(self.model), planning.least_gain(len(self.memory.visits.items))
         while progress.epoch < settings.epochs and progress.misses < patience:
             self._averaging_epoch(feed, f"Epoch {progress.epoch + 1}")
             record = {"epoch": progress.epoch + 1, "train_logloss": progress.epoch_loss()}
@@ -78,7 +77,7 @@ class TowerFit:
             best = merit(progress.best) if progress.best else -1.0
             if merit(record) > best:
                 progress.best, self._copies["best"] = record, self._copies["average"].clone()
-            progress.misses = 0 if merit(record) > best * (1 + _MIN_GAIN) else progress.misses + 1
+            progress.misses = 0 if merit(record) > best * (1 + gain) else progress.misses + 1
             progress.epoch, progress.step = progress.epoch + 1, 0
         _weight(self.model).copy_(self._copies["best"])
 
@@ -114,9 +113,13 @@ class TowerFit:
             best, smoothing = found, _SMOOTHING
         else:
             _weight(self.model).copy_(self._copies["best"])
-        for other in (prior * factor for factor in _PRIOR_FACTORS):
-            if merit(self._metrics(self.model, cases, other)) > best:
-                prior = other
+        for factor in (_PRIOR_FACTOR, 1 / _PRIOR_FACTOR):
+            first = prior
+            for other in (first * factor**step for step in range(1, _PRIOR_STEPS + 1)):
+                if (found := merit(self._metrics(self.model, cases, other))) <= best:
+                    break
+                best, prior = found, other
+            if prior != first:
                 break
         report = Candidates(self.model, self.memory, prior).report(cases, Monitor())
         _weight(self.model).copy_(self._copies["best"])

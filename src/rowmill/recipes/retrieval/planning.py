@@ -1,15 +1,21 @@
-"""The defaults for a log, which follow from its size and never from the clock."""
+"""The defaults for a log, which follow from its size and shape and never from the clock."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
+from rowmill.recipes.retrieval.visits import Visits
 from rowmill.recipes.settings import OPTIMIZERS, TrainOptions
 from rowmill.recipes.training.planning import batch_size_for
 
-# Up to each number of pairs, the number of settings that are tried.
-_TRIALS = {250_000: 3, 500_000: 2}
+CHOICES = ("temperature", "dim", "lr", "batch_size", "patience")
+
 _FEW_PAIRS = 250_000
-CHOICES = ("temperature", "dim", "lr", "weight_decay", "batch_size", "patience")
+# Up to each number of pairs, the number of settings that are tried.
+_TRIALS = {_FEW_PAIRS: 4, 500_000: 2}
+_TEMPERATURES = (0.07, 0.1, 0.14, 0.2, 0.28, 0.4, 0.56)
+_WIDE_CATALOGUE = 5000  # equally popular items, or as much entropy
 
 
 def trials_for(settings: TrainOptions, pairs: int) -> int:
@@ -20,29 +26,35 @@ def trials_for(settings: TrainOptions, pairs: int) -> int:
     return next(affordable, 0) if settings.epochs > 1 else 0
 
 
-def candidates(
-    given: TrainOptions, pairs: int, best: TrainOptions | None
-) -> Iterator[TrainOptions]:
-    """What to try, in order: temperatures, then changes to the `best` so far.
+def least_gain(pairs: int) -> float:
+    """The share by which an epoch must raise the validation metrics to be worth its cost."""
+    return 0.001 if pairs <= _FEW_PAIRS else 0.005
 
-    A sparse or small log says little about each user, and wants a high temperature.
-    """
-    is_small, is_default = pairs <= _FEW_PAIRS, given.optimizer == TrainOptions.optimizer
-    base = replace(
+
+def first(given: TrainOptions, visits: Visits) -> TrainOptions:
+    """The more items share the pairs, the finer a model must tell them apart: a low temperature."""
+    pairs = len(visits.items)
+    shares = np.unique(visits.items, return_counts=True)[1] / pairs
+    is_wide = np.exp(-(shares * np.log(shares)).sum()) > _WIDE_CATALOGUE
+    is_small = pairs <= _FEW_PAIRS
+    return replace(
         given,
+        temperature=given.temperature or (0.2 if not is_wide else 0.14 if is_small else 0.1),
         dim=given.dim or (64 if is_small else 128),
         lr=given.lr or OPTIMIZERS[given.optimizer][1],
-        weight_decay=0.01 if given.weight_decay is None and is_default else given.weight_decay,
         batch_size=given.batch_size or batch_size_for(pairs, 48),
         patience=given.patience or 2,
     )
-    for temperature in (0.2, 0.4, 0.1) if is_small else (0.1, 0.2, 0.4):
-        yield replace(base, temperature=given.temperature or temperature)
-    if best is None:
-        return
-    assert best.dim is not None
-    assert best.lr is not None
-    if given.dim is None:
-        yield replace(best, dim=2 * base.dim)  # type: ignore[operator]
-    for factor in (0.5, 2) if given.lr is None else ():
-        yield replace(best, lr=best.lr * factor)
+
+
+def changes(given: TrainOptions, best: TrainOptions) -> Iterator[TrainOptions]:
+    """What to try after the `best` so far, in order."""
+    if given.temperature is None:
+        place = _TEMPERATURES.index(best.temperature)
+        for other in (place + 1, place - 1):
+            if 0 <= other < len(_TEMPERATURES):
+                yield replace(best, temperature=_TEMPERATURES[other])
+    if given.lr is None and best.lr:
+        yield from (replace(best, lr=best.lr * factor) for factor in (0.5, 2))
+    if given.dim is None and best.dim and best.dim < 256:
+        yield replace(best, dim=2 * best.dim)

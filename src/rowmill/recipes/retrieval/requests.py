@@ -61,7 +61,8 @@ def read_listed(
     positional = [reading.names] if reading.names else forms if description.file_columns else []
     source = Dataset(_as_table(data, side.name), reading, Expected([side.name], positional))
     (mentions,) = reader.read(source, [side.columns], Monitor()).sides
-    _, numbers = grown(side.id, mentions.spellings())
+    # Counts would number the new ids, and so let a test log's popular items win the ties.
+    _, numbers = grown(side.id, mentions.spellings().with_columns(count=pl.lit(1, pl.Int64)))
     listed, _ = _listed(members, mentions, numbers, merge=merge)
     _warn_if_strangers(members, listed)
     return listed

@@ -148,10 +148,10 @@ class _Stages:
         return max(self._trials, key=lambda trial: merit(trial["validation"]))
 
     def _next(self) -> TrainOptions | None:
-        tried = [trial["chosen"] for trial in self._trials]
-        best = replace(self._given, **self._best()["chosen"]) if tried else None
-        candidates = planning.candidates(self._given, len(self._data.whole.visits.items), best)
-        return next((own for own in candidates if _chosen(own) not in tried), None)
+        if not (tried := [trial["chosen"] for trial in self._trials]):
+            return planning.first(self._given, self._data.whole.visits)
+        changes = planning.changes(self._given, replace(self._given, **self._best()["chosen"]))
+        return next((own for own in changes if _chosen(own) not in tried), None)
 
     def _description(self, settings: TrainOptions) -> Description:
         description, dim = self._data.description, settings.dim or 1

@@ -19,7 +19,7 @@ from rowmill.recipes.settings import TrainOptions
 
 _GROUP = 8  # The most pairs of one user that share a comparison with the negatives.
 _NEGATIVES = 256, 1280  # the fewest and the most in a step
-_HIDDEN = 0.2  # How often a described id is passed off as unknown, so that descriptions learn.
+_HIDDEN = 0.3  # How often a described id is passed off as unknown, so that descriptions learn.
 
 
 def prior_of(temperature: float) -> float:
