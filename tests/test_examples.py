@@ -42,9 +42,8 @@ def test_word_vectors_on_glove_and_banking77(run, data, tmp_path):
 
 
 def test_two_towers(run):
-    first, *_, last = run("two_towers.py")
-    assert first < 0.15
-    assert last > 0.9
+    popular, first, *_, last = run("two_towers.py")
+    assert first < popular < last / 2
 
 
 def test_from_fbgemm(run):
