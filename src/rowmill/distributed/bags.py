@@ -16,7 +16,7 @@ from torch import Tensor
 from rowmill.distributed.buffers import empty_bytes
 from rowmill.distributed.peers import Received, as_array
 from rowmill.distributed.placement import Placement
-from rowmill.kernels.jit.memory import Scratch
+from rowmill.kernels.jit.memory import Scratch, array_address
 from rowmill.kernels.tables import bags as kernels
 from rowmill.ops import backend
 from rowmill.ops.gradient.grouping import Staged
@@ -42,10 +42,10 @@ class BagShare(NamedTuple):
 
     def addresses(self) -> dict[str, int]:
         """As the kernels take them."""
-        weights = 0 if self.weights is None else self.weights.ctypes.data
+        weights = 0 if self.weights is None else array_address(self.weights)
         return {
-            "ids": self.rows.ctypes.data,
-            "offsets": self.offsets.ctypes.data,
+            "ids": array_address(self.rows),
+            "offsets": array_address(self.offsets),
             "weights": weights,
         }
 
@@ -128,8 +128,8 @@ def stage(placement: Placement, sent: Sequence[BagGradient], sums: Sequence[RowV
         kernels.list_entries(bags.weights is not None)(
             1,
             tables=len(places),
-            first_bags=firsts.ctypes.data,
-            places=places.ctypes.data,
+            first_bags=array_address(firsts),
+            places=array_address(places),
             first_source=source,
             entries=entries.address,
             factors=factors_at,
@@ -144,10 +144,10 @@ def stage(placement: Placement, sent: Sequence[BagGradient], sums: Sequence[RowV
     bound = sum(peaks) * count
     return Staged(
         tables=_table_records(placement, stack),
-        bounds=bounds.ctypes.data,
+        bounds=array_address(bounds),
         entries=entries.address,
         most=count,
-        gradients=values.ctypes.data,
+        gradients=array_address(values),
         bound=bound if factors is None else bound * magnitude(factors),
         owners=(bounds, entries, values, factors),
         weights=factors_at,

@@ -16,7 +16,7 @@ from rowmill.distributed.peers import Received
 from rowmill.distributed.placement import Placement
 from rowmill.distributed.routes import CheckedBatch
 from rowmill.kernels.jit.launch import address_of, task_count
-from rowmill.kernels.jit.memory import Scratch
+from rowmill.kernels.jit.memory import Scratch, array_address
 from rowmill.kernels.tables import bags as kernels
 from rowmill.kernels.tables.rows import RowFormat
 from rowmill.ops import backend, internals
@@ -114,13 +114,13 @@ class Pooling:
             shares=address_of(holding.records),
             features=len(holding.positions),
             batch=self._batch,
-            ids=ids.ctypes.data,
+            ids=array_address(ids),
             count=len(ids),
-            offsets=given.ctypes.data,
-            weights=0 if factors is None else factors.ctypes.data,
-            own_rows=rows.ctypes.data,
-            own_offsets=offsets.ctypes.data,
-            own_weights=0 if weights is None else weights.ctypes.data,
+            offsets=array_address(given),
+            weights=0 if factors is None else array_address(factors),
+            own_rows=array_address(rows),
+            own_offsets=array_address(offsets),
+            own_weights=0 if weights is None else array_address(weights),
         ):
             raise ValueError("the ids or offsets changed while they were being looked up")
         own = slice(offsets[-1])
@@ -170,7 +170,7 @@ class Pooling:
             features=features,
             batch=self._batch,
             width=width,
-            factors=self._factors.ctypes.data,
+            factors=array_address(self._factors),
             samples=samples.data_ptr(),
             sample_stride=4 * self._layout.width,
             **others,
@@ -200,7 +200,7 @@ class Pooling:
             gradient,
             count=len(bags.rows),
             places=places.address,
-            numbers=numbers.ctypes.data,
+            numbers=array_address(numbers),
             sums=sums.data_ptr(),
             **bags.addresses(),
         )
@@ -222,7 +222,7 @@ class Pooling:
             if sums is None:
                 undisturbed(self._pool_copies, holding, bags, weights[bags.stack], out)
             else:
-                self._run(kernels.place_sums, holding, out, bags=sums.ctypes.data)
+                self._run(kernels.place_sums, holding, out, bags=array_address(sums))
         parts = [] if rest is None else [rest]
         for stack in {bags.stack: None for _, bags in self._shares}:
             split = functools.partial(self._split, stack)
@@ -247,6 +247,8 @@ class Pooling:
                 copied = self._sum_by_row(holding, bags, gradient)
             elif holding.stack == stack:
                 values = empty_bytes(4 * bags.size * self._placement.widths[stack])
-                peak = self._run(kernels.take_gradients, holding, gradient, bags=values.ctypes.data)
+                peak = self._run(
+                    kernels.take_gradients, holding, gradient, bags=array_address(values)
+                )
                 by_owner.append(BagGradient(bags, values, peak))
         return SplitGradient(stack, by_owner, copied)

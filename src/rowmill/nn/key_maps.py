@@ -23,7 +23,7 @@ from rowmill.ops.lookup import inputs
 from rowmill.ops.lookup.dispatch import lookup
 from rowmill.ops.lookup.flat import FlatIds
 from rowmill.ops.state import storages
-from rowmill.ops.state.table import admissions_of, gives_stored_rows, state_of
+from rowmill.ops.state.table import admissions_of, gives_stored_rows, state_of, stored_rows
 
 _BUFFERS = {"keys": "records", "waiting": "waiting", "seed": "seeds"}  # by their entries' names
 _building = threading.Lock()
@@ -52,6 +52,11 @@ class KeyMaps(torch.nn.Module):
         """Learn which modules hold the tables' weights."""
         self._stacks = tuple(stacks)
         self._register({name: getattr(self, name) for name in _BUFFERS.values()})
+
+    @functools.cached_property
+    def _at_once(self) -> frozenset[tuple[str, int]]:
+        """The names and stacks of the tables in which no key waits."""
+        return frozenset((table.name, table.stack) for table in self.tables if table.min_count == 1)
 
     def _weights(self) -> list[Any]:
         return [stack.weight for stack in self._stacks]
@@ -233,6 +238,10 @@ class KeyMaps(torch.nn.Module):
             self.map().find(batch)
             for table in self.tables if torch.is_grad_enabled() else ():
                 admissions_of(all_weights[table.stack])  # by which a gradient is dated
+        if pin is not None:
+            layout = _after_learning(
+                layout, self._at_once, tuple([w.requires_grad for w in all_weights])
+            )
         out = lookup(layout, weights, flat.shaped(batch.rows), offsets, sample_weights, training)
         if pin is not None:
             pin.follow(out)
@@ -253,6 +262,18 @@ class KeyMaps(torch.nn.Module):
         return super().__getstate__() | {"_derived": None, "_stacks": ()}
 
 
+@functools.lru_cache(maxsize=256)
+def _after_learning(
+    layout: Layout, at_once: frozenset[tuple[str, int]], trains: tuple[bool, ...]
+) -> Layout:
+    """Tables in which every key now has a row are looked up as fixed ones, which is quicker."""
+    complete = {name for name, stack in at_once if trains[stack]}
+    features = (
+        f._replace(allows_absent=False) if f.table in complete else f for f in layout.features
+    )
+    return Layout(tuple(features), layout.options, layout.heights)
+
+
 def _lies_in(values: Tensor, buffer: Tensor) -> bool:
     return 0 <= values.data_ptr() - buffer.data_ptr() < buffer.nbytes
 
@@ -263,7 +284,9 @@ def _refuse_copies(name: str, weights: Sequence[Tensor]) -> None:
             f"table {name!r} has raw keys, and under DistributedDataParallel each rank would give "
             "a key another row; use rm.distribute(model)"
         )
-    if any(weight.is_cpu and weight.is_shared() for weight in weights):
+    if any(
+        weight.is_cpu and stored_rows(weight).untyped_storage().is_shared() for weight in weights
+    ):
         raise RuntimeError(
             f"table {name!r} has raw keys, which processes that share its memory would not share; "
             "use rm.distribute(model)"

@@ -15,6 +15,13 @@ _MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
 _KEPT_BYTES = 128 << 20
 _KEPT_BLOCKS = 64
 
+_NO_BYTES = ctypes.c_char * 0
+
+
+def array_address(array: np.ndarray) -> int:
+    """As `array.ctypes.data`, several times quicker. The array must be contiguous and writable."""
+    return ctypes.addressof(_NO_BYTES.from_buffer(array))
+
 
 def can_become_executable() -> bool:
     """Whether memory that was written may then be run. LLVM does not check, and would crash."""

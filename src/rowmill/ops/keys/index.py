@@ -16,6 +16,7 @@ import torch
 from rowmill.kernels.jit import memory
 from rowmill.kernels.jit.code import LINE
 from rowmill.kernels.jit.launch import address_of, run, task_count
+from rowmill.kernels.jit.memory import array_address
 from rowmill.kernels.keys import admission, eviction, numbering
 from rowmill.kernels.keys.index import MAX_ROWS, bucket_count
 from rowmill.kernels.keys.jobs import WORK_SIZE, KeyJob
@@ -108,7 +109,7 @@ class CompiledIndex:
 
     def _lend(self, number: int, **arrays: np.ndarray) -> None:
         for name, own in arrays.items():
-            self._memory[number, name], getattr(self._jobs, name)[number] = own, own.ctypes.data
+            self._memory[number, name], getattr(self._jobs, name)[number] = own, array_address(own)
 
     def start_learning(self) -> None:
         for number, table in enumerate(self._tables):
@@ -118,7 +119,7 @@ class CompiledIndex:
 
     def find(self, batch: KeyBatch) -> None:
         """Fill in `batch.rows`."""
-        count, (keys, spans, rows) = len(batch.keys), (own.ctypes.data for own in batch[:3])
+        count, (keys, spans, rows) = len(batch.keys), map(array_address, batch[:3])
         admission.find(False)(
             task_count(count // 2),
             self._address,
@@ -132,9 +133,9 @@ class CompiledIndex:
 
     def plan(self, batch: KeyBatch, learns: Sequence[bool]) -> Demand:
         """As `find`. Until `admit`, keys that are due a row have rows below 0."""
-        count, (keys, spans, rows) = len(batch.keys), [own.ctypes.data for own in batch[:3]]
+        count, (keys, spans, rows) = len(batch.keys), map(array_address, batch[:3])
         counted, tasks = batch.times is not None, task_count(count // 2)
-        times = 0 if batch.times is None else batch.times.ctypes.data
+        times = 0 if batch.times is None else array_address(batch.times)
         work, shared = memory.Scratch(WORK_SIZE * count + LINE), (self._address, len(learns), _SALT)
         find = admission.find(True).prepare(tasks, *shared, spans, keys, count, rows)
         tasks = len(learns) if tasks > 1 else 1  # one task must see a whole table, to write to it
@@ -161,7 +162,7 @@ class CompiledIndex:
         admitted, listed = np.empty((3, total), np.int64), 0
         if total:
             self._jobs.first[:], self._jobs.floor[:] = array("q", firsts), array("q", floors)
-            listed = admitted.ctypes.data
+            listed = array_address(admitted)
             choose = eviction.choose().prepare(
                 tasks, self._address, tables, spans, rows, work.address, listed, total, now
             )

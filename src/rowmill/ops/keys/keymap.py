@@ -75,6 +75,7 @@ class KeyMap:
         self._last_rows = {
             t.stack: t.base + t.rows - 1 for t in sorted(tables, key=lambda t: t.base)
         }
+        self._evictable = [table.rows if table.evict else 0 for table in tables]
         self._deviations = np.array([table.std for table in tables], np.float32)
         self._date: int | None = None  # of the last training lookup, once there has been one here
         # For each table, at least the number of rows with a gradient pending.
@@ -117,20 +118,22 @@ class KeyMap:
             floors = {stack: pins.floors(weights[stack], now) for stack in stacks}
             for stack in stacks:
                 optimizers.look_out(weights[stack])
-            in_use = [end - begin for begin, end in batch.spans.tolist()]
-            if any(own.preferred < now for own in floors.values()):
+            in_use = list(map(operator.sub, *batch.spans.T.tolist()[::-1]))
+            preferred = {stack: own.preferred for stack, own in floors.items()}
+            if min(preferred.values(), default=now) < now:
                 in_use = list(map(operator.add, in_use, self._pending))
 
-            demand = self._index.plan(batch, [trains[stack] for stack in self._stacks])
-            spared, states, pressed = [now] * len(in_use), {}, set()
-            for number in itertools.compress(itertools.count(), demand.due):
-                table, due, free = self._tables[number], demand.due[number], demand.free[number]
-                spared[number] = preferred = floors[table.stack].preferred
-                if due > free and (table.evict is None or in_use[number] > table.rows):
-                    spared[number] = self._floor(number, due, free, floors[table.stack], batch)
-                    pressed |= {table.stack} if spared[number] > preferred else set()
-                if table.stack not in states:
-                    states[table.stack] = optimizers.row_states(weights[table.stack])
+            # Built-ins go through the tables, since each line of Python here misses the cache.
+            demand = self._index.plan(batch, list(map(trains.__getitem__, self._stacks)))
+            spared, pressed = list(map(preferred.get, self._stacks, itertools.repeat(now))), set()
+            evicting = map(operator.gt, demand.due, demand.free)
+            doubtful = map(operator.and_, evicting, map(operator.gt, in_use, self._evictable))
+            for number in itertools.compress(itertools.count(), doubtful):
+                stack, due, free = self._stacks[number], demand.due[number], demand.free[number]
+                spared[number] = self._floor(number, due, free, floors[stack], batch)
+                pressed |= {stack} if spared[number] > preferred[stack] else set()
+            renewed = set(itertools.compress(self._stacks, demand.due))
+            states = {stack: optimizers.row_states(weights[stack]) for stack in renewed}
             if agree is not None:
                 agree()
 

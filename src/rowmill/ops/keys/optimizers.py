@@ -43,17 +43,17 @@ class RowState(NamedTuple):
 
 def row_states(weight: Tensor, only_stepped: bool = False) -> list[RowState]:
     """Those of every known optimizer. `only_stepped` leaves out state that has just been loaded."""
-    admissions = admissions_of(weight)
-    return [
-        row_state
-        for optimizer in (*state_of(weight).optimizers, *admissions.other_optimizers)
-        if not only_stepped or admissions.is_as_stepped(optimizer, optimizer.state.get(weight, {}))
-        for row_state in _row_states(optimizer, weight)
-    ]
+    admissions, found = admissions_of(weight), list[RowState]()
+    for ours, known in ((True, state_of(weight).optimizers), (False, admissions.other_optimizers)):
+        for optimizer in list(known) if known else ():
+            if not only_stepped or admissions.is_as_stepped(
+                optimizer, optimizer.state.get(weight, {})
+            ):
+                found += _row_states(optimizer, ours, weight, len(admissions.admitted))
+    return found
 
 
-def _row_states(optimizer: Any, weight: Tensor) -> Iterator[RowState]:
-    ours, rows = optimizer in state_of(weight).optimizers, len(admissions_of(weight).admitted)
+def _row_states(optimizer: Any, ours: bool, weight: Tensor, rows: int) -> Iterator[RowState]:
     for name, tensor in optimizer.state.get(weight, {}).items():
         if not (isinstance(tensor, Tensor) and tensor.dim() and tensor.shape[0] == rows):
             continue
@@ -109,8 +109,8 @@ def introduce(optimizer: Any) -> None:
         if any(other.state is optimizer.state for other in known):
             continue
         missed, commit = np.flatnonzero(admissions.admitted > admissions.clock_at_step), Commit()
-        reset = RowReset(commit, missed, len(admissions.admitted) - 1)
-        for row_state in _row_states(optimizer, weight) if len(missed) else ():
+        reset = RowReset(commit, missed, (rows := len(admissions.admitted)) - 1)
+        for row_state in _row_states(optimizer, False, weight, rows) if len(missed) else ():
             row_state.plan_reset(reset)
         reset.finish()
         commit.run()

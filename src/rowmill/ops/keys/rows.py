@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rowmill.kernels.jit.launch import address_of, task_count
+from rowmill.kernels.jit.memory import array_address
 from rowmill.kernels.keys import rows as kernels
 from rowmill.ops import backend
 from rowmill.ops.state.commit import Commit
@@ -70,9 +71,13 @@ class RowReset:
         Each table has a seed and a float32 deviation.
         """
         width, quantiles = target.shape[1], _normal_quantiles()
-        if self._suits_kernels(target) and backend.is_table(target):
+        if (
+            self._suits_kernels(target)
+            and target.dtype in backend.DTYPE_NAMES
+            and _row_bytes(target)
+        ):
             stride = target.stride(0) * target.element_size()
-            arrays = [own.ctypes.data for own in (seeds, deviations, quantiles)]
+            arrays = map(array_address, (seeds, deviations, quantiles))
             self._dtype = backend.DTYPE_NAMES[target.dtype]
             self._drawing = (target.data_ptr(), stride, width, *arrays)
             self._kept.append(target)
@@ -88,7 +93,7 @@ class RowReset:
             count, fills = len(self.rows), len(self._fills) // len(kernels.FillRecord._fields)
             launch = kernels.renew_rows(self._dtype).prepare(
                 task_count(count * (len(self._kept) + self._drawing[2] // 4)),
-                self.rows.ctypes.data,
+                array_address(self.rows),
                 count,
                 address_of(self._fills),
                 fills,
@@ -126,7 +131,7 @@ def plan_rows(commit: Commit, target: Tensor, rows: np.ndarray, values: Tensor) 
         task_count(len(rows) * (2 + size // 64)),
         target=target.data_ptr(),
         target_stride=target.stride(0) * item,
-        rows=rows.ctypes.data,
+        rows=array_address(rows),
         count=len(rows),
         source=values.data_ptr(),
         source_stride=values.stride(0) * item if values.shape[0] > 1 else 0,

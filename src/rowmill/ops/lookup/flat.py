@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rowmill.kernels.jit.launch import task_count
+from rowmill.kernels.jit.memory import array_address
 from rowmill.kernels.keys.checking import check_input
 from rowmill.ops import backend
 from rowmill.ops.layout import Feature, Layout
@@ -50,16 +51,15 @@ class FlatIds:
         flat = ids if offsets is not None else inputs.by_feature(layout, ids)
         self.values = np.ascontiguousarray(_array(flat), np.int64)
         self._offsets = None if offsets is None else np.ascontiguousarray(_array(offsets))
-        # After a kernel has swept the caches, lists are quicker than NumPy's arithmetic.
-        firsts = self.tables.bounds.tolist()
         if self._offsets is None:
-            listed = [first * (len(self.values) // len(layout.features)) for first in firsts]
+            listed = (self.tables.bounds * (len(self.values) // len(layout.features))).tolist()
         elif layout.options.closed:
-            listed = [self._offsets.item(first * batch) for first in firsts]
+            listed = self._offsets[:: batch or 1].take(self.tables.bounds, mode="clip").tolist()
         else:  # only a single table has open offsets
             listed = [0, len(self.values)]
         self.bounds = bounds = np.array(listed, np.int64)
         self.spans = np.ndarray((len(listed) - 1, 2), np.int64, bounds, strides=(8, 8))
+        # After a kernel has swept the caches, lists are quicker than more of NumPy's functions.
         if listed[0] != 0 or listed[-1] != len(self.values) or listed != sorted(listed):
             self._explain()
 
@@ -71,12 +71,12 @@ class FlatIds:
             return inputs.check_values(layout, self._without_keys(), given, batch)
         if check_input(offsets.itemsize)(
             task_count((len(offsets) + len(self.values)) // 8),
-            offsets=offsets.ctypes.data,
+            offsets=array_address(offsets),
             offset_count=len(offsets),
-            ids=self.values.ctypes.data,
+            ids=array_address(self.values),
             count=len(self.values),
-            bounds=self.bounds.ctypes.data,
-            largest=self.tables.largest.ctypes.data,
+            bounds=array_address(self.bounds),
+            largest=array_address(self.tables.largest),
             tables=len(self.spans),
         ):
             self._explain()

@@ -46,7 +46,8 @@ class Admissions:
 
     def pinned_dates(self) -> Iterator[int]:
         """Rows used on or after any of these must stay."""
-        yield from (pin.date for pin in list(self.lookups))
+        if self.lookups:
+            yield from (pin.date for pin in list(self.lookups))
         if self.accumulated is not None:
             yield self.accumulated
         self.handed_out = [held for held in self.handed_out if held() is not None]

@@ -251,7 +251,7 @@ def gives_stored_rows() -> bool:
 
 
 def admissions_of(weight: Tensor) -> Admissions:
-    state, rows = state_of(weight), len(stored_rows(weight))
+    state, rows = state_of(weight), stored_rows(weight).shape[0]
     if state.admissions is None or len(state.admissions.admitted) != rows:
         state.admissions = Admissions(rows)
     return state.admissions
