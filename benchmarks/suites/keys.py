@@ -2,8 +2,12 @@
 
 Every id is scrambled into an arbitrary int64, and the tables are filled with keys first, so that
 the maps are as crowded as they get. In "known keys" each key has a row. In "turnover" no batch
-comes twice and the large tables have a tenth of the rows, so every step evicts.
+comes twice and the large tables have a tenth of the rows, so every step evicts. The ratio of
+means also counts the occasional step that refills a table's queue of victims.
 """
+
+import statistics
+import time
 
 import numpy as np
 import torch
@@ -21,11 +25,16 @@ def as_keys(ids):
     return ids * 0x2545F4914F6CDD1D + 12345
 
 
-def trainer(tables, batches):
+def trainer(tables, batches, seconds):
     optimizer = rm.optim.AdagradW(tables.parameters(), lr=contestants.LR)
     step = contestants.stepper(tables, optimizer, batches, WORKLOAD.gradient())
-    numbers = iter(range(10**9))
-    return lambda _: step(next(numbers) % len(batches))
+
+    def call(_):
+        start = time.perf_counter()
+        step(len(seconds) % len(batches))
+        seconds.append(time.perf_counter() - start)
+
+    return call
 
 
 def full_tables(rows, **options):
@@ -59,13 +68,19 @@ def run():
         ("turnover, lfu", tenth, len(raw) - 1, {"evict": "lfu"}),
     ):
         tables = full_tables(rows, **options)
-        steps = {"fixed": trainer(fixed, batches[:count]), "keys": trainer(tables, raw[:count])}
+        seconds = {"fixed": [], "keys": []}
+        steps = {
+            "fixed": trainer(fixed, batches[:count], seconds["fixed"]),
+            "keys": trainer(tables, raw[:count], seconds["keys"]),
+        }
         times = race(steps, rounds=ROUNDS)
+        means = {name: statistics.mean(own[BATCHES:]) for name, own in seconds.items()}
         yield {
             "case": case,
             "unknown keys a step": missing(tables, raw[-1]),
             "fixed ms": times["fixed"],
             "raw keys ms": times["keys"],
             "ratio": times["keys"] / times["fixed"],
+            "ratio of means": means["keys"] / means["fixed"],
         }
         del tables, steps

@@ -1,7 +1,8 @@
 """A step on two ranks beside TorchRec's, and each rank's memory, over loopback.
 
 Each rank has one thread, its own cores and a whole batch, and both libraries run row-wise Adagrad.
-TorchRec is timed with three plans (on CPUs it has none by row), and its fastest counts.
+Rowmill has `placement="auto"`, and is also timed on gloo alone, as between machines. TorchRec is
+timed with up to three plans (on CPUs it has none by row), and its fastest counts.
 All start from the same weights, and must give the same output before they are timed.
 Memory is the rise of a rank's peak resident size while it builds the criteo tables and saves or
 loads them.
@@ -22,10 +23,12 @@ import torch.distributed as dist
 import rowmill as rm
 from benchmarks.contestants import LR, check_outputs, stepper
 from benchmarks.footprint import footprint
-from benchmarks.timing import race
+from benchmarks.timing import geometric_mean, race
 from benchmarks.workloads import BATCHES, WORKLOADS
+from rowmill.distributed.collective import CollectiveLinks
 from rowmill.distributed.joining import polite_threads
 
+ROUNDS = 3
 PEERS = Path(__file__).parents[2] / "build" / "peers"
 # TorchRec's sharding types for the tables of more than 1 MB, and for the others.
 PLANS = {
@@ -52,9 +55,9 @@ def serve(rank, size, folder, function, args):
     dist.destroy_process_group()
 
 
-def sharded_tables(workload, placement="auto"):
+def sharded_tables(workload):
     specs = {f"t{n}": rm.Table(rows, workload.width) for n, rows in enumerate(workload.rows)}
-    return rm.distribute(rm.Tables(specs, device="meta"), placement=placement)
+    return rm.distribute(rm.Tables(specs, device="meta"), placement="auto")
 
 
 @torch.no_grad()
@@ -113,7 +116,7 @@ def torchrec_model(workload, batches, kinds):
     return forward
 
 
-def timed(name, rounds):
+def timed(name, rounds=ROUNDS):
     warnings.simplefilter("ignore")  # TorchRec's
     logging.disable()
     workload = WORKLOADS[name]
@@ -121,8 +124,10 @@ def timed(name, rounds):
     tables = sharded_tables(workload)
     for number, rows in enumerate(workload.rows):
         part = tables.weight(f"t{number}").detach()
-        fill(part, number, 0 if len(part) == rows else -(-rows * dist.get_rank() // 2))
-    models = {plan: torchrec_model(workload, batches, kinds) for plan, kinds in PLANS.items()}
+        fill(part, number, (rows - len(part)) * dist.get_rank())
+    has_small = 4 * min(workload.rows) * workload.width <= 1 << 20
+    plans = {plan: kinds for plan, kinds in PLANS.items() if has_small or kinds[0] == kinds[1]}
+    models = {plan: torchrec_model(workload, batches, kinds) for plan, kinds in plans.items()}
     outputs = {plan: functools.partial(model, in_order=True) for plan, model in models.items()}
     with torch.no_grad():
         check_outputs({"rowmill": lambda number: tables(*batches[number]), **outputs})
@@ -130,10 +135,18 @@ def timed(name, rounds):
     gradient = workload.gradient()
     optimizer = rm.optim.RowwiseAdagrad(tables.parameters(), lr=LR)
     steps = {"rowmill": stepper(tables, optimizer, batches, gradient)}
+    peers = tables._rounds.peers
+    gloo = CollectiveLinks(peers.group)
+
+    def on_gloo(number):
+        usual, peers.links = peers.links, gloo
+        steps["rowmill"](number)
+        peers.links = usual
+
+    steps["on gloo"] = on_gloo
     for plan, model in models.items():
         steps[plan] = lambda number, model=model: model(number).backward(gradient)
     times = race(steps, rounds=rounds, warmup=6)
-    peers = tables._rounds.peers
     before = peers.bytes_sent
     steps["rowmill"](0)
     return times, peers.bytes_sent - before
@@ -150,15 +163,22 @@ def built(folder):
 def run():
     if not (PEERS / "torchrec").is_dir():
         sys.exit("TorchRec is not installed; run `make bench SUITES=sharding`")
-    for name, rounds in (("criteo", 3), ("multihot", 1), ("uniform", 1), ("small", 5)):
-        times, sent = on_ranks(2, timed, name, rounds)[0]
+    speedups = {"speed-up": [], "speed-up on gloo": []}
+    for name in ("criteo", "multihot", "uniform", "small"):
+        times, sent = on_ranks(2, timed, name)[0]
+        best = min(PLANS.keys() & times, key=times.get)
+        speedups["speed-up"].append(times[best] / times["rowmill"])
+        speedups["speed-up on gloo"].append(times[best] / times["on gloo"])
         yield {
             "workload": name,
             "MB sent by a rank": sent / 1e6,
             "rowmill ms": times["rowmill"],
-            **{f"TorchRec {plan} ms": times[plan] for plan in PLANS},
-            "speed-up": min(times[plan] for plan in PLANS) / times["rowmill"],
+            "on gloo ms": times["on gloo"],
+            "TorchRec ms": times[best],
+            "its plan": best,
+            **{column: values[-1] for column, values in speedups.items()},
         }
+    yield {"workload": "geometric mean", **{k: geometric_mean(v) for k, v in speedups.items()}}
     whole = 4 * WORKLOADS["criteo"].width * sum(WORKLOADS["criteo"].rows)
     with tempfile.TemporaryDirectory() as folder:
         for size, action in ((2, "save"), (1, "load"), (3, "load"), (4, "load")):

@@ -107,3 +107,25 @@ def test_many_tables_on_two_threads_match_the_portable_path(monkeypatch, set_thr
             optimizer.zero_grad()
         results.append(dict(tables.state_dict()))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("evict", "dtype", "dim"),
+    [("lru", torch.float16, 7), ("lfu", torch.float32, 3), ("lfu", torch.bfloat16, 18)],
+)
+def test_a_crowded_table_under_bursts_of_keys(evict, dtype, dim):
+    """Buckets overflow, queues run dry, and rows with a gradient pending are passed over."""
+    rng, tables = np.random.default_rng(dim), keyed(600, dim, evict=evict, std=0.3).to(dtype)
+    model, optimizer = DictionaryModel(600, 1, evict, None), rm.optim.SGD(tables.parameters(), lr=0)
+    for _ in range(120):
+        keys = ((rng.random(rng.choice([3, 30, 190])) ** 2 * 2000).astype(int) << 31).tolist()
+        if model.see(keys) is not None:
+            tables(column(*keys)).sum().backward()
+            assert held(tables) == model.counts
+        if rng.random() < 0.6:
+            optimizer.step()
+            optimizer.zero_grad()
+            model.pinned = set()
+    expected = first_values(*model.counts, dim=dim, std=0.3).to(dtype)
+    assert torch.equal(peek(tables, *model.counts), expected)
+    assert not peek(tables, *{key << 31 for key in range(2000)} - model.counts.keys()).any()

@@ -331,3 +331,17 @@ def test_torch_compile_trains_through_the_map():
     out = torch.compile(lambda ids: tables(ids) * 2, backend="eager")(column(10**12))
     close(out, first_values(10**12) * 2)
     assert out.requires_grad
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_fault_at_any_position_admits_nothing(path, dtype):
+    tables = rm.Tables({"t": rm.Table(40, 2, keys=rm.Keys()), "fixed": rm.Table(30, 2)})
+    ids, offsets = torch.arange(-19, 19, dtype=dtype), torch.arange(39, dtype=dtype)
+    for at in range(39):
+        with pytest.raises(ValueError, match="offsets"):
+            tables(ids, offsets + 2 * (offsets == at))
+        if 19 <= at < 38:
+            with pytest.raises(IndexError, match=f"at position {at}"):
+                tables(ids.masked_fill(offsets[:-1] == at, [30, -1][at % 2]), offsets)
+    assert not held(tables)
+    assert len(tables(ids, offsets)) == len(held(tables)) == 19

@@ -20,7 +20,7 @@ _NO_BYTES = ctypes.c_char * 0
 
 def array_address(array: np.ndarray) -> int:
     """As `array.ctypes.data`, several times quicker. The array must be contiguous and writable."""
-    return ctypes.addressof(_NO_BYTES.from_buffer(array))
+    return ctypes.addressof(_NO_BYTES.from_buffer(array))  # type: ignore[arg-type]
 
 
 def can_become_executable() -> bool:
