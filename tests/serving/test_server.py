@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import http.client
+import itertools
 import json
 import logging
 import shlex
@@ -15,7 +16,7 @@ import time
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -81,6 +82,37 @@ def test_predictions_are_the_tasks(folders, kind):
         assert_same(ranked.body["predictions"], model.predict(RECORDS, top=2))
     assert ask(app, {"instances": []}).body == {"predictions": []}
     assert ask(app, {"instances": [app.model.current.example]}).status == 200
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("faulty", [None, 0, 3])
+def test_requests_that_arrive_together_get_their_own_answers(folders, kind, faulty):
+    app, model = ModelApp(ServerOptions(folders(kind), "m")), recipes.load(folders(kind))
+    scorer = Mock(wraps=app.model.current.scorer)
+    app.model.current = app.model.current._replace(scorer=scorer)
+    cuts = [0, 1, 3, 3, 4, 9, 10, 17, 18, 20]
+    requests = [RECORDS[start:end] for start, end in itertools.pairwise(cuts)]
+    if faulty is not None:
+        requests[faulty] = [RECORDS[0] | {"price": "dear"}]
+
+    async def post(client, records):
+        receive = AsyncMock(return_value={"body": json.dumps({"instances": records}).encode()})
+        scope = {"type": "http", "method": "POST", "path": PREDICT, "headers": (), "client": client}
+        await app(scope, receive, send := AsyncMock())
+        return json.loads(send.call_args.args[0]["body"])
+
+    async def post_all():
+        return await asyncio.gather(*itertools.starmap(post, enumerate(requests)))
+
+    answers = asyncio.run(post_all())
+    if faulty is not None:
+        assert answers.pop(faulty)["error"].startswith("the numeric column 'price'")
+        del requests[faulty]
+    predictions = [answer["predictions"] for answer in answers]
+    assert list(map(len, predictions)) == list(map(len, requests))
+    assert_same([*itertools.chain(*predictions)], model.predict([*itertools.chain(*requests)]))
+    if faulty is None:
+        assert sorted(len(call.args[0]) for call in scorer.many.call_args_list) == [0, 3, 17]
 
 
 @pytest.mark.parametrize("kind", ["binary", "classes"])

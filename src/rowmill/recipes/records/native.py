@@ -19,6 +19,8 @@ from rowmill.recipes.features.fitted import Ranker
 from rowmill.recipes.features.numbering import Numbering
 from rowmill.recipes.records.encoder import Raw, RecordEncoder
 
+GROUP_RECORDS = 16  # which fill the fused kernels' tile
+
 
 class RecordPlan:
     """What the kernels need to know of a schema. All threads share it."""
@@ -43,6 +45,12 @@ class RecordPlan:
             else None
         )
 
+    def inputs(self, records: int) -> tuple[np.ndarray, np.ndarray]:
+        """Room for the model's arguments."""
+        schema = self.encoder.schema
+        widths = len(schema.numbers), len(schema.features) + len(schema.pairs)
+        return np.zeros((records, widths[0]), np.float32), np.zeros((records, widths[1]), np.int32)
+
     def _column(self, position: int) -> ColumnPlan:
         column, numbers = self.encoder.columns[position], self.encoder.schema.numbers
         if position < len(numbers):
@@ -60,11 +68,10 @@ class Workspace:
     for `finish`.
     """
 
-    def __init__(self, plan: RecordPlan) -> None:
+    def __init__(self, plan: RecordPlan, ranks_out: np.ndarray, ids_out: np.ndarray) -> None:
         self._plan, schema = plan, plan.encoder.schema
         count, numbers = len(schema.features), len(schema.numbers)
-        self._ranks = np.zeros((1, numbers), np.float32)
-        self._ids = np.zeros((1, count + len(schema.pairs)), np.int32)
+        self._ranks, self._ids = ranks_out, ids_out
         self.inputs = torch.from_numpy(self._ranks), torch.from_numpy(self._ids)
         self._numbers, self._work = array("d", [0] * count), array("q", [0] * 2 * count)
         self._left, ids = array("i", [0] * count), self._ids.ctypes.data
@@ -122,3 +129,14 @@ class Workspace:
             else:
                 self._numbers[position] = cell if len(numbers[position].edges) else math.nan
         launch.run(self._launches)
+
+
+class GroupWorkspace:
+    """A `Workspace` for each row of `inputs`. A row that is not filled keeps its last record."""
+
+    def __init__(self, plan: RecordPlan) -> None:
+        arrays = plan.inputs(GROUP_RECORDS)
+        self.inputs = tuple(map(torch.from_numpy, arrays))
+        self.rows = [Workspace(plan, *(a[n : n + 1] for a in arrays)) for n in range(GROUP_RECORDS)]
+        self.call: PinnedCall | None = None  # of the model on `inputs`
+        self.outputs: Any = None  # a view of that call's

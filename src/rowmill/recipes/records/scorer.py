@@ -13,17 +13,20 @@ import rowmill as rm
 from rowmill.fusion.pinned import pin
 from rowmill.recipes.features.schema import Schema
 from rowmill.recipes.records.encoder import Raw, RecordEncoder, located
-from rowmill.recipes.records.native import RecordPlan, Workspace
+from rowmill.recipes.records.native import GROUP_RECORDS, GroupWorkspace, RecordPlan, Workspace
 from rowmill.recipes.serving import scoring
 
 Answer = dict[str, Any]
+
+_FEW = 4  # records, which the model takes sooner one by one than in a group
 
 
 class RecordScorer:
     """Safe in any number of threads, and in forked processes.
 
     Without bags and texts, each record takes two native calls: one encodes it, and one runs the
-    fused model. Other records are encoded in Python, and go through the fused model together.
+    fused model, which several records share. Other records are encoded in Python, and go through
+    the fused model together.
 
     Args:
         strict: as for `RecordEncoder`.
@@ -36,6 +39,7 @@ class RecordScorer:
         self.module, self._answer, self._is_ours = module, schema.label.answer, is_ours
         self._encoder = RecordEncoder(schema, strict=strict)
         self._plan, self._idle = RecordPlan.of(self._encoder), list[Workspace]()
+        self._idle_groups: list[GroupWorkspace] = []
         self._fused = rm.fuse(copy.copy(module.eval()))
 
     def one(self, record: Raw, top: int | None = None) -> Answer:
@@ -46,7 +50,7 @@ class RecordScorer:
         try:
             space = self._idle.pop()
         except IndexError:
-            space = Workspace(self._plan)
+            space = Workspace(self._plan, *self._plan.inputs(1))
         try:
             if left := space.encode(record):
                 space.finish(record, left)
@@ -66,12 +70,43 @@ class RecordScorer:
         if len(records) == 1:
             return [self.one(records[0], top)]
         answers: list[Answer] = []
+        while len(records) - len(answers) > _FEW:
+            answers += self._group(self._plan, records, len(answers), top)
         try:
-            for record in records:
+            for record in records[len(answers) :]:
                 answers.append(self.one(record, top))
         except (ValueError, TypeError) as error:
             raise located(error, len(answers), len(records)) from None
         return answers
+
+    def _group(
+        self, plan: RecordPlan, records: Sequence[Raw], first: int, top: int | None
+    ) -> list[Answer]:
+        """For as many records from the `first` on as a group takes."""
+        try:
+            group = self._idle_groups.pop()
+        except IndexError:
+            group = GroupWorkspace(plan)
+        count = min(len(records) - first, GROUP_RECORDS)
+        try:
+            for number, space in zip(range(first, first + count), group.rows, strict=False):
+                if type(record := records[number]) is not dict:
+                    record = dict(self._encoder.completed(record))
+                if left := space.encode(record):
+                    space.finish(record, left)
+        except (ValueError, TypeError) as error:
+            self._idle_groups.append(group)
+            raise located(error, number, len(records)) from None
+        if (call := group.call) and (self._is_ours or call.holds()) and not call.run():
+            outputs = group.outputs[:count].tolist()
+        else:
+            outputs = self._outputs(*group.inputs)[:count].tolist()
+            group.call = pin(self._fused, *group.inputs)
+            group.outputs = group.call and group.call.output.numpy()
+        self._idle_groups.append(group)
+        if not math.isfinite(sum(map(sum, outputs))):
+            raise FloatingPointError("the model's output is not finite")
+        return [self._answer(own, top) for own in outputs]
 
     def _pin(self, space: Workspace) -> list[float]:
         """The outputs by an ordinary call, after which the next can take the short way."""

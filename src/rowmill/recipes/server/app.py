@@ -1,6 +1,6 @@
 """The row protocol of TensorFlow Serving and KServe v1, as an ASGI application.
 
-A request is scored on the event loop, without a pause, and so by one version of the model.
+A request is scored on the event loop, by the version of the model that it first finds.
 """
 
 import time
@@ -14,7 +14,9 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from rowmill.recipes.limits import MAX_REQUEST_BYTES, MAX_REQUEST_ROWS
 from rowmill.recipes.names import shown
+from rowmill.recipes.records.native import GROUP_RECORDS
 from rowmill.recipes.server.counters import Counters
+from rowmill.recipes.server.gathering import Gathering
 from rowmill.recipes.server.reloading import LiveModel
 from rowmill.recipes.server.sharing import log
 
@@ -51,6 +53,8 @@ class ModelApp:
         )
         self._status_path = f"/v1/models/{options.name}"
         self._predict_path = f"{self._status_path}:predict"
+        self._gathering: Gathering | None = None
+        self._last_client = None
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -66,9 +70,21 @@ class ModelApp:
                 if message.get("more_body") or len(body) > self._options.max_bytes:
                     body = await self._whole_body(message, receive)
                 records, top = self._parse(body)
-                scorer, _, _, headers = self.model.current
-                status, body = 200, orjson.dumps({"predictions": scorer.many(records, top)})
-                rows = len(records)
+                model, client = self.model.current, scope.get("client")
+                # A connection that asks twice in a row has nobody to be scored with.
+                is_alone, self._last_client = client == self._last_client, client
+                if is_alone or top is not None or not 0 < len(records) < GROUP_RECORDS:
+                    answers = model.scorer.many(records, top)
+                else:
+                    gathering = self._gathering
+                    if not (gathering and gathering.is_open and gathering.model is model):
+                        gathering = self._gathering = Gathering(model)
+                    try:
+                        answers = await gathering.answers(records)
+                    finally:
+                        self._gathering = None  # It would keep a replaced model in memory.
+                status, body = 200, orjson.dumps({"predictions": answers})
+                rows, headers = len(records), model.headers
             except Exception as error:
                 status, headers, body = self._failure(error)
             self._counters.request(status, rows, time.perf_counter() - started)
