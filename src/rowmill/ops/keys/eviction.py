@@ -19,7 +19,7 @@ def priorities(records: np.ndarray, evict: str | None) -> np.ndarray:
 
 
 def lowest_rows(records: np.ndarray, evict: str | None, wanted: int) -> tuple[np.ndarray, int]:
-    """A limit that about `wanted` of the rows in use are within; before it, those in order.
+    """About `wanted` of the rows in use, in order, and the priority up to which that is all.
 
     Each is given as its priority, key and number.
     """
@@ -35,8 +35,8 @@ def lowest_rows(records: np.ndarray, evict: str | None, wanted: int) -> tuple[np
     if not (used := entries[:, COUNT] > 0).all():
         entries, rows = entries[used], rows[used]
     ranks, keys = priorities(entries, evict).copy(), entries[:, KEY].copy()
-    order = in_order(ranks, keys)
-    return np.stack([ranks[order], keys[order], rows[order]], 1), limit
+    entries[:, 0], entries[:, 1], entries[:, 2] = ranks, keys, rows
+    return entries.take(in_order(ranks, keys), 0), limit
 
 
 def _within(records: np.ndarray, evict: str | None, limit: int) -> np.ndarray:
@@ -53,6 +53,6 @@ def in_order(ranks: np.ndarray, keys: np.ndarray) -> np.ndarray:
     by_key, levels = keys.argsort(), ranks - ranks.min(initial=2**63 - 1)
     if levels.max(initial=0) >> 32:
         levels = np.unique(ranks).searchsorted(ranks)
-    places = levels[by_key] << 31 | np.arange(len(keys))
+    places = levels.take(by_key) << 31 | np.arange(len(keys))
     places.sort()
-    return by_key[places & 2**31 - 1]
+    return by_key.take(places & 2**31 - 1)

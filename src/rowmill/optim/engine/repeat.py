@@ -18,6 +18,7 @@ from rowmill.ops import backend, internals
 from rowmill.ops.gradient.deferred import DeferredGradient
 from rowmill.ops.gradient.rows import RowGradient
 from rowmill.ops.rounding import HALF_DTYPES
+from rowmill.ops.state.admissions import Admissions
 from rowmill.ops.state.commit import Commit
 from rowmill.optim.engine.recording import Recorder
 from rowmill.optim.engine.stepping import Stepper
@@ -33,7 +34,7 @@ _gradient_of = operator.attrgetter("grad")
 
 
 class UnusualStepError(Exception):
-    """The step has a part that only an ordinary one sees to, such as exact decay or raw keys."""
+    """The step has a part that only an ordinary one sees to, such as exact decay."""
 
 
 class _Group:
@@ -69,6 +70,7 @@ class RepeatedStep:
         self._params = [param for param, _ in optimizer._params()]
         self._groups: list[_Group] = []
         self._changed: list[Tensor] = []
+        self._keyed: list[tuple[Admissions, Tensor, dict[str, Any]]] = []  # tables with raw keys
         self._finite_checks: list[tuple[int, Callable[[int], launch.Launch]]] = []
         self._threads = launch.threads()
         self._probes: list[tuple[Probe, Any, Any]] = []
@@ -100,7 +102,7 @@ class RepeatedStep:
     ) -> None:
         param, table, updater = stepper.param, stepper.table, stepper.updater
         for name in ("decay", "saved_decay", "admissions"):
-            if getattr(table, name) is not None:
+            if getattr(table, name) is not None and (name != "admissions" or gradient is None):
                 raise UnusualStepError
             self._probes.append((Probe.ATTRIBUTE, table, name))
         self._probes += (Probe.TYPE, param, None), (Probe.TYPE, place, None)
@@ -125,6 +127,8 @@ class RepeatedStep:
             self._probes.append((Probe.TENSOR, state[name], None))
         group.states.append(state)
         self._changed.append(param)
+        if table.admissions is not None:
+            self._keyed.append((table.admissions, param, state))
         if type(gradient) is DeferredGradient:
             group.sparse.append((place, updater))
         elif gradient.dtype is param.dtype and (check := stepper.finite_check(gradient)):
@@ -178,6 +182,8 @@ class RepeatedStep:
                 updates = group.dense_updates(tape, addresses, launch.address_of(constants))
                 commit.launch(updates, constants)
             commit.note_each(dict.update, group.states, tallies)
+        for admissions, param, state in self._keyed:
+            admissions.note_step(commit, optimizer, state, internals.version(param) + 1)
         commit.note(internals.increment_versions, self._changed)
         commit.run()
         return True
