@@ -1,11 +1,15 @@
 """Requests to a fused model."""
 
 import copy
+import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import rowmill as rm
 from rowmill.fusion import direct, program
@@ -141,3 +145,50 @@ def test_threads_share_a_model_from_its_first_call(monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(torch.inference_mode()(lambda given: shared(*given)), requests * 30))
     torch.testing.assert_close(found, [alone(*given) for given in requests] * 30, atol=0, rtol=0)
+
+
+class Counting(TorchDispatchMode):
+    products = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.products += func is torch.ops.aten.addmm.default
+        return func(*args, **kwargs or {})
+
+
+def test_a_repeated_request_still_follows_torchs_modes():
+    plain, fused = twins(nn.Sequential(nn.Linear(40, 20), nn.Tanh()))
+    given = torch.randn(1, 40)
+
+    def dispatched(model):
+        with Counting() as mode:
+            return model(given) * mode.products
+
+    def autocast(model):
+        with torch.autocast("cpu"):
+            return model(given)
+
+    def dual(model):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(model(forward_ad.make_dual(given, given))).tangent
+
+    def mapped(model):
+        return torch.vmap(model)(given[None])
+
+    def differentiated(model):
+        with torch.enable_grad():
+            return torch.autograd.grad(model(given).sum(), model[0].bias)
+
+    for use in (dispatched, autocast, dual, mapped, differentiated):
+        fused(given), fused(given)
+        assert fused.forward.shortcut is not None
+        torch.testing.assert_close(use(fused), use(plain))
+
+
+def test_a_repeated_request_keeps_nothing_alive():
+    model, given = rm.fuse(DeepFM(FIELDS, 3, 1).eval()), request(64)
+    model(*given)
+    before = list(map(sys.getrefcount, given))
+    results = [weakref.ref(model(*given)) for _ in range(3)]
+    assert model.forward.shortcut is not None
+    assert [result() for result in results] == [None] * 3
+    assert list(map(sys.getrefcount, given)) == before

@@ -29,6 +29,16 @@ class TermTable(NamedTuple):
     columns: Sequence[RowList | np.ndarray]
 
 
+class Stretches(NamedTuple):
+    """As a field: for each line of a table, how many from there on name adjacent floats.
+
+    In a tile of one sample, such lines can share a vector.
+    """
+
+    table: TermTable
+    lines: int
+
+
 class Assembler:
     """Rows are first only numbered. `finish` places them, and reuses those that are done with."""
 
@@ -78,12 +88,21 @@ class Assembler:
     def _integers(self, column: RowList | np.ndarray) -> np.ndarray:
         return self._places[column.numbers] if isinstance(column, RowList) else column
 
+    def _stretches(self, field: Stretches) -> np.ndarray:
+        is_last = np.arange(field.lines) == field.lines - 1
+        for column in field.table.columns:
+            is_last[:-1] |= np.diff(self._integers(column)) != 4
+        lines, lasts = np.arange(field.lines), np.flatnonzero(is_last)
+        return lasts[np.searchsorted(lasts, lines)] + 1 - lines
+
     def _word(self, field: Any) -> int:
         if isinstance(field, FirstRow):
             return int(self._places[field.numbers[0]])
         if isinstance(field, array):
             self.held.append(field)
             return address_of(field)
+        if isinstance(field, Stretches):
+            field = self._stretches(field)
         if isinstance(field, RowList | np.ndarray):
             field = TermTable([field])
         if isinstance(field, TermTable):

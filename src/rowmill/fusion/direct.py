@@ -15,20 +15,15 @@ from torch import Tensor, nn
 from rowmill.fusion import graph
 from rowmill.fusion.graph import Node
 from rowmill.fusion.guard import Guard, Watchlist
+from rowmill.fusion.modes import MODE_PROBES
 from rowmill.fusion.program import FusedGraph, new_tensor
 from rowmill.fusion.replay import Replayed, ValueCell, filled
 from rowmill.fusion.shadow import hooks_of
 from rowmill.kernels.dense.tiles import SAMPLES_PER_UNIT
 from rowmill.kernels.jit import launch
-from rowmill.kernels.jit.checks import (
-    MOST_ARGUMENTS,
-    STACK_BYTES,
-    Argument,
-    Checks,
-    Probe,
-    Served,
-)
+from rowmill.kernels.jit.checks import Argument, Checks, Probe
 from rowmill.kernels.jit.memory import Scratch
+from rowmill.kernels.jit.served import MOST_TENSORS, STACK_BYTES, Served
 from rowmill.kernels.tables.lookup import MAX_ENTRIES
 from rowmill.nn import batches
 from rowmill.nn.access import TableAccess
@@ -146,8 +141,6 @@ class Joined:
         self._start, self._memory_size = len(addresses), words.memory_size
         self._words = array("q", addresses) + array("q", b"".join(words.launches))
         self._is_small = batch <= SAMPLES_PER_UNIT  # so it gains nothing from threads
-        fits = self._memory_size + 8 * len(self._words) <= STACK_BYTES
-        self.memory_off_stack = 0 if fits else self._memory_size
         self._blanks = [
             (place, *divmod(word - _BLANK, 1 << _SHIFT))
             for place, word in enumerate(self._words)
@@ -175,33 +168,32 @@ class Joined:
         return plan
 
     def served(self, arguments: tuple[Any, ...], tensors: list[Tensor]) -> Served | None:
-        """A single native call that checks all and runs, for small calls that convert nothing.
-
-        It takes arguments like these, followed by the outputs.
-        """
+        """A single native call that checks all and runs, for small calls that convert nothing."""
         cells, count = self.direct.cells, len(arguments) + len(self.shapes)
         if (
             self.jagged
             or not self._is_small
             or 8 * len(self._words) > STACK_BYTES
-            or count > MOST_ARGUMENTS
+            or count > MOST_TENSORS
             or not all(type(cell) is ValueCell and cell.number < len(arguments) for cell in cells)
             or not all(type(value) is Tensor and not value.is_nested for value in arguments)
             or [arguments[c.number].data_ptr() for c in cells] != [t.data_ptr() for t in tensors]
         ):
             return None
-        example = (*arguments, *map(new_tensor, self.shapes))
-        probes = [*self.guard_checks.probes, *self.direct.checks.probes]
+        guard = self.direct.guard
+        probes = [*MODE_PROBES, *self.guard_checks.probes, *self.direct.checks.probes]
+        probes += guard.value_probes()
         for argument in map(Argument, range(len(arguments))):
             probes += (Probe.TYPE, argument, None), (Probe.RESULT, Tensor.is_neg, argument)
             probes += [(Probe.ATTRIBUTE, argument, name) for name in ("is_nested", "requires_grad")]
-        probes += [(Probe.TENSOR, Argument(number), None) for number in range(count)]
-        checks = Checks(probes, (self, self.guard_checks, self.direct.checks), example)
-        if not (self.guard_checks.holds() and self.direct.checks.holds()):
+            probes.append((Probe.TENSOR, argument, None))
+        checks = Checks(probes, (self, self.guard_checks, self.direct.checks), arguments)
+        if not (self.guard_checks.holds() and self.direct.checks.holds() and guard.values_hold()):
             return None  # something changed since these launches were checked
         sources = [cell.number for cell in cells] + [*range(len(arguments), count + 2)]
         blanks = [(place, sources[number], distance) for place, number, distance in self._blanks]
-        return Served(checks, self._words, self._start, blanks, count)
+        examples, size = tuple(map(new_tensor, self.shapes)), self._memory_size
+        return Served(checks, self._words, self._start, blanks, len(arguments), examples, size)
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
         outputs = list(map(new_tensor, self.shapes))

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from rowmill.fusion import trees
+from rowmill.fusion.modes import kernels_can_run
 from rowmill.fusion.recording import where_now
 from rowmill.fusion.refusal import UnfusableError, UnsuitedError
 from rowmill.fusion.replay import PLAIN
 from rowmill.fusion.shadow import LOOKUPS, Compiled, home_of_forward
 from rowmill.fusion.trace import JaggedBatch, Shortcut, Trace
 from rowmill.kernels.dense import halves
-from rowmill.ops import backend, internals
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -106,12 +106,14 @@ class FusedForward(Compiled):
         return type(self.model).forward.__code__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not _kernels_can_run():
+        if torch.compiler.is_compiling():
             return self._run_unfused(args, kwargs)
-        if (shortcut := self.shortcut) is not None:
-            if not kwargs and (result := shortcut.run(args)) is not None:
-                return result
-            self.shortcut = None
+        shortcut = self.shortcut
+        if shortcut is not None and not kwargs and (outputs := shortcut.run(args)):
+            return outputs[0] if shortcut.trace.gives_one else shortcut.assemble(args, outputs)
+        if not kernels_can_run():
+            return self._run_unfused(args, kwargs)
+        self.shortcut = None
         call = CallForm(self.model.training)
         try:
             call.add(args)
@@ -166,15 +168,6 @@ class FusedForward(Compiled):
             own[place] = self.__wrapped__
             if place == "forward" and self.replaced is None:
                 del own[place]
-
-
-def _kernels_can_run() -> bool:
-    return (
-        backend.kernels_allowed()
-        and not internals.is_transformed()
-        and not torch.is_autocast_enabled("cpu")
-        and not internals.in_function_mode()
-    )
 
 
 def fuse(model: Model, precision: str = "fp32") -> Model:

@@ -237,6 +237,16 @@ class Guard:
     def values_hold(self) -> bool:
         return not self.by_value or self._values_now() == self._values
 
+    def value_probes(self) -> list[tuple[Probe, Any, Any]]:
+        """`values_hold` as probes. A `bytearray` can be compared with a contiguous array."""
+        probes = [
+            (Probe.RESULT, (bytearray(was) if type(was) is bytes else was).__eq__, value)
+            for was, value in zip(self._values, self.by_value, strict=True)
+        ]
+        if all(equals(value) is True for _, equals, value in probes):
+            return probes
+        return [(Probe.RESULT, Guard.values_hold, self)]
+
     def holds(self) -> bool:
         if not self.checks.holds():
             if not self._watchlist.is_alike():

@@ -43,6 +43,6 @@ def pin(model: nn.Module, *arguments: Tensor) -> PinnedCall | None:
     fused = vars(model).get("forward")
     shortcut = fused.shortcut if isinstance(fused, FusedForward) else None
     with torch.no_grad():
-        if shortcut is None or not isinstance(shortcut.run(arguments), Tensor):
+        if shortcut is None or not (shortcut.trace.gives_one and shortcut.run(arguments)):
             return None
     return PinnedCall(shortcut, arguments)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rowmill.fusion import graph
-from rowmill.fusion.assembly import Assembler, FirstRow, RowList, TermTable
+from rowmill.fusion.assembly import Assembler, FirstRow, RowList, Stretches, TermTable
 from rowmill.fusion.gradient import BatchSum, OuterSum
 from rowmill.fusion.graph import Given, Mapped, Multiplied, Node, Noise, Reduced, Scalar, Taken
 from rowmill.kernels.dense import formulas, halves, moves, products
@@ -236,9 +236,15 @@ class Schedule:
     def _evaluate(
         self, formula: _FormulaBuilder, gathering: Gathering, count: int, places: Any, target: Any
     ) -> None:
-        fields = formulas.Terms(count, TermTable(formula.columns), formula.settings, places, target)
+        table = TermTable(formula.columns)
+        terms = places[-1] if gathering in (Gathering.SUM, Gathering.MAXIMUM) else count
+        stretches = self._stretches(table, terms)
+        fields = formulas.Terms(count, table, stretches, formula.settings, places, target)
         self._code.add(formulas.evaluate(self.geometry, formula.formula(), gathering), fields)
         self.work += 4 * count * len(formula.origins)
+
+    def _stretches(self, table: TermTable, lines: int) -> Stretches | int:
+        return Stretches(table, lines) if self.geometry.samples == 1 else 0
 
     def _write(self, rows: np.ndarray, slot: int) -> None:
         fields = moves.Writing(slot, len(rows), RowList(rows))
@@ -276,7 +282,10 @@ class Schedule:
         ):
             part = self._in_pairs(part) if in_halves else part
             steps = TermTable([RowList(part), np.arange(len(part)) * strides[1]])
-            fields = products.Product(slot, outputs, len(part), *strides, steps, FirstRow(target))
+            stretches = self._stretches(TermTable([RowList(part)]), len(part))
+            fields = products.Product(
+                slot, outputs, len(part), *strides, steps, stretches, FirstRow(target)
+            )
             self._code.add(routine, fields)
         self.work += source.size * outputs
         self._weights += matrix.size

@@ -10,13 +10,12 @@ from rowmill.fusion import graph, trees
 from rowmill.fusion.direct import DirectCalls, Joined, LookupCall
 from rowmill.fusion.guard import Guard, Readings
 from rowmill.fusion.lowering import Lowering, origins
-from rowmill.fusion.program import FusedGraph, new_tensor
+from rowmill.fusion.program import FusedGraph
 from rowmill.fusion.recording import CallRecorder, RecordedCall, Traced, place_of_function
 from rowmill.fusion.refusal import UnfusableError, UnsuitedError
 from rowmill.fusion.replay import PLAIN, Replayed, ValueCell, filled
 from rowmill.fusion.shadow import LOOKUPS, Shadow, check_hooks, walk
-from rowmill.kernels.jit.checks import Served
-from rowmill.kernels.jit.memory import Scratch
+from rowmill.kernels.jit.served import Served
 from rowmill.ops import backend
 
 
@@ -180,9 +179,7 @@ class Trace:
             if joined is not None and (outputs := joined.run(tensors)) is not None:
                 if joined.shortcut is None:
                     served = None if first_lookup else joined.served(tuple(arguments), tensors)
-                    joined.shortcut = served is not None and Shortcut(
-                        self, served, joined, len(arguments)
-                    )
+                    joined.shortcut = served is not None and Shortcut(self, served, joined)
                 return self.assemble(values, outputs), joined.shortcut or None
         for step in steps:
             step.run(values)
@@ -214,24 +211,16 @@ class Trace:
 
 
 class Shortcut:
-    """Repeats a small call without gradients, for arguments that are all tensors."""
+    """Repeats a small call without gradients, for arguments that are all tensors.
 
-    def __init__(self, trace: Trace, served: Served, joined: Joined, arguments: int) -> None:
-        self.trace, self.joined, self._served, self._run = trace, joined, served, served.run
-        self._arguments, self._grad_enabled = arguments, torch.is_grad_enabled()
-        self._examples, self._memory = list(map(new_tensor, joined.shapes)), joined.memory_off_stack
+    `run(args)` gives the graph's outputs, or none if the call or the model is not as it was.
+    """
 
-    def run(self, args: tuple[Any, ...]) -> Any:
-        """The model's result, or None if the call or the model is not as it was."""
-        if len(args) != self._arguments or torch.is_grad_enabled() is not self._grad_enabled:
-            return None
-        outputs, trace = tuple(map(torch.empty_like, self._examples)), self.trace
-        memory = Scratch(self._memory) if self._memory else None
-        if not self._run(args + outputs, memory.address if memory else 0):
-            return None
-        if trace.guard.by_value and not trace.guard.values_hold():
-            return None
-        return outputs[0] if trace.gives_one else trace.assemble([*args, *trace.rest], outputs)
+    def __init__(self, trace: Trace, served: Served, joined: Joined) -> None:
+        self.trace, self.joined, self._served, self.run = trace, joined, served, served.run
+
+    def assemble(self, args: tuple[Any, ...], outputs: Sequence[Tensor]) -> Any:
+        return self.trace.assemble([*args, *self.trace.rest], outputs)
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

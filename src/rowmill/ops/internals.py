@@ -120,6 +120,11 @@ def is_transformed() -> bool:
     return _has_transforms() or is_tracing() or forward_ad._current_level >= 0
 
 
+# What that asks, as functions that run no Python.
+_forward_level = functools.partial(vars(forward_ad).get, "_current_level")
+TRANSFORM_QUESTIONS = _has_transforms, is_tracing, _forward_level
+
+
 def is_inside_autograd_function() -> bool:
     """An autograd function's forward runs without forward-mode gradients, unlike `no_grad`."""
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -74,12 +74,15 @@ def read_samples(geometry: Geometry, zeros: bool, /, group: Group, fields: Readi
                 value = source[column]
                 target[column] = select(sample > last, 0, value) if zeros else value
 
-    if geometry.samples == 1:
-        return singly()
     with either(width < lanes) as (narrow, wide):
         with narrow:
             singly()
         with wide:
+            if geometry.samples == 1:
+                for column in _squares(geometry, width):
+                    value = load(samples.address + column * 4, geometry.vector)
+                    store(group.work + fields.target + column * 4, value)
+                return
             with loop(0, end, lanes) as first:
                 sources = [samples.at(minimum(first + lane, last)) for lane in range(lanes)]
                 target = _place(geometry, group, first) + fields.target
@@ -90,7 +93,6 @@ def read_samples(geometry: Geometry, zeros: bool, /, group: Group, fields: Readi
                     for lane, row in enumerate(_transposed(square)):
                         address = target + (column + lane) * geometry.row_bytes
                         store(address, select(past, 0, row) if zeros else row)
-    return None
 
 
 class Writing(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rowmill.kernels.dense import halves as pairs
-from rowmill.kernels.dense.tiles import Geometry, Group, routine, row_table
+from rowmill.kernels.dense.tiles import Geometry, Group, in_stretches, routine, row_table
 from rowmill.kernels.jit.code import (
     F32,
     I32,
@@ -67,6 +67,7 @@ class Product(NamedTuple):
     output_stride: Any  # of the weight, in bytes
     depth_stride: Any
     steps: Any  # a table with a line for each k: its row, and k * depth_stride
+    stretches: Any  # of those rows; see `in_stretches`
     target: Any
 
     def step(self, number: Value) -> tuple[Value, Value]:
@@ -111,8 +112,8 @@ def multiply_one(geometry: Geometry, /, group: Group, fields: Product) -> None:
     """`multiply` for a tile of one sample, with the vectors along the weight's rows."""
     weight, lanes, given = group.tensor(fields.slot), geometry.lanes, Array(group.spare, F32)
     target = Array(group.work + fields.target, F32)
-    with loop(0, fields.depth) as step:
-        given[step] = load(group.work + fields.step(step)[0], F32)
+    for step, kind in in_stretches(geometry, fields.stretches, fields.depth):
+        store(given.at(step), load(group.work + fields.step(step)[0], kind))
     along_depth = (fields.depth_stride == 4) & (fields.depth >= lanes)
     along_outputs = ~along_depth & (fields.output_stride == 4) & (fields.outputs >= lanes)
 

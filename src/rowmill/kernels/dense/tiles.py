@@ -10,7 +10,7 @@ out. Routines know no widths, so models share them. Each works on a *group* of t
 
 import functools
 import typing
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from rowmill.kernels.jit import compiler, host
@@ -20,6 +20,7 @@ from rowmill.kernels.jit.code import (
     I64,
     Array,
     Value,
+    Variable,
     call,
     clear,
     load,
@@ -27,6 +28,7 @@ from rowmill.kernels.jit.code import (
     loop,
     minimum,
     record,
+    repeat,
     select,
     store,
     vector,
@@ -121,6 +123,24 @@ def routine(body: Callable[..., None]) -> Callable[..., int]:
 def row_table(address: Value) -> Array:
     """Rows are listed by their int32 distance from the tile's start."""
     return Array(address, I32)
+
+
+def in_stretches(geometry: Geometry, stretches: Value, end: Value) -> Iterator[tuple[Value, Any]]:
+    """Loop over the lines of a table for one sample, giving each with the type to load there.
+
+    `stretches` has an int32 for each line: how many from there on name adjacent floats. Those are
+    taken a vector at a time. The caller's loop body is emitted for vectors and for single rows.
+    """
+    line = Variable(0)
+    with repeat(lambda: line.value < end):
+        first = line.value
+        length = Array(stretches, I32)[first]
+        whole = first + (length & -geometry.lanes)
+        with loop(first, whole, geometry.lanes) as own:
+            yield own, geometry.vector
+        with loop(whole, first + length) as own:
+            yield own, geometry.row
+        line.value = first + length
 
 
 @kernel

@@ -8,9 +8,13 @@ calls of the C interfaces of Python and torch, made while holding the interprete
 import ctypes
 import enum
 import functools
+import sys
 from array import array
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+import torch
 
 from rowmill.kernels.jit import compiler, launch
 from rowmill.kernels.jit.code import (
@@ -26,6 +30,7 @@ from rowmill.kernels.jit.code import (
     local_array,
     loop,
     record,
+    repeat,
     select,
     when,
 )
@@ -33,12 +38,17 @@ from rowmill.kernels.jit.launch import address_of
 
 _PYTHON = (
     *("PyObject_GetItem", "PyObject_GetAttr", "PyObject_CallOneArg", "PyObject_Type"),
-    *("PyObject_Size", "PyTuple_GetItem", "PyLong_AsVoidPtr", "Py_DecRef", "PyErr_Clear"),
-    *("PyEval_SaveThread", "PyEval_RestoreThread"),
+    *("PyObject_Size", "PyTuple_GetItem", "Py_DecRef", "PyErr_Clear"),
+    *("PyEval_SaveThread", "PyEval_RestoreThread", "PyTuple_New", "PyTuple_SetItem", "Py_IncRef"),
+    *("PyMem_RawMalloc", "PyMem_RawFree", "PyErr_ExceptionMatches", "PyErr_Occurred"),
 )
 _TORCH = ("layout", "device_type", "dtype", "dim", "sizes", "strides", "data_ptr")
-_POINTER_NAME = "_cdata"  # of a tensor's attribute. Torch's handle is the address of that pointer.
-MOST_ARGUMENTS, STACK_BYTES = 128, 64 << 10
+_MISSES = (LookupError, AttributeError)  # Any other error of a probe, such as Ctrl-C, is raised.
+
+# CPython's objects begin with a header that ends in their type. Lists and dicts go on with their
+# length, and up to Python 3.12 dicts with a number that every change replaces.
+_TYPE_AT, _LENGTH_AT, _VERSION_AT = (object.__basicsize__ + offset for offset in (-8, 0, 8))
+_DICTS, _DICTS_HAVE_VERSIONS = (dict, OrderedDict), sys.version_info < (3, 13)
 
 
 class Probe(enum.IntEnum):
@@ -50,10 +60,34 @@ class Probe(enum.IntEnum):
     TYPE = 3
     LENGTH = 4
     TENSOR = 5  # its type, shape and strides. Its address too, unless it is an `Argument`.
+    # Quicker forms of those, which `Checks` puts in their place.
+    WORD = 6  # what stands at the address `first`
+    VERSION = 7  # likewise. While that is as it was, so are the `second` probes that follow.
 
 
 class Argument(int):
     """In a probe, this stands for an item of the tuple that is passed to the check."""
+
+
+def _words_of(probes: Sequence[tuple[Probe, Any, Any]]) -> array:
+    """The probes as the check reads them, with those of each dict under its version."""
+    by_dict: dict[int, list[tuple[int, int, int]]] = {}
+    others: list[tuple[int, int, int]] = []
+    for kind, *operands in probes:
+        first, second = (~x if type(x) is Argument else id(x) for x in operands)
+        holder, words = type(operands[0]), (kind, first, second)
+        if kind is Probe.TYPE and holder is not Argument:
+            words = (Probe.WORD, first + _TYPE_AT, 0)
+        elif kind is Probe.LENGTH and holder in (*_DICTS, list):
+            words = (Probe.WORD, first + _LENGTH_AT, 0)
+        in_dict = holder in _DICTS and kind in (Probe.ITEM, Probe.LENGTH) and second >= 0
+        (by_dict.setdefault(first, []) if in_dict else others).append(words)
+    listed: list[tuple[int, int, int]] = []
+    for address, own in by_dict.items():
+        if _DICTS_HAVE_VERSIONS and any(kind is Probe.ITEM for kind, _, _ in own):
+            listed.append((Probe.VERSION, address + _VERSION_AT, len(own)))
+        listed += own
+    return array("q", [word for words in listed + others for word in words])
 
 
 @functools.cache
@@ -68,9 +102,11 @@ def available() -> bool:
     return all(_functions())
 
 
-class _Checklist(NamedTuple):
+class Checklist(NamedTuple):
+    """What native code is given of a `Checks`."""
+
     functions: Any
-    pointer_name: Any
+    misses: Any
     probes: Any
     count: Any
     log: Any
@@ -80,14 +116,22 @@ class _Checklist(NamedTuple):
         return call(function, *arguments, result=result)
 
 
+def handle_of(tensor: Value) -> Value:
+    """A tensor as torch's C interface takes it: the place of the pointer in its Python object."""
+    example = torch.Tensor()
+    words = (ctypes.c_size_t * (torch.Tensor.__basicsize__ // 8)).from_address(id(example))
+    return tensor + 8 * list(words).index(example._cdata)
+
+
 def _emit_check(header: Value, logs: Value, arguments: Value, addresses: Value) -> None:
     """Returns 1 if all is as in the log. Writes the address of each argument that is probed."""
-    own = _Checklist(*record(header, 0, len(_Checklist._fields)))
-    cursor, cells = Variable(own.log), local_array(I64, 2)
+    own = Checklist(*record(header, 0, len(Checklist._fields)))
+    cursor, answer = Variable(own.log), local_array(I64, 1)
 
     def fail_if(condition: Value) -> None:
         with when(condition, likely=False):
-            own.call("PyErr_Clear", result=None)
+            with when(own.call("PyErr_ExceptionMatches", own.misses, result=I32) != 0):
+                own.call("PyErr_Clear", result=None)
             builder().ret(I64(0))
 
     def expect(word: Value) -> None:
@@ -103,45 +147,64 @@ def _emit_check(header: Value, logs: Value, arguments: Value, addresses: Value) 
             fail_if(found.value == 0)
         return found.value
 
-    def of_tensor(name: str) -> Value:
-        cells[1] = 0
-        fail_if(own.call(name, cells.at(0), cells.at(1), result=I32) != 0)
-        return cells[1]
-
-    with loop(0, own.count) as number:
-        kind, given, second = record(own.probes, number, 3)
-        first = resolved(given)
-        with either(kind == Probe.TENSOR) as (tensor, other):
-            with other:
-                result = call(Array(own.functions)[kind], first, resolved(second), result=I64)
+    def probe_object(kind: Value, first: Value, second: Value) -> None:
+        result = Variable(0)
+        with either(kind == Probe.WORD) as (word, called):
+            with word:
+                result.value = Array(first)[0]
+            with called:
+                function = Array(own.functions)[kind]
+                result.value = call(function, resolved(first), resolved(second), result=I64)
                 with when(kind != Probe.LENGTH):
-                    fail_if(result == 0)
-                    own.call("Py_DecRef", result, result=None)
-                expect(result)
-            with tensor:
-                pointer = own.call("PyObject_GetAttr", first, own.pointer_name)
-                fail_if(pointer == 0)
-                cells[0] = own.call("PyLong_AsVoidPtr", pointer)
-                own.call("Py_DecRef", pointer, result=None)
-                for name in ("layout", "device_type", "dtype"):
-                    expect(of_tensor(name))
-                expect(rank := of_tensor("dim"))
-                for name in ("sizes", "strides"):
-                    numbers = Array(of_tensor(name))
-                    with loop(0, rank) as axis:
-                        expect(numbers[axis])
-                address = of_tensor("data_ptr")
-                with either(given < 0) as (passed, held):
-                    with passed:
-                        expect((address == 0).to(I64))
-                        Array(addresses)[~given] = address
-                    with held:
-                        expect(address)
+                    fail_if(result.value == 0)
+                    own.call("Py_DecRef", result.value, result=None)
+        expect(result.value)
+
+    def probe_tensor(given: Value) -> None:
+        handle = handle_of(resolved(given))
+
+        def of_tensor(name: str) -> Value:
+            answer[0] = 0
+            fail_if(own.call(name, handle, answer.address, result=I32) != 0)
+            return answer[0]
+
+        for name in ("layout", "device_type", "dtype"):
+            expect(of_tensor(name))
+        expect(rank := of_tensor("dim"))
+        for name in ("sizes", "strides"):
+            numbers = Array(of_tensor(name))
+            with loop(0, rank) as axis:
+                expect(numbers[axis])
+        address = of_tensor("data_ptr")
+        with when(given < 0):
+            Array(addresses)[~given] = address
+        expect(select(given < 0, (address == 0).to(I64), address))
+
+    def probe_dict(version_at: Value, first: Value, count: Value) -> None:
+        logged, version = Array(cursor.value), Array(version_at)[0]
+        cursor.value += 8
+        with when((logs != 0) | (logged[0] != version), likely=False):
+            with loop(first, first + count) as inner:
+                probe_object(*record(own.probes, inner, 3))
+            logged[0] = version  # what changed was nothing that is watched
+        cursor.value = logged.at(count + 1)
+
+    number = Variable(0)
+    with repeat(lambda: number.value < own.count):
+        kind, first, second = record(own.probes, number.value, 3)
+        number.value += 1
+        with when(kind == Probe.VERSION):
+            probe_dict(first, number.value, second)
+            number.value += second
+        with when(kind == Probe.TENSOR):
+            probe_tensor(first)
+        with when((kind != Probe.VERSION) & (kind != Probe.TENSOR)):
+            probe_object(kind, first, second)
     builder().ret(I64(1))
 
 
 @functools.cache
-def _check() -> int:
+def check_address() -> int:
     return compiler.build("check_objects", _emit_check, 4, I64)
 
 
@@ -156,16 +219,17 @@ class Checks:
     def __init__(
         self, probes: Sequence[tuple[Probe, Any, Any]], found: Any, arguments: tuple = ()
     ) -> None:
-        self.probes, self.found, words, size = probes, found, array("q"), 0
-        for kind, *operands in probes:
-            words.extend([kind, *(~x if type(x) is Argument else id(x) for x in operands)])
-            tensor = arguments[operands[0]] if type(operands[0]) is Argument else operands[0]
-            size += 6 + 2 * tensor.dim() if kind is Probe.TENSOR else 1
+        self.probes, self.found, words = probes, found, _words_of(probes)
+        size = count = len(words) // 3
+        for kind, first, _ in probes:
+            if kind is Probe.TENSOR:
+                size += 4 + 2 * (arguments[first] if type(first) is Argument else first).dim()
         self._held = words, array("q", bytes(8 * size)), array("q", bytes(8 * len(arguments)))
         listed, log, addresses = map(address_of, self._held)
-        header = _Checklist(address_of(_functions()), id(_POINTER_NAME), listed, len(probes), log)
+        functions = address_of(_functions())
+        header = Checklist(functions, id(_MISSES), listed, count, log)
         self.header = array("q", header)
-        check = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 5)(_check())
+        check = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 5)(check_address())
         self._compare = functools.partial(check, address_of(self.header), 0)
         self.holds: Callable[[], int] = functools.partial(self._compare, 0, 0)
         vars(self.holds)["held"] = self._held, self.header, probes, found  # it may outlive this
@@ -176,75 +240,3 @@ class Checks:
         """The address of each argument that is probed as a tensor, or None if anything differs."""
         addresses = self._held[-1][:]
         return addresses if self._compare(id(arguments), addresses.buffer_info()[0]) else None
-
-
-class _Service(NamedTuple):
-    check: Any
-    checklist: Any
-    runner: Any
-    words: Any
-    word_count: Any
-    first_launch: Any  # among the words
-    blanks: Any  # records of a word's position, a position in `addresses`, and a distance
-    blank_count: Any
-    memory: Any  # the position in `addresses` of the call's memory. That of its words follows.
-
-
-def _emit_serve(header: Value, arguments: Value, memory: Value) -> None:
-    own = _Service(*record(header, 0, len(_Service._fields)))
-    addresses, stack = local_array(I64, MOST_ARGUMENTS + 2), local_array(I64, STACK_BYTES // 8 + 16)
-    with when(call(own.check, own.checklist, 0, arguments, addresses.address, result=I64) == 0):
-        builder().ret(I64(0))
-    addresses[own.memory] = select(memory == 0, (stack.at(own.word_count) + 63) & -64, memory)
-    addresses[own.memory + 1] = stack.address
-    with loop(0, own.word_count) as place:
-        stack[place] = Array(own.words)[place]
-    with loop(0, own.blank_count) as number:
-        place, source, distance = record(own.blanks, number, 3)
-        stack[place] = addresses[source] + distance
-    python = _Checklist(*record(own.checklist, 0, len(_Checklist._fields)))
-    thread, size = python.call("PyEval_SaveThread"), (own.word_count - own.first_launch) * 8
-    failed = call(own.runner, stack.at(own.first_launch), size, 1, 0, result=I64)
-    python.call("PyEval_RestoreThread", thread, result=None)
-    builder().ret((failed == 0).to(I64).ir)
-
-
-@functools.cache
-def _serve() -> Callable[[int, tuple, int], int]:
-    signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.py_object, ctypes.c_int64)
-    return signature(compiler.build("check_and_run", _emit_serve, 3, I64))
-
-
-class Served:
-    """`run(tensors, memory)` checks, then runs launches on this thread, and says whether it did.
-
-    With 0 for the address of their `memory`, the launches get what the words leave of the stack.
-
-    Args:
-        words: launches from `first_launch` on. They must fit in `STACK_BYTES`.
-        blanks: a word's position, what it is to point to, and the distance from that. The
-            `tensors` are counted first, then the launches' memory, and then the words.
-    """
-
-    def __init__(
-        self,
-        checks: Checks,
-        words: array,
-        first_launch: int,
-        blanks: Sequence[tuple[int, int, int]],
-        tensors: int,
-    ) -> None:
-        listed = array("q", [word for blank in blanks for word in blank])
-        service = _Service(
-            check=_check(),
-            checklist=address_of(checks.header),
-            runner=launch.runner_address(),
-            words=address_of(words),
-            word_count=len(words),
-            first_launch=first_launch,
-            blanks=address_of(listed),
-            blank_count=len(blanks),
-            memory=tensors,
-        )
-        self._held = checks, words, listed, array("q", service)
-        self.run = functools.partial(_serve(), address_of(self._held[-1]))

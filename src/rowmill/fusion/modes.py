@@ -1,0 +1,27 @@
+"""Torch's modes of running, under some of which a fused model must run as it is written."""
+
+import operator
+
+import torch
+
+from rowmill.kernels.jit.checks import Probe
+from rowmill.ops import backend, internals
+
+
+def kernels_can_run() -> bool:
+    return (
+        backend.kernels_allowed()
+        and not internals.is_transformed()
+        and not torch.is_autocast_enabled("cpu")
+        and not internals.in_function_mode()
+    )
+
+
+_QUESTIONS = (torch.is_grad_enabled, internals.dispatch_modes, internals.in_function_mode)
+
+# All that `kernels_can_run` reads, and whether gradients are on.
+MODE_PROBES = [
+    *((Probe.RESULT, operator.call, ask) for ask in (*_QUESTIONS, *internals.TRANSFORM_QUESTIONS)),
+    (Probe.RESULT, torch.is_autocast_enabled, "cpu"),
+    (Probe.ITEM, vars(backend), "forced_portable"),
+]

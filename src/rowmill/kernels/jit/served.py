@@ -1,0 +1,152 @@
+"""A whole small call as one built-in function: it checks, makes the outputs and runs launches."""
+
+import ctypes
+import functools
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from rowmill.kernels.jit import compiler, launch
+from rowmill.kernels.jit.checks import Checklist, Checks, check_address, handle_of
+from rowmill.kernels.jit.code import (
+    I32,
+    I64,
+    Array,
+    Value,
+    Variable,
+    as_value,
+    builder,
+    call,
+    local_array,
+    loop,
+    record,
+    select,
+    when,
+)
+from rowmill.kernels.jit.launch import address_of
+
+MOST_TENSORS, STACK_BYTES = 128, 64 << 10
+_ONE_ARGUMENT = 8  # CPython's METH_O
+
+
+class _Service(NamedTuple):
+    check: Any
+    checklist: Any
+    runner: Any
+    words: Any
+    word_count: Any
+    first_launch: Any  # among the words
+    blanks: Any  # records of a word's position, a position in `addresses`, and a distance
+    blank_count: Any
+    argument_count: Any
+    make: Any  # `make(example)` gives an output
+    examples: Any  # a tuple
+    output_count: Any
+    heap_size: Any  # of the launches' memory, or 0 if the stack has room for it
+    refusal: Any  # an empty tuple
+
+
+def _emit_serve(owner: Value, arguments: Value) -> None:
+    """`owner` is the `bytes` of a `_Service`."""
+    own = _Service(*record(owner + (bytes.__basicsize__ - 1), 0, len(_Service._fields)))
+    python = Checklist(*record(own.checklist, 0, len(Checklist._fields)))
+    addresses, stack = local_array(I64, MOST_TENSORS + 2), local_array(I64, STACK_BYTES // 8 + 16)
+    outputs = Variable(0)
+
+    def leave_if(condition: Value, result: Value | int) -> None:
+        """A result of 0 raises the error that Python has noted."""
+        with when(condition, likely=False):
+            python.call("Py_DecRef", outputs.value, result=None)
+            python.call("Py_IncRef", result, result=None)
+            builder().ret(as_value(result).ir)
+
+    leave_if(python.call("PyObject_Size", arguments) != own.argument_count, own.refusal)
+    holds = call(own.check, own.checklist, 0, arguments, addresses.address, result=I64)
+    with when(holds == 0, likely=False):
+        leave_if(holds == 0, select(python.call("PyErr_Occurred") == 0, own.refusal, 0))
+
+    outputs.value = python.call("PyTuple_New", own.output_count)
+    leave_if(outputs.value == 0, 0)
+    with loop(0, own.output_count) as number:
+        example = python.call("PyTuple_GetItem", own.examples, number)
+        output = python.call("PyObject_CallOneArg", own.make, example)
+        leave_if(output == 0, 0)
+        python.call("PyTuple_SetItem", outputs.value, number, output, result=I32)
+        place = addresses.at(own.argument_count + number)
+        leave_if(python.call("data_ptr", handle_of(output), place, result=I32) != 0, own.refusal)
+
+    heap, memory = Variable(0), Variable(stack.at(own.word_count))
+    with when(own.heap_size != 0):
+        heap.value = memory.value = python.call("PyMem_RawMalloc", own.heap_size + 64)
+        leave_if(heap.value == 0, own.refusal)
+    addresses[own.argument_count + own.output_count] = (memory.value + 63) & -64
+    addresses[own.argument_count + own.output_count + 1] = stack.address
+    with loop(0, own.word_count) as place:
+        stack[place] = Array(own.words)[place]
+    with loop(0, own.blank_count) as number:
+        place, source, distance = record(own.blanks, number, 3)
+        stack[place] = addresses[source] + distance
+
+    thread, size = python.call("PyEval_SaveThread"), (own.word_count - own.first_launch) * 8
+    failed = call(own.runner, stack.at(own.first_launch), size, 1, 0, result=I64)
+    python.call("PyEval_RestoreThread", thread, result=None)
+    python.call("PyMem_RawFree", heap.value, result=None)
+    leave_if(failed != 0, own.refusal)
+    builder().ret(outputs.value.ir)
+
+
+@functools.cache
+def _builtin() -> Callable[[bytes], Callable[[tuple], tuple]]:
+    """Makes the function for a service. A call through ctypes would cost a tenth of a request."""
+    name = ctypes.create_string_buffer(b"served")
+    address = compiler.build("check_and_run", _emit_serve, 2, I64)
+    definition = (ctypes.c_int64 * 4)(ctypes.addressof(name), address, _ONE_ARGUMENT, 0)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, definition)))  # functions point to these
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+    new = signature(("PyCFunction_NewEx", ctypes.pythonapi))
+    return lambda owner: new(definition, id(owner), None)
+
+
+class Served:
+    """`run(arguments)` checks, runs launches on this thread, and gives a tuple of new outputs.
+
+    The tuple is empty if a check or a launch failed. This object must outlive the call.
+
+    Args:
+        words: launches from `first_launch` on. They must fit in `STACK_BYTES`.
+        blanks: a word's position, what it is to point to, and the distance from that. The
+            arguments are counted first, then the outputs, the launches' memory, and the words.
+        examples: a tensor like each output.
+    """
+
+    def __init__(
+        self,
+        checks: Checks,
+        words: array,
+        first_launch: int,
+        blanks: Sequence[tuple[int, int, int]],
+        argument_count: int,
+        examples: tuple[torch.Tensor, ...],
+        memory_size: int,
+    ) -> None:
+        listed, refusal = array("q", [word for blank in blanks for word in blank]), ()
+        service = _Service(
+            check=check_address(),
+            checklist=address_of(checks.header),
+            runner=launch.runner_address(),
+            words=address_of(words),
+            word_count=len(words),
+            first_launch=first_launch,
+            blanks=address_of(listed),
+            blank_count=len(blanks),
+            argument_count=argument_count,
+            make=id(make := torch.empty_like),
+            examples=id(examples),
+            output_count=len(examples),
+            heap_size=memory_size if memory_size + 8 * len(words) > STACK_BYTES else 0,
+            refusal=id(refusal),
+        )
+        self._held = checks, words, listed, make, examples, refusal
+        self.run = _builtin()(array("q", service).tobytes())
