@@ -13,9 +13,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rowmill import recipes
 from rowmill.io.text import WESTERN, encoding_of
 from rowmill.recipes import limits
-from rowmill.recipes.features.lists import items_of
+from rowmill.recipes.features.lists import items_in, items_of
 from rowmill.recipes.features.values import identities
 from tests.recipes.support import chunks, texts
 
@@ -186,3 +187,64 @@ def test_pandas_own_types_are_read_as_in_its_csv(tmp_path):
 def test_printed_items_lose_their_wrappers():
     cells = pl.Series(["[1.e+05 2.e+00]", "[Decimal('7'), Timestamp('2024-03-25 00:00:00')]"])
     assert identities(items_of(cells, "|", str)[0]).to_list() == ["100000", "2", "7", "2024-03-25"]
+
+
+NOON = datetime.datetime(2024, 3, 25, 12, 5)
+
+
+@pytest.mark.parametrize(
+    ("printed", "expected"),
+    [
+        (str(np.array(["a", None, "b c"], object)), ["a", "b c"]),
+        (str(np.array([np.nan, "a", 7, True, None], object)), ["a", "7", "true"]),
+        (str(np.array([None, None])), []),
+        (str([NOON.date(), None, NOON]), ["2024-03-25", "2024-03-25 12:05:00"]),
+        (str(np.array([NOON.date(), NOON.time()])), ["2024-03-25", "12:05:00"]),
+        (str([NOON.replace(tzinfo=datetime.UTC)]), ["2024-03-25 12:05:00"]),
+        ("[Timestamp('2024-03-25 13:05:00+0100', tz='Europe/Rome')]", ["2024-03-25 12:05:00"]),
+        (str(["datetime.date(2024, 3, 25)"]), ["datetime.date(2024, 3, 25)"]),
+        (str([datetime.timedelta(1, 5)]), None),
+        (str([NOON.replace(tzinfo=datetime.timezone(datetime.timedelta(hours=1)))]), None),
+    ],
+)
+def test_a_printed_list_of_objects_gives_its_items_or_the_cause(printed, expected):
+    for read in (
+        lambda: items_of(pl.Series([printed]), "|", str)[0],
+        lambda: pl.Series(items_in(printed, "|"), dtype=pl.String),
+    ):
+        if expected is None:
+            with pytest.raises(ValueError, match=r"the Python object 'datetime\."):
+                read()
+        else:
+            assert identities(read()).to_list() == expected
+
+
+def test_ids_that_went_through_a_spreadsheet(save, tmp_path, caplog):
+    def log(*spellings):
+        return save("y;id\n" + "".join(f"{y};{one}\n" for y, one in enumerate(spellings)) * 40)
+
+    options = {"label": "y", "categorical": "id", "model": "linear", "epochs": 1, "overwrite": True}
+    recipes.train(log('="007"', '"=""08"""'), out=tmp_path / "m", **options)
+    model = recipes.load(tmp_path / "m")
+    assert set(model.description.schema.tokens[0].vocabulary.tokens) == {"007", "08"}
+    assert model.score({"id": '="007"'}) == model.score({"id": "007"}) != model.score({"id": "x"})
+    assert model.predict(log('="007"', '="08"')).equals(model.predict(log("007", "08")))
+    model.predict({"id": ["1e+15", "1.23456789012E+11"]})
+    assert "last digits" not in caplog.text
+    model.save(tmp_path / "kept")
+    for use in (
+        lambda rounded: recipes.train(log("5", rounded), out=tmp_path / "m", **options),
+        lambda rounded: recipes.load(tmp_path / "kept").predict(log("5", rounded)),
+        lambda rounded: recipes.load(tmp_path / "kept").score({"id": rounded}),
+    ):
+        for rounded in ("1.23457E+18", "1,23457E+18"):
+            caplog.clear()
+            use(rounded)
+            assert caplog.text.count(f"ids such as '{rounded}', whose last digits") == 1
+
+
+@pytest.mark.parametrize(("cells", "warns"), [(["Film Noir", "War"], 1), (["a b|c", "c"], 0)])
+def test_labels_that_are_cut_at_spaces_get_a_warning(tmp_path, caplog, cells, warns):
+    data = {"y": cells * 20, "x": ["u", "v"] * 20}
+    recipes.train(data, label="y", task="multilabel", out=tmp_path, model="linear", epochs=1)
+    assert caplog.text.count(f"cut at spaces, so '{cells[0]}' is several") == warns

@@ -124,7 +124,9 @@ def test_vectors_come_with_their_tokens(copy_of, tmp_path, rowmill, column, name
 def test_refusals(copy_of, tmp_path, rowmill, monkeypatch):
     folder, out = copy_of("binary"), tmp_path / "out"
     monkeypatch.setattr(onnx_file, "MOST_BYTES", 1000)
+    (tmp_path / "a.npy.tokens.json").write_text("[]")
     for arguments, cause in [
+        (["--vectors", "ad", "--out", tmp_path / "a.npy"], "a.npy.tokens.json exists"),
         (["--out", out], "either --vectors"),
         (["--onnx", "--vectors", "ad", "--out", out], "either --vectors"),
         (["--onnx"], "name one file"),

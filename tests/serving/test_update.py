@@ -246,3 +246,25 @@ def test_a_stream_that_gives_its_rows_once_is_learnt_from(copy_of):
     row = 1 + tokens(folder).index("777")
     table = recipes.load(folder).module.tables.weight("user")
     assert not torch.equal(table[row], table[0])
+
+
+def test_a_lazy_frame_is_run_once(copy_of):
+    runs = []
+    query = log(30).lazy().map_batches(lambda frame: runs.append(len(frame)) or frame)
+    assert recipes.update(copy_of("binary"), query)["rows"] == sum(runs) == 30
+
+
+def test_labels_far_from_trainings_are_refused(copy_of):
+    folder, later = copy_of("regression"), log(50)
+    task, before = recipes.load(folder).description.schema.label, contents(folder)
+    labels = later[task.name].cast(pl.Float64)
+    for changed, row in [
+        (labels.clone().scatter(7, task.centre + 1000 * task.spread), 8),
+        (labels.clone().scatter(7, -1e300), 8),
+        (labels + 20 * task.spread, 1),
+    ]:
+        with pytest.raises(ValueError, match=f"row {row}: the label .* far from training's mean"):
+            recipes.update(folder, later.with_columns(changed))
+    assert contents(folder) == before
+    outlier = labels.clone().scatter(7, task.centre + 30 * task.spread)
+    assert recipes.update(folder, later.with_columns(outlier))["updates"] == 1

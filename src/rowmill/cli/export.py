@@ -30,7 +30,10 @@ def export(
         raise ValueError("pass either --vectors COLUMN or --onnx")
     if (target := out or file) is None or (out and file):
         raise ValueError("name one file to write, with --out")
-    check_target(target, overwrite)
+    from rowmill.io.vectors.write import files_written
+
+    for path in [target] if onnx else files_written(target):
+        check_target(path, overwrite)
     is_inside = target.exists() and target.resolve().is_relative_to(model.resolve())
     if is_inside and target.suffix in (".parquet", ".safetensors", ".json"):
         raise ValueError(f"--out {target} may be a part of the model; write elsewhere")

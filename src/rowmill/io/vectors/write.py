@@ -20,6 +20,7 @@ from rowmill.io.vectors.source import BLOCK_BYTES, decode
 from rowmill.io.vectors.tokens import in_order
 
 _FORMATS = ("word2vec", "word2vec-binary", "glove", "fasttext", "npy", "safetensors")
+_ARRAYS = ("npy", "safetensors")  # whose tokens go into a second file
 _BY_SUFFIX = {
     ".bin": "word2vec-binary",
     ".vec": "fasttext",
@@ -45,14 +46,13 @@ def write_vectors(
             tokens beside the file, in its name with `.tokens.json` added.
     """
     path = Path(path)
-    inner = path.with_suffix("") if path.suffix.lower() in (".gz", ".zip") else path
-    format = _BY_SUFFIX.get(inner.suffix.lower(), "word2vec") if format is None else format
+    inner, format = _unpacked(path), _format_of(path) if format is None else format
     if format not in _FORMATS:
         raise ValueError(f"format must be one of {', '.join(_FORMATS)}, not {format!r}")
     names = in_order(tokens, "tokens")
     matrix = _matrix(weights, names)
     with contextlib.ExitStack() as stack:
-        if format in ("npy", "safetensors"):
+        if format in _ARRAYS:
             listing = stack.enter_context(disk.replacing(arrays.token_file(path)))
             listing.write(json.dumps(names).encode())
             listing.flush()
@@ -61,6 +61,19 @@ def write_vectors(
             write = _write_records
         with disk.replacing(path) as file, _compressing(file, path, inner.name) as stream:
             write(stream, names, matrix, format)
+
+
+def files_written(path: Path) -> list[Path]:
+    """What `write_vectors` replaces, in the format of the suffix."""
+    return [path, arrays.token_file(path)] if _format_of(path) in _ARRAYS else [path]
+
+
+def _unpacked(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in (".gz", ".zip") else path
+
+
+def _format_of(path: Path) -> str:
+    return _BY_SUFFIX.get(_unpacked(path).suffix.lower(), "word2vec")
 
 
 def _matrix(weights: Any, tokens: list[str]) -> Any:

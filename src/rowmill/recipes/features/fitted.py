@@ -1,7 +1,8 @@
 """Columns fitted to the training rows: each knows its table's rows and encodes cells as them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -11,8 +12,16 @@ from rowmill.ops import backend
 from rowmill.recipes.features import dates
 from rowmill.recipes.features.columns import Column
 from rowmill.recipes.features.numbering import hashes_of
-from rowmill.recipes.features.values import identities, likenesses, may_change
+from rowmill.recipes.features.values import (
+    LONG_NUMBER,
+    has_lost_digits,
+    identities,
+    likenesses,
+    may_change,
+)
 from rowmill.recipes.features.vocabulary import RARE, Vocabulary
+from rowmill.recipes.monitor import log
+from rowmill.recipes.names import shown
 from rowmill.recipes.reading.fields import FieldColumn
 
 _MAX_RANGES = kernels.MAX_EDGES
@@ -129,6 +138,7 @@ class TokenFeature:
             rows[missed] = vocabulary.rows_of_alike(hashes[missed])
         if (odd := may_change(spellings)).any():
             spellings, missed = spellings.filter(odd), missed[odd.to_numpy()]
+            self.warn_if_rounded(spellings.filter(spellings.str.contains(LONG_NUMBER)).head(100))
             order = dates.day_order(spellings)
             tokens = identities(spellings, self.column.day_first if order is None else order)
             found, alike = vocabulary.rows(tokens), likenesses(tokens)
@@ -137,6 +147,20 @@ class TokenFeature:
                 found = np.where(found == RARE, others, found)
             rows[missed] = found
         return rows
+
+    def warn_if_rounded(self, spellings: Iterable[str]) -> None:
+        """Once for the column."""
+        if not self._rounded and (example := next(filter(has_lost_digits, spellings), None)):
+            self._rounded.append(example)
+            log.warning(
+                f"the column {shown(self.column.name)} has ids such as {shown(example)}, whose "
+                "last digits a spreadsheet or a float has lost, so different ids look alike; "
+                "export the column again, as text"
+            )
+
+    @cached_property
+    def _rounded(self) -> list[str]:
+        return []
 
     @property
     def rare_share(self) -> float:

@@ -1,6 +1,8 @@
 """The items of a list, however it was stored, printed or joined."""
 
 import codecs
+import contextlib
+import datetime
 import re
 from collections.abc import Callable
 
@@ -9,6 +11,7 @@ import polars as pl
 import regex
 
 from rowmill.recipes.features.values import NULLS
+from rowmill.recipes.names import shown
 from rowmill.recipes.reading.chunk import as_text, cleaned, cleaned_text, in_seconds
 
 # In the order in which they are taken for the one that joins a list. Hive's are the two controls.
@@ -24,13 +27,19 @@ PRINTED = (
 )
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _ITEM = rf"(?s){_QUOTED}|[^,\s][^,]*"
-_NUMPY_SCALAR = rf"(?:np\.\w+|Decimal|Timestamp|UUID)\(({_QUOTED}|[^)]*)\)"
+_NUMPY_SCALAR = (
+    rf"(?:np\.\w+|Decimal|Timestamp|UUID)\((?:({_QUOTED}), tz=[^)]*|({_QUOTED}|[^)]*))\)"
+)
+_MOMENT = (
+    rf"{_QUOTED}|datetime\.(date|datetime|time)\(([0-9, ]+)(, tzinfo=datetime.timezone.utc)?\)"
+)
 _LINE_BREAK = r"\s*\n\s*"
-_ONLY_NUMBERS = r"^(?:[-+0-9.e ]|nan)+$"
-_WITH_COMMAS = r"""^\s*['"]|,|^None ['"]"""
-_ELLIPSIS = r"^\.\.\.($| )"
+_NUMPY_ITEM = rf"(?:{_QUOTED}|[-+0-9.e]+|None|nan|NaT|<NA>|True|False)"
+_SPACED = rf"(?s)^ *{_NUMPY_ITEM}(?: +{_NUMPY_ITEM})+ *$"
+_SPACED_ITEM = rf"(?s)({_QUOTED}|[^ ]+) *"
+_WITH_COMMAS = r"""^\s*['"]|,"""
+_UNREADABLE = r"^\.\.\.($| )|^datetime\.\w+\("
 _WHOLLY_QUOTED = rf"(?s)^(?:{_QUOTED})$"
-_ABRIDGED = "a list was printed with '...' in place of most of its items; write it with tolist()"
 # Python's patterns backtrack, which on a long and odd cell could hold up a server for minutes.
 _PATTERN_SECONDS = 0.5
 _ESCAPE = re.compile(
@@ -61,11 +70,14 @@ def _unwrapped(cells: pl.Series) -> tuple[pl.Series, pl.Series]:
     """The cells without the brackets of printed lists, and which had them."""
     if not (printed := cells.str.contains(PRINTED)).any():
         return cells, printed
-    inner = cells.str.replace(PRINTED, "${1}${2}${3}").str.replace_all(_NUMPY_SCALAR, "${1}")
-    # NumPy puts only spaces between numbers, and breaks a long array over lines.
+    inner = cells.str.replace(PRINTED, "${1}${2}${3}")
+    inner = inner.str.replace_all(_NUMPY_SCALAR, "${1}${2}")
+    if dated := inner.filter(printed & inner.str.contains("datetime.", literal=True)).to_list():
+        inner = inner.replace({text: regex.sub(_MOMENT, _moment, text) for text in set(dated)})
+    # NumPy puts only spaces between items, and breaks a long array over lines.
     inner = inner.str.replace_all(_LINE_BREAK, " ")
-    numbers = inner.str.contains(_ONLY_NUMBERS)
-    inner = inner.str.replace_all(" +", ",").zip_with(numbers, inner)
+    if (spaced := inner.str.contains(_SPACED)).any():
+        inner = inner.str.replace_all(_SPACED_ITEM, "${1},").zip_with(spaced, inner)
     return inner.zip_with(printed, cells), printed
 
 
@@ -82,9 +94,10 @@ def _parsed(
         lists = cells.str.extract_all(_ITEM).zip_with(listed, lists)
     items, rows = flat(lists)
     items, in_print = items.str.strip_chars(), printed.gather(rows)
-    if (omitted := in_print & items.str.contains(_ELLIPSIS)).any():
-        place = where(rows[omitted.arg_true()[0]])
-        raise ValueError(f"{place}: {_ABRIDGED}, or save the table as Parquet")
+    if (unreadable := in_print & items.str.contains(_UNREADABLE)).any():
+        first = unreadable.arg_true()[0]
+        fault = _fault_of(items[first])
+        raise ValueError(f"{where(rows[first])}: {fault}, or save the table as Parquet")
     items = items.set(items.is_in(NULLS) & (in_print | cells.is_in(NULLS).gather(rows)), "")
     if (quoted := items.str.contains(_WHOLLY_QUOTED)).any():
         items = items.str.slice(1).str.head(-1).zip_with(quoted, items)
@@ -102,8 +115,8 @@ def items_in(cell: str, marks: str) -> list[str]:
         raise ValueError("the text is too long and tangled to be read as a list") from None
     found = []
     for item in (item.strip(_WHITE_SPACE) for item in items):
-        if printed and re.match(_ELLIPSIS, item):
-            raise ValueError(_ABRIDGED)
+        if printed and re.match(_UNREADABLE, item):
+            raise ValueError(_fault_of(item))
         if item in NULLS and (printed or cell in NULLS):
             continue
         if item.startswith(("'", '"')) and re.match(_WHOLLY_QUOTED, item):
@@ -116,12 +129,28 @@ def _cut(cell: str, marks: str) -> tuple[list[str], bool]:
     """The items as they are written, and whether the list was a printed one."""
     limit = _PATTERN_SECONDS
     if printed := cell.endswith(("]", ")", "}")) and regex.match(PRINTED, cell, timeout=limit):
-        cell = regex.sub(_NUMPY_SCALAR, r"\1", "".join(printed.groups("")), timeout=limit)
+        cell = regex.sub(_NUMPY_SCALAR, r"\1\2", "".join(printed.groups("")), timeout=limit)
+        cell = regex.sub(_MOMENT, _moment, cell, timeout=limit) if "datetime." in cell else cell
         cell = regex.sub(_LINE_BREAK, " ", cell, timeout=limit)
-        cell = re.sub(" +", ",", cell) if re.match(_ONLY_NUMBERS, cell) else cell
-        if re.search(_WITH_COMMAS, cell):
+        if regex.match(_SPACED, cell, timeout=limit):
+            cell = regex.sub(_SPACED_ITEM, r"\1,", cell, timeout=limit)
+        if regex.search(_WITH_COMMAS, cell):
             return regex.findall(_ITEM, cell, timeout=limit), True
     return cell.split(next((mark for mark in marks if mark in cell), marks[0])), bool(printed)
+
+
+def _moment(printed: re.Match[str]) -> str:
+    """Python's `datetime.date(2024, 3, 25)` as `'2024-03-25'`. Quoted text stays as it is."""
+    if printed[1]:
+        with contextlib.suppress(ValueError, TypeError, OverflowError):  # It is refused later.
+            return f"'{getattr(datetime, printed[1])(*map(int, printed[2].split(',')))}'"
+    return printed[0]
+
+
+def _fault_of(item: str) -> str:
+    if item.startswith("..."):
+        return "a list was printed with '...' in place of most of its items; write it with tolist()"
+    return f"a list was printed with the Python object {shown(item)} in it; write its items as text"
 
 
 def _unescaped(escapes: re.Match[str]) -> str:

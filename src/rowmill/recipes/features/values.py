@@ -32,8 +32,11 @@ _SCIENTIFIC = r"^-?[0-9](?:(?:\.[0-9]*)?[eE][-+]|\.[0-9]+[eE])[0-9]{1,2}$"
 _NUMBER = r"^[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+|[1-9][eE][0-9]{1,2})$"
 _GROUPED = r"^-?[1-9][0-9]{0,2}(?:,[0-9]{3})+$"
 _DECIMAL_COMMA = r"^-?[0-9]+,[0-9]+$"
+_FORMULA = r'^="([^"]*)"$'  # which makes a spreadsheet keep an id's zeros and digits
+# As a spreadsheet, R or a float shows a number of twelve digits or more.
+LONG_NUMBER = r"^-?[1-9][.,]([0-9]{2,})[eE]\+?(1[1-9]|[2-9][0-9])$"
 
-_ODD_IDENTITY = f"{_SCIENTIFIC}|{dates.MAY_BE_DATE}|^(?:{'|'.join(_TRUTHS)})$"
+_ODD_IDENTITY = f"{_FORMULA}|{_SCIENTIFIC}|{dates.MAY_BE_DATE}|^(?:{'|'.join(_TRUTHS)})$"
 _ODD_LIKENESS = "|".join(
     [
         r"^(?:-0[0-9]*|[-+]?[0-9]*\.[0-9]*0|(?:\+|-?0[0-9])[0-9]*\.[0-9]+|[-+]?\.[0-9]+)$",
@@ -44,13 +47,15 @@ _ODD_LIKENESS = "|".join(
     ]
 ).replace(r"\#", "#")
 _ZEROS = r"^[+0][0-9]+$"
-_MAY_CHANGE = f"{_WHOLE}|{_ODD_IDENTITY}|{_ZEROS}|{_ODD_LIKENESS}"
+_MAY_CHANGE = f"{_WHOLE}|{_ODD_IDENTITY}|{_ZEROS}|{_ODD_LIKENESS}|{LONG_NUMBER}"
 _may_change = re.compile(_MAY_CHANGE).match
 _FEW = 64  # values, which Python gets through sooner than Polars is called
 
 
 def identity(text: str, day_first: bool | None = None) -> str:
     """The one spelling of the value `text`. `day_first` says how to read 01/02/2024."""
+    if formula := re.match(_FORMULA, text):
+        text = formula[1].strip()
     if whole := re.match(_WHOLE, text):
         return whole[1]
     if iso := re.match(_ISO, text):
@@ -77,6 +82,11 @@ def likeness(token: str) -> str:
     if token in NULLS:
         return ""
     return {"true": "1", "false": "0"}.get(token) or dates.time_of_day(token) or token
+
+
+def has_lost_digits(spelling: str) -> bool:
+    """Whether this is a long number that was rounded to be shown, as 1.23457E+18 is."""
+    return bool((long := re.match(LONG_NUMBER, spelling)) and len(long[1]) < int(long[2]))
 
 
 def _plain(number: str) -> str:

@@ -146,10 +146,20 @@ def _spellings(names: Sequence[str], present: Sequence[str], origin: str) -> dic
     return {name: known.get(key(name)) or find(name, present, origin) for name in names}
 
 
+def rereadable(data: Data, reading: ReadOptions) -> Data:
+    """For more than one `Dataset`. A stream gives its rows only once, and a query is run once."""
+    forks.claim_polars()
+    if isinstance(data, pl.LazyFrame):
+        return TypedTable.of_query(data, reading.decimal)
+    if (frame := as_frame(data)) is not None:
+        return frame
+    return [rereadable(item, reading) for item in data] if isinstance(data, list | tuple) else data
+
+
 def _items(data: Data) -> Iterator[Any]:
     if isinstance(data, str | os.PathLike):
         yield from data_files(Path(data))
-    elif isinstance(data, pl.LazyFrame):
+    elif isinstance(data, pl.LazyFrame | TypedTable):
         yield data
     elif (frame := as_frame(data)) is not None:
         yield frame
@@ -164,9 +174,13 @@ def _items(data: Data) -> Iterator[Any]:
 
 
 def _open(
-    item: DataFile | pl.DataFrame | pl.LazyFrame, reading: ReadOptions, expected: Expected
+    item: DataFile | TypedTable | pl.DataFrame | pl.LazyFrame,
+    reading: ReadOptions,
+    expected: Expected,
 ) -> _Member | None:
     """None for a file with nothing in it, as Spark writes for an empty partition."""
+    if isinstance(item, TypedTable):
+        return _Member(item)
     if isinstance(item, pl.LazyFrame):
         return _Member(TypedTable.of_query(item, reading.decimal))
     if isinstance(item, pl.DataFrame):

@@ -23,6 +23,7 @@ class TokenIndex:
 
     def __init__(self, feature: TokenFeature) -> None:
         self._column, vocabulary = feature.column, feature.vocabulary
+        self._warn_if_rounded = feature.warn_if_rounded
         alike = stand_ins(vocabulary) if self._column.has_identities else {}
         self.room = len(vocabulary) + len(alike)
         self._portable: dict[str, int] | None = None if backend.kernels_allowed() else {}
@@ -47,6 +48,7 @@ class TokenIndex:
     def row(self, spelling: str) -> int:
         row, column = self._find(spelling), self._column
         if not row and column.has_identities and values.may_change_text(spelling):
+            self._warn_if_rounded([spelling])
             token = values.identity(spelling, column.day_first)
             row = self._find(token) or self._find(values.likeness(token))
         return row or RARE

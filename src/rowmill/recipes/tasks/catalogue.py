@@ -6,6 +6,8 @@ from typing import Any
 import polars as pl
 
 from rowmill.recipes.features import lists
+from rowmill.recipes.monitor import log
+from rowmill.recipes.names import shown
 from rowmill.recipes.tasks.base import LearningTask, TaskSurvey
 from rowmill.recipes.tasks.classification import Classification, ClassSurvey
 from rowmill.recipes.tasks.multilabel import Multilabel, MultilabelSurvey
@@ -22,8 +24,18 @@ def survey_for(kind: str | None, sample: pl.Series, positive: str | None) -> Tas
     if positive is not None and kind not in (None, Classification.kind):
         raise ValueError(f"--positive names one of two classes, and does not apply to {kind}")
     if kind == Multilabel.kind:
-        return MultilabelSurvey(sample.name, lists.choose_marks(sample))
+        if (marks := lists.choose_marks(sample)).startswith(" "):
+            _warn_of_spaces(sample)
+        return MultilabelSurvey(sample.name, marks)
     return RegressionSurvey(sample.name) if kind == Regression.kind else ClassSurvey(sample.name)
+
+
+def _warn_of_spaces(sample: pl.Series) -> None:
+    if sample.dtype == pl.String and len(cut := sample.filter(sample.str.contains(" "))):
+        log.warning(
+            f"the label {shown(sample.name)} is cut at spaces, so {shown(cut[0])} is several "
+            "labels; if a label has spaces in it, join the labels with | or store them as lists"
+        )
 
 
 def survey_like(task: LearningTask, name: str) -> TaskSurvey:

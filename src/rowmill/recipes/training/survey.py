@@ -242,6 +242,7 @@ def _doubts(feature: TokenFeature) -> Iterator[str]:
         return
     name, vocabulary = shown(feature.column.name), feature.vocabulary
     common = vocabulary.tokens.head(1000)
+    feature.warn_if_rounded(common)  # With a decimal comma, such an id is its own token.
     if len(common) and common.str.contains(dates.EITHER_ORDER).sum() > len(common) / 4:
         example = common.filter(common.str.contains(dates.EITHER_ORDER))[0]
         yield (

@@ -7,26 +7,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import polars as pl
+import numpy as np
 import torch
 
 import rowmill as rm
 from rowmill.io.checkpoint.reader import Reader
 from rowmill.recipes import parallel
-from rowmill.recipes.features.rows import EncodedRows
+from rowmill.recipes.features.rows import EncodedRows, Targets
 from rowmill.recipes.folder import commit
 from rowmill.recipes.folder import description as descriptions
 from rowmill.recipes.folder.description import Description, SavedModel
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.names import shown
 from rowmill.recipes.reading.chunk import Chunk
-from rowmill.recipes.reading.dataset import Data
-from rowmill.recipes.reading.frames import as_frame
+from rowmill.recipes.reading.dataset import Data, rereadable
 from rowmill.recipes.retrieval import updating as retrieval
 from rowmill.recipes.serving import scoring
 from rowmill.recipes.serving.new_data import labelled_rows
 from rowmill.recipes.serving.predictor import module_of
 from rowmill.recipes.settings import ReadOptions, TrainOptions, check_range
+from rowmill.recipes.tasks.regression import Regression
 from rowmill.recipes.tasks.retrieval import Retrieval
 from rowmill.recipes.training import feeding, planning
 from rowmill.recipes.training.learner import Learner
@@ -40,6 +40,8 @@ _LASTING = (
     *("batch_size", "precision", "seed", "min_count"),
 )
 _MOST_EPOCHS = 3  # by default: the longer a model sees only new rows, the more it forgets
+# In training's standard deviations: for any one label, and for the median of enough of them.
+_FAR_ALONE, _FAR_TOGETHER, _ENOUGH_LABELS = 100, 10, 20
 
 
 def update(
@@ -49,7 +51,7 @@ def update(
     if not (folder / descriptions.DESCRIPTION).is_file():
         descriptions.read(folder)  # which says why this is no model
     with commit.writing(folder), torch.random.fork_rng(devices=[]), parallel.unpinned():
-        saved, data = descriptions.read(folder), _rereadable(data)
+        saved, data = descriptions.read(folder), rereadable(data, reading)
         before, settings = saved.description, _settings_of(saved)
         if isinstance(before.schema.label, Retrieval):
             return retrieval.update(saved, data, reading, epochs, monitor)
@@ -89,13 +91,6 @@ def update(
     return result | {"updates": done["count"]}
 
 
-def _rereadable(data: Any) -> Any:
-    """The data with its tables as frames, because an Arrow stream gives its rows only once."""
-    if not isinstance(data, pl.LazyFrame) and (frame := as_frame(data)) is not None:
-        return frame
-    return list(map(_rereadable, data)) if isinstance(data, list | tuple) else data
-
-
 def _settings_of(saved: SavedModel) -> TrainOptions:
     record = saved.description.training
     if bits := saved.description.bits:
@@ -130,9 +125,31 @@ def _score(
                 f"{chunk.where(row)}: a label among {shown(cell)} is not one of the model's "
                 "classes, and an update cannot add one; train anew"
             )
+        if isinstance(description.schema.label, Regression):
+            _refuse_far_labels(description, chunk, rows.targets)
         scores.add(scorer(rows, chunk.done), rows.targets)
         counter.count(chunk, rows)
     return scores.result()
+
+
+def _refuse_far_labels(description: Description, chunk: Chunk, targets: Targets) -> None:
+    """A placeholder such as 999999, or labels in another unit, would ruin the model in place.
+
+    None of n labels can lie more than the root of n standard deviations from their mean.
+    """
+    rows = description.training["summary"]["train_rows"]
+    counted = np.flatnonzero(targets.weights_or_ones() > 0)
+    distances = np.abs(targets.labels[counted])
+    far = distances > max(_FAR_ALONE, rows**0.5)
+    if len(counted) >= _ENOUGH_LABELS and np.median(distances) > _FAR_TOGETHER:
+        far = distances > _FAR_TOGETHER
+    if far.any():
+        row, task = int(counted[far.argmax()]), description.schema.label
+        raise ValueError(
+            f"{chunk.where(row)}: the label {shown(task.name)} is "
+            f"{shown(chunk.text(task.name)[row])}, far from training's {task.describe()}; correct "
+            "it if it is a placeholder or in another unit, and otherwise train anew"
+        )
 
 
 def _restored(saved: SavedModel, grown: Description, settings: TrainOptions, rows: int) -> Learner:
