@@ -69,6 +69,14 @@ def test_rows_that_are_no_data_are_noticed(tmp_path, monkeypatch, from_bytes):
         texts(path, ["y"])
 
 
+@given(st.lists(st.text(max_size=30)))
+def test_hashes_are_the_same_without_the_kernels(monkeypatch, tokens):
+    native = hashes_of(tokens := pl.Series(tokens, dtype=pl.String))
+    with monkeypatch.context() as patch:
+        patch.setattr(backend, "forced_portable", True)
+        assert hashes_of(tokens).tolist() == native.tolist()
+
+
 def test_distinct_texts_get_distinct_hashes():
     numbers = pl.int_range(100_000, eager=True).cast(pl.String)
     forms = [numbers, numbers + "\0", numbers.str.zfill(8), "abcdefgh" + numbers + "12345678"]

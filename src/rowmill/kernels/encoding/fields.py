@@ -33,6 +33,7 @@ _BLOCK = 64  # bytes that are looked at together
 _BURST = 12  # bounds that are written without a look at how many there are
 SPARE_BOUNDS = _BLOCK + _BURST + 1  # `split` needs room for so many more than there are fields
 WORD = 8  # A text has at least so many bytes.
+MIXERS = (0x2545F4914F6CDD1D, 0x61C8864680B583EB, 0x14057B7EF767814F)  # the hash's odd factors
 _TILE = 8  # rows, whose results fill a cache line for each column
 
 
@@ -106,11 +107,11 @@ def hashes(
 ) -> None:
     """Each field's 64-bit hash."""
     for place, start, end in _cells(bounds, width, rows, columns, count):
-        state = Variable((end - start + 1) * 0x2545F4914F6CDD1D)
+        state = Variable((end - start + 1) * MIXERS[0])
         with loop(start, end, WORD) as at:
             beyond = 8 * (WORD - minimum(end - at, WORD))
-            mixed = (state.value ^ (_word(text, size, at) << beyond)) * 0x61C8864680B583EB
-            mixed = (mixed ^ (mixed >> 32)) * 0x14057B7EF767814F
+            mixed = (state.value ^ (_word(text, size, at) << beyond)) * MIXERS[1]
+            mixed = (mixed ^ (mixed >> 32)) * MIXERS[2]
             state.value = mixed ^ (mixed >> 29)
         Array(out)[place] = state.value
 

@@ -20,8 +20,6 @@ _PIECE_BYTES = 64 << 20
 
 def hashes_of(tokens: pl.Series) -> np.ndarray:
     """The same as `Fields.hashes` gives for these texts."""
-    if not backend.kernels_allowed():
-        return tokens.hash().to_numpy()
     if not len(tokens):
         return np.empty(0, np.uint64)
     tokens = tokens.fill_null("") if tokens.has_nulls() else tokens

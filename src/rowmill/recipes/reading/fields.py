@@ -11,6 +11,7 @@ import polars as pl
 
 from rowmill.kernels.encoding import fields as kernels
 from rowmill.kernels.jit.launch import Kernel
+from rowmill.ops import backend
 
 MOST_BYTES = (1 << 31) - 1
 
@@ -39,9 +40,26 @@ class Fields:
         return cls(text, bounds, width) if (bounds[width::width] == ends).all() else None
 
     def hashes(self, columns: Sequence[int]) -> np.ndarray:
-        """[columns, rows]."""
+        """[columns, rows]. They are the same without the kernels, as an index may outlast those."""
+        if not backend.kernels_allowed():
+            fields = np.add.outer(np.array(columns, int), np.arange(self.rows) * self.width)
+            return self._portable_hashes(fields.ravel()).reshape(fields.shape)
         self._read(kernels.hashes(), columns, out := np.empty((len(columns), self.rows), np.uint64))
         return out
+
+    def _portable_hashes(self, fields: np.ndarray) -> np.ndarray:
+        padded = np.append(self._bytes, np.zeros(kernels.WORD, np.uint8))
+        words = np.ndarray(len(self._bytes), "<u8", padded, strides=(1,))  # one from each byte on
+        starts, ends = self._bounds[fields] + 1, self._bounds[fields + 1]
+        first, second, third = np.array(kernels.MIXERS, np.uint64)
+        states, left = (ends - starts + 1).astype(np.uint64) * first, np.arange(len(fields))
+        while len(left := left[starts[left] < ends[left]]):
+            beyond = 8 * np.maximum(starts[left] + kernels.WORD - ends[left], 0).astype(np.uint64)
+            mixed = (states[left] ^ (words[starts[left]] << beyond)) * second
+            mixed = (mixed ^ (mixed >> 32)) * third
+            states[left] = mixed ^ (mixed >> 29)
+            starts[left] += kernels.WORD
+        return states
 
     def numbers(self, columns: Sequence[int]) -> np.ndarray | None:
         """[columns, rows], with NaN for empty fields. None unless all others are like -12.5."""
