@@ -4,7 +4,7 @@ Both have torch's number of threads, and have done their imports. rowmill's time
 whole `train`: reading the file, validating and saving too. ALS is handed its matrix, and has
 settings that suit this data: 256 factors, and regularisation and alpha of 30. Its BLAS has one
 thread, as its makers advise. Both leave out training's places, and are scored by the code here.
-`python -m benchmarks.suites.retrieval als:10 rowmill:3 rowmill:default` runs a part.
+`python -m benchmarks.suites.retrieval als:10 rowmill:2 rowmill:default` runs a part.
 """
 
 import sys
@@ -22,7 +22,7 @@ from benchmarks.suites.end_to_end import PEERS
 from rowmill import recipes
 
 TRAIN, TEST = (DATA / "gowalla" / f"{part}.csv.gz" for part in ("train", "test"))
-RUNS = ("als:3", "rowmill:1", "als:5", "rowmill:3", "als:10", "rowmill:default", "als:20")
+RUNS = ("als:3", "rowmill:1", "als:5", "rowmill:2", "als:10", "rowmill:default", "als:20")
 TOP = 20
 
 
@@ -35,7 +35,7 @@ def ours(epochs):
     options = {"user": "user", "item": "place"}
     with tempfile.TemporaryDirectory() as folder:
         warm = {"user": np.arange(3000) % 200, "place": np.arange(3000) % 140}
-        recipes.train(warm, out=folder, epochs=1, dim=128, **options)
+        recipes.train(warm, out=folder, epochs=1, dim=192, **options)
         options |= {} if epochs == "default" else {"epochs": int(epochs)}
         _, *training = timed(lambda: recipes.train(TRAIN, out=folder, overwrite=True, **options))
         model = recipes.load(folder)

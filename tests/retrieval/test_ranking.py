@@ -112,6 +112,13 @@ def test_descriptions_stand_in_for_new_ids(described, visits):
     assert moved["score"][0] != model.recommend(["u1"])["score"][0]
 
 
+def test_ties_among_new_items_do_not_follow_the_test_logs_counts(plain):
+    films = [f"n{n:02}" for n in range(40)]
+    test = pl.DataFrame({"user": [f"u{n}" for n in range(30)], "film": "n39"})
+    offered = {"film": films + test["film"].to_list()}
+    assert recipes.load(plain).evaluate(test, items=offered)["recall@20"] == 0
+
+
 def test_choosing_among_some_items_keeps_their_order(plain):
     model, some = recipes.load(plain), [f"{n:04}" for n in range(0, 60, 2)]
     whole = model.recommend(k=FILMS).filter(pl.col("film").is_in(some))

@@ -4,6 +4,7 @@ import signal
 import numpy as np
 import polars as pl
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
@@ -114,6 +115,12 @@ def test_a_large_log_validates_on_some_users(train, monkeypatch):
     assert result["learnt_rows"] - result["train_rows"] == result["rows"]
 
 
+def test_torchs_default_type_does_not_matter(train, request):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)
+    assert in_genre(train()[1].recommend(k=5)) > 0.9
+
+
 def test_a_validation_file_is_scored_as_evaluate_would(train):
     for search in (0, 2):
         result, model = train(valid=(valid := log(500, 1)), search=search)
@@ -158,7 +165,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(train, visits, options):
 
 
 @pytest.mark.parametrize("kind", ["plain", "described"])
-def test_an_update_adds_users_and_items_and_keeps_the_old(request, copied, visits, kind):
+def test_an_update_adds_users_and_items_and_keeps_the_old(request, copied, visits, caplog, kind):
     folder, new = (
         copied(request.getfixturevalue(kind)),
         log(700, 1, range(90, 130), range(100, 200)),
@@ -181,6 +188,7 @@ def test_an_update_adds_users_and_items_and_keeps_the_old(request, copied, visit
     model.save(folder, overwrite=True)  # without the optimizer's state
     again = recipes.update(folder, new.select("user", "film"), epochs=1)
     assert (again["users"], again["new_ids"], again["updates"]) == (0, 0, 2)
+    assert ("the new rows lack 'club', 'tags'" in caplog.text) == (kind == "described")
     stored = (LogMemory.of(m.description.schema, m.module) for m in (model, recipes.load(folder)))
     np.testing.assert_array_equal(*(memory.arrays()["item_values"] for memory in stored))
 

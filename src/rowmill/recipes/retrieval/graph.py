@@ -57,7 +57,10 @@ def start(model: TwoTowers, memory: LogMemory) -> None:
     for field in model.fields:
         model.tables.weight(field.name).normal_(std=INITIAL_SCALE / 10)[0] = 0
     tables = _id_tables(model, memory)
-    graph, items = VisitGraph(memory.visits, len(tables[1])), torch.randn(tables[1].shape)
+    graph, items = (
+        VisitGraph(memory.visits, len(tables[1])),
+        torch.randn(tables[1].shape, dtype=torch.float32),
+    )
     for _ in range(_ROUNDS):
         for _ in range(2):
             items = graph.to_items(graph.to_users(items))

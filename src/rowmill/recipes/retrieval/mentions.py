@@ -30,6 +30,7 @@ class Mentions:
 
     def __init__(self, columns: Sequence[Column]) -> None:
         self.id, self._tally, self._rows = columns[0], Tally(), 0
+        self.describing = columns[1:]
         self._numbers = [np.empty(0, np.int32)]
         self._values: dict[Column, list[pl.DataFrame]] = {column: [] for column in columns[1:]}
 

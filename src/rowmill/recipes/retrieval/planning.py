@@ -28,11 +28,11 @@ def trials_for(settings: TrainOptions, pairs: int) -> int:
 
 def least_gain(pairs: int) -> float:
     """The share by which an epoch must raise the validation metrics to be worth its cost."""
-    return 0.001 if pairs <= _FEW_PAIRS else 0.005
+    return 0.001 if pairs <= _FEW_PAIRS else 0.01
 
 
 def first(given: TrainOptions, visits: Visits) -> TrainOptions:
-    """The more items share the pairs, the finer a model must tell them apart: a low temperature."""
+    """To tell more items apart takes a lower temperature, and wider tables if there is the data."""
     pairs = len(visits.items)
     shares = np.unique(visits.items, return_counts=True)[1] / pairs
     is_wide = np.exp(-(shares * np.log(shares)).sum()) > _WIDE_CATALOGUE
@@ -40,7 +40,7 @@ def first(given: TrainOptions, visits: Visits) -> TrainOptions:
     return replace(
         given,
         temperature=given.temperature or (0.2 if not is_wide else 0.14 if is_small else 0.1),
-        dim=given.dim or (64 if is_small else 128),
+        dim=given.dim or (64 if is_small else 192 if is_wide else 128),
         lr=given.lr or OPTIMIZERS[given.optimizer][1],
         batch_size=given.batch_size or batch_size_for(pairs, 48),
         patience=given.patience or 2,

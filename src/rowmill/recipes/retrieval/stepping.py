@@ -18,7 +18,7 @@ from rowmill.recipes.retrieval.sides import is_described
 from rowmill.recipes.settings import TrainOptions
 
 _GROUP = 8  # The most pairs of one user that share a comparison with the negatives.
-_NEGATIVES = 256, 1280  # the fewest and the most in a step
+_NEGATIVES = 256, 2048  # the fewest and the most in a step
 _HIDDEN = 0.3  # How often a described id is passed off as unknown, so that descriptions learn.
 
 

@@ -8,7 +8,8 @@ import torch
 import rowmill as rm
 from rowmill.io.checkpoint.reader import Reader
 from rowmill.recipes.folder.description import CURVE, SavedModel
-from rowmill.recipes.monitor import Monitor
+from rowmill.recipes.monitor import Monitor, log
+from rowmill.recipes.names import listed
 from rowmill.recipes.reading.dataset import Data
 from rowmill.recipes.retrieval import graph, requests
 from rowmill.recipes.retrieval.fitting import TowerFit
@@ -42,6 +43,9 @@ def update(
     del served
 
     columns = [side.columns for side in sides_of(before.schema)]
+    given = {column.name for side in rows.sides for column in side.describing}
+    if absent := {column.name for own in columns for column in own[1:]} - given:
+        log.warning(f"the new rows lack {listed(sorted(absent))}, so new ids go undescribed there")
     schema, memory, _, _ = learn(before.schema, old, columns, rows, settings.min_count)
     model: Any = before.architecture.build(schema)
     fit = TowerFit(model, memory, settings, monitor)
