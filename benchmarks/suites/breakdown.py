@@ -30,9 +30,9 @@ def breakdown(name, workload, rounds=10):
     parts = {kernel.address: PARTS.get(kernel.name, "grouping") for kernel in kernels}
     runner, spent, steps = launch._runner(), collections.Counter(), []
 
-    def timed(launches, *others):
+    def timed(launches):
         start = time.perf_counter()
-        result = runner(launches, *others)
+        result = runner(launches)
         spent[parts[int.from_bytes(launches[:8], sys.byteorder)]] += time.perf_counter() - start
         return result
 

@@ -35,13 +35,11 @@ def native_calls(monkeypatch):
     for module in (launch, program, forward):
         monkeypatch.setattr(module, "run", lambda given: calls.append(given) or run(given))
 
-    served = direct.Served.__init__
+    def counting(*args, served=direct.served):
+        function = served(*args)
+        return lambda given: calls.append(given) or function(given)
 
-    def counting(self, *args):
-        served(self, *args)
-        self.run = lambda *given, run=self.run: calls.append(given) or run(*given)
-
-    monkeypatch.setattr(direct.Served, "__init__", counting)
+    monkeypatch.setattr(direct, "served", counting)
 
     def count(function, *args):
         function(*args)

@@ -25,7 +25,7 @@ def test_checks_hold_exactly_while_the_watched_items_are_the_same(kind, versions
         else:
             holder[key] = values[rng.random() < 0.1]
         same = len(holders[1]) == 3 and all(h.get(key) is values[0] for _, h, key in probes)
-        assert holds() == same
+        assert bool(holds()) == same
         answers.add(same)
     assert answers == {False, True}
 

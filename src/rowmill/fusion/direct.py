@@ -6,7 +6,7 @@ few words that depend on where its tensors are.
 
 import inspect
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ from rowmill.kernels.dense.tiles import SAMPLES_PER_UNIT
 from rowmill.kernels.jit import launch
 from rowmill.kernels.jit.checks import Argument, Checks, Probe
 from rowmill.kernels.jit.memory import Scratch
-from rowmill.kernels.jit.served import MOST_TENSORS, STACK_BYTES, Served
+from rowmill.kernels.jit.served import MOST_TENSORS, STACK_BYTES, served
 from rowmill.kernels.tables.lookup import MAX_ENTRIES
 from rowmill.nn import batches
 from rowmill.nn.access import TableAccess
@@ -167,7 +167,9 @@ class Joined:
         self._plans.append(plan)
         return plan
 
-    def served(self, arguments: tuple[Any, ...], tensors: list[Tensor]) -> Served | None:
+    def as_builtin(
+        self, arguments: tuple[Any, ...], tensors: list[Tensor]
+    ) -> Callable[[tuple], tuple] | None:
         """A single native call that checks all and runs, for small calls that convert nothing."""
         cells, count = self.direct.cells, len(arguments) + len(self.shapes)
         if (
@@ -193,7 +195,7 @@ class Joined:
         sources = [cell.number for cell in cells] + [*range(len(arguments), count + 2)]
         blanks = [(place, sources[number], distance) for place, number, distance in self._blanks]
         examples, size = tuple(map(new_tensor, self.shapes)), self._memory_size
-        return Served(checks, self._words, self._start, blanks, len(arguments), examples, size)
+        return served(checks, self._words, self._start, blanks, len(arguments), examples, size)
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
         outputs = list(map(new_tensor, self.shapes))

@@ -17,11 +17,10 @@ def kernels_can_run() -> bool:
     )
 
 
-_QUESTIONS = (torch.is_grad_enabled, internals.dispatch_modes, internals.in_function_mode)
-
 # All that `kernels_can_run` reads, and whether gradients are on.
 MODE_PROBES = [
-    *((Probe.RESULT, operator.call, ask) for ask in (*_QUESTIONS, *internals.TRANSFORM_QUESTIONS)),
+    *backend.KERNEL_PROBES,
+    *backend.AUTOGRAD_PROBES,
     (Probe.RESULT, torch.is_autocast_enabled, "cpu"),
-    (Probe.ITEM, vars(backend), "forced_portable"),
+    (Probe.RESULT, operator.call, internals.in_function_mode),
 ]

@@ -1,6 +1,6 @@
 """One recorded form of call: making it, and running it again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -15,7 +15,6 @@ from rowmill.fusion.recording import CallRecorder, RecordedCall, Traced, place_o
 from rowmill.fusion.refusal import UnfusableError, UnsuitedError
 from rowmill.fusion.replay import PLAIN, Replayed, ValueCell, filled
 from rowmill.fusion.shadow import LOOKUPS, Shadow, check_hooks, walk
-from rowmill.kernels.jit.served import Served
 from rowmill.ops import backend
 
 
@@ -178,7 +177,7 @@ class Trace:
             joined, tensors = self._direct_calls().find(values)
             if joined is not None and (outputs := joined.run(tensors)) is not None:
                 if joined.shortcut is None:
-                    served = None if first_lookup else joined.served(tuple(arguments), tensors)
+                    served = None if first_lookup else joined.as_builtin(tuple(arguments), tensors)
                     joined.shortcut = served is not None and Shortcut(self, served, joined)
                 return self.assemble(values, outputs), joined.shortcut or None
         for step in steps:
@@ -216,8 +215,8 @@ class Shortcut:
     `run(args)` gives the graph's outputs, or none if the call or the model is not as it was.
     """
 
-    def __init__(self, trace: Trace, served: Served, joined: Joined) -> None:
-        self.trace, self.joined, self._served, self.run = trace, joined, served, served.run
+    def __init__(self, trace: Trace, run: Callable[[tuple], tuple], joined: Joined) -> None:
+        self.trace, self.joined, self.run = trace, joined, run
 
     def assemble(self, args: tuple[Any, ...], outputs: Sequence[Tensor]) -> Any:
         return self.trace.assemble([*args, *self.trace.rest], outputs)

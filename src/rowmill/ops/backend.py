@@ -1,13 +1,16 @@
 """Which tensors the compiled kernels may touch. Everything else takes the portable path."""
 
+import operator
 import os
 import struct
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rowmill.kernels.jit import memory
+from rowmill.kernels.jit.checks import Probe
 from rowmill.ops import internals
 
 DTYPE_NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
@@ -28,6 +31,17 @@ if not forced_portable and not memory.can_become_executable():
 def kernels_allowed() -> bool:
     """False under ROWMILL_PORTABLE, and under a dispatch mode, which could not see a kernel."""
     return not (forced_portable or internals.dispatch_modes())
+
+
+# What that reads, for native checks; and the same for `internals.is_transformed` and the grad mode.
+KERNEL_PROBES: list[tuple[Probe, Any, Any]] = [
+    (Probe.ITEM, globals(), "forced_portable"),
+    (Probe.RESULT, operator.call, internals.dispatch_modes),
+]
+AUTOGRAD_PROBES: list[tuple[Probe, Any, Any]] = [
+    (Probe.RESULT, operator.call, ask)
+    for ask in (torch.is_grad_enabled, *internals.TRANSFORM_QUESTIONS)
+]
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -3,14 +3,13 @@
 A *launch* is one prepared call of a kernel, as bytes. Any number of them run in one native call.
 """
 
-import ctypes
 import functools
 import inspect
+import os
 import struct
 import types
 from array import array
 from collections.abc import Callable, Hashable, Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,9 +30,11 @@ from rowmill.kernels.jit.code import (
     local_array,
     loop,
     minimum,
+    record,
     repeat,
     when,
 )
+from rowmill.kernels.jit.interfaces import BYTES_AT, LENGTH_AT, Interfaces, builtin, find_in_torch
 
 # A launch is int64s: the kernel's address, the number of tasks, the number of arguments, and those.
 Launch = bytes
@@ -49,22 +50,16 @@ _LINES_PER_TASK = 3000
 _TASKS_PER_THREAD = 8
 
 
-def find_in_torch(name: str) -> int:
-    """The address of a function of PyTorch's stable C interface, or 0."""
-    for library in Path(torch.__file__).parent.glob("lib/*torch_cpu.*"):
-        try:
-            function = getattr(ctypes.CDLL(str(library)), name)
-        except (OSError, AttributeError):
-            continue
-        return ctypes.cast(function, ctypes.c_void_p).value or 0
-    return 0
-
-
-_parallel_for = find_in_torch("torch_parallel_for")
+# Torch's `parallel_for` and its count of threads. Without them, as after a fork, all is serial.
+_pool = array("q", map(find_in_torch, ("torch_parallel_for", "torch_get_num_threads")))
+if fork.forked or not all(_pool):
+    _pool[0] = 0
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=functools.partial(_pool.__setitem__, 0, 0))
 
 
 def threads() -> int:
-    return 1 if fork.forked or not _parallel_for else torch.get_num_threads()
+    return torch.get_num_threads() if _pool[0] else 1
 
 
 def task_count(lines: int) -> int:
@@ -155,19 +150,32 @@ def _emit_runner(launches: Value, size: Value, available: Value, parallel_for: V
 
 
 @functools.cache
-def _runner() -> Callable[[bytes, int, int, int], int]:
-    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_void_p] * 3)
-    return signature(compiler.build("run_launches", _emit_runner, 4, I64))
-
-
 def runner_address() -> int:
     """For native code, which calls it with launches, their size, 1 and 0 to run them serially."""
-    return ctypes.cast(_runner(), ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+    return compiler.build("run_launches", _emit_runner, 4, I64)
+
+
+@builtin
+def _run_bytes(python: Interfaces, words: Value, launches: Value) -> None:
+    runner, pool = record(words, 0, 2)
+    (parallel_for, count_threads), available = record(pool, 0, 2), local_array(I32, 1)
+    available[0] = 1
+    with when(parallel_for != 0):
+        call(count_threads, available.address, result=I32)
+    size, thread = Array(launches + LENGTH_AT)[0], python.call("PyEval_SaveThread")
+    result = call(runner, launches + BYTES_AT, size, available[0], parallel_for, result=I64)
+    python.call("PyEval_RestoreThread", thread, result=None)
+    builder().ret(python.call("PyLong_FromLongLong", result).ir)
+
+
+@functools.cache
+def _runner() -> Callable[[Launch], int]:
+    return _run_bytes([runner_address(), _pool.buffer_info()[0]])
 
 
 def run(launch: Launch) -> int:
     """The launch's result. Several may be joined; then it is 0 unless one stopped the rest."""
-    return _runner()(launch, len(launch), threads(), _parallel_for)
+    return _runner()(launch)
 
 
 def first_failure(launches: Iterable[Launch]) -> int | None:
@@ -178,7 +186,7 @@ def first_failure(launches: Iterable[Launch]) -> int | None:
 
 def as_call(launch: Launch) -> tuple[Any, ...]:
     """`run(launch)` for later: a function that executes no Python, and its arguments."""
-    return (_runner(), launch, len(launch), threads(), _parallel_for)
+    return _runner(), launch
 
 
 class Kernel:

@@ -1,15 +1,13 @@
 """A whole small call as one built-in function: it checks, makes the outputs and runs launches."""
 
-import ctypes
-import functools
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from rowmill.kernels.jit import compiler, launch
-from rowmill.kernels.jit.checks import Checklist, Checks, check_address, handle_of
+from rowmill.kernels.jit import launch
+from rowmill.kernels.jit.checks import Checks, check_address, missed
 from rowmill.kernels.jit.code import (
     I32,
     I64,
@@ -22,13 +20,12 @@ from rowmill.kernels.jit.code import (
     local_array,
     loop,
     record,
-    select,
     when,
 )
+from rowmill.kernels.jit.interfaces import Interfaces, builtin, handle_of
 from rowmill.kernels.jit.launch import address_of
 
 MOST_TENSORS, STACK_BYTES = 128, 64 << 10
-_ONE_ARGUMENT = 8  # CPython's METH_O
 
 
 class _Service(NamedTuple):
@@ -48,10 +45,9 @@ class _Service(NamedTuple):
     refusal: Any  # an empty tuple
 
 
-def _emit_serve(owner: Value, arguments: Value) -> None:
-    """`owner` is the `bytes` of a `_Service`."""
-    own = _Service(*record(owner + (bytes.__basicsize__ - 1), 0, len(_Service._fields)))
-    python = Checklist(*record(own.checklist, 0, len(Checklist._fields)))
+@builtin
+def _serve(python: Interfaces, words: Value, arguments: Value) -> None:
+    own = _Service(*record(words, 0, len(_Service._fields)))
     addresses, stack = local_array(I64, MOST_TENSORS + 2), local_array(I64, STACK_BYTES // 8 + 16)
     outputs = Variable(0)
 
@@ -65,7 +61,7 @@ def _emit_serve(owner: Value, arguments: Value) -> None:
     leave_if(python.call("PyObject_Size", arguments) != own.argument_count, own.refusal)
     holds = call(own.check, own.checklist, 0, arguments, addresses.address, result=I64)
     with when(holds == 0, likely=False):
-        leave_if(holds == 0, select(python.call("PyErr_Occurred") == 0, own.refusal, 0))
+        builder().ret(missed(python, own.refusal).ir)
 
     outputs.value = python.call("PyTuple_New", own.output_count)
     leave_if(outputs.value == 0, 0)
@@ -97,22 +93,18 @@ def _emit_serve(owner: Value, arguments: Value) -> None:
     builder().ret(outputs.value.ir)
 
 
-@functools.cache
-def _builtin() -> Callable[[bytes], Callable[[tuple], tuple]]:
-    """Makes the function for a service. A call through ctypes would cost a tenth of a request."""
-    name = ctypes.create_string_buffer(b"served")
-    address = compiler.build("check_and_run", _emit_serve, 2, I64)
-    definition = (ctypes.c_int64 * 4)(ctypes.addressof(name), address, _ONE_ARGUMENT, 0)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, definition)))  # functions point to these
-    signature = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
-    new = signature(("PyCFunction_NewEx", ctypes.pythonapi))
-    return lambda owner: new(definition, id(owner), None)
+def served(
+    checks: Checks,
+    words: array,
+    first_launch: int,
+    blanks: Sequence[tuple[int, int, int]],
+    argument_count: int,
+    examples: tuple[torch.Tensor, ...],
+    memory_size: int,
+) -> Callable[[tuple], tuple]:
+    """A function that checks its arguments, runs launches on this thread, and gives new outputs.
 
-
-class Served:
-    """`run(arguments)` checks, runs launches on this thread, and gives a tuple of new outputs.
-
-    The tuple is empty if a check or a launch failed. This object must outlive the call.
+    It gives none if a check or a launch fails.
 
     Args:
         words: launches from `first_launch` on. They must fit in `STACK_BYTES`.
@@ -120,33 +112,21 @@ class Served:
             arguments are counted first, then the outputs, the launches' memory, and the words.
         examples: a tensor like each output.
     """
-
-    def __init__(
-        self,
-        checks: Checks,
-        words: array,
-        first_launch: int,
-        blanks: Sequence[tuple[int, int, int]],
-        argument_count: int,
-        examples: tuple[torch.Tensor, ...],
-        memory_size: int,
-    ) -> None:
-        listed, refusal = array("q", [word for blank in blanks for word in blank]), ()
-        service = _Service(
-            check=check_address(),
-            checklist=address_of(checks.header),
-            runner=launch.runner_address(),
-            words=address_of(words),
-            word_count=len(words),
-            first_launch=first_launch,
-            blanks=address_of(listed),
-            blank_count=len(blanks),
-            argument_count=argument_count,
-            make=id(make := torch.empty_like),
-            examples=id(examples),
-            output_count=len(examples),
-            heap_size=memory_size if memory_size + 8 * len(words) > STACK_BYTES else 0,
-            refusal=id(refusal),
-        )
-        self._held = checks, words, listed, make, examples, refusal
-        self.run = _builtin()(array("q", service).tobytes())
+    listed, refusal = array("q", [word for blank in blanks for word in blank]), ()
+    service = _Service(
+        check=check_address(),
+        checklist=checks.header,
+        runner=launch.runner_address(),
+        words=address_of(words),
+        word_count=len(words),
+        first_launch=first_launch,
+        blanks=address_of(listed),
+        blank_count=len(blanks),
+        argument_count=argument_count,
+        make=id(make := torch.empty_like),
+        examples=id(examples),
+        output_count=len(examples),
+        heap_size=memory_size if memory_size + 8 * len(words) > STACK_BYTES else 0,
+        refusal=id(refusal),
+    )
+    return _serve(service, checks, words, listed, make, examples, refusal)

@@ -2,9 +2,8 @@
 
 import ctypes
 import functools
-from array import array
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rowmill.kernels.jit import compiler
 from rowmill.kernels.jit.code import (
@@ -12,13 +11,11 @@ from rowmill.kernels.jit.code import (
     I8,
     I32,
     I64,
-    Array,
     Operand,
     Value,
     Variable,
     as_value,
     builder,
-    call,
     load,
     local_array,
     loop,
@@ -26,23 +23,9 @@ from rowmill.kernels.jit.code import (
     select,
     when,
 )
-from rowmill.kernels.jit.launch import address_of
+from rowmill.kernels.jit.interfaces import TYPE_AT, Interfaces, table
 
-_FUNCTIONS = (
-    *("PyDict_GetItem", "PyList_GetItem", "PyUnicode_AsUTF8AndSize", "PyFloat_AsDouble"),
-    *("PyLong_AsLongLongAndOverflow", "PyErr_Clear"),
-)
-_TYPES = (str, int, float, type(None))
-_TYPE_OFFSET = object.__basicsize__ - 8  # an object's header ends with its type
 _MOST_DIGITS = 15  # so many are exact in float64, and one division then rounds correctly
-
-
-@functools.cache
-def _addresses() -> array:
-    """Addresses change from process to process, so they cannot be part of the cached code."""
-    functions = (getattr(ctypes.pythonapi, name) for name in _FUNCTIONS)
-    found = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
-    return array("q", [*found, *map(id, _TYPES)])
 
 
 def holding_the_lock(emit: Callable[..., Value], words: int) -> Callable[[], Callable[..., int]]:
@@ -55,7 +38,7 @@ def holding_the_lock(emit: Callable[..., Value], words: int) -> Callable[[], Cal
     def compiled() -> Callable[..., int]:
         signature = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * (words + 2), ctypes.py_object)
         address = compiler.build(emit.__name__.strip("_"), body, words + 2, I64)
-        return functools.partial(signature(address), address_of(_addresses()))
+        return functools.partial(signature(address), table())
 
     return compiled
 
@@ -96,19 +79,12 @@ class Utf8(NamedTuple):
         return fits | (self.size == 0), number
 
 
-class Interpreter:
+class Interpreter(Interfaces):
     """Emits calls that run no Python code of a value's own, and leave no exception set."""
-
-    def __init__(self, addresses: Value) -> None:
-        self._addresses = Array(addresses)
-
-    def call(self, name: str, *arguments: Operand, result: Any = I64) -> Value:
-        return call(self._addresses[_FUNCTIONS.index(name)], *arguments, result=result)
 
     def has_type(self, value: Value, kind: type) -> Value:
         """Exactly that type: a subclass may be spelled otherwise, as `bool` is."""
-        own = load(value + _TYPE_OFFSET, I64)
-        return own == self._addresses[len(_FUNCTIONS) + _TYPES.index(kind)]
+        return load(value + TYPE_AT, I64) == self.address_of(kind)
 
     def whole_number(self, value: Value) -> tuple[Value, Value]:
         """Whether an `int` fits int64, and its value."""

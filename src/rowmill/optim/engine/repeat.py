@@ -10,10 +10,12 @@ from array import array
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
-from rowmill.kernels.jit import checks, launch
+from rowmill.kernels.jit import launch
 from rowmill.kernels.jit.checks import Argument, Checks, Probe
+from rowmill.kernels.jit.interfaces import can_read_tensors
 from rowmill.ops import backend, internals
 from rowmill.ops.gradient.deferred import DeferredGradient
 from rowmill.ops.gradient.rows import RowGradient
@@ -65,15 +67,17 @@ class RepeatedStep:
     """Made straight after an ordinary step. It does not refer to the optimizer, which owns it."""
 
     def __init__(self, optimizer: "RowOptimizer") -> None:
-        if optimizer._ranks is not None or not (backend.kernels_allowed() and checks.available()):
+        if optimizer._ranks is not None or not (backend.kernels_allowed() and can_read_tensors()):
             raise UnusualStepError
         self._params = [param for param, _ in optimizer._params()]
         self._groups: list[_Group] = []
         self._changed: list[Tensor] = []
         self._keyed: list[tuple[Admissions, Tensor, dict[str, Any]]] = []  # tables with raw keys
         self._finite_checks: list[tuple[int, Callable[[int], launch.Launch]]] = []
-        self._threads = launch.threads()
-        self._probes: list[tuple[Probe, Any, Any]] = []
+        self._probes = [
+            *backend.KERNEL_PROBES,
+            (Probe.RESULT, operator.call, torch.get_num_threads),
+        ]
         self._found: list[Any] = []
         given, places = self._given(optimizer), itertools.count(_FIRST_GRADIENT)
         self._probes += (Probe.LENGTH, _GROUPS, None), (Probe.LENGTH, _STATES, None)
@@ -88,7 +92,7 @@ class RepeatedStep:
                 self._watch_item(params, index, param)
                 stepper, state = optimizer._steppers[id(param)], optimizer.state.get(param)
                 self._add(own, stepper, state, given[place], Argument(place))
-        self._checks = Checks(self._probes, self._found, given)
+        self._compare = Checks(self._probes, self._found, given).compare
 
     def _given(self, optimizer: "RowOptimizer") -> tuple[Any, ...]:
         return optimizer.param_groups, optimizer.state, *map(_gradient_of, self._params)
@@ -141,9 +145,9 @@ class RepeatedStep:
     def run(self, optimizer: "RowOptimizer") -> bool:
         """Make the step, or change nothing and return False."""
         given = self._given(optimizer)
-        addresses = self._checks.addresses_in(given)
-        if addresses is None or launch.threads() != self._threads or not backend.kernels_allowed():
+        if (found := self._compare(given)) is None:
             return False
+        addresses = array("q", found)
         if self._finite_checks and launch.run(
             b"".join([check(addresses[place]) for place, check in self._finite_checks])
         ):

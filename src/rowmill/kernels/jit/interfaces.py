@@ -1,0 +1,112 @@
+"""Calling the C interfaces of Python and torch from emitted code, and emitting built-ins."""
+
+import ctypes
+import functools
+from array import array
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rowmill.kernels.jit import compiler
+from rowmill.kernels.jit.code import I64, Array, Operand, Value, call
+
+# The first five are in the order of `checks.Probe`.
+_PYTHON = (
+    *("PyObject_GetItem", "PyObject_GetAttr", "PyObject_CallOneArg", "PyObject_Type"),
+    *("PyObject_Size", "Py_IncRef", "Py_DecRef", "PyEval_SaveThread", "PyEval_RestoreThread"),
+    *("PyErr_Clear", "PyErr_ExceptionMatches", "PyErr_Occurred"),
+    *("PyTuple_New", "PyTuple_GetItem", "PyTuple_SetItem", "PyDict_GetItem", "PyList_GetItem"),
+    *("PyBytes_FromStringAndSize", "PyUnicode_AsUTF8AndSize", "PyFloat_AsDouble"),
+    *("PyLong_FromLongLong", "PyLong_AsLongLongAndOverflow", "PyMem_RawMalloc", "PyMem_RawFree"),
+)
+_TORCH = ("layout", "device_type", "dtype", "dim", "sizes", "strides", "data_ptr")
+_OBJECTS = (str, int, float, type(None), None)
+_NAMES = (*_PYTHON, *_TORCH, *_OBJECTS)
+
+# An object's header ends with its type. Lists, dicts and bytes go on with their length.
+TYPE_AT, LENGTH_AT = object.__basicsize__ - 8, object.__basicsize__
+BYTES_AT = bytes.__basicsize__ - 1
+_ONE_ARGUMENT = 8  # CPython's METH_O
+
+
+@functools.cache
+def _torch_libraries() -> list[Path]:
+    return list(Path(torch.__file__).parent.glob("lib/*torch_cpu.*"))
+
+
+def find_in_torch(name: str) -> int:
+    """The address of a function of PyTorch's stable C interface, or 0."""
+    for library in _torch_libraries():
+        try:
+            function = getattr(ctypes.CDLL(str(library)), name)
+        except (OSError, AttributeError):
+            continue
+        return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return 0
+
+
+@functools.cache
+def _addresses() -> array:
+    """They change from process to process, so they cannot be part of the cached code."""
+    python = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p) for name in _PYTHON]
+    found = [find_in_torch(f"aoti_torch_get_{name}") for name in _TORCH]
+    return array("q", [*(function.value or 0 for function in python), *found, *map(id, _OBJECTS)])
+
+
+def table() -> int:
+    """What emitted code must be given to make an `Interfaces`."""
+    return _addresses().buffer_info()[0]
+
+
+def can_read_tensors() -> bool:
+    return all(_addresses())
+
+
+class Interfaces:
+    """Emits calls of Python's functions, and of torch's `aoti_torch_get_<name>`."""
+
+    def __init__(self, table: Value) -> None:
+        self.addresses = Array(table)
+
+    def address_of(self, name: Any) -> Value:
+        return self.addresses[_NAMES.index(name)]
+
+    def call(self, name: str, *arguments: Operand, result: Any = I64) -> Value:
+        return call(self.address_of(name), *arguments, result=result)
+
+
+def handle_of(tensor: Value) -> Value:
+    """A tensor as torch's C interface takes it: the place of the pointer in its Python object."""
+    example = torch.Tensor()
+    words = (ctypes.c_size_t * (torch.Tensor.__basicsize__ // 8)).from_address(id(example))
+    return tensor + 8 * list(words).index(example._cdata)
+
+
+def builtin(emit: Callable[[Interfaces, Value, Value], None]) -> Callable[..., Callable[..., Any]]:
+    """Declare `emit(interfaces, words, argument)`, which returns a new reference or 0 for an error.
+
+    Calling the result with int64 words, and any objects that those point into, gives a function of
+    one argument. It is called as quickly as Python's own; ctypes takes a microsecond more.
+    """
+    name = emit.__name__.strip("_")
+
+    def body(owner: Value, argument: Value) -> None:
+        words = Array(Array(owner + tuple.__basicsize__)[0] + BYTES_AT)
+        emit(Interfaces(words[0]), words.at(1), argument)
+
+    @functools.cache
+    def definition() -> Any:
+        text = ctypes.create_string_buffer(name.encode())
+        address = compiler.build(name, body, 2, I64)
+        fields = (ctypes.c_int64 * 4)(ctypes.addressof(text), address, _ONE_ARGUMENT, 0)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((text, fields)))  # functions point to these
+        return fields
+
+    def make(words: Iterable[int], *held: object) -> Callable[..., Any]:
+        owner = (array("q", [table(), *words]).tobytes(), *held)
+        signature = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+        return signature(("PyCFunction_NewEx", ctypes.pythonapi))(definition(), id(owner), None)
+
+    return make
