@@ -18,6 +18,7 @@ import numpy as np
 import polars as pl
 
 from benchmarks.suites.streaming import PART, criteo_shaped
+from benchmarks.timing import Figure
 
 ROWS, ROUNDS = 3_000_000, 3
 PEERS = Path(os.environ.get("ROWMILL_PEERS", Path(__file__).parents[2] / "build" / "peers"))
@@ -117,7 +118,7 @@ def measure(folder, rows, rounds, tuned=None):
     times = {(step, name): [] for step in (train, predict) for name in names}
     for _, (step, name) in itertools.product(range(rounds), times):
         times[step, name].append(step(name, log))
-    median = {key: np.median(values, axis=0).tolist() for key, values in times.items()}
+    median = {key: list(map(Figure, np.transpose(values))) for key, values in times.items()}
 
     def figures(step, name):
         (seconds, cpu), (peers, _) = median[step, name], median[step, "peer"]

@@ -17,6 +17,7 @@ import psutil
 
 from benchmarks import load
 from benchmarks.suites.scoring import logs, trained
+from benchmarks.timing import Figure
 
 REQUESTS, ROUNDS = 2000, 9
 
@@ -41,11 +42,9 @@ def measure(servers, records, rounds):
         turns = np.array(
             [[turn(*own, bodies, connections) for own in servers.values()] for _ in range(rounds)]
         )
-        speeds = np.median(turns[:, :, 0] / turns[:, :1, 0], axis=0).tolist()
-        for name, figures, speed in zip(
-            servers, np.median(turns, axis=0).tolist(), speeds, strict=True
-        ):
-            named = dict(zip(keys, figures, strict=True))
+        for number, name in enumerate(servers):
+            named = dict(zip(keys, map(Figure, turns[:, number].T), strict=True))
+            speed = Figure(turns[:, number, 0] / turns[:, 0, 0])
             yield {"server": name, "connections": connections, **named, "speed": speed}
 
 

@@ -5,7 +5,6 @@ Every read runs in a fresh process, with the file in the page cache. rowmill's t
 include loading Polars; neither side's include importing torch or gensim.
 """
 
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import xxhash
 
 import rowmill as rm
 from benchmarks.footprint import footprint, in_fresh_process
+from benchmarks.timing import Figure
 
 ROWS, WIDTH = 400_000, 50
 
@@ -54,10 +54,10 @@ def run():
         paths = {"text": Path(folder, "vectors.txt"), "binary": Path(folder, "vectors.bin")}
         in_fresh_process(make_files, list(paths.values()))
         for kind, path in paths.items():
-            readers = [*[read_with_rowmill, read_with_gensim] * 2, read_with_rowmill]
+            readers = [read_with_rowmill, read_with_gensim] * 3
             costs, digests = zip(*(in_fresh_process(read, path) for read in readers), strict=True)
             assert len(set(digests)) == 1, "the readers disagree"
-            ours, theirs = (statistics.median(c.seconds for c in costs[i::2]) for i in (0, 1))
+            ours, theirs = (Figure(c.seconds for c in costs[i::2]) for i in (0, 1))
             peaks = [max(c.peak for c in costs[i::2]) / (4 * ROWS * WIDTH) for i in (0, 1)]
             yield {
                 "format": kind,

@@ -22,14 +22,14 @@ def test_launches_run_in_order_and_can_run_again(threads, set_threads):
     values = array("q", range(100))
     bound = affine().bind(values=address_of(values), count=100, term=0)
     launches = [bound(7, factor=2), bound(1, factor=1, term=5), bound(2, factor=3)]
-    assert [launch.first_failure(launches), launch.run(b"".join(launches))] == [None, 0]
+    assert [launch.run(b"".join(launches)) for _ in range(2)] == [0, 0]
     assert list(values) == [((x * 2 + 5) * 6 + 5) * 3 for x in range(100)]
 
 
 def test_a_failure_stops_the_launches_after_it():
     values = array("q", [1])
     launches = [affine().prepare(1, address_of(values), 1, f, term=0) for f in (2, 3, 0, 5)]
-    assert (launch.first_failure(launches), values[0]) == (2, 6)
+    assert (launch.run(b"".join(launches)), values[0]) == (1, 6)
 
 
 def test_arguments_are_checked_by_name():

@@ -9,7 +9,7 @@ import os
 import struct
 import types
 from array import array
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -43,7 +43,6 @@ Launch = bytes
 # arguments, and for each worker a count of the tasks that were taken from its range.
 _HEADER = 3
 _MOST_ARGUMENTS, _MOST_WORKERS = 128, 1024
-_RESULT_BITS = 44  # the bits above them say which launch of a list gave the result
 
 # Work is counted in cache lines moved. Less than this is not worth handing to another thread.
 _LINES_PER_TASK = 3000
@@ -128,7 +127,7 @@ def _emit_worker(
 def _emit_runner(launches: Value, size: Value, available: Value, parallel_for: Value) -> None:
     """Run launches in turn, each on a private context, until one has a result other than 0."""
     context = local_array(I64, _HEADER + _MOST_ARGUMENTS + _MOST_WORKERS)
-    cursor, number = Variable(launches), Variable(0)
+    cursor = Variable(launches)
     with repeat(lambda: cursor.value < launches + size):
         launch = Array(cursor.value)
         address, tasks, arity = launch[0], launch[1], launch[2]
@@ -144,8 +143,8 @@ def _emit_runner(launches: Value, size: Value, available: Value, parallel_for: V
         with when(serial.value != 0):
             call(address, 0, 1, context.address)
         with when(context[0] != 0):
-            builder().ret((context[0] | (number.value << _RESULT_BITS)).ir)
-        cursor.value, number.value = launch.at(arity + _HEADER), number.value + 1
+            builder().ret(context[0].ir)
+        cursor.value = launch.at(arity + _HEADER)
     builder().ret(I64(0))
 
 
@@ -174,14 +173,8 @@ def _runner() -> Callable[[Launch], int]:
 
 
 def run(launch: Launch) -> int:
-    """The launch's result. Several may be joined; then it is 0 unless one stopped the rest."""
+    """The launch's result. Several may be joined; the first result that is not 0 stops the rest."""
     return _runner()(launch)
-
-
-def first_failure(launches: Iterable[Launch]) -> int | None:
-    """Run launches in one native call. Returns the position of the one that stopped it, if any."""
-    result = run(b"".join(launches))
-    return result >> _RESULT_BITS if result else None
 
 
 def as_call(launch: Launch) -> tuple[Any, ...]:

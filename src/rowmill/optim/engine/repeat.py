@@ -8,7 +8,7 @@ import itertools
 import operator
 from array import array
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,9 +27,6 @@ from rowmill.optim.engine.stepping import Stepper
 from rowmill.optim.engine.symbols import Tape
 from rowmill.optim.engine.update import Updater
 
-if TYPE_CHECKING:
-    from rowmill.optim.engine.base import RowOptimizer
-
 # What is passed to the check: the groups, the optimizer's state, and then each gradient.
 _GROUPS, _STATES, _FIRST_GRADIENT = Argument(0), Argument(1), 2
 _gradient_of = operator.attrgetter("grad")
@@ -39,7 +36,7 @@ class UnusualStepError(Exception):
     """The step has a part that only an ordinary one sees to, such as exact decay."""
 
 
-class _Group:
+class _GroupStep:
     """A parameter group's part in the step. A *place* is a gradient's, among those passed."""
 
     def __init__(self, number: int, group: dict[str, Any], recorder: Recorder) -> None:
@@ -64,13 +61,13 @@ class _Group:
 
 
 class RepeatedStep:
-    """Made straight after an ordinary step. It does not refer to the optimizer, which owns it."""
+    """Made straight after an ordinary step. It keeps no reference to its `RowOptimizer`."""
 
-    def __init__(self, optimizer: "RowOptimizer") -> None:
+    def __init__(self, optimizer: Any) -> None:
         if optimizer._ranks is not None or not (backend.kernels_allowed() and can_read_tensors()):
             raise UnusualStepError
         self._params = [param for param, _ in optimizer._params()]
-        self._groups: list[_Group] = []
+        self._groups: list[_GroupStep] = []
         self._changed: list[Tensor] = []
         self._keyed: list[tuple[Admissions, Tensor, dict[str, Any]]] = []  # tables with raw keys
         self._finite_checks: list[tuple[int, Callable[[int], launch.Launch]]] = []
@@ -84,7 +81,9 @@ class RepeatedStep:
         for number, group in enumerate(optimizer.param_groups):
             if group["decay"] == "exact":
                 raise UnusualStepError
-            self._groups.append(own := _Group(number, group, optimizer._recorder(number, group)))
+            self._groups.append(
+                own := _GroupStep(number, group, optimizer._recorder(number, group))
+            )
             self._watch_item(_GROUPS, number, group)
             self._watch_item(group, "params", params := group["params"])
             self._probes.append((Probe.LENGTH, params, None))
@@ -94,7 +93,7 @@ class RepeatedStep:
                 self._add(own, stepper, state, given[place], Argument(place))
         self._compare = Checks(self._probes, self._found, given).compare
 
-    def _given(self, optimizer: "RowOptimizer") -> tuple[Any, ...]:
+    def _given(self, optimizer: Any) -> tuple[Any, ...]:
         return optimizer.param_groups, optimizer.state, *map(_gradient_of, self._params)
 
     def _watch_item(self, holder: Any, key: Any, item: Any) -> None:
@@ -102,7 +101,7 @@ class RepeatedStep:
         self._found.append(item)
 
     def _add(
-        self, group: _Group, stepper: Stepper, state: Any, gradient: Any, place: Argument
+        self, group: _GroupStep, stepper: Stepper, state: Any, gradient: Any, place: Argument
     ) -> None:
         param, table, updater = stepper.param, stepper.table, stepper.updater
         for name in ("decay", "saved_decay", "admissions"):
@@ -142,7 +141,7 @@ class RepeatedStep:
         else:
             raise UnusualStepError
 
-    def run(self, optimizer: "RowOptimizer") -> bool:
+    def run(self, optimizer: Any) -> bool:
         """Make the step, or change nothing and return False."""
         given = self._given(optimizer)
         if (found := self._compare(given)) is None:
