@@ -16,9 +16,8 @@ from rowmill.recipes.limits import MAX_REQUEST_BYTES, MAX_REQUEST_ROWS
 from rowmill.recipes.names import shown
 from rowmill.recipes.records.native import GROUP_RECORDS
 from rowmill.recipes.server.counters import Counters
-from rowmill.recipes.server.gathering import Gathering
 from rowmill.recipes.server.reloading import LiveModel
-from rowmill.recipes.server.sharing import log
+from rowmill.recipes.server.sharing import SharedCall, log
 
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -53,7 +52,7 @@ class ModelApp:
         )
         self._status_path = f"/v1/models/{options.name}"
         self._predict_path = f"{self._status_path}:predict"
-        self._gathering: Gathering | None = None
+        self._shared_call: SharedCall | None = None
         self._last_client = None
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
@@ -76,13 +75,13 @@ class ModelApp:
                 if is_alone or top is not None or not 0 < len(records) < GROUP_RECORDS:
                     answers = model.scorer.many(records, top)
                 else:
-                    gathering = self._gathering
-                    if not (gathering and gathering.is_open and gathering.model is model):
-                        gathering = self._gathering = Gathering(model)
+                    call = self._shared_call
+                    if not (call and call.is_open and call.model is model):
+                        call = self._shared_call = SharedCall(model)
                     try:
-                        answers = await gathering.answers(records)
+                        answers = await call.answers(records)
                     finally:
-                        self._gathering = None  # It would keep a replaced model in memory.
+                        self._shared_call = None  # It would keep a replaced model in memory.
                 status, body = 200, orjson.dumps({"predictions": answers})
                 rows, headers = len(records), model.headers
             except Exception as error:

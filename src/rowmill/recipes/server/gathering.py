@@ -13,7 +13,7 @@ from rowmill.recipes.records.scorer import Answer
 from rowmill.recipes.server.reloading import LoadedModel
 
 
-class Gathering:
+class SharedCall:
     """Requests to one version of the model."""
 
     def __init__(self, model: LoadedModel) -> None:
