@@ -17,7 +17,8 @@ from rowmill.recipes.names import shown
 from rowmill.recipes.records.native import GROUP_RECORDS
 from rowmill.recipes.server.counters import Counters
 from rowmill.recipes.server.reloading import LiveModel
-from rowmill.recipes.server.sharing import SharedCall, log
+from rowmill.recipes.server.shared_call import SharedCall
+from rowmill.recipes.server.sharing import log
 
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
