@@ -1,6 +1,9 @@
 """What a step allocates follows the batch, never the table."""
 
+import _thread
+import operator
 import os
+import signal
 import subprocess
 import sys
 
@@ -48,6 +51,17 @@ def test_a_step_allocates_in_proportion_to_the_batch(decay, path, monkeypatch):
 def test_memory_starts_on_a_cache_line(size):
     block = memory.zeros(size)
     assert (len(block), block.ctypes.data % 64, block.any()) == (size, 0, False)
+
+
+def test_ctrl_c_is_not_lost_while_scratch_goes_back_to_the_pool():
+    held = [memory.Scratch(100)]
+    address, before = held[0].address, signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):  # no Python runs between these two calls
+            list(map(operator.call, [_thread.interrupt_main, held.clear]))
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert memory.Scratch(100).address == address
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's accounts of memory")

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import sys
 from collections import deque
@@ -76,7 +77,7 @@ class Scratch:
     Fresh memory costs a page fault for every page, which is more than the kernels spend on it.
     """
 
-    __slots__ = ("_free", "address", "block")
+    __slots__ = ("__del__", "address", "block")
     _pool: tuple[deque[tuple[np.ndarray, int]], ...] = tuple(
         deque(maxlen=min(_KEPT_BLOCKS, _KEPT_BYTES >> bits)) for bits in range(64)
     )
@@ -85,14 +86,9 @@ class Scratch:
         bits = (size | 4095).bit_length()
         free = self._pool[bits]
         try:
-            self.block, self.address = free.pop()
+            self.block, self.address = taken = free.pop()
         except IndexError:
-            self.block = zeros(1 << bits)
-            self.address = self.block.ctypes.data
-        self._free = free
-
-    def __del__(self) -> None:
-        try:  # noqa: SIM105  (on the hot path)
-            self._free.append((self.block, self.address))
-        except AttributeError:
-            pass  # the allocation failed
+            block = zeros(1 << bits)
+            self.block, self.address = taken = block, block.ctypes.data
+        # Not a method: Python would discard a Ctrl-C that came while one ran.
+        self.__del__ = functools.partial(free.append, taken)
