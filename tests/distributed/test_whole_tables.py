@@ -245,6 +245,29 @@ def test_a_checkpoint_passes_between_placements_and_sizes(on_ranks, tmp_path, ru
     assert_all_close([values(mapped)], results[0], 0)
 
 
+def reverse_entries(module, entries, *_):
+    for key in reversed(list(entries)):
+        entries.move_to_end(key)
+
+
+def saved_and_loaded_in_reverse(folder):
+    (model, optimizer), (other, _) = build("plain", "AdamW"), build("plain", "AdamW", seed=1)
+    train(model, optimizer, [0])
+    for own in (model, other):
+        own.register_state_dict_post_hook(reverse_entries)
+    rm.save(folder, model, optimizer)
+    rm.load(folder, other)
+    return values(other)
+
+
+def test_a_hook_may_reorder_the_entries(on_ranks, tmp_path):
+    results = on_ranks(2, saved_and_loaded_in_reverse, tmp_path)
+    rm.load(tmp_path, mapped := Model("plain", "meta"), mmap=True)
+    model, optimizer = build("plain", "AdamW")
+    train(model, optimizer, [0])
+    assert_all_close([*results, values(mapped)], values(model))
+
+
 def with_faults():
     (rank, _), two = place(), {name: rm.Table(50, 4) for name in "ab"}
     with pytest.raises(ValueError, match="the tables differ"):

@@ -108,7 +108,8 @@ class ModelLayout:
             key = self.plain_names[name]
             plain = isinstance(value, torch.Tensor) and holds_memory(value)
             if plain and (slot := _locate(value, by_storage[_storage(value)])):
-                slot = replace(slot, share=shares.take(slot.first_row, slot.stop - slot.start))
+                share = shares.take(name, slot.first_row, slot.stop - slot.start)
+                slot = replace(slot, share=share)
                 self.slots[key] = self._by_holder[id(slot.holder)][key] = slot
             else:
                 self.others[key] = value

@@ -31,6 +31,7 @@ class Share(NamedTuple):
     copied: bool  # every rank has these rows
     keys: HolderRow | None = None  # the records whose keys decide on which rank a row belongs
     keyed: KeyedTable | None = None
+    table: str = ""  # its name, if these are rows of weights
 
 
 def peers_of(model: object) -> Peers | None:
@@ -45,18 +46,21 @@ class Shares:
         remotes = filter(None, (tables.remote for _, tables in table_modules(model)))
         self.all = [pair for remote in remotes for pair in _shares(remote.owner)]
         self._held = {start: share for start, share in self.all if share.shard.rows}
-        # Tables that are whole on other ranks take no room here, so only their order tells.
-        empty = collections.defaultdict(list)
+        # Tables that are whole on other ranks take no room here. Their names tell them apart, or
+        # else their order, if a hook has renamed them.
+        empty = collections.defaultdict[int, dict[str, Share]](dict)
         for start, share in self.all:
             if not share.shard.rows:
-                empty[start.holder].append(share)
-        self._empty = {holder: itertools.cycle(own) for holder, own in empty.items()}
+                empty[start.holder][share.table] = share
+        self._empty = dict(empty)
+        self._turns = {holder: itertools.cycle(own.values()) for holder, own in empty.items()}
 
-    def take(self, start: HolderRow, rows: int) -> Share | None:
+    def take(self, name: str, start: HolderRow, rows: int) -> Share | None:
         """The share of the next entry of the `state_dict`, if it is one of a distributed table."""
-        if rows:
-            return self._held.get(start)
-        return next(self._empty[start.holder]) if start.holder in self._empty else None
+        if rows or start.holder not in self._empty:
+            return self._held.get(start) if rows else None
+        table = name.removesuffix(".weight").rpartition(".")[2]
+        return self._empty[start.holder].get(table, next(self._turns[start.holder]))
 
 
 def _shares(owner: Owner) -> Iterator[tuple[HolderRow, Share]]:
@@ -74,7 +78,8 @@ def _shares(owner: Owner) -> Iterator[tuple[HolderRow, Share]]:
             yield start, share._replace(keys=start)
     for whole, local in zip(placement.tables, placement.local, strict=True):
         share = records.get(whole.table, Share(shards[whole.table], 0, whole.table in copied))
-        yield HolderRow(id(weights[local.stack]), local.base), share._replace(base=whole.base)
+        start = HolderRow(id(weights[local.stack]), local.base)
+        yield start, share._replace(base=whole.base, table=whole.table)
 
 
 def _stacked(holder: torch.Tensor, shards: list[Shard]) -> Iterator[tuple[HolderRow, Share]]:
