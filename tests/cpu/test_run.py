@@ -38,8 +38,6 @@ def start():
             stdout=subprocess.PIPE,
             env=clean_environment(),
             start_new_session=True,
-            # A shell starts background jobs with SIGINT ignored, which every child would inherit.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         started.append(launcher)
         lines = [launcher.stdout.readline() for _ in range(instances)]
