@@ -33,6 +33,7 @@ _NUMBER = r"^[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+|[1-9][eE][0-9]{1,2})$"
 _GROUPED = r"^-?[1-9][0-9]{0,2}(?:,[0-9]{3})+$"
 _DECIMAL_COMMA = r"^-?[0-9]+,[0-9]+$"
 _FORMULA = r'^="([^"]*)"$'  # which makes a spreadsheet keep an id's zeros and digits
+_GUARDED = r"^'[-=+@]"  # as results write the text that a spreadsheet would run
 # As a spreadsheet, R or a float shows a number of twelve digits or more.
 LONG_NUMBER = r"^-?[1-9][.,]([0-9]{2,})[eE]\+?(1[1-9]|[2-9][0-9])$"
 
@@ -42,6 +43,7 @@ _ODD_LIKENESS = "|".join(
         r"^(?:-0[0-9]*|[-+]?[0-9]*\.[0-9]*0|(?:\+|-?0[0-9])[0-9]*\.[0-9]+|[-+]?\.[0-9]+)$",
         r"^(?:[-+]?[1-9][eE][0-9]{1,2}|\+[0-9]+\.|-?[0-9]+(?:,[0-9]+)+)$",
         f"^(?:true|false|Yes|YES|No|NO|{'|'.join(re.escape(null) for null in NULLS)})$",
+        _GUARDED,
         dates.DAY,
         dates.MAY_BE_TIME,
     ]
@@ -79,6 +81,8 @@ def likeness(token: str) -> str:
         return token.replace("-", "").lstrip("0")
     if token in ("Yes", "YES", "No", "NO"):
         return token.lower()
+    if re.match(_GUARDED, token):
+        return token[1:]
     if token in NULLS:
         return ""
     return {"true": "1", "false": "0"}.get(token) or dates.time_of_day(token) or token
