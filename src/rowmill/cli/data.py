@@ -55,7 +55,7 @@ def describe(metrics: Mapping[str, Any]) -> str:
 
 
 def describe_rows(result: Mapping[str, Any], kind: str = "rows") -> str:
-    users = f" of {result['users']:,} users" if "users" in result else ""
+    users = f" of {result['users']:,} users" if result.get("users") else ""
     return f"{result['rows']:,} {kind}{users}"
 
 

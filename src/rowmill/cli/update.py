@@ -23,7 +23,11 @@ def update(
     model: Model,
     files: Files,
     epochs: Annotated[
-        int | None, typer.Option(help="Passes over the new rows. Default: as in training, up to 3.")
+        int | None,
+        typer.Option(
+            help="Passes over the new rows. Default: as in training, up to 3; for retrieval 2, "
+            "over the whole log."
+        ),
     ] = None,
     json: JsonFlag = False,
     format: Format = None,
@@ -37,6 +41,6 @@ def update(
         result = recipes.update(model, files, epochs=epochs, monitor=monitor, **reading)
     if json:
         return print_json(result)
-    scores = describe(result) or "the model had all their pairs"
+    scores = describe(result) or "no new pair to score"
     print(f"{describe_rows(result, 'new rows')}, before learning from them: {scores}")
     return print(printable(f"Updated {model}, which has {result['new_ids']:,} new ids."))

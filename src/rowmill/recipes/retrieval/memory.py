@@ -105,7 +105,7 @@ def _extend(
     def known(column: Column) -> TokenFeature:
         return features.get(column.table) or empty_feature(column)
 
-    features[columns[0].table], rows = grown(known(columns[0]), mentions.spellings())
+    features[columns[0].table], rows = grown(known(columns[0]), mentions.spellings(), lasting=True)
     values = {column.table: mentions.values(column, rows) for column in columns[1:]}
     for column in columns[1:]:
         own = values[column.table]["value"]

@@ -106,6 +106,11 @@ def read(
     skipped, first_skipped = 0, ""
     for chunk in source.chunks(selection):
         monitor.advance(len(chunk), chunk.done)
+        if nested := [own.id.name for own in found if chunk.cells[own.id.name].dtype.is_nested()]:
+            raise ValueError(
+                f"{chunk.where(0)}: the column {shown(nested[0])} holds lists; give each id its "
+                "own row"
+            )
         ids = [own.id.spellings(chunk).tokens for own in found]
         if (lacks := np.array([own.is_in(_MISSING).to_numpy() for own in ids])).any():
             row, side = np.argwhere(lacks.T)[0]
@@ -134,20 +139,23 @@ def empty_feature(column: Column) -> TokenFeature:
 
 
 def grown(
-    feature: TokenFeature, counts: pl.DataFrame, least: int = 1
+    feature: TokenFeature, counts: pl.DataFrame, least: int = 1, *, lasting: bool = False
 ) -> tuple[TokenFeature, np.ndarray]:
     """The feature with rows appended for new values that come `least` times, and each one's row.
 
-    `counts` has a `token` and a `count` for each spelling.
+    `counts` has a `token` and a `count` for each spelling. With `lasting` they are ids that the
+    model is to keep, and `_part_look_alikes` applies.
     """
     column, spellings = feature.column, counts["token"]
     rows = feature.rows(spellings)
-    unknown = counts.filter(is_new := rows == RARE)
     if column.has_identities:
         order = dates.day_order(spellings.filter(may_change(spellings)))
         column = replace(column, day_first=order) if column.day_first is None else column
-        tokens = identities(unknown["token"], column.day_first if order is None else order)
-        unknown = unknown.with_columns(token=tokens)
+        tokens = identities(spellings, column.day_first if order is None else order)
+        counts = counts.with_columns(token=tokens)
+        if lasting:
+            _part_look_alikes(feature, spellings, tokens, rows)
+    unknown = counts.filter(is_new := rows == RARE)
     new = Vocabulary.of(unknown.group_by("token").sum(), pl.col("count") >= least)
     found = new.rows(unknown["token"])
     rows[is_new] = np.where(found == RARE, RARE, found + len(feature.counts) - 1)
@@ -156,6 +164,25 @@ def grown(
     tokens = pl.concat([feature.vocabulary.entries["token"], new.tokens])
     entries = pl.DataFrame({"token": tokens, "count": totals.astype(np.int64)})
     return TokenFeature(column, Vocabulary(entries)), rows
+
+
+def _part_look_alikes(
+    feature: TokenFeature, spellings: pl.Series, tokens: pl.Series, rows: np.ndarray
+) -> None:
+    """In `rows`, make `007` a new id if `7` comes too. If not, warn that it is taken for `7`."""
+    known = feature.vocabulary
+    is_alike = (rows != RARE) & (known.rows(spellings) != rows) & (known.rows(tokens) != rows)
+    if not is_alike.any():
+        return
+    claims = pl.DataFrame({"row": rows, "token": tokens})
+    is_shared = claims.select(pl.col("token").n_unique().over("row") > 1).to_series().to_numpy()
+    rows[is_alike & is_shared] = RARE
+    if taken := np.flatnonzero(is_alike & ~is_shared).tolist():
+        log.warning(
+            f"in the column {shown(feature.column.name)}, {shown(spellings[taken[0]])} is taken "
+            f"for the known {shown(known.entries['token'][int(rows[taken[0]])])}; ids that only "
+            f"look alike are merged so, {len(set(rows[taken])):,} in all"
+        )
 
 
 def bag_of(feature: NumberFeature | TokenFeature, values: pl.DataFrame, owners: int) -> Ragged:

@@ -23,6 +23,7 @@ from rowmill.recipes.retrieval.sides import task_of
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.retrieval import Retrieval
 from rowmill.recipes.training.preparing import Inputs
+from rowmill.recipes.training.survey import doubts_about
 
 _SHARE = 0.2  # of a user's items that is held out
 # Validation scores every item for each user, so it takes only as many users as this allows.
@@ -63,6 +64,7 @@ def prepare(inputs: Inputs, settings: TrainOptions, monitor: Monitor) -> Prepare
         )
     monitor.stage("Reading")
     columns = _columns(source, user, item, settings, inputs)
+    _refuse_idle_options([c for own in columns for c in own[1:]], settings, inputs)
     rows = mentions.read(source, columns, monitor, weight, time)
     if not len(rows.weights):
         raise ValueError(f"{source} has no rows of data")
@@ -78,6 +80,14 @@ def prepare(inputs: Inputs, settings: TrainOptions, monitor: Monitor) -> Prepare
     if idle := [feature.column.name for feature in schema.tokens if len(feature.counts) == 1]:
         log.warning(
             f"nothing is learnt from {listed(idle)}: no {settings.min_count} ids share a value"
+        )
+    for doubt in (doubt for feature in schema.tokens for doubt in doubts_about(feature)):
+        log.warning(doubt)
+    ids = whole.items.side.id.vocabulary.tokens
+    if len(lists := ids.filter(ids.str.contains(r"^\[.*,.*\]$"))) > len(ids) / 2:
+        log.warning(
+            f"the column {shown(item[0])} seems to hold lists, such as {shown(lists[0])}, and each "
+            "is taken for one item; give each id its own row"
         )
     architecture = Architecture(TWO_TOWERS, 1, 1, (), freeze_text=False)
     description = Description(schema, architecture, file_columns=inputs.reading.names)
@@ -101,6 +111,17 @@ def prepare(inputs: Inputs, settings: TrainOptions, monitor: Monitor) -> Prepare
             )
     test = None if inputs.test is None else cases(inputs.test, "--test")
     return PreparedLog(description, whole, training, validation, test, len(who))
+
+
+def _refuse_idle_options(describing: list[Column], settings: TrainOptions, inputs: Inputs) -> None:
+    counts_values = any(column.kind != "numeric" for column in describing)
+    if settings.min_count != TrainOptions.min_count and not counts_values:
+        raise ValueError(
+            "--min-count is for the values that describe users or items, and there are none; "
+            "every id gets a row, so take rare ones out of the log if you do not want them"
+        )
+    if settings.time and inputs.valid is not None and not describing:
+        raise ValueError("pass either --valid or --time, not both")
 
 
 def _split(

@@ -37,6 +37,12 @@ class _Found(NamedTuple):
     bases: np.ndarray  # each query's place in `_BASES`
 
 
+def _checked(top: Any) -> int:
+    """The number of items asked for, which may be one of NumPy's integers."""
+    check_range("top", int(top) if isinstance(top, np.integer) else top, 1, 1 << 30)
+    return TOP if top is None else int(top)
+
+
 class Recommender:
     """Safe in any number of threads. The items' vectors are worked out once, on first use.
 
@@ -106,7 +112,9 @@ class Recommender:
     ) -> Iterator[pl.DataFrame]:
         """The results for a block of users, or with `similar` of items, at a time."""
         forks.claim_polars()
-        check_range("top", top, 1, 1 << 30)
+        top = _checked(top)
+        if data is None and items is None and (reading.encoding or reading.decimal):
+            raise ValueError("--encoding and --decimal are for a file, and none was given")
         memory = self._memory
         members = memory.items if similar else memory.users
         queries = self._listed(members, data, reading)
@@ -177,7 +185,7 @@ class Recommender:
 
     def many(self, records: Sequence[Raw], top: int | None = None) -> list[dict[str, Any]]:
         """The best items for a record that has a user's id, and the nearest for one of an item."""
-        check_range("top", top := TOP if top is None else top, 1, 1 << 30)
+        top = _checked(top)
         if self._strict and len(records) * min(top, len(self._item_names)) > MAX_REQUEST_RESULTS:
             raise ValueError(f"a request may ask for {MAX_REQUEST_RESULTS:,} items in all")
         kinds: list[dict[int, EncodedRows]] = [{}, {}]

@@ -1,7 +1,7 @@
 """Reading users, items and test logs for a model whose columns are settled."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, MappingView, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,14 @@ import polars as pl
 from rowmill.recipes.features.vocabulary import RARE
 from rowmill.recipes.folder.description import Description
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.names import key, shown
+from rowmill.recipes.names import key, listed, shown
 from rowmill.recipes.reading.dataset import Data, Dataset
 from rowmill.recipes.reading.layout import Expected
 from rowmill.recipes.retrieval import mentions as reader
 from rowmill.recipes.retrieval.memory import LogMemory, Members
 from rowmill.recipes.retrieval.mentions import LogRows, Mentions, bag_of, grown
 from rowmill.recipes.retrieval.ranking import Cases, Listed, cases_of
-from rowmill.recipes.retrieval.sides import completed, sides_of, task_of, tower_input
+from rowmill.recipes.retrieval.sides import completed, is_described, sides_of, task_of, tower_input
 from rowmill.recipes.retrieval.visits import Visits
 from rowmill.recipes.settings import ReadOptions
 
@@ -63,16 +63,23 @@ def read_listed(
     (mentions,) = reader.read(source, [side.columns], Monitor()).sides
     # Counts would number the new ids, and so let a test log's popular items win the ties.
     _, numbers = grown(side.id, mentions.spellings().with_columns(count=pl.lit(1, pl.Int64)))
-    listed, _ = _listed(members, mentions, numbers, merge=merge)
-    _warn_if_strangers(members, listed)
-    return listed
+    found, places = _listed(members, mentions, numbers, merge=merge)
+    is_new = found.rows.ids[:, 0] == RARE
+    _warn_if_strangers(members, mentions, (is_new & ~is_described(found.rows))[places])
+    absent = [column.name for column in side.columns[1:] if column not in mentions.describing]
+    read = {key(column.name) for column in side.columns}
+    if absent and is_new.any() and not read.issuperset(map(key, source.names)):
+        log.warning(f"{source} lacks {listed(absent)}, so new ids go undescribed there")
+    return found
 
 
 def _as_table(data: Any, name: str) -> Data:
     """In a list, text is an id; by itself it is a path."""
     if isinstance(data, int | np.integer):
         return {name: [data]}
-    if isinstance(data, list | tuple | set | range):
+    if isinstance(data, set | frozenset | range | MappingView | Iterator):
+        data = list(data)  # type: ignore[arg-type]
+    if isinstance(data, list | tuple):
         are_tables = (isinstance(x, os.PathLike | Mapping) or hasattr(x, "columns") for x in data)
         return data if any(are_tables) else {name: list(data)}
     is_column = not isinstance(data, pl.LazyFrame) and len(getattr(data, "shape", ())) == 1
@@ -92,13 +99,13 @@ def _listed(
     return Listed(numbers, completed(rows, members.rows), names), places
 
 
-def _warn_if_strangers(members: Members, listed: Listed) -> None:
-    """Ids in another form would otherwise just get the popular items."""
-    is_new = listed.rows.ids[:, 0] == RARE
-    if len(is_new) >= 20 and is_new.mean() > 0.9 and not members.side.describing:
+def _warn_if_strangers(members: Members, mentions: Mentions, is_new: np.ndarray) -> None:
+    """Ids in another form would just get the popular items, or miss. `is_new` is by spelling."""
+    if len(is_new) >= 20 and is_new.mean() > 0.9:
+        example = mentions.spellings()["token"][int(is_new.argmax())]
         log.warning(
             f"{is_new.mean():.0%} of the column {shown(members.side.name)} is new to the model; it "
-            f"has values such as {shown(listed.names[is_new.argmax()])}, and training had "
+            f"has values such as {shown(example)}, and training had "
             f"{shown(members.side.id.vocabulary.tokens[0])}"
         )
 
@@ -120,12 +127,14 @@ def cases_in(rows: LogRows, memory: LogMemory, candidates: Listed | None = None)
     known = memory.items.side.id
     if candidates is None:
         _, items = grown(known, what.spellings())
+        _warn_if_strangers(memory.items, what, items >= len(known.counts))
     else:
         items = numbered_as(candidates, memory.items, what.spellings()["token"].to_list())
     who_rows, items = places[who.numbers()], items[what.numbers()]
     is_seen = memory.visits.places(users.rows.ids[who_rows, 0], items) >= 0
     counted = (rows.weights > 0) & (items >= 0) & ~is_seen
-    _warn_if_strangers(memory.users, users)
+    is_stranger = (users.rows.ids[:, 0] == RARE) & ~is_described(users.rows)
+    _warn_if_strangers(memory.users, who, is_stranger[places])
     counts = {
         "rows": len(items),
         "seen_rows": int(is_seen.sum()),

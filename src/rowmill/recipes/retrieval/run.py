@@ -57,6 +57,11 @@ def run(
         if finished or (resume and under_way):
             saved = descriptions.read(out if finished else work)
             runs.check_same_settings(saved.description, settings, out, finished=finished)
+            if "updates" in saved.description.training:
+                raise ValueError(
+                    f"cannot resume {out}: its training has finished, and it was updated since; "
+                    "pass --overwrite to train anew"
+                )
         with parallel.unpinned():
             data = prepare(inputs, settings, monitor)
         digest, memory = data.digest(), data.whole

@@ -158,7 +158,7 @@ class Survey:
             if column.kind == "text" and len(pretrained):
                 keep |= pl.col("token").is_in(pretrained.implode()) & (pl.col("count") > 0)
             feature = _fit_tokens(column, counts[position], keep, merge=self._team.size > 1)
-            return feature, list(_doubts(feature))
+            return feature, list(doubts_about(feature))
 
         fitted = list(parallel.mapped(fit, range(len(counts))))
         tokens = tuple(feature for feature, _ in fitted)
@@ -236,7 +236,7 @@ def _fit_tokens(
     return TokenFeature(column, Vocabulary.of(counts, keep))
 
 
-def _doubts(feature: TokenFeature) -> Iterator[str]:
+def doubts_about(feature: TokenFeature) -> Iterator[str]:
     """Warnings that name the spellings that may or may not be what they seem."""
     if not feature.column.has_identities:
         return
