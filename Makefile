@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
-# On all cores, where pip would use one. Some packages hold files for other versions of Python.
-COMPILE := $(BIN)/python -m compileall -qq -j0 .venv/lib || true
+# On all cores, where pip would use one, and without the packages' own tests and model zoos. Some
+# packages hold files for other versions of Python.
+UNUSED := /(tests|test|transformers/models/[^/]*|testing/_internal)/
+COMPILE := $(BIN)/python -m compileall -qq -j0 -x '$(UNUSED)' src .venv/lib || true
 
 .PHONY: demo test lint bench
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -27,6 +28,14 @@ providers._get_local_constants = providers.Constants
 def pytest_make_parametrize_id(val, argname):
     """Workers must agree on the tests' names, and the bytes of an archive hold its time."""
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """A collection would otherwise walk every library that any test has imported."""
+    gc.set_threshold(50_000)
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

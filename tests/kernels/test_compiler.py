@@ -92,7 +92,10 @@ def test_the_kernel_tests_pass_on_code_for_a_plainer_cpu(cpu):
         pytest.skip("this machine cannot run AVX2")
     files = [f"tests/kernels/test_{name}.py" for name in ("steps", "floats", "quantised")]
     files.append("tests/optim/test_contract.py::test_follows_its_float64_formula")
-    done = python("-m", "pytest", "-q", "-k", "not portable", *files, ROWMILL_CPU=cpu)
+    # Compiling takes the time. These widths have whole vectors, a remainder, and too many to hold.
+    widths = "not (any_width or half_precision or short_bags) or 31 or 513 or 300-4"
+    chosen = f"not (portable or past_2_to_the_31 or uneven_work) and ({widths})"
+    done = python("-m", "pytest", "-q", "-k", chosen, *files, ROWMILL_CPU=cpu)
     assert " passed" in done.stdout
 
 

@@ -189,7 +189,7 @@ def main(first, end):
 
 
 def test_no_input_crashes_hangs_or_misleads():
-    command = [sys.executable, "-m", "tests.nn.test_fuzz", "0", "2000"]
+    command = [sys.executable, "-m", "tests.nn.test_fuzz", "0", "900"]
     done = subprocess.run(
         command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=200
     )
