@@ -168,16 +168,13 @@ def _restored(saved: SavedModel, grown: Description, settings: TrainOptions, row
 def _learn(
     learner: Learner, rows: Spool, description: Description, epochs: int, monitor: Monitor
 ) -> None:
-    """No rows are held out to stop by, so the dense layers' rate falls to zero and they settle."""
+    """No rows are held out to stop by, so the learning rates fall to zero and the weights settle."""
     seed = learner.settings.seed + description.training.get("updates", {}).get("count", 0)
-    progress, (dense,) = learner.progress, learner.dense_optimizer.param_groups
-    rate = dense["lr"]
+    progress = learner.progress
     learner.set_training(True)
     for epoch in range(epochs):
         monitor.stage(f"Epoch {epoch + 1}")
         for batch in feeding.batches(rows, description.schema, learner.batch_size, seed, epoch):
-            dense["lr"] = rate * (1 - progress.rows / (epochs * len(rows)))
-            learner.step(batch)
+            learner.step_at(1 - progress.rows / (epochs * len(rows)), batch)
             progress.rows += len(batch)
             monitor.advance(len(batch), progress.rows / len(rows) - epoch)
-    dense["lr"] = rate
