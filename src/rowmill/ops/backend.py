@@ -27,6 +27,10 @@ if not forced_portable and not memory.can_become_executable():
         stacklevel=1,
     )
 
+# MKL picks its vector functions at their first use. If two threads come first together, one of them
+# can get a square root that is good to only four digits. So this thread comes first, alone.
+torch.ones(1, dtype=torch.float32, device=CPU).sqrt()
+
 
 def kernels_allowed() -> bool:
     """False under ROWMILL_PORTABLE, and under a dispatch mode, which could not see a kernel."""

@@ -168,7 +168,7 @@ def _restored(saved: SavedModel, grown: Description, settings: TrainOptions, row
 def _learn(
     learner: Learner, rows: Spool, description: Description, epochs: int, monitor: Monitor
 ) -> None:
-    """No rows are held out to stop by, so the learning rates fall to zero and the weights settle."""
+    """No rows are held out to stop by, so the rates fall to zero and the weights settle."""
     seed = learner.settings.seed + description.training.get("updates", {}).get("count", 0)
     progress = learner.progress
     learner.set_training(True)
