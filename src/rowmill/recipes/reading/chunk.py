@@ -96,11 +96,17 @@ def in_seconds(cells: pl.Series) -> pl.Series:
     return pl.Series(cells.name, cells.to_physical().to_numpy() / ticks, nan_to_null=True)
 
 
+def cleaned_columns(frame: pl.DataFrame) -> dict[str, pl.Series]:
+    """With text as a chunk holds it. All columns go together, as a query has a fixed cost."""
+    text = pl.col(pl.String)
+    frame = frame.with_columns(text.fill_null("").str.strip_chars(BLANKS))
+    is_ascii = frame.select(text.str.len_bytes().sum() == text.str.len_chars().sum())
+    others = {column.name for column in is_ascii if not column.item()}
+    return {c.name: c.str.normalize("NFC") if c.name in others else c for c in frame}
+
+
 def cleaned(cells: pl.Series) -> pl.Series:
-    """Text as a chunk holds it."""
-    cells = cells.fill_null("").str.strip_chars(BLANKS)
-    is_ascii = cells.str.len_bytes().sum() == cells.str.len_chars().sum()
-    return cells if is_ascii else cells.str.normalize("NFC")
+    return cleaned_columns(cells.to_frame())[cells.name]
 
 
 def cleaned_text(text: str) -> str:

@@ -13,7 +13,7 @@ import polars as pl
 from rowmill.io import jsontext
 from rowmill.recipes.names import key, listed, shown
 from rowmill.recipes.reading.blocks import TextBlock, TextFile
-from rowmill.recipes.reading.chunk import Chunk, Deferred, cleaned
+from rowmill.recipes.reading.chunk import Chunk, Deferred, cleaned, cleaned_columns
 from rowmill.recipes.reading.layout import HEADER_WITHIN
 from rowmill.recipes.reading.numbers import NumberReader
 
@@ -157,7 +157,8 @@ class JsonLinesFile:
         if frame is None or len(frame) != len(numbers):
             rows = [[_spelled(row.get(name)) for name in schema] for row in self._objects(block)]
             frame = pl.DataFrame(rows, schema=schema, orient="row")
-        cells = {name: cleaned(frame[own]).alias(name) for name, own in spellings.items()}
+        columns = cleaned_columns(frame)
+        cells = {name: columns[own].alias(name) for name, own in spellings.items()}
         return [Chunk(cells, f"{self.title}, line", numbers, block.done, self._numbers)]
 
 

@@ -1,5 +1,6 @@
 """Text to numbers, with decimal points or commas, and without guessing between the two."""
 
+import itertools
 import math
 import re
 import unicodedata
@@ -94,7 +95,8 @@ class NumberReader:
     def read(self, cells: pl.DataFrame, where: Callable[[int], str]) -> pl.DataFrame:
         """Columns of text as float64, with nulls for what is missing."""
         plain = cells.select(pl.all().cast(pl.Float64, strict=False))
-        odd = {c.name for c in cells if (plain[c.name].is_null() & (c != "")).any()}
+        unread = plain.select(pl.all().is_null()).to_numpy() & (cells != "").to_numpy()
+        odd = set(itertools.compress(cells.columns, unread.any(0)))
         in_doubt = any(cells[name].str.contains(r",|\..*\.").any() for name in odd) or (
             self.doubt_points and any(c.str.contains(".", literal=True).any() for c in cells)
         )

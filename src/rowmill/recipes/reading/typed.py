@@ -13,7 +13,7 @@ import polars as pl
 
 from rowmill.recipes import limits
 from rowmill.recipes.names import shown
-from rowmill.recipes.reading.chunk import Chunk, Deferred, cleaned
+from rowmill.recipes.reading.chunk import Chunk, Deferred, cleaned_columns
 from rowmill.recipes.reading.numbers import NumberReader
 
 _CELL_BYTES = 8
@@ -83,13 +83,16 @@ class TypedTable:
             return
         columns = [self._column(own).alias(name) for name, own in spellings.items()]
         query = self.table.select(columns or pl.nth(0).is_null().alias(""))
-        places = {0, self.rows // 2, max(self.rows - _PROBE_ROWS, 0)}
+        step = self._slice_rows(query) if self.rows > _PROBE_ROWS else self.rows
+        for start in range(0, self.rows, step):
+            yield functools.partial(self._chunks, query.slice(start, step), start)
+
+    def _slice_rows(self, query: pl.LazyFrame) -> int:
+        places = {0, self.rows // 2, self.rows - _PROBE_ROWS}
         with _errors(self.title):
             probes = [query.slice(place, _PROBE_ROWS).collect() for place in places]
         row_bytes = max(_row_bytes(probe).mean() for probe in probes)
-        step = max(int(_CHUNKS_A_SLICE * limits.CHUNK_BYTES / row_bytes), 1)
-        for start in range(0, self.rows, step):
-            yield functools.partial(self._chunks, query.slice(start, step), start)
+        return max(int(_CHUNKS_A_SLICE * limits.CHUNK_BYTES / row_bytes), 1)
 
     def _chunks(self, query: pl.LazyFrame, start: int) -> list[Chunk]:
         with _errors(self.title):
@@ -97,7 +100,7 @@ class TypedTable:
         cuts = np.flatnonzero(np.diff((_row_bytes(frame).cumsum() - 1) // limits.CHUNK_BYTES)) + 1
         chunks = []
         for first, end in itertools.pairwise([0, *cuts.tolist(), len(frame)]):
-            cells = {c.name: cleaned(c) if c.dtype == pl.String else c for c in frame[first:end]}
+            cells = cleaned_columns(frame[first:end])
             lines, done = start + 1 + np.arange(first, end), (start + end) / self.rows
             chunks.append(Chunk(cells, f"{self.title}, row", lines, done, self._numbers))
         return chunks
@@ -105,10 +108,9 @@ class TypedTable:
 
 def _row_bytes(frame: pl.DataFrame) -> np.ndarray:
     """About how much each row would take in a text file."""
+    items = pl.selectors.list().list.len().cast(pl.Int64)
+    lengths = frame.select(pl.col(pl.String).str.len_bytes(), items * _CELL_BYTES)
     sizes = np.full(len(frame), _CELL_BYTES * frame.width, np.int64)
-    for cells in frame:
-        if cells.dtype == pl.String:
-            sizes += cells.str.len_bytes().fill_null(0).to_numpy()
-        elif cells.dtype == pl.List:
-            sizes += _CELL_BYTES * cells.list.len().fill_null(0).to_numpy().astype(np.int64)
+    for column in lengths.fill_null(0):
+        sizes += column.to_numpy()
     return sizes
