@@ -9,7 +9,6 @@ from torch.utils.checkpoint import checkpoint
 import rowmill as rm
 from rowmill.distributed import routes
 from tests.distributed.support import OPTIMIZERS, assert_all_close, assert_identical, place
-from tests.reference import seeded
 
 BATCH = 9
 TABLES = {  # and the longest bag of each
@@ -20,7 +19,7 @@ TABLES = {  # and the longest bag of each
     "raw": (rm.Table(3000, 8, keys=rm.Keys(min_count=2)), 30),
     "peak": (rm.Table(400, 8, pooling="max"), 30),
     "wide": (rm.Table(800, 20), 40),
-    "frozen": (rm.Table(600, 20, weight=torch.rand(600, 20, generator=seeded()), freeze=True), 40),
+    "frozen": (rm.Table(600, 20, weight=torch.arange(12e3).view(-1, 20).sin(), freeze=True), 40),
 }
 
 

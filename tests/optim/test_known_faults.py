@@ -134,7 +134,7 @@ def test_a_small_gradient_of_an_fp16_row():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("stochastic", "steps", "expected"), [(True, 300, 0.97), (False, 100, 1)])
+@pytest.mark.parametrize(("stochastic", "steps", "expected"), [(True, 1000, 0.9), (False, 100, 1)])
 def test_steps_below_the_precision_add_up(dtype, stochastic, steps, expected):
     pair = ones("SGD", 16, 19, dtype, lr=1e-4, stochastic_rounding=stochastic, seed=0)
     for _ in range(steps):

@@ -52,9 +52,8 @@ def test_a_quantised_folder_predicts_as_the_rounded_tables_do(rowmill, saved, tm
         np.testing.assert_allclose(predicted, reference.predict(saved.data), atol=2e-5)
         scores = rowmill("evaluate", tmp_path, saved.data, "--json", *options).json
         assert scores == pytest.approx(reference.evaluate(saved.data), abs=1e-4)
-    quickly = ("--iterations", 2, "--warmup", 0, "--batch-sizes", 1, "--threads", 1)
-    timed = rowmill("latency", tmp_path, *quickly, "--json", *["--mmap"] * (bits == 4))
-    assert {result["precision"] for result in timed.json["results"]} == {f"int{bits}"}
+        timed = rowmill("latency", tmp_path, "--iterations", 2, "--warmup", 0, "--json", *options)
+        assert {result["precision"] for result in timed.json["results"]} == {f"int{bits}"}
 
 
 def test_a_stored_quantised_folder_still_predicts_the_same():
