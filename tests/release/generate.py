@@ -1,11 +1,15 @@
-"""Writes the folder `0.1`. It has been run once, and is kept to show what the files hold.
+"""Writes the folder `0.2`. It has been run once, and is kept to show what the files hold.
 
-From the repository's root, with a checkout of the release (340d5fb) in RELEASE:
+From the repository's root, with a checkout of the release (8b8802f) in RELEASE:
 
     PYTHONPATH=RELEASE/src python -m tests.release.generate NEW-FOLDER
+
+Release 0.1 (340d5fb) wrote the same modules and pairs into `0.1`, with an unfinished run and a
+pickled predictor for its `clicks.csv`.
 """
 
 import contextlib
+import json
 import pickle
 import shutil
 import signal
@@ -13,13 +17,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-import polars as pl
 import torch
 
 import rowmill as rm
 from rowmill import recipes
-from tests.release import programs
-from tests.release.programs import STEPS_BEFORE, go_on, integers, train
+from tests.release import models, programs
+from tests.release.programs import STEPS_BEFORE, go_on, train
 
 
 def modules(folder):
@@ -55,42 +58,62 @@ def pairs(folder):
         yield name, go_on(model, optimizer)
 
 
-class Interrupter(recipes.Monitor):
-    """Presses Ctrl-C after the fifth step of the second epoch."""
+def fused(folder):
+    for name in ("deepfm", "dcn"):
+        model = rm.fuse(programs.MODULES[name]())
+        train(model, programs.lazy(model.parameters()), STEPS_BEFORE)
+        programs.serve(model)
+        torch.save(model, folder / f"fused-{name}.pt")
+        yield f"fused-{name}", go_on(model)
 
-    steps = None
+
+def finished(folder):
+    for name, (columns, options) in models.FINISHED.items():
+        out = folder / f"model-{name}"
+        recipes.train(models.rows().select(columns), out=out, **options)
+        (out / "learning-curve.png").unlink(missing_ok=True)
+        yield name, models.answers(predictor := recipes.load(out), name)
+        (folder / f"predictor-{name}.pickle").write_bytes(pickle.dumps(predictor))
+        if name in models.UPDATED:
+            updated = shutil.copytree(out, folder / f"model-{name}-updated")
+            recipes.update(updated, models.rows(day=1, count=60).select(columns))
+            yield f"{name}-updated", models.answers(recipes.load(updated), name)
+
+
+def estimators(folder):
+    features, options = models.rows().select(models.FEATURES), models.KINDS | models.DEEP
+    for kind, label in [(recipes.Classifier, "colour"), (recipes.Regressor, "stars")]:
+        estimator = kind(**options).fit(features, models.rows()[label])
+        yield kind.__name__, estimator.predict(features.head(12)).tolist()
+        (folder / f"{kind.__name__}.pickle").write_bytes(pickle.dumps(estimator))
+
+
+class Interrupter(recipes.Monitor):
+    """Presses Ctrl-C at the first step of a stage, when that stage comes for the given time."""
+
+    def __init__(self, stage, time):
+        self.wanted, self.left = stage, time
 
     def stage(self, name):
-        self.steps = 0 if name == "Epoch 2" else None
+        self.left -= name == self.wanted
 
     def advance(self, rows, done):
-        if self.steps is not None:
-            self.steps += 1
-            if self.steps == 5:
-                signal.raise_signal(signal.SIGINT)
+        if self.left == 0:
+            self.left = -1
+            signal.raise_signal(signal.SIGINT)
 
 
-def training_run(folder):
-    """All but the label and the number of epochs is left to the release's defaults."""
-    user, item, price, noise = (integers(seed, 12, 240).numpy() for seed in range(4))
-    columns = {
-        "clicked": (user % 2 * 6 + item // 3 + price // 4 + noise > 11).astype(int),
-        "user": [f"u{n}" for n in user],
-        "item": [f"i{n}" for n in item],
-        "price": price * 1.25 + noise / 8,
-    }
-    pl.DataFrame(columns).write_csv(data := folder / "clicks.csv")
-    options = {"label": "clicked", "epochs": 4}
+def unfinished(folder):
+    """The results are those of the run when the release itself resumes it."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt):
-        recipes.train(data, out=folder / "run", monitor=Interrupter(), **options)
-    with tempfile.TemporaryDirectory() as scratch:
-        out = shutil.copytree(folder / "run", Path(scratch, "run"))
-        summary = recipes.train(data, out=out, resume=True, **options)
-        predictor = recipes.load(out)
-    (folder / "predictor.pickle").write_bytes(pickle.dumps(predictor))
-    results = {key: summary[key] for key in ("epochs", "best_epoch", "train_rows", "logloss")}
-    yield "run", results | {"probability": predictor.predict(data)["probability"].to_torch()}
+    for name, (columns, options, *moment) in models.UNFINISHED.items():
+        data, out = models.rows().select(columns), folder / f"unfinished-{name}"
+        with contextlib.suppress(KeyboardInterrupt):
+            recipes.train(data, out=out, monitor=Interrupter(*moment), **options)
+        assert (out / "unfinished").exists()
+        with tempfile.TemporaryDirectory() as scratch:
+            out = shutil.copytree(out, Path(scratch, "run"))
+            yield f"unfinished-{name}", recipes.train(data, out=out, resume=True, **options)
 
 
 if __name__ == "__main__":
@@ -98,5 +121,6 @@ if __name__ == "__main__":
     folder.mkdir()
     (folder / ".gitattributes").write_text("* -text\n")
     torch.manual_seed(0)
-    results = dict([*modules(folder), *pairs(folder), *training_run(folder)])
-    torch.save(results, folder / "results.pt")
+    torch.save(dict([*modules(folder), *pairs(folder), *fused(folder)]), folder / "results.pt")
+    answers = dict([*finished(folder), *estimators(folder), *unfinished(folder)])
+    (folder / "answers.json").write_text(json.dumps(answers))
