@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from rowmill.ops.zero import zero_grad as zero_grad
     from rowmill.recipes.serving.latency import latency as latency
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "Embedding": "rowmill.nn.embedding",
