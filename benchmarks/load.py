@@ -105,7 +105,7 @@ if __name__ == "__main__":
 
     import uvicorn
 
-    from rowmill.recipes.server import hosting
+    from rowmill.recipes.serving.server import hosting
 
     gc.freeze()
     with hosting.listen("127.0.0.1", 0) as listener:

@@ -15,8 +15,8 @@ from rowmill.optim import RowOptimizer
 MODULES = ("rowmill", "rowmill.optim", "rowmill.recipes", "rowmill.recipes.models")
 # Classes that users get as results, and do not import.
 RESULTS = (
-    "rowmill.recipes.latency_report.LatencyReport",
-    "rowmill.recipes.predictor.Predictor",
+    "rowmill.recipes.serving.latency_report.LatencyReport",
+    "rowmill.recipes.serving.predictor.Predictor",
 )
 
 

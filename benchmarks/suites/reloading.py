@@ -23,7 +23,7 @@ from benchmarks import load
 from benchmarks.suites.scoring import as_text, trained
 from benchmarks.suites.streaming import criteo_shaped
 from rowmill import recipes
-from rowmill.recipes.folder import description
+from rowmill.recipes.models.folder import description
 
 UPDATES, ROWS, DAY = 20, 100_000, 2000
 PAUSE = 0.004  # between requests, which leaves the updates a core
@@ -73,7 +73,7 @@ def measure(folder, workers, updates):
     )
     bodies = [orjson.dumps({"instances": part.to_dicts()}) for part in records.iter_slices(4)]
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["rowmill.recipes.updating.run"])
+    context.set_forkserver_preload(["rowmill.recipes.training.updating.run"])
     expected, replies, stop, sizes, killed = {}, [], threading.Event(), [], 0
 
     def await_version():

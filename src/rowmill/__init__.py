@@ -7,7 +7,8 @@ can set up threads before torch is imported.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-import rowmill.cpu.fork  # noqa: F401  (must see a fork that comes before the first lookup)
+import rowmill.cpu.fork
+import rowmill.migrations.pickles  # noqa: F401  (must be there before an old pickle is read)
 
 if TYPE_CHECKING:
     from rowmill import optim as optim

@@ -3,9 +3,9 @@
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.reading.chunk import Selection
-from rowmill.recipes.reading.dataset import Dataset
-from rowmill.recipes.reading.layout import Expected
+from rowmill.recipes.data.reading.chunk import Selection
+from rowmill.recipes.data.reading.dataset import Dataset
+from rowmill.recipes.data.reading.layout import Expected
 from rowmill.recipes.settings import ReadOptions
 
 

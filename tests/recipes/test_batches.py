@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rowmill.recipes.features.rows import EncodedRows, Ragged, Targets, regroup
+from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Targets, regroup
 from rowmill.recipes.training import spool
 
 

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rowmill.recipes.features.columns import Column
-from rowmill.recipes.features.fitted import NumberFeature, Ranker
-from rowmill.recipes.features.inference import infer_kind
-from rowmill.recipes.features.numbering import hashes_of
-from rowmill.recipes.features.vocabulary import RARE, Tally, Vocabulary
+from rowmill.recipes.data.features.columns import Column
+from rowmill.recipes.data.features.fitted import NumberFeature, Ranker
+from rowmill.recipes.data.features.inference import infer_kind
+from rowmill.recipes.data.features.numbering import hashes_of
+from rowmill.recipes.data.features.vocabulary import RARE, Tally, Vocabulary
 from rowmill.recipes.tasks.classification import ClassSurvey
 from rowmill.recipes.training import holdout
 from tests.recipes.support import chunk_of, tokens_of

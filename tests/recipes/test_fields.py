@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from rowmill import recipes
 from rowmill.ops import backend
-from rowmill.recipes import limits
-from rowmill.recipes.features.columns import Column, hashed_spellings
-from rowmill.recipes.features.numbering import hashes_of
-from rowmill.recipes.reading import records
-from rowmill.recipes.reading.fields import FieldCells
+from rowmill.recipes.data import limits
+from rowmill.recipes.data.features.columns import Column, hashed_spellings
+from rowmill.recipes.data.features.numbering import hashes_of
+from rowmill.recipes.data.reading import records
+from rowmill.recipes.data.reading.fields import FieldCells
 from tests.recipes.support import chunks, texts
 
 pytestmark = pytest.mark.skipif(not backend.kernels_allowed(), reason="needs the kernels")

@@ -12,7 +12,7 @@ import pytest
 
 import rowmill as rm
 from rowmill import recipes
-from rowmill.recipes.folder import commit
+from rowmill.recipes.models.folder import commit
 
 HERE = Path(__file__).parent
 ADS = pl.DataFrame({"ad": list("abcd")})

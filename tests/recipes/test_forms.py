@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 
 import rowmill as rm
 from rowmill import recipes
-from rowmill.recipes import limits
-from rowmill.recipes.reading.chunk import Selection
-from rowmill.recipes.reading.dataset import Dataset
-from rowmill.recipes.reading.layout import Expected
+from rowmill.recipes.data import limits
+from rowmill.recipes.data.reading.chunk import Selection
+from rowmill.recipes.data.reading.dataset import Dataset
+from rowmill.recipes.data.reading.layout import Expected
 from rowmill.recipes.settings import ReadOptions
 from tests.recipes.support import chunks, texts
 

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 from rowmill import recipes
 from rowmill.io.text import WESTERN, encoding_of
-from rowmill.recipes import limits
-from rowmill.recipes.features.lists import items_in, items_of
-from rowmill.recipes.features.values import identities
+from rowmill.recipes.data import limits
+from rowmill.recipes.data.features.lists import items_in, items_of
+from rowmill.recipes.data.features.values import identities
 from tests.recipes.support import chunks, texts
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import polars as pl
 import pytest
 
-from rowmill.recipes.features import lists, values
-from rowmill.recipes.features.columns import Column
-from rowmill.recipes.reading.chunk import cleaned_text
-from rowmill.recipes.reading.numbers import number_in
+from rowmill.recipes.data.features import lists, values
+from rowmill.recipes.data.features.columns import Column
+from rowmill.recipes.data.reading.chunk import cleaned_text
+from rowmill.recipes.data.reading.numbers import number_in
 from tests.recipes.support import chunks, tokens_of
 
 PIECES = [

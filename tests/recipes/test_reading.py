@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rowmill.recipes import limits
+from rowmill.recipes.data import limits
 from tests.recipes.support import chunks, texts
 
 NAMES = ["clicked", "user_id", "price", "note"]

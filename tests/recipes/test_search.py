@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rowmill import recipes
-from rowmill.recipes.features.rows import EncodedRows, Targets
+from rowmill.recipes.data.features.rows import EncodedRows, Targets
 from rowmill.recipes.models import DCN, DLRM, DeepFM, Field, Linear
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.settings import TrainOptions

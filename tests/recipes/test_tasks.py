@@ -9,8 +9,8 @@ import torch
 from sklearn import metrics
 
 from rowmill import recipes
-from rowmill.recipes import limits
-from rowmill.recipes.features.rows import Targets
+from rowmill.recipes.data import limits
+from rowmill.recipes.data.features.rows import Targets
 from rowmill.recipes.tasks import catalogue
 from rowmill.recipes.tasks.base import best_of
 from rowmill.recipes.tasks.classification import Classification

@@ -13,8 +13,8 @@ import torch
 
 import rowmill as rm
 from rowmill import recipes
-from rowmill.recipes import limits
-from rowmill.recipes.folder import commit
+from rowmill.recipes.data import limits
+from rowmill.recipes.models.folder import commit
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.settings import MODELS, OPTIMIZERS
 from rowmill.recipes.training import learner

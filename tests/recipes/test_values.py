@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rowmill.recipes.features import lists, values
-from rowmill.recipes.features.columns import Column
-from rowmill.recipes.features.fitted import TokenFeature
-from rowmill.recipes.features.vocabulary import Vocabulary
+from rowmill.recipes.data.features import lists, values
+from rowmill.recipes.data.features.columns import Column
+from rowmill.recipes.data.features.fitted import TokenFeature
+from rowmill.recipes.data.features.vocabulary import Vocabulary
 from tests.recipes.support import tokens_of
 
 SAME = {

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 import rowmill as rm
-from rowmill.recipes.export.vectors import export_vectors
+from rowmill.recipes.serving.export.vectors import export_vectors
 
 GENRES, USERS, FILMS = 5, 100, 150
 QUICK = {"user": "user", "item": "film", "epochs": 3, "search": 0, "dim": 16, "batch_size": 128}

@@ -6,7 +6,7 @@ from polars.testing import assert_frame_equal
 
 import rowmill as rm
 from rowmill import recipes
-from rowmill.recipes.server.app import ModelApp, ServerOptions
+from rowmill.recipes.serving.server.app import ModelApp, ServerOptions
 from tests.retrieval.support import in_genre, log
 from tests.serving.test_server import ask
 

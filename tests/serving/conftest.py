@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rowmill import recipes
-from rowmill.recipes.features import pairs
+from rowmill.recipes.data.features import pairs
 from rowmill.recipes.serving.new_data import labelled_rows
 from rowmill.recipes.serving.predictor import Predictor
 from tests.recipes.conftest import clicks, rowmill  # noqa: F401  (fixtures)

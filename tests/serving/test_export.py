@@ -10,8 +10,8 @@ import torch
 
 import rowmill as rm
 from rowmill import recipes
-from rowmill.recipes.export import onnx_file
-from rowmill.recipes.features.words import words_in
+from rowmill.recipes.data.features.words import words_in
+from rowmill.recipes.serving.export import onnx_file
 from tests.serving.conftest import KINDS
 from tests.serving.support import assert_same, log
 

@@ -18,8 +18,8 @@ import torch
 
 from rowmill import recipes
 from rowmill.ops import backend
-from rowmill.recipes.features import values
-from rowmill.recipes.reading.chunk import cleaned_text
+from rowmill.recipes.data.features import values
+from rowmill.recipes.data.reading.chunk import cleaned_text
 from rowmill.recipes.serving.latency_requests import Requests
 from tests.serving.conftest import KINDS
 from tests.serving.support import assert_same, log, odd_records

@@ -24,9 +24,9 @@ from prometheus_client.parser import text_string_to_metric_families
 import rowmill as rm
 from benchmarks import load
 from rowmill import recipes
-from rowmill.recipes.folder import commit, description
-from rowmill.recipes.server import counters, hosting, reloading, sharing
-from rowmill.recipes.server.app import ModelApp, ServerOptions
+from rowmill.recipes.models.folder import commit, description
+from rowmill.recipes.serving.server import counters, hosting, reloading, sharing
+from rowmill.recipes.serving.server.app import ModelApp, ServerOptions
 from tests.serving.conftest import KINDS
 from tests.serving.support import LABELS, assert_same, log
 

@@ -12,9 +12,9 @@ import torch
 from rowmill import recipes
 from rowmill.io import disk
 from rowmill.io.checkpoint.reader import Reader
-from rowmill.recipes import limits
-from rowmill.recipes.folder import commit, description, parts
-from rowmill.recipes.updating import run
+from rowmill.recipes.data import limits
+from rowmill.recipes.models.folder import commit, description, parts
+from rowmill.recipes.training.updating import run
 from tests.serving.conftest import KINDS
 from tests.serving.support import assert_same, log, odd_records
 

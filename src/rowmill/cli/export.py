@@ -44,12 +44,12 @@ def export(
         raise ValueError(f"{model} ranks items, and has no ONNX form; export its --vectors")
     result: dict[str, Any]
     if vectors is None:
-        from rowmill.recipes.export.onnx_file import export_onnx
+        from rowmill.recipes.serving.export.onnx_file import export_onnx
 
         result = export_onnx(predictor, target)
         what = f"which gives {', '.join(result['outputs'])}"
     else:
-        from rowmill.recipes.export.vectors import export_vectors
+        from rowmill.recipes.serving.export.vectors import export_vectors
 
         result = {"vectors": export_vectors(predictor, vectors, target)}
         what = f"with {result['vectors']:,} vectors"

@@ -21,7 +21,7 @@ def quantize(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a copy of a model whose tables have 8, 4 or 2 bits a number, for serving."""
-    from rowmill.recipes.folder import commit, description
+    from rowmill.recipes.models.folder import commit, description
 
     if bits not in (8, 4, 2):
         raise ValueError(f"--bits must be 8, 4 or 2, not {bits}")

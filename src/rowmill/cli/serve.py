@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from rowmill.cli.data import Mmap, Model, say
-from rowmill.recipes.limits import MAX_REQUEST_BYTES, MAX_REQUEST_ROWS
+from rowmill.recipes.data.limits import MAX_REQUEST_BYTES, MAX_REQUEST_ROWS
 
 
 def serve(
@@ -33,8 +33,8 @@ def serve(
         raise ValueError(f"{name!r} cannot stand in a route; choose another with --name")
     if not host:
         raise ValueError("--host is empty; pass 0.0.0.0 to listen on all addresses")
-    from rowmill.recipes.server import hosting
-    from rowmill.recipes.server.app import ServerOptions
+    from rowmill.recipes.serving.server import hosting
+    from rowmill.recipes.serving.server.app import ServerOptions
 
     def announce(command: str) -> None:
         say(f"Serving {model} as {name}. Try:")

@@ -5,7 +5,6 @@ import numbers
 import operator
 from typing import Any
 
-from rowmill.nn.key_maps import KeyMaps as KeyMaps  # pickles from release 0.1 look for it here
 from rowmill.ops.keys.keymap import KeyedTable
 
 _LEAST_WAITING = 1 << 16

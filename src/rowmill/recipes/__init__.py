@@ -8,27 +8,22 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rowmill.recipes import (
-    parallel,  # noqa: F401  (must see the allowed cores before torch is loaded)
-    renamed,
-)
+from rowmill.recipes.data import parallel  # noqa: F401  (must see the cores before torch loads)
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.settings import ReadOptions, TrainOptions
 
 if TYPE_CHECKING:
+    from rowmill.recipes.data.reading.dataset import Data, FilePath
     from rowmill.recipes.estimators import Classifier, Regressor
-    from rowmill.recipes.reading.dataset import Data, FilePath
     from rowmill.recipes.serving.predictor import Predictor
 
 __all__ = ["Classifier", "Regressor", "load", "train", "update"]
-
-renamed.register()
 
 
 def __getattr__(name: str) -> Any:
     if name in ("Classifier", "Regressor"):
         return getattr(importlib.import_module(f"{__name__}.estimators"), name)
-    return renamed.find("", name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def train(
@@ -78,7 +73,7 @@ def update(
             A retrieval model makes 2 passes, over its whole log.
         reading: `columns`, `format`, `encoding` and `decimal`.
     """
-    from rowmill.recipes.updating import run as updating
+    from rowmill.recipes.training.updating import run as updating
 
     return updating.update(Path(folder), data, ReadOptions(**reading), epochs, monitor or Monitor())
 

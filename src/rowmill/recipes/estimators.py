@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
+from rowmill.recipes.data.names import key
+from rowmill.recipes.data.reading.frames import as_frame
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.names import key
-from rowmill.recipes.reading.frames import as_frame
 from rowmill.recipes.serving.predictor import Predictor
 from rowmill.recipes.settings import ReadOptions, TrainOptions
 from rowmill.recipes.tasks.classification import Classification, canonical

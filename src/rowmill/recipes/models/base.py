@@ -99,9 +99,6 @@ class FieldVectors(nn.Module):
         return torch.cat([to(x.unflatten(1, (n, dim))) for x, (dim, n), to in parts], 1)
 
 
-Stack = FieldVectors  # its name in pickles from version 0.1
-
-
 def mlp(inputs: int, widths: Sequence[int]) -> nn.Sequential:
     """Linear layers, each followed by a ReLU."""
     layers: list[nn.Module] = []

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.features.columns import KINDS, Column
-from rowmill.recipes.features.fitted import NumberFeature, TokenFeature
-from rowmill.recipes.features.rows import EncodedRows, Ragged
-from rowmill.recipes.features.schema import Schema
+from rowmill.recipes.data.features.columns import KINDS, Column
+from rowmill.recipes.data.features.fitted import NumberFeature, TokenFeature
+from rowmill.recipes.data.features.rows import EncodedRows, Ragged
+from rowmill.recipes.data.features.schema import Schema
+from rowmill.recipes.data.names import key
 from rowmill.recipes.models.towers import TwoTowers
-from rowmill.recipes.names import key
 from rowmill.recipes.retrieval.mentions import LogRows, Mentions, bag_of, empty_feature, grown
 from rowmill.recipes.retrieval.sides import Side, completed, sides_of, tower_input
 from rowmill.recipes.retrieval.visits import Visits

@@ -7,18 +7,18 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.features import dates
-from rowmill.recipes.features.columns import Column
-from rowmill.recipes.features.fitted import NumberFeature, TokenFeature
-from rowmill.recipes.features.numbering import hashes_of
-from rowmill.recipes.features.rows import Ragged
-from rowmill.recipes.features.schema import selection_of
-from rowmill.recipes.features.values import NULLS, identities, may_change
-from rowmill.recipes.features.vocabulary import RARE, Tally, Vocabulary
+from rowmill.recipes.data.features import dates
+from rowmill.recipes.data.features.columns import Column
+from rowmill.recipes.data.features.fitted import NumberFeature, TokenFeature
+from rowmill.recipes.data.features.numbering import hashes_of
+from rowmill.recipes.data.features.rows import Ragged
+from rowmill.recipes.data.features.schema import selection_of
+from rowmill.recipes.data.features.values import NULLS, identities, may_change
+from rowmill.recipes.data.features.vocabulary import RARE, Tally, Vocabulary
+from rowmill.recipes.data.names import key, shown
+from rowmill.recipes.data.reading.chunk import Chunk, as_text
+from rowmill.recipes.data.reading.dataset import Dataset
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.names import key, shown
-from rowmill.recipes.reading.chunk import Chunk, as_text
-from rowmill.recipes.reading.dataset import Dataset
 from rowmill.recipes.retrieval.sides import kept
 from rowmill.recipes.tasks.quantities import times_of, weights_of
 

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from rowmill.recipes.features.columns import KINDS, Column
-from rowmill.recipes.features.inference import choose_columns
-from rowmill.recipes.features.schema import RowWeight, Schema
-from rowmill.recipes.folder.architecture import TWO_TOWERS, Architecture
-from rowmill.recipes.folder.description import Description
+from rowmill.recipes.data.features.columns import KINDS, Column
+from rowmill.recipes.data.features.inference import choose_columns
+from rowmill.recipes.data.features.schema import RowWeight, Schema
+from rowmill.recipes.data.names import find, key, listed, shown
+from rowmill.recipes.data.reading.dataset import Dataset
+from rowmill.recipes.data.reading.layout import Expected
+from rowmill.recipes.models.folder.architecture import TWO_TOWERS, Architecture
+from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.names import find, key, listed, shown
-from rowmill.recipes.reading.dataset import Dataset
-from rowmill.recipes.reading.layout import Expected
 from rowmill.recipes.retrieval import mentions, requests
 from rowmill.recipes.retrieval.memory import LogMemory, learn
 from rowmill.recipes.retrieval.ranking import Cases, cases_of

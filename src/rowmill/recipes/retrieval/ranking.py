@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from rowmill.ops.search import ItemSearch
-from rowmill.recipes.features.rows import EncodedRows, Ragged
-from rowmill.recipes.features.vocabulary import RARE
+from rowmill.recipes.data.features.rows import EncodedRows, Ragged
+from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.models.towers import TwoTowers
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.retrieval.memory import LogMemory

@@ -9,19 +9,19 @@ import polars as pl
 import torch
 from torch import Tensor
 
-from rowmill.recipes import forks
-from rowmill.recipes.features.rows import EncodedRows, Ragged
-from rowmill.recipes.features.vocabulary import RARE
-from rowmill.recipes.folder.description import Description
-from rowmill.recipes.limits import MAX_REQUEST_RESULTS
+from rowmill.recipes.data import forks
+from rowmill.recipes.data.features.rows import EncodedRows, Ragged
+from rowmill.recipes.data.features.vocabulary import RARE
+from rowmill.recipes.data.limits import MAX_REQUEST_RESULTS
+from rowmill.recipes.data.names import key, shown
+from rowmill.recipes.data.reading.dataset import Data
+from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.names import key, shown
-from rowmill.recipes.reading.dataset import Data
-from rowmill.recipes.records.encoder import Raw, RecordEncoder, located
 from rowmill.recipes.retrieval import requests
 from rowmill.recipes.retrieval.memory import LogMemory, Members
 from rowmill.recipes.retrieval.ranking import BLOCK_QUERIES, Candidates, Listed
 from rowmill.recipes.retrieval.sides import completed, task_of
+from rowmill.recipes.serving.records.encoder import Raw, RecordEncoder, located
 from rowmill.recipes.settings import ReadOptions, check_range
 from rowmill.recipes.tasks.retrieval import warn_if_no_better
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.features.vocabulary import RARE
-from rowmill.recipes.folder.description import Description
+from rowmill.recipes.data.features.vocabulary import RARE
+from rowmill.recipes.data.names import key, listed, shown
+from rowmill.recipes.data.reading.dataset import Data, Dataset
+from rowmill.recipes.data.reading.layout import Expected
+from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.names import key, listed, shown
-from rowmill.recipes.reading.dataset import Data, Dataset
-from rowmill.recipes.reading.layout import Expected
 from rowmill.recipes.retrieval import mentions as reader
 from rowmill.recipes.retrieval.memory import LogMemory, Members
 from rowmill.recipes.retrieval.mentions import LogRows, Mentions, bag_of, grown

@@ -11,10 +11,15 @@ import torch
 import rowmill as rm
 from rowmill.io.checkpoint import manifest, values
 from rowmill.io.checkpoint.reader import Reader
-from rowmill.recipes import parallel
-from rowmill.recipes.folder import commit
-from rowmill.recipes.folder import description as descriptions
-from rowmill.recipes.folder.description import CHECKPOINT, DESCRIPTION, UNFINISHED, Description
+from rowmill.recipes.data import parallel
+from rowmill.recipes.models.folder import commit
+from rowmill.recipes.models.folder import description as descriptions
+from rowmill.recipes.models.folder.description import (
+    CHECKPOINT,
+    DESCRIPTION,
+    UNFINISHED,
+    Description,
+)
 from rowmill.recipes.monitor import Monitor, log
 from rowmill.recipes.retrieval import graph, planning
 from rowmill.recipes.retrieval.fitting import TowerFit, merit

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rowmill.recipes.features.rows import EncodedRows, Ragged, Targets
-from rowmill.recipes.features.schema import Schema
-from rowmill.recipes.features.vocabulary import RARE
+from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Targets
+from rowmill.recipes.data.features.schema import Schema
+from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.models.towers import TwoTowers
 from rowmill.recipes.tasks.retrieval import Retrieval
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 import rowmill as rm
-from rowmill.recipes.features.rows import EncodedRows, Ragged
-from rowmill.recipes.features.vocabulary import RARE
+from rowmill.recipes.data.features.rows import EncodedRows, Ragged
+from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.models.towers import TwoTowers
 from rowmill.recipes.retrieval.memory import LogMemory, Members
 from rowmill.recipes.retrieval.ranking import log_popularity

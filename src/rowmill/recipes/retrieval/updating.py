@@ -7,10 +7,10 @@ import torch
 
 import rowmill as rm
 from rowmill.io.checkpoint.reader import Reader
-from rowmill.recipes.folder.description import CURVE, SavedModel
+from rowmill.recipes.data.names import listed
+from rowmill.recipes.data.reading.dataset import Data
+from rowmill.recipes.models.folder.description import CURVE, SavedModel
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.names import listed
-from rowmill.recipes.reading.dataset import Data
 from rowmill.recipes.retrieval import graph, requests
 from rowmill.recipes.retrieval.fitting import TowerFit
 from rowmill.recipes.retrieval.memory import LogMemory, learn

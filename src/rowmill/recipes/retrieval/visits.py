@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rowmill.recipes.features.rows import Ragged
+from rowmill.recipes.data.features.rows import Ragged
 
 
 class Visits(NamedTuple):

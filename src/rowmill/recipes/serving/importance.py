@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 from torch import nn
 
-from rowmill.recipes.features.rows import EncodedRows
-from rowmill.recipes.features.schema import Schema
+from rowmill.recipes.data.features.rows import EncodedRows
+from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.serving import scoring
 
 _MOST_ROWS, _FEWEST_ROWS = 50_000, 200

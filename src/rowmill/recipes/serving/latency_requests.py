@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from rowmill.recipes.features.rows import EncodedRows, ModelInput, Ragged, Targets
-from rowmill.recipes.folder.description import Description
+from rowmill.recipes.data.features.rows import EncodedRows, ModelInput, Ragged, Targets
+from rowmill.recipes.models.folder.description import Description
 
 # For a model of bags alone whose training is unfinished, and has recorded no count of rows yet.
 _USUAL_BAG = 10.0

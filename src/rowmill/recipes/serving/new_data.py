@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 
-from rowmill.recipes import parallel
-from rowmill.recipes.features.drift import DriftWatch
-from rowmill.recipes.features.rows import EncodedRows
-from rowmill.recipes.features.schema import Schema
-from rowmill.recipes.folder.description import Description
+from rowmill.recipes.data import parallel
+from rowmill.recipes.data.features.drift import DriftWatch
+from rowmill.recipes.data.features.rows import EncodedRows
+from rowmill.recipes.data.features.schema import Schema
+from rowmill.recipes.data.names import key, shown
+from rowmill.recipes.data.reading.chunk import Chunk, Selection
+from rowmill.recipes.data.reading.dataset import Data, Dataset
+from rowmill.recipes.data.reading.layout import Expected
+from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.names import key, shown
-from rowmill.recipes.reading.chunk import Chunk, Selection
-from rowmill.recipes.reading.dataset import Data, Dataset
-from rowmill.recipes.reading.layout import Expected
 from rowmill.recipes.settings import ReadOptions
 
 

@@ -10,19 +10,19 @@ import torch
 from torch import nn
 
 import rowmill as rm
-from rowmill.recipes import forks
-from rowmill.recipes.folder import commit
-from rowmill.recipes.folder import description as descriptions
-from rowmill.recipes.folder.description import Description, SavedModel
-from rowmill.recipes.limits import MAX_CLASSES
+from rowmill.recipes.data import forks
+from rowmill.recipes.data.limits import MAX_CLASSES
+from rowmill.recipes.data.names import shown
+from rowmill.recipes.data.reading.dataset import Data, FilePath
+from rowmill.recipes.models.folder import commit
+from rowmill.recipes.models.folder import description as descriptions
+from rowmill.recipes.models.folder.description import Description, SavedModel
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.names import shown
-from rowmill.recipes.reading.dataset import Data, FilePath
-from rowmill.recipes.records.scorer import RecordScorer
 from rowmill.recipes.retrieval.recommender import Recommender
 from rowmill.recipes.serving import scoring
 from rowmill.recipes.serving.importance import Importance
 from rowmill.recipes.serving.new_data import encoded, labelled_rows, open_for
+from rowmill.recipes.serving.records.scorer import RecordScorer
 from rowmill.recipes.settings import ReadOptions, check_range
 from rowmill.recipes.tasks.metrics import warn_if_useless
 from rowmill.recipes.tasks.retrieval import Retrieval

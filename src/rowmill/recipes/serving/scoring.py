@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import rowmill as rm
-from rowmill.recipes.features.rows import EncodedRows, regroup
+from rowmill.recipes.data.features.rows import EncodedRows, regroup
 from rowmill.recipes.tasks.metrics import Scores
 
 BATCH_ROWS = 4096

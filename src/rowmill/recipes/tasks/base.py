@@ -10,9 +10,9 @@ import polars as pl
 import torch
 from torch import Tensor
 
-from rowmill.recipes.features.rows import Targets
-from rowmill.recipes.limits import MAX_CLASSES
-from rowmill.recipes.reading.chunk import Chunk
+from rowmill.recipes.data.features.rows import Targets
+from rowmill.recipes.data.limits import MAX_CLASSES
+from rowmill.recipes.data.reading.chunk import Chunk
 from rowmill.recipes.settings import check_range
 from rowmill.recipes.tasks.metrics import Scores
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import polars as pl
 
-from rowmill.recipes.features import lists
+from rowmill.recipes.data.features import lists
+from rowmill.recipes.data.names import shown
 from rowmill.recipes.monitor import log
-from rowmill.recipes.names import shown
 from rowmill.recipes.tasks.base import LearningTask, TaskSurvey
 from rowmill.recipes.tasks.classification import Classification, ClassSurvey
 from rowmill.recipes.tasks.multilabel import Multilabel, MultilabelSurvey

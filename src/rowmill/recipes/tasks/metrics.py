@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.recipes.features.rows import Targets
+from rowmill.recipes.data.features.rows import Targets
 from rowmill.recipes.monitor import log
 
 _MARGIN = 1.5  # standard errors, by which a model must beat the constant

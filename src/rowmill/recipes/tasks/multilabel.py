@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rowmill.recipes.features import lists
-from rowmill.recipes.features.rows import Ragged, Targets
-from rowmill.recipes.limits import MAX_CLASSES
-from rowmill.recipes.names import shown
-from rowmill.recipes.reading.chunk import Chunk
+from rowmill.recipes.data.features import lists
+from rowmill.recipes.data.features.rows import Ragged, Targets
+from rowmill.recipes.data.limits import MAX_CLASSES
+from rowmill.recipes.data.names import shown
+from rowmill.recipes.data.reading.chunk import Chunk
 from rowmill.recipes.tasks.base import LearningTask, best_of, likeliest, ranked, sigmoid
 from rowmill.recipes.tasks.classification import canonical
 

@@ -3,10 +3,10 @@
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.features import dates
-from rowmill.recipes.names import shown
-from rowmill.recipes.reading.chunk import Chunk, in_seconds
-from rowmill.recipes.reading.numbers import is_missing, is_number
+from rowmill.recipes.data.features import dates
+from rowmill.recipes.data.names import shown
+from rowmill.recipes.data.reading.chunk import Chunk, in_seconds
+from rowmill.recipes.data.reading.numbers import is_missing, is_number
 
 
 def numbers_of(chunk: Chunk, name: str, role: str) -> np.ndarray:

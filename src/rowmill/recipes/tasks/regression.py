@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.recipes.features.rows import Targets
-from rowmill.recipes.names import shown
-from rowmill.recipes.reading.chunk import Chunk
+from rowmill.recipes.data.features.rows import Targets
+from rowmill.recipes.data.names import shown
+from rowmill.recipes.data.reading.chunk import Chunk
 from rowmill.recipes.tasks.base import LearningTask
 from rowmill.recipes.tasks.quantities import numbers_of
 

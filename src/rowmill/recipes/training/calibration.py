@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rowmill.recipes.features.rows import EncodedRows, Targets
+from rowmill.recipes.data.features.rows import EncodedRows, Targets
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.serving import scoring
 from rowmill.recipes.tasks.base import LearningTask

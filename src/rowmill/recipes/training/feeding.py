@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rowmill.recipes import parallel
-from rowmill.recipes.features.rows import EncodedRows, regroup
-from rowmill.recipes.features.schema import Schema
-from rowmill.recipes.features.vocabulary import RARE
+from rowmill.recipes.data import parallel
+from rowmill.recipes.data.features.rows import EncodedRows, regroup
+from rowmill.recipes.data.features.schema import Schema
+from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.training.spool import Spool
 
 _HIDDEN_PER_RARE = 2.0

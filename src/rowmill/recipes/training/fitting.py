@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import rowmill as rm
-from rowmill.recipes.features.rows import EncodedRows
+from rowmill.recipes.data.features.rows import EncodedRows
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.training import feeding, interrupts, planning
 from rowmill.recipes.training.learner import Learner, Progress

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import rowmill as rm
-from rowmill.recipes.features.rows import EncodedRows
+from rowmill.recipes.data.features.rows import EncodedRows
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.serving.scoring import FUSE_FROM_ROWS
 from rowmill.recipes.settings import OPTIMIZERS, TrainOptions

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rowmill.recipes.folder import commit
-from rowmill.recipes.folder.description import Description
 from rowmill.recipes.models.base import TableModel
+from rowmill.recipes.models.folder import commit
+from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.training.learner import Progress, uses_bf16
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from rowmill.recipes.features.schema import Schema
+from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.settings import OPTIMIZERS, TrainOptions
 
 # Up to each amount of `work`, the number of settings that are tried.

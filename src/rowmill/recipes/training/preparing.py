@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.features.columns import Column
-from rowmill.recipes.features.inference import choose_columns
-from rowmill.recipes.features.schema import Schema
-from rowmill.recipes.folder.architecture import Architecture
-from rowmill.recipes.folder.description import Description
+from rowmill.recipes.data.features.columns import Column
+from rowmill.recipes.data.features.inference import choose_columns
+from rowmill.recipes.data.features.schema import Schema
+from rowmill.recipes.data.names import find, key, listed
+from rowmill.recipes.data.reading.dataset import Data, Dataset
+from rowmill.recipes.data.reading.layout import Expected
+from rowmill.recipes.models.folder.architecture import Architecture
+from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.names import find, key, listed
-from rowmill.recipes.reading.dataset import Data, Dataset
-from rowmill.recipes.reading.layout import Expected
 from rowmill.recipes.serving.new_data import labelled_rows
 from rowmill.recipes.settings import ReadOptions, TrainOptions
 from rowmill.recipes.tasks import catalogue

@@ -11,10 +11,10 @@ import torch
 import rowmill as rm
 from rowmill.io import disk
 from rowmill.io.checkpoint import manifest
-from rowmill.recipes import parallel
-from rowmill.recipes.folder import commit
-from rowmill.recipes.folder import description as descriptions
-from rowmill.recipes.folder.description import (
+from rowmill.recipes.data import parallel
+from rowmill.recipes.models.folder import commit
+from rowmill.recipes.models.folder import description as descriptions
+from rowmill.recipes.models.folder.description import (
     CHECKPOINT,
     DESCRIPTION,
     UNFINISHED,

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 import rowmill as rm
-from rowmill.recipes.features import pairs
-from rowmill.recipes.folder import commit
-from rowmill.recipes.folder.description import CHECKPOINT, SavedModel
+from rowmill.recipes.data.features import pairs
+from rowmill.recipes.models.folder import commit
+from rowmill.recipes.models.folder.description import CHECKPOINT, SavedModel
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.serving import scoring
 from rowmill.recipes.settings import TrainOptions

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from rowmill.recipes.features.rows import EncodedRows
+from rowmill.recipes.data.features.rows import EncodedRows
 
 PAGE_ROWS = 256
 WINDOW_BYTES = 24 << 20

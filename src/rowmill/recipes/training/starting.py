@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from rowmill.recipes.folder.description import Description
+from rowmill.recipes.data.names import shown
 from rowmill.recipes.models import DCN, DLRM, DeepFM, Linear
 from rowmill.recipes.models.base import TableModel
-from rowmill.recipes.names import shown
+from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.serving.scoring import Undrawn
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.training.pretrained import Pretrained

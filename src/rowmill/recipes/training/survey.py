@@ -16,18 +16,18 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from rowmill.recipes import parallel
-from rowmill.recipes.features import dates, words
-from rowmill.recipes.features.columns import Column, HashedSpellings, hashed_spellings
-from rowmill.recipes.features.fitted import NumberFeature, TokenFeature
-from rowmill.recipes.features.rows import EncodedRows, Targets
-from rowmill.recipes.features.schema import RowWeight, Schema, selection_of
-from rowmill.recipes.features.values import identities, may_change
-from rowmill.recipes.features.vocabulary import Tally, Vocabulary
+from rowmill.recipes.data import parallel
+from rowmill.recipes.data.features import dates, words
+from rowmill.recipes.data.features.columns import Column, HashedSpellings, hashed_spellings
+from rowmill.recipes.data.features.fitted import NumberFeature, TokenFeature
+from rowmill.recipes.data.features.rows import EncodedRows, Targets
+from rowmill.recipes.data.features.schema import RowWeight, Schema, selection_of
+from rowmill.recipes.data.features.values import identities, may_change
+from rowmill.recipes.data.features.vocabulary import Tally, Vocabulary
+from rowmill.recipes.data.names import listed, shown
+from rowmill.recipes.data.reading.chunk import Chunk
+from rowmill.recipes.data.reading.dataset import Dataset
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.names import listed, shown
-from rowmill.recipes.reading.chunk import Chunk
-from rowmill.recipes.reading.dataset import Dataset
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.base import LearningTask, TaskSurvey
 from rowmill.recipes.tasks.quantities import times_of, weights_of

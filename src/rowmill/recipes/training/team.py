@@ -14,9 +14,9 @@ import rowmill as rm
 from rowmill.distributed.joining import join
 from rowmill.distributed.peers import Doing, Peers, as_array
 from rowmill.distributed.placement import Shard
-from rowmill.recipes.features.rows import EncodedRows, regroup
-from rowmill.recipes.folder.description import Description
+from rowmill.recipes.data.features.rows import EncodedRows, regroup
 from rowmill.recipes.models.base import INITIAL_SCALE, TableModel
+from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.serving import scoring
 from rowmill.recipes.tasks.base import LearningTask
 from rowmill.recipes.tasks.metrics import Scores

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
-from rowmill.recipes.folder.description import Description
 from rowmill.recipes.models.base import TableModel
+from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.serving import scoring
 from rowmill.recipes.settings import TrainOptions

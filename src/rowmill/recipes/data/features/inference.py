@@ -1,0 +1,210 @@
+"""Deciding each column's kind from its name and its first values."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+import polars as pl
+
+from rowmill.recipes.data.features import lists
+from rowmill.recipes.data.features.columns import KINDS, Column, Kind
+from rowmill.recipes.data.features.integers import meaning_of
+from rowmill.recipes.data.names import TYPE_SUFFIX, find, key, shown
+from rowmill.recipes.data.reading.chunk import Selection, as_text, in_seconds
+from rowmill.recipes.data.reading.dataset import Dataset
+from rowmill.recipes.data.reading.numbers import is_missing, is_number
+from rowmill.recipes.monitor import log
+from rowmill.recipes.settings import CRITEO_COLUMNS, ReadOptions, TrainOptions
+
+_SAMPLE_ROWS = 50_000
+_SAMPLE_CELLS = 1_000_000
+_SAMPLE_BYTES = 64 << 20
+
+# What pandas and R call the row numbers that they store, and what they may call them.
+_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0(\.\d+)?|\.\.\.1")
+_MAYBE_INDEX = ("index", "level_0", "X", "_c0", "rownames", "row.names")
+_DECLARED = {"token": "categorical", "token_seq": "bag", "float": "numeric", "float_seq": "bag"}
+
+
+def choose_columns(
+    source: Dataset, label: str, settings: TrainOptions, reading: ReadOptions
+) -> tuple[list[Column], pl.Series]:
+    """Every column that the model will use, in the order of its features; and the first labels."""
+    stated = _declared_kinds(source, reading) | _stated_kinds(source, label, settings)
+    left_out = ("label", "ignore", "weight", "time")
+    names = [name for name in source.names if stated.get(name) not in left_out]
+    sample, columns = _sample(source, [*names, label]), []
+    labels = sample.pop(label)
+    for name, cells in sample.items():
+        kind = next((kind for kind in KINDS if kind == stated.get(name)), None)
+        if kind is None and name in _MAYBE_INDEX and _counts_rows(as_text(cells)):
+            log.warning(f"the column {shown(name)} only numbers the rows, and is left out")
+        else:
+            columns += _readings(cells, kind, settings.bigrams, source.separator)
+    if not columns:
+        raise ValueError(f"{source.origin}: there is no column to learn from besides the label")
+    for option in ("bigrams", "vectors"):
+        if getattr(settings, option) and all(column.kind != "text" for column in columns):
+            raise ValueError(f"--{option} needs a text column; name one with --text")
+    return sorted(columns, key=lambda column: (KINDS.index(column.kind), key(column.name))), labels
+
+
+def _readings(
+    cells: pl.Series, stated: Kind | None, bigrams: bool, separator: str | None
+) -> list[Column]:
+    """The column as the model reads it: in one way, or as both an id and a quantity."""
+    name, values = cells.name, as_text(cells)
+    values = values.filter(values != "")
+    found = stated or ("bag" if cells.dtype == pl.List else infer_kind(name, values, separator))
+    kind: Kind = "categorical" if found == "both" else found
+    column = Column(
+        name,
+        kind,
+        separator=lists.choose_marks(cells) if kind == "bag" else "|",
+        bigrams=bigrams and kind == "text",
+        caseless=kind == "categorical" and _are_truths(values),
+        by_value=True,
+    )
+    return [column, replace(column, kind="numeric", is_twin=True)] if found == "both" else [column]
+
+
+def _declared_kinds(source: Dataset, reading: ReadOptions) -> dict[str, str]:
+    """What the format or the header says."""
+    if reading.format == "criteo":
+        counts, ids = CRITEO_COLUMNS[1:14], CRITEO_COLUMNS[14:]
+        return dict.fromkeys(counts, "numeric") | dict.fromkeys(ids, "categorical")
+    if source.is_fasttext:
+        return {"text": "text"}
+    typed = {name: _DECLARED[m[1]] for name in source.names if (m := TYPE_SUFFIX.search(name))}
+    return typed | dict.fromkeys(filter(_INDEX.fullmatch, source.names), "ignore")
+
+
+def _counts_rows(values: pl.Series) -> bool:
+    return len(values) >= 20 and values.str.contains("^[0-9]+$").all() and values.is_unique().all()
+
+
+def _stated_kinds(source: Dataset, label: str, settings: TrainOptions) -> dict[str, str]:
+    stated = {label: "label"}
+    for option in (*KINDS, "ignore"):
+        for given in getattr(settings, option):
+            whole = key(given) in map(key, source.names)
+            for part in [given] if whole else given.split(","):
+                name = find(part, source.names, source.origin)
+                if stated.setdefault(name, option) != option:
+                    raise ValueError(f"{shown(name)} is both --{stated[name]} and --{option}")
+    # These two are no features, unless they are also given a kind.
+    for option in ("weight", "time"):
+        if (given := getattr(settings, option)) is not None:
+            if (name := find(given, source.names, source.origin)) == label:
+                raise ValueError(f"{shown(name)} is both --label and --{option}")
+            stated.setdefault(name, option)
+    return stated
+
+
+def _sample(source: Dataset, names: Sequence[str]) -> dict[str, pl.Series]:
+    """The first rows: as lists where every file has lists, and otherwise as text."""
+    wanted, rows, size = min(_SAMPLE_ROWS, _SAMPLE_CELLS // max(len(names), 1)), 0, 0.0
+    parts: dict[str, list[pl.Series]] = {name: [] for name in names}
+    for chunk in source.chunks(Selection(names)):
+        for name, own in parts.items():
+            own.append(cells := in_seconds(chunk.cells[name].head(wanted - rows)))
+            size += cells.estimated_size()
+        if (rows := rows + len(chunk)) >= wanted or size > _SAMPLE_BYTES:
+            break
+    if not rows:
+        raise ValueError(f"{source} has no rows of data")
+    for own in parts.values():
+        are_lists = all(cells.dtype == pl.List for cells in own)
+        own[:] = (cells.cast(pl.List(pl.String)) if are_lists else as_text(cells) for cells in own)
+    return {name: pl.concat(own).alias(name) for name, own in parts.items()}
+
+
+def infer_kind(
+    name: str, values: pl.Series, separator: str | None = None
+) -> Kind | Literal["both"]:
+    """The kind of a column with these values, none of them empty, in a file with `separator`."""
+    plain = values.cast(pl.Float64, strict=False)
+    if not plain.has_nulls() and plain.is_finite().all() and (plain != plain.floor()).any():
+        return "numeric"  # The tests below would take long over thousands of such columns.
+    distinct = values.unique()
+    distinct = distinct.filter(~is_missing(distinct))
+    if distinct.is_empty():
+        return "categorical"
+    numbers = _numbers_among(distinct)
+    if _are_joined_ids(name, distinct, numbers, separator):
+        return "bag"
+    # A few words among many numbers are typing errors, which reading will then point out.
+    if len(numbers) >= 0.95 * len(distinct):
+        meaning = meaning_of(name, values.filter(values.is_in(numbers.implode())))
+        if meaning == "either":
+            return "both" if len(numbers) == len(distinct) else "categorical"
+        return "categorical" if meaning == "ids" else "numeric"
+    words = _mean_count(distinct, r"\S+")
+    barred = distinct.str.contains("|", literal=True).sum() >= 0.2 * len(distinct)
+    if barred and words < 4 * (1 + _mean_count(distinct, r"\|")):
+        return "bag"
+    printed = distinct.str.contains(lists.PRINTED).all() and not distinct.str.contains('":').any()
+    if printed or any(_items_recur(distinct, mark) for mark in "^;,\x01\x02"):
+        return "bag"
+    if len(distinct) > 50 and distinct.str.contains(r"^\W?\s?-?[0-9][0-9.,]*\s?\D{0,3}$").all():
+        log.warning(
+            f"the column {shown(name)} has numbers with units, such as {shown(values[0])}, and is "
+            "read as categorical; without the units it would be numeric"
+        )
+        return "categorical"
+    words += _mean_count(distinct, r"[\p{Han}\p{Hiragana}\p{Thai}]") / 2
+    is_varied = len(distinct) >= min(1000, len(values) / 10)
+    return "text" if words >= 3.5 and is_varied else "categorical"
+
+
+def _numbers_among(distinct: pl.Series) -> pl.Series:
+    """`is_number` takes long to start, so plain digits and plain words are told without it."""
+    if distinct.str.contains("^[0-9]+$").all():
+        return distinct
+    if distinct.str.contains("^[A-Za-z]+$").all() and not distinct.str.contains("(?i)^inf").any():
+        return distinct.clear()
+    return distinct.filter(is_number(distinct))
+
+
+def _are_joined_ids(
+    name: str, distinct: pl.Series, numbers: pl.Series, separator: str | None
+) -> bool:
+    """Whether these are lists of whole numbers, where 7,31 may also be a decimal."""
+    if not distinct.str.contains(r"^[0-9]+(?:(?:[,;^] ?| )[0-9]+)*$").all():
+        return False
+    if len(numbers) < 0.95 * len(distinct):
+        return not distinct.str.contains("[, ]0[0-9]").any()
+    decimals = distinct.str.extract("^[0-9]+,([0-9]+)$").drop_nulls()
+    if decimals.str.len_bytes().n_unique() < 2 or decimals.str.starts_with("0").any():
+        return False
+    # Whoever writes 7,3 for a number does not write 7,30.
+    if decimals.str.ends_with("0").any() and len(distinct) > 50:
+        return True
+    if separator in (",", None):
+        example = distinct.filter(distinct.str.contains(",", literal=True)).sort()[0]
+        log.warning(
+            f"the column {shown(name)} has values such as {shown(example)}, which are read as "
+            "numbers with a decimal comma; if they are lists, name the column with --bag"
+        )
+    return False
+
+
+def _items_recur(distinct: pl.Series, mark: str) -> bool:
+    """Whether the values are many combinations, joined by `mark`, of far fewer short items."""
+    if distinct.str.contains(mark, literal=True).sum() < 0.2 * len(distinct):
+        return False
+    items = lists.flat(distinct.str.split(mark))[0].str.strip_chars().unique()
+    return len(items) <= len(distinct) / 2 and _mean_count(items, r"\S+") < 3
+
+
+def _mean_count(values: pl.Series, pattern: str) -> float:
+    return float(values.str.count_matches(pattern).to_numpy().mean())
+
+
+def _are_truths(values: pl.Series) -> bool:
+    """Parquet, pandas and spreadsheets spell these `true`, `True` and `TRUE`."""
+    if (distinct := values.unique()).len() > 50:
+        return False
+    words = distinct.filter(~is_missing(distinct)).str.to_lowercase()
+    return len(words) > 0 and words.is_in(["true", "false", "yes", "no"]).all()

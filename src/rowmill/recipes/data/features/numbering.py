@@ -1,0 +1,94 @@
+"""Dense numbers for values, through a hash table that is probed for a whole column at once.
+
+A value stands in the table as its 64-bit hash. The hashes are never stored, so their function may
+change.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from rowmill.kernels.encoding import numbering as kernels
+from rowmill.kernels.jit import memory
+from rowmill.kernels.keys.index import MAX_ROWS, SLOT_SIZE, slot_count
+from rowmill.ops import backend
+from rowmill.recipes.data.reading.fields import Fields
+
+_PIECE_BYTES = 64 << 20
+
+
+def hashes_of(tokens: pl.Series) -> np.ndarray:
+    """The same as `Fields.hashes` gives for these texts."""
+    if not len(tokens):
+        return np.empty(0, np.uint64)
+    tokens = tokens.fill_null("") if tokens.has_nulls() else tokens
+    bounds = np.append(0, tokens.str.len_bytes().to_numpy() + 1).cumsum(dtype=np.int64) - 1
+    if bounds[-1] > _PIECE_BYTES and (half := len(tokens) // 2):
+        return np.concatenate([hashes_of(tokens[:half]), hashes_of(tokens[half:])])
+    text = tokens.str.join("\n").cast(pl.Binary).item()
+    return Fields(text, bounds.astype(np.int32), 1).hashes([0])[0]
+
+
+def hashes_of_each(columns: Sequence[pl.Series]) -> list[np.ndarray]:
+    """`hashes_of` for several columns in one call, which is much quicker than one for each."""
+    if not columns:
+        return []
+    return np.split(
+        hashes_of(pl.concat(columns)), np.cumsum([len(c) for c in columns[:-1]], dtype=int)
+    )
+
+
+class Numbering:
+    """Gives each distinct hash the next number, from 0. Any number of threads may `find`."""
+
+    def __init__(self) -> None:
+        self._portable: dict[int, int] | None = None if backend.kernels_allowed() else {}
+        self._count = self._room = 0
+        self._keys = [np.empty(0, np.uint64)]
+        self._slots = memory.zeros(slot_count(0) * SLOT_SIZE)
+
+    def __len__(self) -> int:
+        return self._count
+
+    @property
+    def location(self) -> tuple[int, int]:
+        """The `slots` and `room` by which kernels know the table, until more hashes are entered."""
+        return self._slots.ctypes.data, self._room
+
+    def find(self, hashes: np.ndarray) -> np.ndarray:
+        """Each hash's number as int32, or -1."""
+        hashes = np.ascontiguousarray(hashes, np.uint64)
+        if self._portable is not None:
+            return np.array([self._portable.get(key, -1) for key in hashes.tolist()], np.int32)
+        out = np.empty(len(hashes), np.int32)
+        kernels.find()(1, *self._arguments(hashes, out))
+        return out
+
+    def enter(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each hash's number, and where each of the new ones first stands."""
+        hashes, known = np.ascontiguousarray(hashes, np.uint64), self._count
+        if known + len(hashes) > MAX_ROWS // 2:
+            raise ValueError(f"a column has more than {MAX_ROWS // 2:,} different values")
+        if (table := self._portable) is not None:
+            out = np.array([table.setdefault(key, len(table)) for key in hashes.tolist()], np.int32)
+            numbers, firsts = np.unique(out, return_index=True)
+            self._count = len(table)
+            return out, firsts[numbers >= known]
+        if known + len(hashes) > self._room:
+            self._room = 2 * known + len(hashes)
+            self._slots = memory.zeros(slot_count(self._room) * SLOT_SIZE)
+            self._keys = [np.concatenate(self._keys)]
+            self._enter(self._keys[0], 0)
+        out, firsts = self._enter(hashes, known)
+        self._keys.append(hashes[firsts])
+        self._count += len(firsts)
+        return out, firsts
+
+    def _enter(self, hashes: np.ndarray, known: int) -> tuple[np.ndarray, np.ndarray]:
+        out, firsts = np.empty(len(hashes), np.int32), np.empty(len(hashes), np.int64)
+        new = kernels.enter()(1, *self._arguments(hashes, out), known, firsts.ctypes.data)
+        return out, firsts[:new]
+
+    def _arguments(self, hashes: np.ndarray, out: np.ndarray) -> tuple[int, ...]:
+        return *self.location, hashes.ctypes.data, len(hashes), out.ctypes.data

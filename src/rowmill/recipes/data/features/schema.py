@@ -1,0 +1,103 @@
+"""Everything that turns a file's cells into a model's input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowmill.recipes.data.features.columns import Column, hashed_spellings
+from rowmill.recipes.data.features.fitted import NumberFeature, Ranker, TokenFeature
+from rowmill.recipes.data.features.pairs import PairFeature
+from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Targets
+from rowmill.recipes.data.reading.chunk import Chunk, Selection
+from rowmill.recipes.tasks.base import LearningTask
+from rowmill.recipes.tasks.quantities import weights_of
+
+
+class RowWeight(NamedTuple):
+    name: str  # of the column
+    mean: float  # in training. Weights are divided by it, so that their unit does not matter.
+
+    def scaled(self, weights: np.ndarray) -> np.ndarray:
+        return (weights / self.mean).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Schema:
+    label: LearningTask
+    numbers: tuple[NumberFeature, ...]
+    tokens: tuple[TokenFeature, ...]  # categorical columns first, then bags and texts
+    pairs: tuple[PairFeature, ...] = ()
+    weight: RowWeight | None = None
+
+    @property
+    def features(self) -> tuple[NumberFeature | TokenFeature, ...]:
+        """What is read from the columns."""
+        return (*self.numbers, *self.tokens)
+
+    @property
+    def categories(self) -> tuple[TokenFeature, ...]:
+        return tuple(feature for feature in self.tokens if not feature.column.is_pooled)
+
+    @property
+    def tables(self) -> list[tuple[str, NumberFeature | TokenFeature | PairFeature]]:
+        """The model's tables in order, by name: numbers, categories, pairs, bags and texts."""
+        named: list[tuple[str, Any]] = [(f.column.table, f) for f in self.features]
+        single = len(self.numbers) + len(self.categories)
+        return [*named[:single], *((pair.name, pair) for pair in self.pairs), *named[single:]]
+
+    def selection(self, *, labelled: bool, also: Sequence[str] = ()) -> Selection:
+        """The columns that `encode` needs."""
+        columns = [feature.column for feature in self.features]
+        return selection_of(columns, [self.label.name] * labelled + list(also))
+
+    def encode(self, chunk: Chunk, *, labelled: bool) -> EncodedRows:
+        """The chunk's rows. Labelled ones are weighted if the chunk has the weights' column."""
+        targets = self.label.encode(chunk) if labelled else Targets(np.zeros(len(chunk), np.int32))
+        if labelled and self.weight and self.weight.name in chunk.cells:
+            weights = self.weight.scaled(weights_of(chunk, self.weight.name))
+            targets = targets._replace(weights=weights)
+        spelled = hashed_spellings([feature.column for feature in self.tokens], chunk)
+        columns = zip(self.tokens, spelled, strict=True)
+        found = [(feature.rows(own.tokens, own.hashes), own.lengths) for feature, own in columns]
+        return self.paired(self.assemble(targets, chunk.numbers, found))
+
+    def paired(self, rows: EncodedRows) -> EncodedRows:
+        """Rows from `assemble`, with the pairs' ids added."""
+        if not self.pairs:
+            return rows
+        columns = np.ascontiguousarray(rows.ids.T)
+        pairs = [pair.rows(columns[pair.first], columns[pair.second]) for pair in self.pairs]
+        return replace(rows, ids=np.hstack([rows.ids, np.stack(pairs).T]))
+
+    def assemble(
+        self,
+        targets: Targets,
+        numbers: np.ndarray,
+        tokens: Sequence[tuple[np.ndarray, np.ndarray | None]],
+    ) -> EncodedRows:
+        """From raw `numbers`, and each other column's table rows with a pooled one's lengths."""
+        single = [rows for rows, lengths in tokens if lengths is None]
+        ranks, ids = self._ranker.encode(numbers, len(self.numbers) + len(single))
+        if single:
+            ids[:, len(self.numbers) :] = np.stack(single).T
+        bags = tuple(Ragged.of(rows, lengths) for rows, lengths in tokens if lengths is not None)
+        return EncodedRows(targets, ranks, ids, bags)
+
+    @cached_property
+    def _ranker(self) -> Ranker:
+        return Ranker(self.numbers)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+def selection_of(columns: Sequence[Column], others: Sequence[str]) -> Selection:
+    """What to read for these columns, and for `others` such as the label."""
+    return Selection(
+        cells=list(dict.fromkeys([*others, *(c.name for c in columns if c.kind != "numeric")])),
+        numbers=[column.name for column in columns if column.kind == "numeric"],
+        raw_durations=not all(column.by_value for column in columns),
+    )

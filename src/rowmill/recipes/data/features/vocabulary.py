@@ -1,0 +1,126 @@
+"""Counting a column's values, and finding their rows."""
+
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from rowmill.recipes.data.features import values
+from rowmill.recipes.data.features.numbering import Numbering, hashes_of
+from rowmill.recipes.data.reading.fields import FieldColumn, column_of
+
+RARE = 0  # the row that rare and unseen values share
+_MOST_LINE_BYTES = 1 << 20
+
+
+class Tally:
+    """Gives each spelling a provisional id and counts it, in memory that follows their number."""
+
+    def __init__(self) -> None:
+        self._numbering = Numbering()
+        self._spellings = [pl.Series(dtype=pl.String)]
+        self._lines = bytearray()  # later spellings, which become a column many at a time
+        self._counts = np.zeros(0, np.int64)
+
+    def add(self, spellings: pl.Series | FieldColumn, hashes: np.ndarray) -> np.ndarray:
+        """The ids of these spellings, whose `hashes_of` the caller has worked out, in few bytes."""
+        ids, firsts = self._numbering.enter(hashes)
+        if len(firsts) and isinstance(spellings, FieldColumn):
+            self._lines += spellings.lines(firsts)
+            if len(self._lines) > _MOST_LINE_BYTES:
+                self._take_lines()
+        elif len(firsts):
+            self._take_lines()
+            # A copy: Polars' strings are views, which would keep their whole chunk alive.
+            self._spellings.append(spellings.gather(firsts) + "")
+        if len(self._numbering) > len(self._counts):
+            self._counts = np.append(self._counts, np.zeros(len(self._numbering), np.int64))
+        if len(self._numbering) > 1 << 16:
+            np.add.at(self._counts, ids, 1)
+            return ids
+        counts = np.bincount(ids)
+        self._counts[: len(counts)] += counts
+        return ids.astype(np.min_scalar_type(len(counts)))
+
+    def _take_lines(self) -> None:
+        if self._lines:
+            self._spellings.append(column_of(bytes(self._lines)))
+            self._lines.clear()
+
+    def discount(self, ids: np.ndarray) -> None:
+        np.subtract.at(self._counts, ids, 1)
+
+    def counts(self) -> pl.DataFrame:
+        """The spelling and the count of each id, in order."""
+        self._take_lines()
+        tokens = pl.concat(self._spellings, rechunk=True)
+        return pl.DataFrame({"token": tokens, "count": self._counts[: len(tokens)]})
+
+
+class Vocabulary:
+    """The token of each table row, and how often training saw it.
+
+    Row `RARE` has no token, and counts all that was too rare for a row of its own. `of` puts the
+    commonest first, but nothing relies on that order, so rows may be appended.
+    """
+
+    def __init__(self, entries: pl.DataFrame) -> None:
+        self.entries = entries
+
+    def __reduce__(self) -> tuple[type, tuple[pl.DataFrame]]:
+        return Vocabulary, (self.entries,)
+
+    def __setstate__(self, state: dict[str, pl.DataFrame]) -> None:
+        self.entries = state["entries"]  # earlier releases pickled their index too
+
+    @classmethod
+    def of(cls, counts: pl.DataFrame, keep: pl.Expr) -> "Vocabulary":
+        kept = counts.filter(keep).sort("count", "token", descending=[True, False])
+        rare = {"token": [None], "count": [int(counts["count"].sum()) - int(kept["count"].sum())]}
+        return cls(pl.concat([pl.DataFrame(rare, schema=kept.schema), kept]))
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    @property
+    def tokens(self) -> pl.Series:
+        """The tokens of row 1 onward."""
+        return self.entries["token"][1:]
+
+    @property
+    def counts(self) -> np.ndarray:
+        return self.entries["count"].to_numpy()
+
+    def rows(self, tokens: pl.Series) -> np.ndarray:
+        """The row of exactly each token."""
+        return self.rows_of_hashes(hashes_of(tokens))
+
+    def rows_of_hashes(self, hashes: np.ndarray) -> np.ndarray:
+        rows = self._index.find(hashes)
+        rows += 1
+        return rows
+
+    def rows_of_alike(self, hashes: np.ndarray) -> np.ndarray:
+        """The row of the one token that has each hashed likeness and is spelled otherwise."""
+        index, rows = self._stand_ins
+        return rows[index.find(hashes)]
+
+    @cached_property
+    def respelled(self) -> pl.DataFrame:
+        """The `row`, `token` and `likeness` of the tokens that are not their own likeness."""
+        table = pl.DataFrame({"token": self.tokens, "likeness": values.likenesses(self.tokens)})
+        return table.with_row_index("row", 1).filter(pl.col("token") != pl.col("likeness"))
+
+    @cached_property
+    def _index(self) -> Numbering:
+        index = Numbering()
+        index.enter(hashes_of(self.tokens))
+        if len(index) < len(self.tokens):
+            raise ValueError("the vocabulary is damaged: it lists a value twice")
+        return index
+
+    @cached_property
+    def _stand_ins(self) -> tuple[Numbering, np.ndarray]:
+        table, index = self.respelled.filter(pl.col("likeness").is_unique()), Numbering()
+        index.enter(hashes_of(table["likeness"]))
+        return index, np.append(table["row"].to_numpy(), RARE).astype(np.int32)

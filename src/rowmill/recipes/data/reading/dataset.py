@@ -1,0 +1,242 @@
+"""One stream of chunks over any number of files and frames."""
+
+import itertools
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+import xxhash
+
+from rowmill.recipes.data import forks
+from rowmill.recipes.data.limits import MAX_COLUMNS
+from rowmill.recipes.data.names import find, key, shown
+from rowmill.recipes.data.reading import layout, lines
+from rowmill.recipes.data.reading.blocks import TextFile
+from rowmill.recipes.data.reading.chunk import (
+    Chunk,
+    InputPart,
+    Selection,
+    as_text,
+    cleaned,
+    in_seconds,
+)
+from rowmill.recipes.data.reading.delimited import DelimitedFile
+from rowmill.recipes.data.reading.fields import FieldCells
+from rowmill.recipes.data.reading.files import DataFile, data_files
+from rowmill.recipes.data.reading.frames import as_frame
+from rowmill.recipes.data.reading.layout import Expected
+from rowmill.recipes.data.reading.typed import TypedTable
+from rowmill.recipes.settings import ReadOptions
+
+FilePath = str | os.PathLike[str]
+# A path, a Polars, pandas or Arrow table, a lazy frame, a dict, a list of dicts, or several.
+Data = Any
+
+_DIGEST_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class _Member:
+    """A part of the input, with the columns that its folders add."""
+
+    part: InputPart
+    partition: Mapping[str, str] = field(default_factory=dict)
+    path: Path | None = None
+
+    def digest(self) -> int:
+        """Of a file's first and last bytes, or a frame's first and last rows."""
+        if self.path is None:
+            assert isinstance(self.part, TypedTable)
+            return xxhash.xxh3_64_intdigest(self.part.ends().encode())
+        with self.path.open("rb") as file:
+            head = file.read(_DIGEST_BYTES)
+            file.seek(max(self.part.size - _DIGEST_BYTES, 0))
+            return xxhash.xxh3_64_intdigest(head + file.read(), self.part.size)
+
+    @property
+    def names(self) -> list[str]:
+        own = [name for name in self.part.names if name]
+        return own + [name for name in self.partition if key(name) not in map(key, own)]
+
+
+class Dataset:
+    """Tabular input that can be read any number of times, in bounded memory."""
+
+    def __init__(self, data: Data, reading: ReadOptions, expected: Expected) -> None:
+        forks.claim_polars()
+        if not (items := list(_items(data))):
+            raise ValueError("no input file was given")
+        members = [_open(item, reading, expected) for item in items]
+        self._members = [member for member in members if member is not None]
+        if not self._members:
+            raise ValueError(f"{items[0].path}{' and the rest' * (len(items) > 1)} is empty")
+        # Spark's empty parts may have no columns either.
+        filled = [m for m in self._members if not isinstance(m.part, TypedTable) or m.part.rows]
+        self._members = filled or self._members[:1]
+        parts = [m.part for m in self._members if isinstance(m.part, lines.JsonLinesFile)]
+        lines.JsonLinesFile.share_keys(parts)
+        first = self._members[0]
+        self.names, self.origin = first.names, first.part.origin
+        self.partitions = list(first.partition)
+        self.is_fasttext = isinstance(first.part, lines.FastTextFile)
+        self.separator = first.part.separator if isinstance(first.part, DelimitedFile) else None
+        for member in self._members:
+            _check_names(member.names, member.part.origin)
+
+    def signature(self) -> list[int]:
+        """What ranks compare before they share the reading, as none of them sees all the rows."""
+        return [member.digest() for member in self._members]
+
+    def __str__(self) -> str:
+        first, more = self._members[0].part.title, len(self._members) - 1
+        return f"{first} and {more} more" if more else first
+
+    def chunks(self, selection: Selection, rank: int = 0, ranks: int = 1) -> Iterator[Chunk]:
+        """The selected columns, under these spellings. Every file is checked for them first.
+
+        Of several `ranks`, each gets only its turn of the chunks, and parses no others.
+        """
+        names = list(dict.fromkeys([*selection.cells, *selection.numbers]))
+        spellings = [_spellings(names, m.names, m.part.origin) for m in self._members]
+        numeric = set(selection.numbers) - set(selection.cells)
+        total, before = max(sum(member.part.size for member in self._members), 1), 0
+        batches = itertools.count()
+        for member, spelled in zip(self._members, spellings, strict=True):
+            part, present = member.part, set(member.part.names)
+            stored = {name: own for name, own in spelled.items() if own in present}
+            given = {n: member.partition[own] for n, own in spelled.items() if n not in stored}
+            for parse, batch in zip(part.deferred(stored, numeric), batches, strict=False):
+                for chunk in filter(len, parse() if batch % ranks == rank else ()):
+                    if given:
+                        cells = {n: _repeated(n, value, len(chunk)) for n, value in given.items()}
+                        chunk = replace(chunk, cells={**chunk.cells, **cells})
+                    done = (before + chunk.done * part.size) / total
+                    yield replace(chunk, numbers=_numbers(chunk, selection), done=done, batch=batch)
+            before += part.size
+
+
+def _repeated(name: str, value: str, count: int) -> pl.Series:
+    return cleaned(pl.Series(name, [value])).new_from_index(0, count)
+
+
+def _numbers(chunk: Chunk, selection: Selection) -> np.ndarray:
+    columns, ready = {}, chunk.cells.numbers if isinstance(chunk.cells, FieldCells) else {}
+    for name in (name for name in selection.numbers if name not in ready):
+        cells = chunk.cells[name] if selection.raw_durations else in_seconds(chunk.cells[name])
+        if cells.dtype.is_numeric() and not _is_exact(cells):
+            # The number that was meant is the one that is printed: 0.7, and not 0.699999988.
+            cells = cells.cast(pl.String).cast(pl.Float64)
+        columns[name] = cells if cells.dtype.is_numeric() else as_text(cells)
+    if spelled := [cells for cells in columns.values() if cells.dtype == pl.String]:
+        columns |= chunk.number_reader.read(pl.DataFrame(spelled), chunk.where).to_dict()
+    names = dict.fromkeys(selection.numbers)
+    numbers = np.empty((len(names), len(chunk)))
+    for row, name in zip(numbers, names, strict=True):
+        row[:] = ready[name] if name in ready else columns[name].cast(pl.Float64).to_numpy()
+    return numbers
+
+
+def _is_exact(cells: pl.Series) -> bool:
+    """Whether a cast to float64 gives the numbers that a text file of them would."""
+    if cells.dtype == pl.Float32:
+        return bool(((cells == cells.floor()) & (cells.abs() <= 1 << 24) | cells.is_nan()).all())
+    return cells.dtype == pl.Float64 or cells.dtype.is_integer()
+
+
+def _spellings(names: Sequence[str], present: Sequence[str], origin: str) -> dict[str, str]:
+    known = {key(name): name for name in present}
+    return {name: known.get(key(name)) or find(name, present, origin) for name in names}
+
+
+def rereadable(data: Data, reading: ReadOptions) -> Data:
+    """For more than one `Dataset`. A stream gives its rows only once, and a query is run once."""
+    forks.claim_polars()
+    if isinstance(data, pl.LazyFrame):
+        return TypedTable.of_query(data, reading.decimal)
+    if (frame := as_frame(data)) is not None:
+        return frame
+    return [rereadable(item, reading) for item in data] if isinstance(data, list | tuple) else data
+
+
+def _items(data: Data) -> Iterator[Any]:
+    if isinstance(data, str | os.PathLike):
+        yield from data_files(Path(data))
+    elif isinstance(data, pl.LazyFrame | TypedTable):
+        yield data
+    elif (frame := as_frame(data)) is not None:
+        yield frame
+    elif isinstance(data, list | tuple):
+        for item in data:
+            yield from _items(item)
+    else:
+        raise TypeError(
+            "data must be paths, a Polars, pandas or Arrow table, a dict of columns or a list of "
+            f"dicts, not {type(data).__name__}"
+        )
+
+
+def _open(
+    item: DataFile | TypedTable | pl.DataFrame | pl.LazyFrame,
+    reading: ReadOptions,
+    expected: Expected,
+) -> _Member | None:
+    """None for a file with nothing in it, as Spark writes for an empty partition."""
+    if isinstance(item, TypedTable):
+        return _Member(item)
+    if isinstance(item, pl.LazyFrame):
+        return _Member(TypedTable.of_query(item, reading.decimal))
+    if isinstance(item, pl.DataFrame):
+        size = int(item.estimated_size())
+        return _Member(TypedTable(item.lazy(), "the data frame", size, reading.decimal))
+    with item.path.open("rb") as stream:
+        magic = stream.read(5)
+    if magic == b"PAR1\x15" or (magic and item.path.suffix.lower() == ".parquet"):
+        return _Member(TypedTable.of_parquet(item.path, reading.decimal), item.partition, item.path)
+    given = set(map(key, item.partition))
+    expected = replace(
+        expected,
+        names=[name for name in expected.names if key(name) not in given],
+        positional=[[n for n in names if key(n) not in given] for names in expected.positional],
+    )
+    part = _open_text(TextFile(item.path, reading.encoding), reading, expected)
+    return None if part is None else _Member(part, item.partition, item.path)
+
+
+def _open_text(file: TextFile, reading: ReadOptions, expected: Expected) -> InputPart | None:
+    head, whole = file.head()
+    if not head.strip():
+        return None
+    if lines.is_json_lines(head):
+        return _open_json(file, head, 1, reading, expected)
+    if lines.is_fasttext(head) and not reading.names and not expected.positional:
+        return lines.FastTextFile(file)
+    try:
+        return DelimitedFile(file, layout.detect(file, head, whole, expected), reading.decimal)
+    except ValueError:
+        if not expected.plain_lines and (line := lines.json_below_notes(head)):
+            file.warn(f"skipped what stands above line {line}, where the JSON Lines start")
+            return _open_json(file, head, line, reading, expected)
+        if not expected.plain_lines or reading.names:
+            raise
+        return lines.FastTextFile(file)
+
+
+def _open_json(
+    file: TextFile, head: str, line: int, reading: ReadOptions, expected: Expected
+) -> InputPart:
+    if reading.decimal == ",":
+        raise ValueError(f"{file.path} is JSON, whose decimal mark is '.'; leave out --decimal")
+    return lines.JsonLinesFile(file, head, expected.names, line)
+
+
+def _check_names(names: Sequence[str], origin: str) -> None:
+    if len(names) > MAX_COLUMNS:
+        raise ValueError(f"{origin}: {len(names):,} columns, past the limit of {MAX_COLUMNS:,}")
+    counts = Counter(map(key, names))
+    if twice := [name for name in names if counts[key(name)] > 1]:
+        raise ValueError(f"{origin}: more than one column is named {shown(twice[0])}")

@@ -1,0 +1,145 @@
+"""CSV and its kin, parsed once by the kernels or Polars, and only in the wanted columns."""
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from rowmill.recipes.data.reading.blocks import TextFile
+from rowmill.recipes.data.reading.chunk import BLANKS, Chunk, Deferred
+from rowmill.recipes.data.reading.fields import FieldCells
+from rowmill.recipes.data.reading.layout import FileLayout
+from rowmill.recipes.data.reading.numbers import NumberReader
+from rowmill.recipes.data.reading.records import RecordScanner, RegularText
+
+
+class DelimitedFile:
+    def __init__(self, file: TextFile, layout: FileLayout, decimal: str | None) -> None:
+        self.file, self.layout, self.separator = file, layout, layout.splitter.separator
+        self.title, self.size, self.names = str(file.path), file.size, layout.names
+        self.origin = self.title + f", line {layout.first_line - 1}" * layout.has_header
+        self._numbers = NumberReader(decimal, doubt_points=self.separator != ",")
+        self._has_odd_numbers = False  # such as NA or 12,5, which Polars' parser refuses
+        self._has_long_numbers = False  # such as 1e-3, which the kernels leave to Polars
+        self._header = _folded(pl.Series(self.names, dtype=pl.String)).to_list()
+
+    def deferred(
+        self, spellings: Mapping[str, str], numeric: Collection[str]
+    ) -> Iterator[Deferred]:
+        known = {name: position for position, name in enumerate(self.names)}
+        positions = {name: known[own] for name, own in spellings.items()}
+        for regular in RecordScanner(self.file, self.layout):
+            if len(regular.lines):
+                yield functools.partial(self._chunks, regular, positions, numeric)
+
+    def _chunks(
+        self, regular: RegularText, positions: Mapping[str, int], numeric: Collection[str]
+    ) -> list[Chunk]:
+        origin = f"{self.title}, line"
+        if bare := self._bare(regular, positions, numeric):
+            return [Chunk(bare, origin, regular.lines, regular.done, self._numbers)]
+        wanted, columns = sorted(set(positions.values())) or [0], None
+        if numeric and not self._has_odd_numbers:
+            as_text = {position for name, position in positions.items() if name not in numeric}
+            try:
+                if self._numbers.takes_points(numeric, regular.text):
+                    columns = self._parse(regular, wanted, set(wanted) - as_text)
+            except pl.exceptions.ComputeError:
+                self._has_odd_numbers = True
+        columns, lines = columns or self._parse(regular, wanted), regular.lines
+        # Only a row whose wanted cells look like no data needs a look at its other cells.
+        if self._may_not_be_data(columns, any(c.dtype != pl.String for c in columns.values())):
+            keep = self._are_data(self._parse(regular, range(len(self.names))), lines)
+            columns, lines = {p: cells.filter(keep) for p, cells in columns.items()}, lines[keep]
+        cells = {name: columns[position].alias(name) for name, position in positions.items()}
+        return [Chunk(cells, origin, lines, regular.done, self._numbers)]
+
+    def _bare(
+        self, regular: RegularText, positions: Mapping[str, int], numeric: Collection[str]
+    ) -> FieldCells | None:
+        """The cells without Polars' parser, unless there is anything unusual among them."""
+        if regular.fields is None or self._has_long_numbers:
+            return None
+        names = [name for name in positions if name in numeric]
+        if names and not self._numbers.takes_points(numeric, regular.text):
+            return None
+        if (numbers := regular.fields.numbers([positions[name] for name in names])) is None:
+            self._has_long_numbers = True
+            return None
+        cells = FieldCells(regular.fields, positions, dict(zip(names, numbers, strict=True)))
+        return None if self._may_not_be_data(cells, bool(names)) else cells
+
+    def _parse(
+        self, regular: RegularText, wanted: Iterable[int], numeric: Collection[int] = ()
+    ) -> dict[int, pl.Series]:
+        text, width = regular.text, len(self.names)
+        like_zlib = text.startswith(b"x")  # which Polars would try to unpack
+        frame = pl.read_csv(
+            b"\n" * like_zlib + text,
+            skip_lines=int(like_zlib),
+            has_header=False,
+            schema={str(p): pl.Float64 if p in numeric else pl.String for p in range(width)},
+            columns=list(wanted),
+            separator=self.separator,
+            quote_char='"' if regular.quoted else None,
+            empty_string_is_null=False,
+        )
+        if len(frame) != len(regular.lines):
+            raise ValueError(f"{self.title}, line {regular.lines[0]} onward cannot be parsed")
+        # Most logs are bare ASCII, where cleaning would cost more than parsing.
+        foreign, blanks = not text.isascii(), set(b' \t\x00\x0b\x0c"') - {ord(self.separator)}
+        if foreign or any(blank in text for blank in blanks):
+            trimmed = pl.col(pl.String).fill_null("").str.strip_chars(BLANKS)
+            frame = frame.with_columns(trimmed.str.normalize("NFC") if foreign else trimmed)
+        return {int(cells.name): cells for cells in frame}
+
+    def _may_not_be_data(self, columns: Mapping[Any, pl.Series], has_numbers: bool) -> bool:
+        """A header is not among rows that have been read with numbers in them."""
+        if len(self.names) == 1:  # blank lines are gone already, and "" is a row
+            return False
+        return bool(
+            _rows_where(columns, _is_blank).any()
+            or (not has_numbers and self._like_headers(columns).any())
+        )
+
+    def _like_headers(self, columns: Mapping[Any, pl.Series]) -> np.ndarray:
+        """The rows in which every cell is one of the columns' names."""
+        return _rows_where(columns, lambda cells: _folded(cells).is_in(self._header))
+
+    def _are_data(self, whole: Mapping[int, pl.Series], lines: np.ndarray) -> np.ndarray:
+        """False for rows of bare separators, and for headers where files were joined."""
+        keep = ~_rows_where(whole, _is_blank)
+        if not keep.all():
+            self.file.warn("skipped rows in which every cell is empty")
+        rows = np.flatnonzero(self._like_headers(whole) & keep)
+        spelled = zip(*(_folded(cells.gather(rows)) for cells in whole.values()), strict=True)
+        for row, names in zip(rows, spelled, strict=True):
+            keep[row] = list(names) != self._header
+            if keep[row] and self.layout.has_header and {*names} == {*self._header}:
+                raise ValueError(
+                    f"{self.title}, line {lines[row]}: the header comes again with its columns in "
+                    "another order; give the files that were joined here one by one"
+                )
+        return keep
+
+
+def _folded(names: pl.Series) -> pl.Series:
+    """`User ID` and `user_id` alike."""
+    return names.str.to_lowercase().str.replace_all(r"[\s_-]+", "_")
+
+
+def _is_blank(cells: pl.Series) -> pl.Series:
+    return cells == "" if cells.dtype == pl.String else cells.is_null()
+
+
+def _rows_where(
+    columns: Mapping[Any, pl.Series], holds: Callable[[pl.Series], pl.Series]
+) -> np.ndarray:
+    """The rows in which something holds for every cell. It stops once no row is left."""
+    rows = np.ones(1, dtype=bool)
+    for cells in columns.values():
+        if not (rows := rows & holds(cells).to_numpy()).any():
+            break
+    return rows

@@ -1,0 +1,169 @@
+"""Files with one record on each line and no header: JSON Lines, and fastText's labelled texts."""
+
+import functools
+import json
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from rowmill.io import jsontext
+from rowmill.recipes.data.names import key, listed, shown
+from rowmill.recipes.data.reading.blocks import TextBlock, TextFile
+from rowmill.recipes.data.reading.chunk import Chunk, Deferred, cleaned, cleaned_columns
+from rowmill.recipes.data.reading.layout import HEADER_WITHIN
+from rowmill.recipes.data.reading.numbers import NumberReader
+
+FASTTEXT_COLUMNS = ("label", "text")
+_LABEL = r"(?:^|\s)__label__\S+"
+_JSON_SAMPLE_STEP = 64  # lines
+
+
+def is_json_lines(head: str) -> bool:
+    line = head.lstrip().partition("\n")[0].rstrip()
+    return line.endswith("}") and re.match(r'\{ *(\}|"[^"]*" *:)', line) is not None
+
+
+def json_below_notes(head: str) -> int | None:
+    """The line on which JSON Lines start below a title, a comment or a Markdown fence."""
+    for number, line in enumerate(head.split("\n", HEADER_WITHIN)[:HEADER_WITHIN], 1):
+        if line.lstrip().startswith(("{", "[")):
+            return number if is_json_lines(line) else None
+    return None
+
+
+def is_fasttext(head: str) -> bool:
+    """Whether the file starts with labelled lines. A table has a header above any such label."""
+    return re.search(_LABEL, head.lstrip().partition("\n")[0]) is not None
+
+
+def _filled_lines(block: TextBlock) -> tuple[pl.Series, np.ndarray]:
+    """The lines that are not blank, and their numbers."""
+    lines = pl.Series([block.text[:-1].decode()]).str.split("\n").explode(empty_as_null=False)
+    filled = lines.str.contains(r"\S")
+    return lines.filter(filled), block.line + np.flatnonzero(filled.to_numpy())
+
+
+class FastTextFile:
+    """`label` lists a line's `__label__` words, without that prefix; `text` is the rest."""
+
+    def __init__(self, file: TextFile) -> None:
+        self.file, self.size = file, file.size
+        self.names: tuple[str, ...] = FASTTEXT_COLUMNS
+        self.title = self.origin = str(file.path)
+
+    def deferred(
+        self, spellings: Mapping[str, str], numeric: Collection[str]
+    ) -> Iterator[Deferred]:
+        return (functools.partial(self._chunks, block, spellings) for block in self.file.blocks())
+
+    def _chunks(self, block: TextBlock, spellings: Mapping[str, str]) -> list[Chunk]:
+        lines, numbers = _filled_lines(block)
+        bare = pl.element().str.strip_chars().str.strip_prefix("__label__").str.normalize("NFC")
+        columns = {
+            "label": lines.str.extract_all(_LABEL).list.eval(bare),
+            "text": cleaned(lines.str.replace_all(_LABEL, "")),
+        }
+        cells = {name: columns[own].alias(name) for name, own in spellings.items()}
+        return [Chunk(cells, f"{self.title}, line", numbers, block.done, NumberReader(None))]
+
+
+class JsonLinesFile:
+    """Its columns are the keys in its first lines, and any wanted key that comes only later."""
+
+    def __init__(self, file: TextFile, head: str, wanted: Collection[str], line: int = 1) -> None:
+        """What stands above `line` is not data."""
+        self.file, self.size, self._first_line = file, file.size, line
+        self.title = self.origin = str(file.path)
+        self._numbers = NumberReader(None)
+        self._keys: dict[str, bool] = {}  # and whether any of a key's values is an object
+        self._note_keys(self._data(TextBlock.of(head.encode(), 1, 0.0)))
+        if "\n" not in head.strip() and self._keys and all(self._keys.values()):
+            raise ValueError(f"{file.path} is JSON, but not JSON Lines; write one row on each line")
+        # Spark leaves out a key whose value is null.
+        for block in self._blocks() if self._lacking(wanted) else ():
+            if any(f'"{name}"'.encode() in block.text for name in self._lacking(wanted)):
+                self._note_keys(block)
+        self.names = tuple(self._keys)
+
+    @staticmethod
+    def share_keys(parts: Sequence["JsonLinesFile"]) -> None:
+        """Give the parts of one table the same columns: one in which a key is always null lacks it.
+
+        A file that has no key in common with the others is not such a part.
+        """
+        names = {key(name): name for part in parts[::-1] for name in part.names}
+        counts = Counter(key(name) for part in parts for name in part.names)
+        for part in parts:
+            if any(counts[key(name)] > 1 for name in part.names):
+                part._keys |= dict.fromkeys(part._lacking(names.values()), False)
+                part.names = tuple(part._keys)
+
+    def _blocks(self) -> Iterator[TextBlock]:
+        return (block for block in map(self._data, self.file.blocks()) if block.text)
+
+    def _data(self, block: TextBlock) -> TextBlock:
+        """The block without the notes on top, and without the fence that closes theirs."""
+        block = block.from_line(self._first_line)
+        if self._first_line > 1 and block.text.rstrip().rpartition(b"\n")[2] == b"```":
+            return TextBlock.of(block.text.rstrip()[:-3], block.line, block.done)
+        return block
+
+    def _lacking(self, wanted: Collection[str]) -> list[str]:
+        present = set(map(key, self._keys))
+        return [name for name in wanted if key(name) not in present]
+
+    def _objects(self, block: TextBlock, step: int = 1) -> Iterator[dict[str, Any]]:
+        for row, line in list(enumerate(block.text.split(b"\n")))[::step]:
+            if line.strip():
+                where = f"{self.title}, line {block.line + row}"
+                if not isinstance(record := jsontext.parse(line, where), dict):
+                    raise ValueError(f"{where} is not a JSON object, as the other lines are")
+                yield record
+
+    def _note_keys(self, block: TextBlock, step: int = 1) -> None:
+        for record in self._objects(block, step):
+            for name, value in record.items():
+                inner = value[0] if isinstance(value, list) and value else None
+                nested = isinstance(value, dict) or isinstance(inner, dict | list)
+                self._keys[name] = self._keys.get(name, False) or nested
+
+    def deferred(
+        self, spellings: Mapping[str, str], numeric: Collection[str]
+    ) -> Iterator[Deferred]:
+        if nested := [own for own in spellings.values() if self._keys[own]]:
+            raise ValueError(
+                f"{self.title}: the column {shown(nested[0])} holds objects or lists of lists, "
+                "which is not supported; leave it out with --ignore"
+            )
+        return (functools.partial(self._chunks, block, spellings) for block in self._blocks())
+
+    def _chunks(self, block: TextBlock, spellings: Mapping[str, str]) -> list[Chunk]:
+        lines, numbers = _filled_lines(block)
+        self._note_keys(block, _JSON_SAMPLE_STEP)
+        if late := [name for name in self._keys if name not in self.names]:
+            self.file.warn(f"the keys {listed(late)} are not in the first lines, and are left out")
+        # One key may hold numbers here and text there, so all are taken as they are spelled.
+        schema = dict.fromkeys(spellings.values(), pl.String)
+        frame = None
+        if not (lines.str.count_matches(r"[\[{]") > jsontext.MOST_LEVELS).any():
+            try:
+                frame = pl.read_ndjson(block.text, schema=schema)
+            except pl.exceptions.PolarsError:  # such as Python's NaN, or a fault to be named
+                frame = None
+        if frame is None or len(frame) != len(numbers):
+            rows = [[_spelled(row.get(name)) for name in schema] for row in self._objects(block)]
+            frame = pl.DataFrame(rows, schema=schema, orient="row")
+        columns = cleaned_columns(frame)
+        cells = {name: columns[own].alias(name) for name, own in spellings.items()}
+        return [Chunk(cells, f"{self.title}, line", numbers, block.done, self._numbers)]
+
+
+def _spelled(value: Any) -> str | None:
+    if value is None or value != value:
+        return None
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text.encode(errors="replace").decode()  # JSON can spell half a surrogate pair

@@ -1,0 +1,116 @@
+"""Parquet files and data frames, whose columns keep the types that they were stored with."""
+
+import functools
+import itertools
+import tempfile
+import weakref
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from rowmill.recipes.data import limits
+from rowmill.recipes.data.names import shown
+from rowmill.recipes.data.reading.chunk import Chunk, Deferred, cleaned_columns
+from rowmill.recipes.data.reading.numbers import NumberReader
+
+_CELL_BYTES = 8
+_PROBE_ROWS = 64
+# Each slice of a Parquet file pays for finding its pages, so several chunks are read at once.
+_CHUNKS_A_SLICE = 4
+
+
+@contextmanager
+def _errors(title: str) -> Iterator[None]:
+    try:
+        yield
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"{title} cannot be read: {reason}") from None
+
+
+class TypedTable:
+    def __init__(self, table: pl.LazyFrame, title: str, size: int, decimal: str | None) -> None:
+        """`table` must be quick to slice: a frame in memory, or a plain scan of Parquet."""
+        self.table, self.title, self.origin, self.size = table, title, title, size
+        self._numbers = NumberReader(decimal)
+        with _errors(title):
+            self.types = table.collect_schema()
+            self.rows: int = table.select(pl.len()).collect().item()
+        self.names = tuple(self.types)
+
+    @classmethod
+    def of_parquet(cls, path: Path, decimal: str | None, title: str = "") -> "TypedTable":
+        scan = pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
+        return cls(scan, title or str(path), path.stat().st_size, decimal)
+
+    @classmethod
+    def of_query(cls, query: pl.LazyFrame, decimal: str | None) -> "TypedTable":
+        """Run a query once, into a temporary file: its rows may outgrow memory, or change order."""
+        folder, title = tempfile.TemporaryDirectory(prefix="rowmill-"), "the lazy frame"
+        with _errors(title):
+            query.sink_parquet(path := Path(folder.name, "rows.parquet"), compression="lz4")
+        table = cls.of_parquet(path, decimal, title)
+        weakref.finalize(table, folder.cleanup)
+        return table
+
+    def ends(self) -> str:
+        """The number of rows, and the first and last of them, as text."""
+        ends = self.table.head(_PROBE_ROWS), self.table.tail(_PROBE_ROWS)
+        return ascii(
+            [self.rows, *(end.select(pl.exclude(pl.Object)).collect().rows() for end in ends)]
+        )
+
+    def _column(self, name: str) -> pl.Expr:
+        column, kind = pl.nth(self.names.index(name)), self.types[name]
+        inner = kind.inner if isinstance(kind, pl.List | pl.Array) else kind
+        is_odd = inner.is_object() or inner.is_extension() or (inner == pl.Duration != kind)
+        if inner.is_nested() or is_odd:
+            raise ValueError(
+                f"{self.title}: the column {shown(name)} holds {kind}, which is not supported; "
+                "store it as text or numbers, or leave it out with --ignore"
+            )
+        if isinstance(kind, pl.Array):
+            return column.arr.to_list()
+        return column.cast(pl.String) if kind in (pl.Categorical, pl.Enum, pl.Null) else column
+
+    def deferred(
+        self, spellings: Mapping[str, str], numeric: Collection[str]
+    ) -> Iterator[Deferred]:
+        if not self.rows:
+            return
+        columns = [self._column(own).alias(name) for name, own in spellings.items()]
+        query = self.table.select(columns or pl.nth(0).is_null().alias(""))
+        step = self._slice_rows(query) if self.rows > _PROBE_ROWS else self.rows
+        for start in range(0, self.rows, step):
+            yield functools.partial(self._chunks, query.slice(start, step), start)
+
+    def _slice_rows(self, query: pl.LazyFrame) -> int:
+        places = {0, self.rows // 2, self.rows - _PROBE_ROWS}
+        with _errors(self.title):
+            probes = [query.slice(place, _PROBE_ROWS).collect() for place in places]
+        row_bytes = max(_row_bytes(probe).mean() for probe in probes)
+        return max(int(_CHUNKS_A_SLICE * limits.CHUNK_BYTES / row_bytes), 1)
+
+    def _chunks(self, query: pl.LazyFrame, start: int) -> list[Chunk]:
+        with _errors(self.title):
+            frame = query.collect()
+        cuts = np.flatnonzero(np.diff((_row_bytes(frame).cumsum() - 1) // limits.CHUNK_BYTES)) + 1
+        chunks = []
+        for first, end in itertools.pairwise([0, *cuts.tolist(), len(frame)]):
+            cells = cleaned_columns(frame[first:end])
+            lines, done = start + 1 + np.arange(first, end), (start + end) / self.rows
+            chunks.append(Chunk(cells, f"{self.title}, row", lines, done, self._numbers))
+        return chunks
+
+
+def _row_bytes(frame: pl.DataFrame) -> np.ndarray:
+    """About how much each row would take in a text file."""
+    items = pl.selectors.list().list.len().cast(pl.Int64)
+    lengths = frame.select(pl.col(pl.String).str.len_bytes(), items * _CELL_BYTES)
+    sizes = np.full(len(frame), _CELL_BYTES * frame.width, np.int64)
+    for column in lengths.fill_null(0):
+        sizes += column.to_numpy()
+    return sizes

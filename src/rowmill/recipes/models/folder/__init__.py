@@ -1,0 +1,1 @@
+"""A model on disk: what describes it, and how a new version takes the place of the old."""

@@ -1,0 +1,55 @@
+"""Which model to build for a schema, in a form that can be stored."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+from rowmill.recipes.data.features.fitted import TokenFeature
+from rowmill.recipes.data.features.schema import Schema
+from rowmill.recipes.models import DCN, DLRM, DeepFM, Field, Linear
+from rowmill.recipes.models.base import TableModel
+from rowmill.recipes.models.towers import TwoTowers
+from rowmill.recipes.settings import TrainOptions
+
+TWO_TOWERS = "two-towers"
+_CLASSES: dict[str, Callable[..., TableModel]] = {
+    "deepfm": DeepFM,
+    "dcn": DCN,
+    "dlrm": DLRM,
+    "linear": Linear,
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model: str
+    dim: int
+    text_dim: int
+    hidden: tuple[int, ...]
+    freeze_text: bool
+    table_rows: tuple[int, ...] = ()  # of each table, once updates have given some room to spare
+    log_sizes: tuple[int, ...] = ()  # of the arrays in which two towers keep their log
+
+    @classmethod
+    def choose(
+        cls, settings: TrainOptions, outputs: int, vector_width: int | None
+    ) -> "Architecture":
+        model = settings.model or "deepfm"
+        hidden = () if model == "linear" else tuple(settings.hidden or (128, 64))
+        text_dim = vector_width or settings.dim or (128 if outputs > 128 else 64)
+        # A linear model reduces each row to its outputs, so wider rows only cost time.
+        dim = settings.dim or (min(2 * outputs - 1, 16) if model == "linear" else 16)
+        return cls(model, dim, text_dim, hidden, settings.freeze)
+
+    def build(self, schema: Schema) -> TableModel:
+        """A model with fresh weights, whose tables are named as their columns are."""
+        fields = []
+        for position, (name, feature) in enumerate(schema.tables):
+            rows = self.table_rows[position] if self.table_rows else len(feature.counts)
+            text = isinstance(feature, TokenFeature) and feature.column.kind == "text"
+            dim, frozen = (self.text_dim, self.freeze_text) if text else (self.dim, False)
+            fields.append(Field(name, rows, dim, text, frozen))
+        if self.model == TWO_TOWERS:
+            return cast(TableModel, TwoTowers(fields, self.log_sizes))
+        options = {"hidden": self.hidden} if self.hidden else {}
+        return _CLASSES[self.model](fields, len(schema.numbers), schema.label.outputs, **options)

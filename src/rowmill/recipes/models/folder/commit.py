@@ -1,0 +1,162 @@
+"""The steps that replace a folder's model as one.
+
+Data gets new names and is never changed, so the old model stays whole until one rename puts the new
+`model.json` in its place. Only then are the old files removed.
+"""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from rowmill.io import disk
+from rowmill.recipes.data import forks
+from rowmill.recipes.models.folder import description as descriptions
+from rowmill.recipes.models.folder import parts
+from rowmill.recipes.models.folder.description import (
+    CURVE,
+    DESCRIPTION,
+    SAVED_NAME,
+    UNFINISHED,
+    Description,
+    Files,
+    SavedModel,
+)
+
+
+def fresh_name(role: str, suffix: str = "") -> str:
+    return f"{role}-{secrets.token_hex(8)}{suffix}"
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Hold `folder` against other writers, and clear what unfinished saves left, before and after.
+
+    A folder that is made here is taken back if nothing comes to be saved in it.
+    """
+    forks.claim_polars()
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file; a model is saved as a folder")
+    created = disk.make_folder(folder)
+    with disk.locked(folder, wait=False) as is_ours:
+        if not is_ours:
+            raise FileExistsError(
+                f"{folder} is in use: another run is saving a model there; wait for it to end, "
+                "or save elsewhere"
+            )
+        _sweep(folder)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # The next writer sweeps again.
+                _sweep(folder)
+                if created:
+                    folder.rmdir()
+
+
+def check_target(folder: Path, overwrite: bool) -> None:
+    """Refuse a folder in which saving would replace anything but a model that may be replaced."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file; a model is saved as a folder")
+    names = (DESCRIPTION, *_names(descriptions.VERSION_1_FILES), CURVE)
+    taken = [name for name in names if (folder / name).exists()]
+    if taken and not (_is_model(folder) or _is_model(folder / UNFINISHED)):
+        raise FileExistsError(f"{folder / taken[0]} is not part of a rowmill model; save elsewhere")
+    if taken and not overwrite:
+        raise FileExistsError(f"{folder} holds a model already; pass --overwrite to replace it")
+
+
+def _is_model(folder: Path) -> bool:
+    path = folder / DESCRIPTION
+    return path.is_file() and f'"{descriptions.FORMAT}"'.encode() in path.read_bytes()
+
+
+def adopt(folder: Path, weights: Path) -> str:
+    """Give `folder` the checkpoint `weights` under a fresh name, without copying if possible.
+
+    Links are safe, because a checkpoint's files are replaced and never changed.
+    """
+    (target := folder / fresh_name("weights")).mkdir()
+    for path in filter(Path.is_file, weights.iterdir()):
+        try:
+            os.link(path, target / path.name)
+        except OSError:
+            with path.open("rb") as file:
+                disk.write_new(target / path.name, iter(lambda: file.read(1 << 24), b""))
+    disk.sync_folder(target)
+    return target.name
+
+
+def publish(folder: Path, description: Description, weights: str, curve: bytes = b"") -> None:
+    """Make this the folder's model. The caller is `writing`, and has synced `weights` there."""
+    picture = folder / fresh_name("curve", ".tmp")
+    if curve:
+        disk.write_new(picture, [curve])
+    vocabulary = _write_vocabulary(folder, description)
+    _switch(folder, description, {"weights": [weights], "vocabulary": vocabulary})
+    if curve:
+        os.replace(picture, folder / CURVE)
+    else:
+        (folder / CURVE).unlink(missing_ok=True)
+
+
+def publish_update(saved: SavedModel, description: Description, weights: str, more: Files) -> None:
+    """As `publish`, for a model that has grown from `saved`. Its vocabulary gains a part.
+
+    `more` are synced files in further roles.
+    """
+    folder, vocabulary = saved.folder, list(saved.files["vocabulary"])
+    whole, *changes = ((folder / name).stat().st_size for name in vocabulary)
+    is_long = len(changes) >= parts.MOST_PARTS or sum(changes) > whole
+    if is_long or saved.files == descriptions.VERSION_1_FILES:
+        vocabulary = _write_vocabulary(folder, description)
+    elif before := descriptions.entries_of(saved.description.schema):
+        changed = parts.changes_between(before, descriptions.entries_of(description.schema))
+        vocabulary.append(parts.write_part(folder, "vocabulary", changed))
+    _switch(folder, description, {"weights": [weights], "vocabulary": vocabulary, **more})
+
+
+def _write_vocabulary(folder: Path, description: Description) -> list[str]:
+    name = fresh_name("vocabulary", ".parquet")
+    disk.write_new(folder / name, [descriptions.encode_vocabulary(description.schema)])
+    return [name]
+
+
+def _switch(folder: Path, description: Description, files: Files) -> None:
+    former, draft = descriptions.files_in_use(folder) or {}, folder / fresh_name("model", ".tmp")
+    vocabulary = (folder / files["vocabulary"][0]).read_bytes()
+    disk.write_new(draft, [descriptions.encode(description, files, vocabulary)])
+    disk.sync_folder(folder)
+    os.replace(draft, folder / DESCRIPTION)
+    disk.sync_folder(folder)
+    for name in set(_names(former)) - set(_names(files)):
+        _remove(folder / name)
+
+
+def discard(unfinished: Path) -> None:
+    """Remove a run's working folder, and first what would let anybody resume from half of it."""
+    if unfinished.exists():
+        (unfinished / DESCRIPTION).unlink(missing_ok=True)
+        shutil.rmtree(unfinished)
+
+
+def _names(files: Files) -> list[str]:
+    return [name for names in files.values() for name in names]
+
+
+def _sweep(folder: Path) -> None:
+    if (in_use := descriptions.files_in_use(folder)) is not None:
+        for name in set(filter(SAVED_NAME.fullmatch, os.listdir(folder))) - set(_names(in_use)):
+            # The description that frees a file must reach the disk before its removal does.
+            disk.sync_folder(folder)
+            _remove(folder / name)
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):  # The model is whole regardless.
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

@@ -1,0 +1,227 @@
+"""A whole model as an ONNX file: from raw numbers, categories and tokens to predictions.
+
+The encoding and the lookups are written out here. torch exports the dense layers and the task.
+"""
+
+import io
+import itertools
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import onnx
+import torch
+from onnx import TensorProto
+from torch import Tensor, nn
+
+from rowmill.io import disk
+from rowmill.recipes.data.features import dates
+from rowmill.recipes.data.features.fitted import NumberFeature, TokenFeature
+from rowmill.recipes.data.features.pairs import PairFeature
+from rowmill.recipes.data.features.values import NULLS
+from rowmill.recipes.data.features.vocabulary import RARE
+from rowmill.recipes.models.base import TableModel
+from rowmill.recipes.serving.export.builder import OPSETS, OnnxBuilder
+from rowmill.recipes.serving.export.vectors import table_of
+from rowmill.recipes.serving.predictor import Predictor
+from rowmill.recipes.serving.records.index import TokenIndex, stand_ins
+
+MOST_BYTES = (1 << 31) - 1  # of a file in ONNX's format
+_WHOLE = r"0|-?[1-9][0-9]{0,17}"
+_PADDING = -1  # in place of a row
+_FLOAT, _DOUBLE, _INT64 = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64
+
+
+class _Head(nn.Module):
+    """From the features' vectors and then the numbers' ranks, side by side, to the estimates."""
+
+    def __init__(self, model: Predictor) -> None:
+        super().__init__()
+        self.task = model.description.schema.label
+        self.network = cast(TableModel, model.module)
+        self.width = self.network.width
+
+    def forward(self, inputs: Tensor) -> dict[str, Tensor]:
+        outputs = self.network.head(inputs[:, self.width :], inputs[:, : self.width])
+        return self.task.estimates(outputs)
+
+
+def export_onnx(model: Predictor, path: Path) -> dict[str, list[str]]:
+    """Write the file, and return the names of its `inputs` and `outputs`."""
+    schema, module = model.description.schema, cast(TableModel, model.module)
+    tables = sum(4 * field.rows * field.dim for field in module.fields)
+    _check_size(tables)
+    op = OnnxBuilder([feature.column.name for feature in schema.features])
+    inputs = _head_input(op, model)
+    for name, output in op.append(_exported_head(model), inputs).items():
+        value, form = output.name, output.type.tensor_type
+        shape = ["rows", *[schema.label.outputs] * (len(form.shape.dim) - 1)]
+        if name == "label":
+            names = np.array(model.classes, object)
+            op.output(name, op("Gather", names, value), TensorProto.STRING, shape)
+        else:
+            op.output(name, value, form.elem_type, shape)
+    whole = op.model()
+    if classes := getattr(schema.label, "classes", None):
+        onnx.helper.set_model_props(whole, {"classes": json.dumps(classes)})
+    _check_size(tables + sum(node.ByteSize() for node in whole.graph.node))
+    with disk.replacing(path) as file:
+        file.write(whole.SerializeToString())
+    graph = whole.graph
+    return {"inputs": [v.name for v in graph.input], "outputs": [v.name for v in graph.output]}
+
+
+def _head_input(op: OnnxBuilder, model: Predictor) -> str:
+    schema = model.description.schema
+    twins = {feature.column.name for feature in schema.numbers if feature.column.is_twin}
+    ranks, vectors, ids = list[str](), list[str](), list[str]()
+    for name, feature in schema.tables:
+        table = op.constant(table_of(model, name).numpy())
+        if isinstance(feature, PairFeature):
+            keys = op("Add", op("Mul", ids[feature.first], 1 << 32), ids[feature.second])
+            ids.append(
+                _looked_up(op, keys, {key: row for row, key in enumerate(feature.keys.tolist(), 1)})
+            )
+        elif isinstance(feature, NumberFeature):
+            rank, rows = _rank_and_range(op, feature)
+            ranks.append(rank)
+            ids.append(rows)
+        elif feature.column.is_pooled:
+            vectors.append(_pooled(op, feature, table))
+            continue
+        elif feature.column.name in twins:
+            ids.append(_rows_of_numbers(op, feature))
+        else:
+            ids.append(_rows(op, feature, op.input(name, TensorProto.STRING, ["rows"])))
+        vectors.append(op("Gather", table, ids[-1]))
+    return op("Concat", *vectors, *ranks, axis=1)
+
+
+def _check_size(size: int) -> None:
+    if size > 0.98 * MOST_BYTES:
+        raise ValueError(
+            f"the tables and their tokens take {size / 1e9:.1f} GB in float32, and an ONNX file "
+            "holds 2.1 GB; train with a higher --min-count or a lower --dim"
+        )
+
+
+def _exported_head(model: Predictor) -> onnx.GraphProto:
+    head, stored = _Head(model).eval(), io.BytesIO()
+    example = torch.zeros(2, head.width + len(model.description.schema.numbers))
+    # This exporter calls itself deprecated, but needs no further package and takes no seconds.
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        names = list(head(example))
+        torch.onnx.export(
+            head,
+            (example,),
+            stored,  # type: ignore[arg-type]
+            input_names=["inputs"],
+            output_names=names,
+            dynamic_axes={name: {0: "rows"} for name in ("inputs", *names)},
+            opset_version=OPSETS[""],
+            dynamo=False,
+        )
+    return onnx.load_from_string(stored.getvalue()).graph
+
+
+def _rank_and_range(op: OnnxBuilder, feature: NumberFeature) -> tuple[str, str]:
+    """`NumberFeature.encode`: ranks [rows, 1] and table rows [rows]."""
+    given = op.input(feature.column.name, _DOUBLE, ["rows"])
+    edges = feature.edges.astype(np.float64) if len(feature.edges) else np.zeros(1)
+    last = float(len(edges) - 1)
+    missing = op("Or", op("IsNaN", given), not len(feature.edges))
+    value = op("Clip", op("Where", missing, edges[0], given), edges[0], edges[-1])
+    passed = op("Cast", op("GreaterOrEqual", op("Unsqueeze", value, [1]), edges), to=_INT64)
+    below = op("Sub", op("ReduceSum", passed, [1], keepdims=0), 1)
+    with np.errstate(all="ignore"):
+        slopes = np.append(1 / np.diff(edges), 0)
+    past = op("Sub", value, op("Gather", edges, below))
+    part = op("Mul", past, op("Gather", slopes, below))
+    part = op("Where", op("Greater", part, 0.0), part, 0.0)
+    position = op("Min", op("Add", part, op("Cast", below, to=_DOUBLE)), last)
+    centred = op("Div", op("Sub", op("Mul", position, 2.0), last), max(last, 1.0))
+    rank = op("Cast", op("Where", missing, 0.0, centred), to=_FLOAT)
+    rows = op("Where", missing, 0, op("Add", op("Cast", position, to=_INT64), 1))
+    return op("Unsqueeze", rank, [1]), rows
+
+
+def _pooled(op: OnnxBuilder, feature: TokenFeature, table: str) -> str:
+    """The sum of the tokens' vectors over the root of their number, as in `EncodedRows.batch`."""
+    name, one = feature.column.name, np.float32(1)
+    tokens = op.input(name, TensorProto.STRING, ["rows", f"{name}_length"])
+    # One more column of padding, so that no dimension is ever empty.
+    tall = op("Concat", op("Shape", tokens, end=1), [1], axis=0)
+    tokens = op("Concat", tokens, op("Expand", np.array([[""]], object), tall), axis=1)
+    rows = _rows(op, feature, tokens)
+    if feature.column.bigrams:
+        (first, first_rows), (then, then_rows) = (
+            [op("Slice", whole, [start], [end], [1]) for whole in (tokens, rows)]
+            for start, end in ((0, -1), (1, 1 << 62))
+        )
+        pairs = op("StringConcat", op("StringConcat", first, np.array(" ", object)), then)
+        is_padding = op("Equal", op("Min", first_rows, then_rows), _PADDING)
+        pair_rows = op("Where", is_padding, _PADDING, _rows(op, feature, pairs))
+        rows = op("Concat", rows, pair_rows, axis=1)
+    counted = op("Cast", op("Greater", rows, _PADDING), to=_FLOAT)
+    root = op("Sqrt", op("Max", op("ReduceSum", counted, [1]), one))
+    weights = op("Unsqueeze", op("Div", counted, root), [2])
+    vectors = op("Mul", op("Gather", table, rows), weights)
+    return op("ReduceSum", vectors, [1], keepdims=0)
+
+
+def _rows(op: OnnxBuilder, feature: TokenFeature, tokens: str) -> str:
+    known = dict(_spellings(feature)) | ({"": _PADDING} if feature.column.is_pooled else {})
+    return _looked_up(op, tokens, known or {"": RARE})
+
+
+def _rows_of_numbers(op: OnnxBuilder, feature: TokenFeature) -> str:
+    """For a column of whole numbers that the model reads both as quantities and as categories."""
+    given, known = op.input(feature.column.name, _DOUBLE, ["rows"]), dict(_spellings(feature))
+    whole = {int(text): row for text, row in known.items() if re.fullmatch(_WHOLE, text)}
+    number = op("Cast", given, to=_INT64)
+    is_whole = op("Equal", op("Cast", number, to=_DOUBLE), given)
+    rows = op("Where", is_whole, _looked_up(op, number, whole), RARE)
+    return op("Where", op("IsNaN", given), known.get("", RARE), rows)
+
+
+def _looked_up(op: OnnxBuilder, keys: str, rows: dict[str, int] | dict[int, int]) -> str:
+    rows = rows or {0: RARE}  # The operator refuses an empty table.
+    kind = "keys_strings" if isinstance(next(iter(rows)), str) else "keys_int64s"
+    table = {kind: list(rows), "values_int64s": list(rows.values())}
+    return op("LabelEncoder", keys, domain="ai.onnx.ml", default_int64=RARE, **table)
+
+
+def _spellings(feature: TokenFeature) -> Iterator[tuple[str, int]]:
+    """Each token with its row, and the usual other ways to write it. ONNX cannot respell."""
+    column, tokens = feature.column, feature.vocabulary.tokens.to_list()
+    yield from zip(tokens, range(1, len(tokens) + 1), strict=True)
+    if column.kind == "text":
+        return
+    index, alike = TokenIndex(feature), list(stand_ins(feature.vocabulary))
+    others = [*alike, "", *NULLS, "0", "1", "0.0", "1.0"]
+    for word in ("true", "false", "yes", "no", "t", "f", "y", "n"):
+        others += word, word.title(), word.upper()
+    for token in (*tokens, *alike):
+        if token.removeprefix("-").isdecimal():
+            others.append(f"{token}.0")
+        elif re.match(dates.DAY, token[:10]):
+            others += _forms_of_date(token, column.day_first)
+    for other in others:
+        if row := index.row(other if column.is_pooled else column.spellings_in(other)[0]):
+            yield other, row
+
+
+def _forms_of_date(token: str, day_first: bool | None) -> Iterator[str]:
+    """In ISO 8601 as the usual libraries print it, and with slashes in training's order."""
+    moment, _, fraction = (token + dates.MIDNIGHT * (len(token) == 10)).partition(".")
+    for digits in dict.fromkeys(fraction.ljust(width, "0") for width in (0, 3, 6)):
+        for mark, zone in itertools.product(" T", ("", "Z", "+00:00")):
+            yield f"{moment.replace(' ', mark)}.{digits}".removesuffix(".") + zone
+    if day_first is not None and len(token) == 10:
+        year, month, day = token.split("-")
+        first, then = (day, month) if day_first else (month, day)
+        yield from (f"{first}/{then}/{year}", f"{int(first)}/{int(then)}/{year}")

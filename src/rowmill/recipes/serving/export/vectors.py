@@ -1,0 +1,43 @@
+"""A column's learnt vectors, with their tokens."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import rowmill as rm
+from rowmill.ops.lookup import packed
+from rowmill.recipes.data.names import key, listed, shown
+from rowmill.recipes.retrieval.recommender import Recommender
+from rowmill.recipes.serving.predictor import Predictor
+from rowmill.recipes.tasks.retrieval import Retrieval
+
+
+def table_of(model: Predictor, name: str) -> torch.Tensor:
+    """A table's rows in float32, also if they are stored quantised, and without spare ones."""
+    module: Any = model.module
+    dim = next(field.dim for field in module.fields if field.name == name)
+    rows = module.tables.weight(name).detach()[
+        : len(dict(model.description.schema.tables)[name].counts)
+    ]
+    return packed.unpack(rows, dim, bits) if (bits := model.description.bits) else rows
+
+
+def export_vectors(model: Predictor, column: str, path: Path) -> int:
+    """Returns how many there are. The rows of rare and of empty values have no token to go by."""
+    ranks = isinstance(model.description.schema.label, Retrieval)
+    if ranks and (found := Recommender(model.description, model.module).vectors(column)):
+        rm.write_vectors(path, *found)
+        return len(found[0])
+    features = {key(feature.column.name): feature for feature in model.description.schema.tokens}
+    if (feature := features.get(key(column))) is None:
+        names = listed(feature.column.name for feature in features.values()) or "none"
+        raise ValueError(
+            f"the model has no categorical, bag or text column {shown(column)}; it has {names}"
+        )
+    tokens = feature.vocabulary.tokens
+    rows = torch.from_numpy((tokens != "").arg_true().to_numpy().astype("int64") + 1)
+    rm.write_vectors(
+        path, tokens.filter(tokens != "").to_list(), table_of(model, feature.column.table)[rows]
+    )
+    return len(rows)

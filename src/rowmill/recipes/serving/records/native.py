@@ -1,0 +1,142 @@
+"""Encoding one record with the kernels, for a model without bags and texts."""
+
+import functools
+import math
+from array import array
+from typing import Any
+
+import numpy as np
+import torch
+
+from rowmill.fusion.pinned import PinnedCall
+from rowmill.kernels.encoding import ranks
+from rowmill.kernels.jit import launch
+from rowmill.kernels.jit.launch import address_of
+from rowmill.kernels.records.encode import ColumnPlan, Handling, RecordJob, encode_record
+from rowmill.kernels.records.pairs import PairPlan, find_pairs
+from rowmill.ops import backend
+from rowmill.recipes.data.features.fitted import Ranker
+from rowmill.recipes.data.features.numbering import Numbering
+from rowmill.recipes.serving.records.encoder import Raw, RecordEncoder
+
+GROUP_RECORDS = 16  # which fill the fused kernels' tile
+
+
+class RecordPlan:
+    """What the kernels need to know of a schema. All threads share it."""
+
+    def __init__(self, encoder: RecordEncoder, ranker: Ranker) -> None:
+        self.encoder, self.ranker = encoder, ranker
+        columns = map(self._column, range(len(encoder.columns)))
+        self.columns = array("q", [word for column in columns for word in column])
+        self.pairs, self._pair_indexes = array("q"), list[Numbering]()
+        for pair in encoder.schema.pairs:
+            self._pair_indexes.append(index := Numbering())
+            index.enter(pair.keys)
+            self.pairs.extend(PairPlan(pair.first, pair.second, *index.location))
+
+    @classmethod
+    def of(cls, encoder: RecordEncoder) -> "RecordPlan | None":
+        """None if the kernels cannot take these columns."""
+        ranker, pools = Ranker(encoder.schema.numbers), any(c.is_pooled for c in encoder.columns)
+        return (
+            cls(encoder, ranker)
+            if backend.kernels_allowed() and ranker.fits and not pools
+            else None
+        )
+
+    def inputs(self, records: int) -> tuple[np.ndarray, np.ndarray]:
+        """Room for the model's arguments."""
+        schema = self.encoder.schema
+        widths = len(schema.numbers), len(schema.features) + len(schema.pairs)
+        return np.zeros((records, widths[0]), np.float32), np.zeros((records, widths[1]), np.int32)
+
+    def _column(self, position: int) -> ColumnPlan:
+        column, numbers = self.encoder.columns[position], self.encoder.schema.numbers
+        if position < len(numbers):
+            handling = Handling.NUMBER if len(numbers[position].edges) else Handling.NOTHING
+            return ColumnPlan(id(column.name), handling, slots=0, room=0)
+        index = self.encoder.indexes[position]
+        handling = Handling.KNOWN_TOKEN if column.caseless else Handling.ANY_TOKEN
+        return ColumnPlan(id(column.name), handling, index.slots, index.room)
+
+
+class Workspace:
+    """The memory for one record on its way through the kernels. One thread has it at a time.
+
+    `encode(record)` takes exactly a dict and fills `inputs`, or says how many columns it has left
+    for `finish`.
+    """
+
+    def __init__(self, plan: RecordPlan, ranks_out: np.ndarray, ids_out: np.ndarray) -> None:
+        self._plan, schema = plan, plan.encoder.schema
+        count, numbers = len(schema.features), len(schema.numbers)
+        self._ranks, self._ids = ranks_out, ids_out
+        self.inputs = torch.from_numpy(self._ranks), torch.from_numpy(self._ids)
+        self._numbers, self._work = array("d", [0] * count), array("q", [0] * 2 * count)
+        self._left, ids = array("i", [0] * count), self._ids.ctypes.data
+        self._launches = ranks.rank().prepare(
+            1,
+            values=address_of(self._numbers),
+            columns=numbers,
+            rows=1,
+            scales=plan.ranker.scales.ctypes.data,
+            ranks=self._ranks.ctypes.data,
+            ids=ids,
+            id_columns=count,
+        )
+        if schema.pairs:
+            self._launches += find_pairs().prepare(
+                1,
+                plans=address_of(plan.pairs),
+                count=len(schema.pairs),
+                ids=ids,
+                out=ids + 4 * count,
+            )
+        self._words = array("q", self._launches)
+        job = RecordJob(
+            columns=address_of(plan.columns),
+            count=count,
+            numbers=address_of(self._numbers),
+            rows=ids,
+            work=address_of(self._work),
+            left=address_of(self._left),
+            runner=launch.runner_address(),
+            launches=address_of(self._words),
+            size=len(self._launches),
+        )
+        self._job = array("q", job)
+        self.encode = functools.partial(encode_record(), address_of(self._job))
+        self.call: PinnedCall | None = None  # of the model on `inputs`
+        self.outputs: Any = None  # a view of that call's
+
+    def include(self, launches: launch.Launch) -> None:
+        """Run these too whenever a record has been encoded, in the same native call."""
+        self._launches += launches
+        self._words = array("q", self._launches)
+        job = RecordJob(*self._job)._replace(
+            launches=address_of(self._words), size=len(self._launches)
+        )
+        self._job[:] = array("q", job)
+
+    def finish(self, record: Raw, left: int) -> None:
+        encoder = self._plan.encoder
+        record, numbers = encoder.completed(record), encoder.schema.numbers
+        for position in self._left[:left]:
+            cell = encoder.cell(record, position)
+            if position >= len(numbers):
+                self._ids[0, position] = cell
+            else:
+                self._numbers[position] = cell if len(numbers[position].edges) else math.nan
+        launch.run(self._launches)
+
+
+class GroupWorkspace:
+    """A `Workspace` for each row of `inputs`. A row that is not filled keeps its last record."""
+
+    def __init__(self, plan: RecordPlan) -> None:
+        arrays = plan.inputs(GROUP_RECORDS)
+        self.inputs = tuple(map(torch.from_numpy, arrays))
+        self.rows = [Workspace(plan, *(a[n : n + 1] for a in arrays)) for n in range(GROUP_RECORDS)]
+        self.call: PinnedCall | None = None  # of the model on `inputs`
+        self.outputs: Any = None  # a view of that call's

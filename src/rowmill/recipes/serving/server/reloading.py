@@ -1,0 +1,86 @@
+"""The folder's current model, replaced whole when a new commit has loaded and scored a record."""
+
+import gc
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from rowmill.recipes.models.folder import description as descriptions
+from rowmill.recipes.models.folder.description import DESCRIPTION, SavedModel
+from rowmill.recipes.retrieval.recommender import Recommender
+from rowmill.recipes.serving.predictor import module_of, scorer_for
+from rowmill.recipes.serving.records.encoder import Raw, typical_record
+from rowmill.recipes.serving.records.scorer import RecordScorer
+from rowmill.recipes.serving.server.sharing import log, shared_module
+
+# A damaged commit is tried again at doubling intervals, since it may be a copy that is under way.
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 60.0
+_SEVERAL = 8  # records, which go through other kernels than a single one does
+
+
+class LoadedModel(NamedTuple):
+    scorer: RecordScorer | Recommender
+    version: int
+    example: Raw
+    headers: list[tuple[bytes, bytes]]  # of each answer
+
+
+class LiveModel:
+    """Read `current` once for each request. `refresh` may run on another thread.
+
+    Args:
+        scratch: a folder that several workers share, or None for a lone one.
+        report: is told whether each later load succeeded.
+    """
+
+    def __init__(
+        self, folder: Path, *, mmap: bool, scratch: Path | None, report: Callable[..., None]
+    ) -> None:
+        self._folder, self._mmap, self._scratch, self._report = folder, mmap, scratch, report
+        self._seen = self._stamp()
+        self._retry_at, self._retry_after = float("inf"), _FIRST_RETRY_SECONDS
+        self.current = descriptions.using(folder, self._load)
+
+    def _stamp(self) -> tuple[int, ...]:
+        try:
+            status = (self._folder / DESCRIPTION).stat()
+        except OSError:
+            return ()
+        return status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size
+
+    def _load(self, saved: SavedModel) -> LoadedModel:
+        if self._mmap and self._scratch:
+            module = shared_module(saved, self._scratch)
+        else:
+            module = module_of(saved, mmap=self._mmap)
+        scorer = scorer_for(saved.description, module, serves=True)
+        schema = saved.description.schema
+        example = scorer.warmed() if isinstance(scorer, Recommender) else typical_record(schema)
+        for count in (1, _SEVERAL):  # so that no request waits for the compiler
+            scorer.many([example] * count)
+        headers = [
+            (b"content-type", b"application/json"),
+            (b"model-version", b"%d" % saved.version),
+        ]
+        return LoadedModel(scorer, saved.version, example, headers)
+
+    def refresh(self) -> None:
+        """Take up the folder's commit if it is new. If that fails, the old one stays."""
+        is_new = (stamp := self._stamp()) != self._seen
+        if not is_new and time.monotonic() < self._retry_at:
+            return
+        self._seen, self._retry_at = stamp, float("inf")
+        try:
+            self.current = descriptions.using(self._folder, self._load)
+        except Exception as error:
+            self._retry_after = _FIRST_RETRY_SECONDS if is_new else 2 * self._retry_after
+            self._retry_after = min(self._retry_after, _LAST_RETRY_SECONDS)
+            self._retry_at = time.monotonic() + self._retry_after
+            if is_new:
+                self._report(succeeded=False)
+                log.error("still serving version %d: %s", self.current.version, error)
+        else:
+            self._report(succeeded=True)
+            log.info("serving version %d", self.current.version)
+        gc.collect()  # A fused model refers to itself, so nothing else would free its tables.
