@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import json
+import lzma
 import os
 import re
 import struct
@@ -14,6 +16,7 @@ import torch
 
 import rowmill as rm
 from rowmill.cpu import fork
+from rowmill.io.opening import zstd
 from rowmill.io.vectors import arrays, binary, text
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -89,6 +92,9 @@ def test_a_real_fasttext_model_is_named(data):
         lambda t: t.rstrip(),
         lambda t: t.replace(b"3 4", b"+3. 40E-1"),
         gzip.compress,
+        bz2.compress,
+        lzma.compress,
+        zstd.compress,
         lambda t: gzip.compress(t[:7]) + gzip.compress(t[7:]),
     ],
 )

@@ -187,7 +187,7 @@ def test_an_accent_after_much_ascii_is_read(tmp_path):
         (path := tmp_path / encoding).write_bytes(
             ("y,t\n" + "1,tea\n" * 20_000 + "0,café\n").encode(encoding)
         )
-        assert texts(path, ["y", "t"])[-1] == ("0", "café")
+        assert texts(path, ["y", "t"], encoding=encoding)[-1] == ("0", "café")
 
 
 @pytest.mark.parametrize(

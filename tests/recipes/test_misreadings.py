@@ -14,7 +14,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rowmill import recipes
-from rowmill.io.text import WESTERN, encoding_of
 from rowmill.recipes.data import limits
 from rowmill.recipes.data.features.lists import items_in, items_of
 from rowmill.recipes.data.features.values import identities
@@ -41,38 +40,58 @@ def log_of(words):
 def test_unicode_is_read_however_little_it_looks_like_prose(save, encoding, value):
     for rows in (1, 2, 9):
         path = save(("y,a\n" + f"1,{value}\n" * rows).encode(encoding))
-        assert texts(path, ["y", "a"]) == [("1", value)] * rows
-
-
-@pytest.mark.parametrize(
-    "words", [["é"], ["€"], ["sí", "no"], ["été", "créée"], ["pää", "yö"], ["“so”", "20°C"]]
-)
-def test_western_text_is_read_with_a_warning(save, caplog, words):
-    path = save(log_of(words).encode("cp1252"))
-    assert [a for _, a in texts(path, ["y", "a"])] == words * (60 // len(words))
-    assert "read as Windows-1252" in caplog.text
+        assert texts(path, ["y", "a"], encoding=encoding) == [("1", value)] * rows
 
 
 @pytest.mark.parametrize(
     ("words", "encoding"),
     [
+        (["été", "créée"], "cp1252"),
+        (["“so”", "20 €"], "cp1252"),
+        (["Łódź", "Gdańsk"], "cp1250"),
         (["Москва", "Казань"], "cp1251"),
-        (["мужской", "женский"], "cp1251"),
         (["Αθήνα", "Πάτρα"], "cp1253"),
         (["北京", "上海"], "gbk"),
+        (["東京", "大阪"], "shift_jis"),
     ],
 )
-def test_another_code_page_is_shown_as_it_was_read(save, caplog, words, encoding):
+def test_a_code_page_is_refused_until_it_is_named(save, words, encoding):
     path = save(log_of(words).encode(encoding))
-    texts(path, ["y", "a"])
-    assert words[0].encode(encoding).decode("cp1252") in caplog.text
-    assert "--encoding" in caplog.text
+    with pytest.raises(ValueError, match=r"line 2: .*--encoding cp1252 for Excel"):
+        texts(path, ["y", "a"])
     assert [a for _, a in texts(path, ["y", "a"], encoding=encoding)] == words * 30
 
 
-@given(st.text(st.characters(min_codepoint=0xA1, categories=("L", "S", "P")), min_size=1))
-def test_any_utf8_is_known_by_one_call(text):
-    assert encoding_of(f"1,{text}\n".encode(), WESTERN) == "utf_8"
+@given(
+    text=st.text(st.characters(min_codepoint=0x410, max_codepoint=0x44F), min_size=1),
+    encoding=st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]),
+)
+def test_a_byte_order_mark_wins_over_the_named_encoding(save, text, encoding):
+    marked = save(f"\ufeffy,a\n1,{text}\n".encode(encoding), "marked")
+    named = save(f"y,a\n1,{text}\n".encode("cp1251"), "named")
+    assert texts([marked, named], ["y", "a"], encoding="cp1251") == [("1", text)] * 2
+
+
+@pytest.mark.parametrize("joint", [" ", ", ", ",", "; ", "\t"])
+def test_what_joins_fasttexts_labels_is_no_part_of_them(save, joint):
+    path = save(f"__label__pie{joint}__label__a,b, so good, really\n__label__pie; yes\n")
+    (chunk,) = chunks(path, ["label", "text"])
+    assert chunk.cells["label"].to_list() == [["pie", "a,b"], ["pie"]]
+    assert chunk.cells["text"].to_list() == ["so good, really", "yes"]
+
+
+def test_fasttexts_labels_in_a_csv_file_are_refused_until_the_columns_are_named(save):
+    path = save("__label__spam,Buy now\n__label__ham,See you\n")
+    with pytest.raises(ValueError, match="--columns label,text"):
+        texts(path, ["label", "text"])
+    assert texts(path, ["text"], columns="label,text") == [("Buy now",), ("See you",)]
+
+
+def test_a_delta_table_is_refused_for_its_outdated_files(save, tmp_path):
+    save("y\n1\n", "part-0.csv")
+    (tmp_path / "_delta_log").mkdir()
+    with pytest.raises(ValueError, match="Delta table"):
+        texts(tmp_path, ["y"])
 
 
 @pytest.mark.parametrize("word", ["café", "München", "it\u2019s", "北京"])

@@ -6,6 +6,7 @@ import gzip
 import io
 import lzma
 import unicodedata
+import zipfile
 
 import numpy as np
 import polars as pl
@@ -13,6 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rowmill.io.opening import zstd
 from rowmill.recipes.data import limits
 from tests.recipes.support import chunks, texts
 
@@ -28,6 +30,13 @@ def written(rows=(NAMES, *ROWS), **dialect):
     text = io.StringIO()
     csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows(rows)
     return text.getvalue()
+
+
+def zipped(files):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return packed.getvalue()
 
 
 def rows_of(path, names=NAMES, **reading):
@@ -55,13 +64,14 @@ FORMS = {
     "no final line end": CLEAN[:-1],
     "utf-8 mark": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 without mark": CLEAN.encode("utf-16-be"),
+    "utf-16, big end first": f"\ufeff{CLEAN}".encode("utf-16-be"),
     "utf-32": CLEAN.encode("utf-32"),
-    "windows-1252": CLEAN.encode("cp1252"),
     "decomposed accents": unicodedata.normalize("NFD", CLEAN),
     "gzip": gzip.compress(CLEAN.encode("utf-16")),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
+    "zstd": zstd.compress(CLEAN.encode()),
+    "zip": zipped({"README": "", "__MACOSX/._a.csv": "", "log/a.csv": CLEAN}),
     "empty rows": "\n" + CLEAN.replace("\n0,", "\n\n  \n,,,\n0,") + "\n\n",
     "bare separators": CLEAN + ",,,\n,,,\n",
     "title": "Clicks; May, 2024\n\n" + CLEAN,
@@ -135,9 +145,11 @@ def test_any_table_survives_any_cut_into_blocks(
     monkeypatch.setattr(limits, "CHUNK_BYTES", block)
     parts = [written([row], delimiter=separator)[:-1] + line_end for row in ["abc", *rows]]
     (path := tmp_path / "any.csv").write_bytes("".join(parts).encode(encoding))
-    assert rows_of(path, ["a", "b", "c"]) == rows
+    assert rows_of(path, ["a", "b", "c"], encoding=encoding) == rows
     lines = 1 + np.cumsum([part.count("\n") for part in parts[:-1]])
-    assert [n for chunk in chunks(path, ["a"]) for n in chunk.lines] == list(lines)
+    assert [n for chunk in chunks(path, ["a"], encoding=encoding) for n in chunk.lines] == list(
+        lines
+    )
 
 
 @pytest.mark.parametrize(
@@ -154,7 +166,15 @@ def test_any_table_survives_any_cut_into_blocks(
         (written(ROWS), "line 1: no column 'clicked'.*--columns"),
         ("", "is empty"),
         ('[{"clicked": 1, "price": 2}]\n', "JSON, but not JSON Lines"),
-        (b"PK\x03\x04....", "Excel"),
+        (zipped({"[Content_Types].xml": "", "xl/workbook.xml": ""}), "Excel"),
+        (zipped({"a.csv": CLEAN, "b.csv": CLEAN}), "found a.csv, b.csv; unpack the one"),
+        (zipped({"a.csv": CLEAN})[:-9], "cut short"),
+        (zstd.compress(CLEAN.encode())[:-9], "cut short"),
+        (bz2.compress(CLEAN.encode())[:-30] + bytes(30), "cut short or damaged"),
+        (CLEAN.encode("cp1252"), "line 2: the text is not valid utf-8.*--encoding cp1252"),
+        (CLEAN.replace("\n", "\r").encode("mac_roman"), "line 2: .*--encoding"),
+        (CLEAN.replace("é", "e").encode("utf-16-le"), "line 1: .*--encoding.*utf-16-le"),
+        (CLEAN.replace("é", "e").encode("utf-32-be"), "line 1: .*--encoding"),
         (b"PAR1\x15 and no more", "cannot be read"),
         (gzip.compress(CLEAN.encode())[:-9], "cut short"),
         pytest.param((CLEAN * 900).encode("utf-16")[:-1], "line 4500: .* utf-16", id="cut utf-16"),

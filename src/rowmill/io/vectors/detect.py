@@ -6,22 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rowmill.io.opening import foreign_format
 from rowmill.io.vectors import binary, text
 from rowmill.io.vectors.source import BLOCK_BYTES, VectorBlock, VectorStream, decode
 
 _HEADER = re.compile(rb"(\s*)(\d{1,30})[ \t]+(\d{1,30})[ \t]*(\r?\n|\r|\Z)")
 _FASTTEXT_MAGIC = struct.pack("<i", 793712314)
-_FOREIGN = {
-    rb"\x80[\x02-\x05]": "a Python pickle, such as gensim's own format, which is not safe to "
-    "read; export it with save_word2vec_format",
-    rb"BZh[1-9]1AY&SY": "compressed with bzip2; unpack it first",
-    rb"\xfd7zXZ\x00": "compressed with xz; unpack it first",
-    rb"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
-    rb"\x1f\x8b\x08|PK\x03\x04": "an archive inside an archive; unpack it first",
-    rb".{257}ustar(\x0000|  \x00)": "a tar archive; unpack it first",
-    rb"version https://git-lfs": "a Git LFS pointer, not the file that it stands for",
-    rb"\s*<(!DOCTYPE html|!doctype html|html>\s*<)": "a web page, not a vector file",
-}
 
 
 def read_blocks(source: VectorStream, limit: int | None) -> Iterator[VectorBlock]:
@@ -60,7 +50,7 @@ def read_blocks(source: VectorStream, limit: int | None) -> Iterator[VectorBlock
 def could_mislead(start: bytes) -> bool:
     """Whether text that begins so could be taken for another format or encoding."""
     not_text = re.search("[\0-\x08\x0e-\x1f\udc80-\udcff\ufeff]", decode(start))
-    return bool(not_text) or any(re.match(mark, start, re.DOTALL) for mark in _FOREIGN)
+    return bool(not_text) or foreign_format(start) is not None
 
 
 def _counted(
@@ -105,9 +95,11 @@ def _refuse_foreign(source: VectorStream) -> None:
             f"{source.name} is a fastText model, not a vector file; read the .vec file that "
             "fastText writes beside it"
         )
-    for signature, what in _FOREIGN.items():
-        if re.match(signature, head, re.DOTALL):
-            raise ValueError(f"{source.name} is {what}")
+    if kind := foreign_format(head):
+        raise ValueError(
+            f"{source.name} is {kind}; give the vectors in word2vec's or GloVe's format, as "
+            "gensim's save_word2vec_format writes them, or as .npy or safetensors"
+        )
 
 
 def _is_old_fasttext(head: bytes) -> bool:

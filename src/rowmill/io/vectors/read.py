@@ -40,7 +40,7 @@ def read_vectors(
 ) -> Vectors:
     """Read GloVe, word2vec, fastText `.vec`, `.npy` or safetensors vectors as float32.
 
-    The format is told from the content, and the file may be gzipped or zipped.
+    The format is told from the content, and the file may be compressed or zipped.
 
     Args:
         vocab: the tokens wanted, in row order. Those that the file lacks get random rows at the

@@ -2,25 +2,18 @@
 
 import codecs
 import contextlib
-import gzip
-import io
-import math
 import warnings
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from rowmill.io.text import MARKED, encoding_of
+from rowmill.io.opening import encoding_of, open_unpacked
 
 BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 16 << 20
-_BEST_DEFLATE_RATIO = 1032
 _NOTES_SHOWN = 5
-_PAPERWORK = ("readme", "license", "licence", "copying", "notice", "thumbs.db", ".")
 
 
 class VectorBlock(NamedTuple):
@@ -36,10 +29,14 @@ def decode(token: bytes) -> str:
     return token.decode("utf-8", "surrogateescape")
 
 
+class _Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
 class VectorStream:
     """A stream that can be looked into, and that words errors and warnings about its places."""
 
-    def __init__(self, name: str, stream: Any, capacity: float) -> None:
+    def __init__(self, name: str, stream: _Readable, capacity: float) -> None:
         self.name = name
         self.capacity = capacity  # No more bytes than this can come.
         self.unit = "line"
@@ -59,10 +56,10 @@ class VectorStream:
 
     def as_utf8(self) -> None:
         """Recode UTF-16 and UTF-32. Other bytes stay: they may be floats, or tokens to be kept."""
-        if encoding := encoding_of(self.peek(1 << 16), MARKED):
+        if (encoding := encoding_of(self.peek(4))) != "utf-8":
             self._stream, self._ahead = _Recoded(self._ahead, self._stream, encoding), b""
-        else:
-            self._ahead = self._ahead.removeprefix(codecs.BOM_UTF8)
+        if self.peek(3) == codecs.BOM_UTF8:
+            self.read(3)
 
     def error(self, place: int, problem: str) -> ValueError:
         return ValueError(f"{self.name}, {self.unit} {place}: {problem}")
@@ -85,7 +82,7 @@ class VectorStream:
 
 
 class _Recoded:
-    def __init__(self, start: bytes, stream: Any, encoding: str) -> None:
+    def __init__(self, start: bytes, stream: _Readable, encoding: str) -> None:
         self._start, self._stream = start, stream
         self._decoder = codecs.getincrementaldecoder(encoding)()
 
@@ -96,45 +93,8 @@ class _Recoded:
 
 @contextlib.contextmanager
 def open_source(path: Path) -> Iterator[VectorStream]:
-    """Open a plain or gzipped file, or the one vector file in a zip archive."""
-    try:
-        with contextlib.ExitStack() as stack:
-            file = stack.enter_context(io.BufferedReader(io.FileIO(path)))
-            size = path.stat().st_size if path.is_file() else math.inf
-            magic = file.peek(4)
-            if magic.startswith(b"\x1f\x8b"):
-                stream = stack.enter_context(gzip.GzipFile(fileobj=file))
-                yield VectorStream(str(path), stream, size * _BEST_DEFLATE_RATIO)
-            elif magic.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-                archive = stack.enter_context(zipfile.ZipFile(file))
-                member = _vector_member(path, archive)
-                unpacked = stack.enter_context(_open_member(path, archive, member))
-                yield VectorStream(f"{path} ({member.filename})", unpacked, member.file_size)
-            else:
-                yield VectorStream(str(path), file, size)
-    except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, UnicodeError) as error:
-        raise ValueError(f"{path}: the file is cut short or damaged ({error})") from None
-
-
-def _open_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
-    try:
-        return archive.open(member)
-    except RuntimeError as error:  # A password, or a compression method that Python lacks.
-        raise ValueError(f"{path}: cannot unpack {member.filename} ({error})") from None
-
-
-def _vector_member(path: Path, archive: zipfile.ZipFile) -> zipfile.ZipInfo:
-    def is_paperwork(member: zipfile.ZipInfo) -> bool:
-        name = PurePosixPath(member.filename.lower()).name
-        return name.startswith(_PAPERWORK) or name.endswith((".json", ".md", ".pdf", ".html"))
-
-    members = [member for member in archive.infolist() if not member.is_dir()]
-    if len(members) > 1:
-        members = [member for member in members if not is_paperwork(member)]
-    if len(members) != 1:
-        names = ", ".join(member.filename for member in members[:8]) or "none"
-        raise ValueError(
-            f"{path}: expected one vector file in the archive, found {names}; "
-            "unpack the one that you want"
-        )
-    return members[0]
+    with open_unpacked(path) as file:
+        try:
+            yield VectorStream(file.name, file.content, file.most_bytes)
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{file.name} is cut short or damaged: {error}") from None

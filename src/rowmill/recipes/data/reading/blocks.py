@@ -1,46 +1,22 @@
 """A text file as blocks of whole UTF-8 lines, whatever its compression, encoding and line ends."""
 
-import bz2
 import codecs
-import gzip
-import io
-import lzma
 import re
-import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
 
 import numpy as np
 
-from rowmill.io.text import UNICODE, WESTERN, encoding_of
+from rowmill.io.opening import OpenFile, encoding_of, foreign_format, open_unpacked
 from rowmill.recipes.data import limits
 from rowmill.recipes.data.limits import MAX_LINE_BYTES
-from rowmill.recipes.data.names import shown
 from rowmill.recipes.monitor import log
 
 _HEAD_BYTES = 1 << 18
 _CACHED_BYTES = 1 << 18  # NumPy is quicker on pieces whose results stay in the cache.
-
-_UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh\d(1AY&SY|\x17rE8P\x90)": bz2.open,
-    rb"\xfd7zXZ": lzma.open,
-}
-_FOREIGN = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    rb"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"ARROW1": "an Arrow file",
-    b"SQLite format": "an SQLite database",
-    b"%PDF-": "a PDF document",
-    b"Obj\x01": "an Avro file",
-    rb"ORC[\x00-\x08\x0b\x0c\x0e-\x1f]": "an ORC file",
-    rb"\x80[\x02-\x05]": "a pickle",
-    rb".{257}ustar(\x0000|  \x00)": "a tar archive",
-    b"PAR1\x15": "Parquet inside a compressed file",
-}
+# Latin letters in UTF-16 or UTF-32 are valid UTF-8 too, with a NUL beside each.
+_WIDE_LETTERS = re.compile(rb"([^\0]\0{1,3}){3}|(\0{1,3}[^\0]){3}")
 
 
 @dataclass(frozen=True)
@@ -94,80 +70,62 @@ class TextFile:
 
     def blocks(self, size: int | None = None) -> Generator[TextBlock, None, None]:
         line, rest = 1, b""
-        with self.path.open("rb") as file:
-            stream = _unpacked(file)
+        with open_unpacked(self.path) as file:
+            encoding = self._encoding_of(file.content.peek())
             try:
-                for piece in self._as_utf8(stream, size or limits.CHUNK_BYTES):
+                for piece in _as_utf8(file, encoding, size or limits.CHUNK_BYTES):
                     text, rest = _whole_lines(rest + piece, final=not piece)
-                    block = TextBlock.of(text, line, file.tell() / max(self.size, 1))
+                    block = TextBlock.of(text, line, file.stored.tell() / max(self.size, 1))
                     lengths = np.append(np.diff(block.ends, prepend=-1), len(rest))
                     if lengths.max() > MAX_LINE_BYTES + 1:
                         raise too_long(self.path, line + int(lengths.argmax()))
                     if text:
                         yield block
                     line += len(block.ends)
-            except UnicodeDecodeError as error:
-                line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
-                encoding = self.encoding or error.encoding.replace("charmap", "Windows-1252")
-                raise ValueError(
-                    f"{self.path}, line {line}: the text is not valid "
-                    f"{encoding} ({error.reason}); name its encoding with "
-                    "--encoding, such as cp1251 or shift_jis, or save it as UTF-8"
-                ) from None
-            except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
-                raise ValueError(f"{self.path} is damaged or cut short: {error}") from None
+            except UnicodeError as error:
+                if isinstance(error, UnicodeDecodeError):
+                    valid = error.object[: error.start].decode(encoding, "replace")
+                    line += len(re.findall(rb"\r\n?|\n", rest + valid.encode()))
+                raise self._not_in(encoding, line) from None
 
-    def _as_utf8(self, stream: IO[bytes], size: int) -> Iterator[bytes]:
-        """Pieces of the stream in UTF-8. An empty piece ends them."""
-        head = stream.read(_HEAD_BYTES)
-        stream.seek(0)
-        for magic, kind in _FOREIGN.items():
-            if re.match(magic, head, re.DOTALL):
-                raise ValueError(f"{self.path} is {kind}; save it as CSV, TSV or Parquet")
-        decoder = _decoder(self.encoding) if self.encoding else None
-        if decoder is None and b"\0" in head[:1024]:  # which ASCII text does not have
-            decoder = self._decoder_of(head, UNICODE)
-        while piece := _piece(stream, size):
-            if decoder is None and not piece.isascii():
-                first = int((np.frombuffer(piece, np.uint8) > 127).argmax())
-                decoder = self._decoder_of(piece[max(first - 8, 0) :], WESTERN)
-            # Files that were joined have byte-order marks in the middle too.
-            if text := decoder.decode(piece).replace("\ufeff", "").encode() if decoder else piece:
-                yield text
-        if decoder:
-            decoder.decode(b"", final=True)
-        yield b""
+    def _encoding_of(self, start: bytes) -> str:
+        if kind := foreign_format(start):
+            raise ValueError(f"{self.path} is {kind}; give the table as CSV, TSV or Parquet")
+        encoding = encoding_of(start, self.encoding)
+        if encoding == "utf-8" and _WIDE_LETTERS.match(start):
+            raise self._not_in(encoding, 1)
+        return encoding
 
-    def _decoder_of(self, data: bytes, among: tuple[str, ...]) -> codecs.IncrementalDecoder:
-        """Asked once in a file, where ASCII ends. Unknown text gets UTF-8's error and line."""
-        encoding = encoding_of(data, among) or "utf-8"
-        if encoding == "cp1252":
-            example = data[:32].decode(encoding, "replace")
-            self.warn(
-                f"the text is not UTF-8 and is read as Windows-1252, as in {shown(example)}; "
-                "if that is garbled, name its encoding with --encoding, such as cp1251"
-            )
-        return _decoder(encoding)
+    def _not_in(self, encoding: str, line: int) -> ValueError:
+        return ValueError(
+            f"{self.path}, line {line}: the text is not valid {encoding}. Save it as UTF-8, or "
+            "name its encoding: --encoding cp1252 for Excel in Western Europe and the Americas, or "
+            "another such as cp1251, gbk, shift_jis or utf-16-le"
+        )
 
 
-def _decoder(encoding: str) -> codecs.IncrementalDecoder:
-    return codecs.getincrementaldecoder(encoding)()
+def _as_utf8(file: OpenFile, encoding: str, size: int) -> Iterator[bytes]:
+    """Pieces of the content in UTF-8. An empty piece ends them."""
+    decoder = codecs.getincrementaldecoder(encoding)()
+    while piece := _piece(file, size):
+        if encoding == "utf-8" and piece.isascii() and not decoder.getstate()[0]:
+            yield piece  # Decoding and encoding would only copy it twice.
+        # Files that were joined have byte-order marks in the middle too.
+        elif text := decoder.decode(piece).replace("\ufeff", "").encode():
+            yield text
+    decoder.decode(b"", final=True)
+    yield b""
 
 
-def _piece(stream: IO[bytes], size: int) -> bytes:
+def _piece(file: OpenFile, size: int) -> bytes:
     """So many bytes, and the rest of their line."""
-    if not isinstance(stream, io.BufferedReader):  # an unpacker, which is slow to seek
+    stream = file.content
+    if stream is not file.stored:  # An unpacker cannot seek.
         return stream.read(size) + stream.readline(_HEAD_BYTES)
     stream.seek((start := stream.tell()) + size)
     size += len(stream.readline(_HEAD_BYTES))
     stream.seek(start)
     return stream.read(size)
-
-
-def _unpacked(file: IO[bytes]) -> IO[bytes]:
-    head = file.read(16)
-    file.seek(0)
-    return next((read(file) for magic, read in _UNPACKERS.items() if re.match(magic, head)), file)
 
 
 def _whole_lines(text: bytes, final: bool) -> tuple[bytes, bytes]:

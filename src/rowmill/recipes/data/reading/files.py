@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from rowmill.recipes.monitor import log
-
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -38,7 +36,10 @@ def _walk(folder: Path, partition: dict[str, str]) -> Iterator[DataFile]:
             value = "" if value == _NULL_PARTITION else unquote(value)
             yield from _walk(path, partition | {unquote(name): value})
         elif path.name == "_delta_log":
-            log.warning(f"{folder} is a Delta table; all its files are read, outdated ones too")
+            raise ValueError(
+                f"{folder} is a Delta table, whose files include deleted and outdated rows; export "
+                "it as Parquet, or in Python pass polars.scan_delta(...)"
+            )
         elif path.name.startswith((".", "_")):
             continue
         elif path.is_file():
