@@ -59,7 +59,8 @@ def read_listed(
     own = task.user if side.name == task.user[0] else task.item
     forms: list[Sequence[str]] = [description.file_columns, own, own[:1]]
     positional = [reading.names] if reading.names else forms if description.file_columns else []
-    source = Dataset(_as_table(data, side.name), reading, Expected([side.name], positional))
+    expected = Expected([side.name], positional, every_row=True)
+    source = Dataset(_as_table(data, side.name), reading, expected)
     (mentions,) = reader.read(source, [side.columns], Monitor()).sides
     # Counts would number the new ids, and so let a test log's popular items win the ties.
     _, numbers = grown(side.id, mentions.spellings().with_columns(count=pl.lit(1, pl.Int64)))

@@ -26,6 +26,8 @@ def open_for(
         names=list(dict.fromkeys([*selection.cells, *selection.numbers])),
         positional=[columns, unlabelled] if columns else [],
         plain_lines=description.plain_lines,
+        every_row=label not in (*selection.cells, *selection.numbers),
+        no_other_names=True,
     )
     return Dataset(data, reading, expected)
 

@@ -80,6 +80,9 @@ class Dataset:
         self._members = filled or self._members[:1]
         parts = [m.part for m in self._members if isinstance(m.part, lines.JsonLinesFile)]
         lines.JsonLinesFile.share_keys(parts)
+        for member in self._members:
+            if isinstance(member.part, TypedTable) and (member.path or not expected.every_row):
+                member.part.leave_out_totals()
         first = self._members[0]
         self.names, self.origin = first.names, first.part.origin
         self.partitions = list(first.partition)
@@ -214,6 +217,7 @@ def _open_text(file: TextFile, reading: ReadOptions, expected: Expected) -> Inpu
     if lines.is_json_lines(head):
         return _open_json(file, head, 1, reading, expected)
     if lines.is_fasttext(head) and not reading.names and not expected.positional:
+        lines.check_fasttext(file, head)
         return lines.FastTextFile(file)
     try:
         return DelimitedFile(file, layout.detect(file, head, whole, expected), reading.decimal)
@@ -231,7 +235,7 @@ def _open_json(
 ) -> InputPart:
     if reading.decimal == ",":
         raise ValueError(f"{file.path} is JSON, whose decimal mark is '.'; leave out --decimal")
-    return lines.JsonLinesFile(file, head, expected.names, line)
+    return lines.JsonLinesFile(file, head, expected, line)
 
 
 def _check_names(names: Sequence[str], origin: str) -> None:

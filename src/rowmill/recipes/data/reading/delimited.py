@@ -1,12 +1,14 @@
 """CSV and its kin, parsed once by the kernels or Polars, and only in the wanted columns."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from rowmill.recipes.data.reading import totals
 from rowmill.recipes.data.reading.blocks import TextFile
 from rowmill.recipes.data.reading.chunk import BLANKS, Chunk, Deferred
 from rowmill.recipes.data.reading.fields import FieldCells
@@ -24,20 +26,62 @@ class DelimitedFile:
         self._has_odd_numbers = False  # such as NA or 12,5, which Polars' parser refuses
         self._has_long_numbers = False  # such as 1e-3, which the kernels leave to Polars
         self._header = _folded(pl.Series(self.names, dtype=pl.String)).to_list()
+        self._totals: dict[bool, list[int]] = {}  # their lines at the top and at the bottom
 
     def deferred(
         self, spellings: Mapping[str, str], numeric: Collection[str]
     ) -> Iterator[Deferred]:
         known = {name: position for position, name in enumerate(self.names)}
         positions = {name: known[own] for name, own in spellings.items()}
-        for regular in RecordScanner(self.file, self.layout):
-            if len(regular.lines):
-                yield functools.partial(self._chunks, regular, positions, numeric)
+        blocks = itertools.pairwise(itertools.chain(self._blocks(), [None]))
+        for number, (regular, following) in enumerate(blocks):
+            assert regular is not None
+            left_out = []
+            if number == 0:
+                left_out += self._total_lines(regular, top=True)
+            if following is None:
+                left_out += self._total_lines(regular, top=False)
+            yield functools.partial(self._chunks, regular, positions, numeric, left_out)
+
+    def _blocks(self) -> Iterator[RegularText]:
+        return (regular for regular in RecordScanner(self.file, self.layout) if len(regular.lines))
+
+    def _total_lines(self, regular: RegularText, *, top: bool) -> list[int]:
+        if top not in self._totals:
+            wanted = totals.SAMPLE_ROWS
+            # A spreadsheet may end in any number of rows of bare separators.
+            cells, lines = self._data_in(regular.edge(wanted, top=top))
+            if len(lines) < wanted // 2 and len(regular.lines) > wanted:
+                cells, lines = self._data_in(regular)
+            order = slice(None, wanted) if top else slice(None, -wanted - 1, -1)
+            end = totals.TableEnd(cells[order], lines[order], top)
+            self._totals[top] = found = totals.summary_lines(end, self._scan, f"{self.title}, line")
+            if found:
+                self.file.warn(totals.warning(found), found[0])
+        return self._totals[top]
+
+    def _data_in(self, regular: RegularText) -> tuple[pl.DataFrame, np.ndarray]:
+        """All the cells of the rows that are data, as text, and those rows' lines."""
+        columns = self._parse(regular, range(len(self.names)))
+        keep = self._are_data(columns, regular.lines) if len(columns) > 1 else columns[0] != ""
+        return pl.DataFrame(list(columns.values())).filter(keep), regular.lines[keep]
+
+    def _scan(self, columns: Sequence[int]) -> Iterator[pl.DataFrame]:
+        return (self._data_in(regular)[0][:, columns] for regular in self._blocks())
 
     def _chunks(
-        self, regular: RegularText, positions: Mapping[str, int], numeric: Collection[str]
+        self,
+        regular: RegularText,
+        positions: Mapping[str, int],
+        numeric: Collection[str],
+        left_out: Sequence[int],
     ) -> list[Chunk]:
         origin = f"{self.title}, line"
+        if left_out:
+            data, lines = self._data_in(regular)
+            data, lines = data.filter(keep := ~np.isin(lines, left_out)), lines[keep]
+            cells = {name: data[:, position].alias(name) for name, position in positions.items()}
+            return [Chunk(cells, origin, lines, regular.done, self._numbers)]
         if bare := self._bare(regular, positions, numeric):
             return [Chunk(bare, origin, regular.lines, regular.done, self._numbers)]
         wanted, columns = sorted(set(positions.values())) or [0], None

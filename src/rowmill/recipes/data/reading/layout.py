@@ -30,6 +30,9 @@ class Expected:
     # The lists of names that a file without a header may have; the first that fits is taken.
     positional: Sequence[Sequence[str]] = ()
     plain_lines: bool = False  # whether a file without a header has one text on each line
+    # Whether a frame's every row needs an answer, so that none may be left out as a totals row.
+    every_row: bool = False
+    no_other_names: bool = False  # whether columns besides `names` need not be found
 
 
 @dataclass(frozen=True)
@@ -70,10 +73,7 @@ def detect(file: TextFile, head: str, whole: bool, expected: Expected) -> FileLa
         raise ValueError(f"{path} has {width:,} columns, past the limit of {MAX_COLUMNS:,}")
 
     keys = set(map(key, wanted))
-    hits, reading, row = max(
-        (_best_header(reading, keys) for reading in readings),
-        key=lambda c: (c[0], len(c[1].rows[c[2]]) > 1, c[1].usual_width(c[2])[::-1]),
-    )
+    hits, reading, row = max((_best_header(reading, keys) for reading in readings), key=_merit)
     # Where there may be no header, one value that happens to be a name does not make one.
     if hits >= (len(wanted) // 2 + 1 if expected.positional else min(len(wanted), 1)):
         layout = _with_header(reading, row)
@@ -136,6 +136,13 @@ def _best_header(reading: _Split, keys: set[str]) -> tuple[int, _Split, int]:
     scores = [(len(keys & set(map(key, row[:MAX_COLUMNS]))), len(row) >= width) for row in rows]
     row = scores.index(max(scores))
     return scores[row][0], reading, row
+
+
+def _merit(header: tuple[int, _Split, int]) -> tuple[float, ...]:
+    """The most names win; then several fields, steady rows, the higher row and the wider table."""
+    hits, reading, row = header
+    width, steadiness = reading.usual_width(row)
+    return hits, len(reading.rows[row]) > 1, steadiness, -reading.lines[row], width
 
 
 def _with_header(reading: _Split, row: int) -> FileLayout:

@@ -4,22 +4,23 @@ import functools
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from rowmill.io import jsontext
-from rowmill.recipes.data.names import key, listed, shown
+from rowmill.recipes.data.names import key, shown
 from rowmill.recipes.data.reading.blocks import TextBlock, TextFile
 from rowmill.recipes.data.reading.chunk import Chunk, Deferred, cleaned, cleaned_columns
-from rowmill.recipes.data.reading.layout import HEADER_WITHIN
+from rowmill.recipes.data.reading.layout import HEADER_WITHIN, Expected
 from rowmill.recipes.data.reading.numbers import NumberReader
 
 FASTTEXT_COLUMNS = ("label", "text")
 _LABEL = r"(?:^|\s)__label__\S+"
-_JSON_SAMPLE_STEP = 64  # lines
+_LABEL_AND_WORD = re.compile(r"__label__[^\s,;]+[,;](?!__label__)\S")
+_JSON_KEY = r'"[^"]*"\s*:'
 
 
 def is_json_lines(head: str) -> bool:
@@ -38,6 +39,15 @@ def json_below_notes(head: str) -> int | None:
 def is_fasttext(head: str) -> bool:
     """Whether the file starts with labelled lines. A table has a header above any such label."""
     return re.search(_LABEL, head.lstrip().partition("\n")[0]) is not None
+
+
+def check_fasttext(file: TextFile, head: str) -> None:
+    """Refuse a CSV file of labels and texts, where a text's first word would join its label."""
+    if all(_LABEL_AND_WORD.match(line) for line in head.split("\n") if line.strip()):
+        raise ValueError(
+            f"{file.path}, line 1: a comma or a semicolon joins each label to its text, where "
+            "fastText has a space; to read it as a table, pass --columns label,text"
+        )
 
 
 def _filled_lines(block: TextBlock) -> tuple[pl.Series, np.ndarray]:
@@ -62,31 +72,37 @@ class FastTextFile:
 
     def _chunks(self, block: TextBlock, spellings: Mapping[str, str]) -> list[Chunk]:
         lines, numbers = _filled_lines(block)
-        bare = pl.element().str.strip_chars().str.strip_prefix("__label__").str.normalize("NFC")
+        # A comma or a semicolon after a label only parts it from the next one, or from the text.
+        bare = pl.element().str.strip_chars().str.strip_chars_end(",;")
+        bare = bare.str.strip_prefix("__label__").str.normalize("NFC")
+        parted = lines.str.replace_all("[,;]__label__", " __label__")
         columns = {
-            "label": lines.str.extract_all(_LABEL).list.eval(bare),
-            "text": cleaned(lines.str.replace_all(_LABEL, "")),
+            "label": parted.str.extract_all(_LABEL).list.eval(bare),
+            "text": cleaned(parted.str.replace_all(_LABEL, "")),
         }
         cells = {name: columns[own].alias(name) for name, own in spellings.items()}
         return [Chunk(cells, f"{self.title}, line", numbers, block.done, NumberReader(None))]
 
 
 class JsonLinesFile:
-    """Its columns are the keys in its first lines, and any wanted key that comes only later."""
+    """Its columns are the keys of all its lines."""
 
-    def __init__(self, file: TextFile, head: str, wanted: Collection[str], line: int = 1) -> None:
+    def __init__(self, file: TextFile, head: str, expected: Expected, line: int = 1) -> None:
         """What stands above `line` is not data."""
         self.file, self.size, self._first_line = file, file.size, line
         self.title = self.origin = str(file.path)
         self._numbers = NumberReader(None)
         self._keys: dict[str, bool] = {}  # and whether any of a key's values is an object
-        self._note_keys(self._data(TextBlock.of(head.encode(), 1, 0.0)))
+        self._note_keys(self._objects(self._data(TextBlock.of(head.encode(), 1, 0.0))))
         if "\n" not in head.strip() and self._keys and all(self._keys.values()):
             raise ValueError(f"{file.path} is JSON, but not JSON Lines; write one row on each line")
         # Spark leaves out a key whose value is null.
-        for block in self._blocks() if self._lacking(wanted) else ():
-            if any(f'"{name}"'.encode() in block.text for name in self._lacking(wanted)):
-                self._note_keys(block)
+        for block in self._blocks():
+            if expected.no_other_names and not self._lacking(expected.names):
+                break
+            lines, numbers = _filled_lines(block)
+            firsts = lines.str.extract_all(_JSON_KEY).list.join("").arg_unique()
+            self._note_keys(self._object(lines[row].encode(), numbers[row]) for row in firsts)
         self.names = tuple(self._keys)
 
     @staticmethod
@@ -116,16 +132,18 @@ class JsonLinesFile:
         present = set(map(key, self._keys))
         return [name for name in wanted if key(name) not in present]
 
-    def _objects(self, block: TextBlock, step: int = 1) -> Iterator[dict[str, Any]]:
-        for row, line in list(enumerate(block.text.split(b"\n")))[::step]:
-            if line.strip():
-                where = f"{self.title}, line {block.line + row}"
-                if not isinstance(record := jsontext.parse(line, where), dict):
-                    raise ValueError(f"{where} is not a JSON object, as the other lines are")
-                yield record
+    def _object(self, text: bytes, line: int) -> dict[str, Any]:
+        where = f"{self.title}, line {line}"
+        if not isinstance(record := jsontext.parse(text, where), dict):
+            raise ValueError(f"{where} is not a JSON object, as the other lines are")
+        return record
 
-    def _note_keys(self, block: TextBlock, step: int = 1) -> None:
-        for record in self._objects(block, step):
+    def _objects(self, block: TextBlock) -> Iterator[dict[str, Any]]:
+        lines = enumerate(block.text.split(b"\n"), block.line)
+        return (self._object(text, line) for line, text in lines if text.strip())
+
+    def _note_keys(self, records: Iterable[dict[str, Any]]) -> None:
+        for record in records:
             for name, value in record.items():
                 inner = value[0] if isinstance(value, list) and value else None
                 nested = isinstance(value, dict) or isinstance(inner, dict | list)
@@ -143,9 +161,6 @@ class JsonLinesFile:
 
     def _chunks(self, block: TextBlock, spellings: Mapping[str, str]) -> list[Chunk]:
         lines, numbers = _filled_lines(block)
-        self._note_keys(block, _JSON_SAMPLE_STEP)
-        if late := [name for name in self._keys if name not in self.names]:
-            self.file.warn(f"the keys {listed(late)} are not in the first lines, and are left out")
         # One key may hold numbers here and text there, so all are taken as they are spelled.
         schema = dict.fromkeys(spellings.values(), pl.String)
         frame = None

@@ -31,10 +31,10 @@ def is_missing(cells: pl.Series) -> pl.Series:
 
 def is_number(cells: pl.Series) -> pl.Series:
     """Which cells are a number under either decimal mark."""
-    return _read(cells, ".").is_not_null() | _read(cells, ",").is_not_null()
+    return with_mark(cells, ".").is_not_null() | with_mark(cells, ",").is_not_null()
 
 
-def _read(cells: pl.Series, mark: str) -> pl.Series:
+def with_mark(cells: pl.Series, mark: str) -> pl.Series:
     """The cells as numbers with this decimal mark; null where they are not."""
     text = cells.str.normalize("NFKC").str.replace("\u2212", "-", literal=True)
     digits = text.str.replace_all(rf"[^0-9eE+\-{mark}]", "").str.replace(",", ".", literal=True)
@@ -72,7 +72,7 @@ def _read_one(text: str, mark: str) -> float | None:
 def _evident_mark(cells: pl.Series) -> str | None:
     """The decimal mark that most values demand: 12,5 does, whereas 1,250 can be read with both."""
     cells = cells.filter(cells.str.contains("[.,]"))
-    point, comma = _read(cells, ".").null_count(), _read(cells, ",").null_count()
+    point, comma = with_mark(cells, ".").null_count(), with_mark(cells, ",").null_count()
     return None if point == comma else "." if point < comma else ","
 
 
@@ -129,7 +129,7 @@ class NumberReader:
 
     def _read_column(self, cells: pl.Series, where: Callable[[int], str]) -> pl.Series:
         mark = self._mark(cells.name) or "."
-        numbers = _read(cells, mark)
+        numbers = with_mark(cells, mark)
         if (bad := numbers.is_null() & ~is_missing(cells)).any():
             row = bad.arg_true()[0]
             cause = (

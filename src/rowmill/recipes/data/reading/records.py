@@ -29,6 +29,19 @@ class RegularText:
     done: float  # the share of the file that has been read
     fields: Fields | None = None  # if all of them are bare
 
+    def edge(self, rows: int, *, top: bool) -> "RegularText":
+        """About so many of its first or last rows."""
+        size = len(self.text) * rows // len(self.lines)
+        cut = self.text.find(b"\n", size if top else max(len(self.text) - size, 0)) + 1
+        while cut and self.quoted and self.text.count(b'"', 0, cut) % 2:
+            cut = self.text.find(b"\n", cut) + 1
+        if rows >= len(self.lines) or not 0 < cut < len(self.text):
+            return self
+        text = self.text[:cut] if top else self.text[cut:]
+        count = b"".join(text.split(b'"')[::2]).count(b"\n") if self.quoted else text.count(b"\n")
+        lines = self.lines[:count] if top else self.lines[-count:]
+        return RegularText(text, lines, self.quoted, self.done)
+
 
 class RecordScanner:
     def __init__(self, file: TextFile, layout: FileLayout) -> None:

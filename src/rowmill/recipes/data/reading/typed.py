@@ -4,7 +4,7 @@ import functools
 import itertools
 import tempfile
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,11 +13,14 @@ import polars as pl
 
 from rowmill.recipes.data import limits
 from rowmill.recipes.data.names import shown
+from rowmill.recipes.data.reading import totals
 from rowmill.recipes.data.reading.chunk import Chunk, Deferred, cleaned_columns
 from rowmill.recipes.data.reading.numbers import NumberReader
+from rowmill.recipes.monitor import log
 
 _CELL_BYTES = 8
 _PROBE_ROWS = 64
+_SCAN_ROWS = 100_000
 # Each slice of a Parquet file pays for finding its pages, so several chunks are read at once.
 _CHUNKS_A_SLICE = 4
 
@@ -40,6 +43,7 @@ class TypedTable:
             self.types = table.collect_schema()
             self.rows: int = table.select(pl.len()).collect().item()
         self.names = tuple(self.types)
+        self._total_rows: list[int] = []
 
     @classmethod
     def of_parquet(cls, path: Path, decimal: str | None, title: str = "") -> "TypedTable":
@@ -62,6 +66,30 @@ class TypedTable:
         return ascii(
             [self.rows, *(end.select(pl.exclude(pl.Object)).collect().rows() for end in ends)]
         )
+
+    def leave_out_totals(self) -> None:
+        """Skip a spreadsheet's totals row from now on. It has a sum in a column of numbers."""
+        if self._total_rows or not any(kind.is_numeric() for kind in self.types.values()):
+            return
+        plain = self.table.select(pl.selectors.numeric() | pl.selectors.string())
+        text = plain.fill_nan(None).cast(pl.String).fill_null("")
+
+        def scan(columns: Sequence[int]) -> Iterator[pl.DataFrame]:
+            for start in range(0, self.rows, _SCAN_ROWS):
+                yield text.select(pl.nth(columns)).slice(start, _SCAN_ROWS).collect()
+
+        size = min(totals.SAMPLE_ROWS, self.rows)
+        with _errors(self.title):
+            ends = (
+                totals.TableEnd(text.head(size).collect(), 1 + np.arange(size), True),
+                totals.TableEnd(
+                    text.tail(size).collect()[::-1], self.rows - np.arange(size), False
+                ),
+            )
+            for end in ends:
+                if found := totals.summary_lines(end, scan, f"{self.title}, row"):
+                    log.warning(f"{self.title}, row {found[0]}: {totals.warning(found)}")
+                    self._total_rows += found
 
     def _column(self, name: str) -> pl.Expr:
         column, kind = pl.nth(self.names.index(name)), self.types[name]
@@ -100,8 +128,10 @@ class TypedTable:
         cuts = np.flatnonzero(np.diff((_row_bytes(frame).cumsum() - 1) // limits.CHUNK_BYTES)) + 1
         chunks = []
         for first, end in itertools.pairwise([0, *cuts.tolist(), len(frame)]):
-            cells = cleaned_columns(frame[first:end])
-            lines, done = start + 1 + np.arange(first, end), (start + end) / self.rows
+            rows, lines = frame[first:end], start + 1 + np.arange(first, end)
+            if self._total_rows:
+                rows, lines = rows.filter(keep := ~np.isin(lines, self._total_rows)), lines[keep]
+            cells, done = cleaned_columns(rows), (start + end) / self.rows
             chunks.append(Chunk(cells, f"{self.title}, row", lines, done, self._numbers))
         return chunks
 
