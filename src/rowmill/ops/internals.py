@@ -171,10 +171,30 @@ compiles_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 # Autograd's engine.
 
+Context = Any  # an autograd function's `ctx`, which takes attributes of every name
 keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 next_node_number = (
     _C._autograd._get_sequence_nr
 )  # nodes are numbered as the forward pass makes them
+
+
+# Whether the running pass is a plain `backward()`, which adds to the gradient of every leaf.
+accumulates_everywhere = torch.autograd._is_checkpoint_valid
+
+
+def hooks_ever_registered() -> int:
+    """Return how many hooks of any kind Python code has registered in this process."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    """Return whether a hook on a leaf, or on the node that accumulates for it, sees its gradient."""
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+    # A node shows its hooks only through the handle of another.
+    with node.register_prehook(id) as before, node.register_hook(id) as after:
+        on_node = any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (before, after))
+    return on_node or bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -41,6 +41,8 @@ class CounterAdagrad(RowOptimizer):
     }
     _rule_decays = True
 
+    _tallies_read_rows = True
+
     def __init__(
         self,
         params: Any,

@@ -26,8 +26,6 @@ from rowmill.kernels.tables.lookup import NO_ENTRY, SOURCE_MASK, feature_at
 from rowmill.kernels.tables.rows import Reduction, RowFormat
 from rowmill.kernels.tables.sort import TableRecord, table_at
 
-_INFINITY_BITS = 0x7F800000
-
 
 @kernel
 def stage(
@@ -66,9 +64,9 @@ def stage(
     task.report(peak.result().to(I64))
 
 
-def _largest_magnitude(dtype: str, task: Task, values: Value, count: Value) -> Value:
+def largest_magnitude(dtype: str, values: Value, low: Value, high: Value) -> Value:
+    """Emit the float32 bits of the largest magnitude in a range of contiguous values."""
     rows, largest = RowFormat(dtype, 0), Reduction("smax", 0, I32)
-    low, high = task.share(count)
     for tile in rows.tiles(high - low):
         largest.add(floats.magnitude_bits(rows.load(values + low * (rows.bits // 8), tile)))
     return largest.result().to(I64)
@@ -77,13 +75,7 @@ def _largest_magnitude(dtype: str, task: Task, values: Value, count: Value) -> V
 @kernel
 def peak(dtype: str, /, task: Task, values: Value, count: Value) -> None:
     """Returns the float32 bits of the largest magnitude among contiguous values."""
-    task.report(_largest_magnitude(dtype, task, values, count))
-
-
-@kernel
-def check_finite(dtype: str, /, task: Task, values: Value, count: Value) -> None:
-    """Returns 1 if any of the contiguous values is infinite or NaN."""
-    task.fail_if(_largest_magnitude(dtype, task, values, count) >= _INFINITY_BITS)
+    task.report(largest_magnitude(dtype, values, *task.share(count)))
 
 
 @kernel

@@ -94,7 +94,7 @@ def row_scaling(
     return scale, bias
 
 
-class _Input:
+class BagInput:
     """The ids and offsets of one call. Positions count through all features."""
 
     def __init__(self, variant: LookupVariant, task: Task, arguments: dict[str, Value]) -> None:
@@ -168,13 +168,13 @@ class _Maximum:
         return [best.value for best in self._best]
 
 
-class _BagRun:
+class BagRun:
     """Pools consecutive bags of one feature."""
 
     def __init__(
         self,
         variant: LookupVariant,
-        given: _Input,
+        given: BagInput,
         arguments: dict[str, Value],
         feature: FeatureRecord,
         slot: Value,
@@ -289,14 +289,14 @@ class _BagRun:
 
 def pool(variant: LookupVariant, task: Task, arguments: dict[str, Value]) -> None:
     features, feature_count, batch = (arguments[n] for n in ("features", "feature_count", "batch"))
-    given = _Input(variant, task, arguments)
+    given = BagInput(variant, task, arguments)
 
     # Outputs narrower than a cache line share lines, so there each task takes whole samples.
     if 0 < variant.rows.unrolled * max(variant.rows.bits, 16) < LINE * 8:
         low, high = task.share(batch)
         with when(low < high):
             with loop(0, feature_count) as slot:
-                _BagRun(variant, given, arguments, feature_at(features, slot), slot).pool(low, high)
+                BagRun(variant, given, arguments, feature_at(features, slot), slot).pool(low, high)
         return
 
     total = Variable(0)
@@ -310,4 +310,4 @@ def pool(variant: LookupVariant, task: Task, arguments: dict[str, Value]) -> Non
         high = given.samples_within(feature, end - passed.value)
         passed.value += given.cost(feature, batch)
         with when(low < high):
-            _BagRun(variant, given, arguments, feature, slot).pool(low, high)
+            BagRun(variant, given, arguments, feature, slot).pool(low, high)

@@ -46,6 +46,7 @@ class Segments:
     """The rows of one task. The run-time arguments are those that each kernel here starts with.
 
     `spill` has room for a float32 row for each task, if rows are too wide for the registers.
+    `share` is the task's range of the entries, if that is not an even part of them.
     """
 
     def __init__(
@@ -59,11 +60,12 @@ class Segments:
         scale: Value,
         width: Value,
         spill: Value,
+        share: tuple[Value, Value] | None = None,
     ) -> None:
         self._rows, self._sources = RowFormat("float32", rows.unrolled), sources
         self._entries, self._gradients = Array(entries), gradients
         self._scale, self._width = scale.view(F64).to(F32), rows.width(width)
-        self._share, self._count = task.share(count), count
+        self._share, self._count = share or task.share(count), count
         self._starts = local_array(I32, _CHUNK + 1)
         self._spill = spill + task.index * width * 4
 

@@ -1,16 +1,20 @@
 """The update kernels: a rule applied to the rows that have a gradient, or to every row."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from rowmill.kernels.jit import floats
-from rowmill.kernels.jit.code import F32, F64, I32, I64, LINE, Array, Value, loop, prefetch, record
+from rowmill.kernels.jit.code import F32, F64, I32, I64, LINE, Array, Operand, Value, Variable, as_value, loop, maximum, minimum, prefetch, record, when
 from rowmill.kernels.jit.launch import Task, kernel
+from rowmill.kernels.tables.backward import largest_magnitude
 from rowmill.kernels.tables.program import Program, RowCode
 from rowmill.kernels.tables.rows import RowFormat, Tile
 from rowmill.kernels.tables.segments import Segments, Sources
+from rowmill.kernels.tables.sort import table_at
 
 _STATE_TYPES = {"vector": F32, "scalar": F32, "count": I64}
+_INFINITY_BITS = 0x7F800000
 
 
 class UpdateVariant(NamedTuple):
@@ -28,22 +32,33 @@ class _UpdatedTable:
     of decay before and after this step.
     """
 
-    def __init__(self, variant: UpdateVariant, arguments: dict[str, Value]) -> None:
-        self._variant, self._width, self._seed = variant, arguments["width"], arguments["seed"]
-        weight, stride, *places = record(arguments["places"], 0, 2 + 2 * len(variant.program.kinds))
-        self._weight, self._stamps = Array(weight, stride=stride), Array(arguments["stamps"], F64)
+    def __init__(
+        self,
+        variant: UpdateVariant,
+        width: Value,
+        places: Value,
+        constants: Value,
+        seed: Operand = 0,
+        stamps: Operand = 0,
+        before: Operand = 0,
+        after: Operand = 0,
+    ) -> None:
+        self._variant, self._width, self._seed = variant, width, as_value(seed)
+        weight, stride, *states = record(places, 0, 2 + 2 * len(variant.program.kinds))
+        self._weight, self._stamps = Array(weight, stride=stride), Array(as_value(stamps), F64)
         self._states = [
             Array(address, _STATE_TYPES[kind], stride)
             for kind, address, stride in zip(
-                variant.program.kinds, places[::2], places[1::2], strict=True
+                variant.program.kinds, states[::2], states[1::2], strict=True
             )
         ]
-        self._before, self._after = arguments["before"].view(F64), arguments["after"].view(F64)
-        constants = sum(step[0] == "constant" for step in variant.program.steps)
-        self._constants = [Array(arguments["constants"], F64)[index] for index in range(constants)]
+        self._before, self._after = as_value(before).view(F64), as_value(after).view(F64)
+        count = sum(step[0] == "constant" for step in variant.program.steps)
+        self._constants = [Array(constants, F64)[index] for index in range(count)]
         columns = variant.rows.unrolled or 128  # the processor's own prefetcher follows wide rows
         self._wanted = [(self._weight, columns * variant.rows.bits // 8)]
-        self._wanted += [(self._stamps, 8)] * variant.decays
+        if variant.decays:
+            self._wanted.append((self._stamps, 8))
         self._wanted += [
             (state, 4 * columns if kind == "vector" else 4)
             for kind, state in zip(variant.program.kinds, self._states, strict=True)
@@ -105,7 +120,7 @@ def update_rows(
     after: Value,
 ) -> None:
     """Update each row among the sorted entries, once, with the sum of its gradients."""
-    table = _UpdatedTable(variant, dict(locals()))
+    table = _UpdatedTable(variant, width, places, constants, seed, stamps, before, after)
     task = task.backwards()  # the rows that were looked up last may still be in the cache
     segments = Segments(variant.rows, sources, task, entries, count, gradients, scale, width, spill)
     with segments.each(table.prefetch, table.lines) as (row, gradient):
@@ -113,22 +128,96 @@ def update_rows(
 
 
 @kernel
-def update_all(
+def update_tables(
+    variant: UpdateVariant,
+    sources: Sources,
+    /,
+    task: Task,
+    entries: Value,
+    count: Value,
+    gradients: Value,
+    scale: Value,
+    width: Value,
+    spill: Value,
+    tables: Value,
+    table_count: Value,
+    bounds: Value,
+    places: Value,
+    constants: Value,
+) -> None:
+    """As `update_rows`, for entries that were sorted table by table and name separate weights.
+
+    `places` lists the address of each table's own places, or 0 for a table that is to be skipped.
+    """
+    (low, high), passed = task.share(count), Variable(0)
+    with loop(0, table_count) as index:
+        _, _, size = table_at(tables, bounds, index)
+        begin, end = maximum(low - passed.value, 0), minimum(high - passed.value, size)
+        with when((begin < end) & (Array(places)[index] != 0)):
+            table = _UpdatedTable(variant, width, Array(places)[index], constants)
+            own = Array(entries).at(passed.value)
+            segments = Segments(
+                variant.rows, sources, task, own, size, gradients, scale, width, spill, (begin, end)
+            )
+            with segments.each(table.prefetch, table.lines) as (row, gradient):
+                table.update(row, gradient)
+        passed.value += size
+
+
+class DenseRecord(NamedTuple):
+    """A parameter whose gradient is contiguous and of its own type, as int64 fields in memory."""
+
+    gradient: Any  # the position of its address in the list that a launch is given
+    row_count: Any
+    width: Any
+    places: Any
+
+
+@contextmanager
+def _dense_shares(
+    task: Task, records: Value, record_count: Value, total: Value
+) -> Iterator[tuple[DenseRecord, Value, Value]]:
+    """Loop over the parameters, giving the rows of each that start in the task's share of all
+    `total` numbers.
+    """
+    (low, high), passed = task.share(total), Variable(0)
+    with loop(0, record_count) as index:
+        dense = DenseRecord(*record(records, index, len(DenseRecord._fields)))
+        size = dense.row_count * dense.width
+        begin, end = maximum(low - passed.value, 0), minimum(high - passed.value, size)
+        with when(begin < end):
+            yield dense, *((bound + dense.width - 1) // dense.width for bound in (begin, end))
+        passed.value += size
+
+
+@kernel
+def update_dense(
     variant: UpdateVariant,
     /,
     task: Task,
+    records: Value,
+    record_count: Value,
+    total: Value,
     gradients: Value,
-    row_count: Value,
-    width: Value,
-    places: Value,
     constants: Value,
     seed: Value,
-    stamps: Value,
-    before: Value,
-    after: Value,
 ) -> None:
-    """Update every row from a contiguous gradient of the weight's own type."""
-    table, rows = _UpdatedTable(variant, dict(locals())), variant.rows
-    with loop(*task.share(row_count)) as row:
-        address = gradients + row * rows.width(width) * (rows.bits // 8)
-        table.update(row, lambda tile: rows.load(address, tile))
+    """Update every row of some parameters. `gradients` is a list of addresses."""
+    rows = variant.rows
+    with _dense_shares(task, records, record_count, total) as (dense, first, end):
+        table = _UpdatedTable(variant, dense.width, dense.places, constants, seed)
+        stride = rows.width(dense.width) * (rows.bits // 8)
+        gradient = Array(Array(gradients)[dense.gradient], stride=stride)
+        with loop(first, end) as row:
+            table.update(row, lambda tile: rows.load(gradient.at(row), tile))
+
+
+@kernel
+def check_finite(
+    task: Task, records: Value, record_count: Value, total: Value, gradients: Value
+) -> None:
+    """Returns 1 if any of some parameters' float32 gradients holds an infinity or NaN."""
+    with _dense_shares(task, records, record_count, total) as (dense, first, end):
+        values = Array(gradients)[dense.gradient]
+        largest = largest_magnitude("float32", values, first * dense.width, end * dense.width)
+        task.fail_if(largest >= _INFINITY_BITS)

@@ -91,6 +91,8 @@ class Grouped:
             most = sum(part.most for part, _ in parts)
             tables, merged_bounds, merged = self._merge(parts, most)
             bounds, entries = address_of(merged_bounds), merged.address
+            self._owners.append(merged_bounds)
+        self.tables, self.bounds = tables, bounds  # they say how many entries each table has
         self._entries, self.count = sort.sort(tables, bounds, entries, most)
         self.lines = self.count * (1 + shape[1] // 16)
 

@@ -17,6 +17,9 @@ from rowmill.ops.lookup import inputs, portable
 from rowmill.ops.lookup.record import Record
 from rowmill.ops.state.table import pending_decay
 
+SECOND_BACKWARD = (
+    "Trying to backward through a lookup a second time; pass retain_graph=True to the first backward"
+)
 Gradients = tuple[Tensor | None, list[Tensor | None]]  # of the flat sample weights; of each stack
 
 
@@ -42,10 +45,7 @@ class Lookup(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         record = ctx.record
         if record is None:
-            raise RuntimeError(
-                "Trying to backward through a lookup a second time; "
-                "pass retain_graph=True to the first backward"
-            )
+            raise RuntimeError(SECOND_BACKWARD)
         # Unpacking raises if a table, which the sample weights' gradient reads, has since changed.
         given = ctx.saved_tensors[0] if ctx.saved else None
         how = _differentiably if torch.is_grad_enabled() else _on_kernels

@@ -6,13 +6,13 @@ import operator
 import os
 from array import array
 from collections.abc import Callable, Iterator, Mapping
+from itertools import repeat
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from rowmill.kernels.jit import launch
 from rowmill.ops import internals
 from rowmill.ops.gradient.rows import RowGradient
 from rowmill.ops.keys.optimizers import search_hook, stop_looking
@@ -24,6 +24,7 @@ from rowmill.optim.engine import state as states
 from rowmill.optim.engine.recording import Recorder, hyperparameters
 from rowmill.optim.engine.repeat import RepeatedStep, UnusualStepError
 from rowmill.optim.engine.stepping import StepCommit, Stepper, Turn, row_shape
+from rowmill.optim.engine.update import all_finite, is_plain
 
 Row = Any  # a whole row, or one number that belongs to it; see `RowOptimizer.rule`
 Names = SimpleNamespace
@@ -60,6 +61,7 @@ class RowOptimizer(torch.optim.Optimizer):
     _limits: ClassVar[Mapping[str, options.Limit]] = {}
     _rule_decays: ClassVar[bool] = False  # the rule sees to all weight decay but the exact kind
     _vector_is_one_row: ClassVar[bool] = False
+    _tallies_read_rows: ClassVar[bool] = False  # and not only their own last values
     _ranks: Any = None  # set once it trains a distributed table
     _repeated: RepeatedStep | None = None
     _ordinary_steps = 0
@@ -237,8 +239,7 @@ class RowOptimizer(torch.optim.Optimizer):
             return zero_grad(param for param, _ in self._params())
         with internals.ignoring_subclasses():  # a guarded weight's attributes are slow to set
             for group in self.param_groups:
-                for param in group["params"]:
-                    param.grad = None
+                list(map(setattr, group["params"], repeat("grad"), repeat(None)))
         return None
 
     def settle(self) -> None:
@@ -299,7 +300,8 @@ class RowOptimizer(torch.optim.Optimizer):
     def _finite_gradients(self) -> Gradients | None:
         """Every parameter's gradient, or None if one is not finite and the step is skipped."""
         gradients: Gradients = []
-        checks, faulty = [], False
+        plain: list[Tensor] = []  # the usual dense gradients, which one launch checks
+        faulty = False
         for number, group in enumerate(self.param_groups):
             gradients.append((self._recorder(number, group), own := []))
             checked = group["nonfinite"] != "ignore"
@@ -309,11 +311,11 @@ class RowOptimizer(torch.optim.Optimizer):
                     stepper = self._steppers[id(param)] = Stepper(param, self._vector_is_one_row)
                 own.append((stepper, gradient := stepper.read()))
                 if checked and gradient is not None:
-                    if type(gradient) is Tensor and (check := stepper.finite_check(gradient)):
-                        checks.append(check(gradient.data_ptr()))
+                    if type(gradient) is Tensor and is_plain(gradient):
+                        plain.append(gradient)
                     elif stepper.first_nonfinite(gradient):
                         faulty = True
-        if not (faulty or (checks and launch.run(b"".join(checks)))):
+        if not faulty and all_finite(plain):
             return gradients
         for number, group in enumerate(self.param_groups):
             for stepper, gradient in () if group["nonfinite"] == "ignore" else gradients[number][1]:

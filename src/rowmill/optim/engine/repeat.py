@@ -7,17 +7,21 @@ native call compares them all with what that step found.
 import itertools
 import operator
 from array import array
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rowmill.kernels.jit import launch
 from rowmill.kernels.jit.checks import Argument, Checks, Probe
 from rowmill.kernels.jit.interfaces import can_read_tensors
+from rowmill.kernels.jit.launch import Kernel, address_of, task_count
+from rowmill.kernels.tables import update as kernels
+from rowmill.kernels.tables.segments import Sources
 from rowmill.ops import backend, internals
-from rowmill.ops.gradient.deferred import DeferredGradient
+from rowmill.ops.gradient.deferred import DeferredGradient, membership
+from rowmill.ops.gradient.grouping import Grouped
+from rowmill.ops.gradient.joined import JoinedGradient, JoinedTables
 from rowmill.ops.gradient.rows import RowGradient
 from rowmill.ops.rounding import HALF_DTYPES
 from rowmill.ops.state.admissions import Admissions
@@ -25,7 +29,7 @@ from rowmill.ops.state.commit import Commit
 from rowmill.optim.engine.recording import Recorder
 from rowmill.optim.engine.stepping import Stepper
 from rowmill.optim.engine.symbols import Tape
-from rowmill.optim.engine.update import Updater
+from rowmill.optim.engine.update import DenseBatch, Updater, is_plain
 
 # What is passed to the check: the groups, the optimizer's state, and then each gradient.
 _GROUPS, _STATES, _FIRST_GRADIENT = Argument(0), Argument(1), 2
@@ -36,28 +40,132 @@ class UnusualStepError(Exception):
     """The step has a part that only an ordinary one sees to, such as exact decay."""
 
 
+class _JoinedUpdate(NamedTuple):
+    """The tables of a group whose gradients are members of one `JoinedGradient`."""
+
+    first: int  # the position of one of them among the group's sparse gradients
+    tables: JoinedTables
+    places: array  # for each of those tables its `Updater.places`, or 0 if it is not in the group
+    updater: Updater  # one of theirs
+
+
+class _SparseWork(NamedTuple):
+    """A group's sparse gradients, checked and sorted."""
+
+    single: list[tuple[Updater, Grouped, float]]
+    joined: list[tuple[_JoinedUpdate, Grouped]]
+
+
 class _GroupStep:
     """A parameter group's part in the step. A *place* is a gradient's, among those passed."""
 
     def __init__(self, number: int, group: dict[str, Any], recorder: Recorder) -> None:
         self.number, self.group, self.kinds = number, group, recorder.kinds
         self.dense: list[tuple[int, Updater]] = []
-        self.sparse: list[tuple[int, Updater]] = []
+        self.sparse_places: list[int] = []
+        self.sparse_updaters: list[Updater] = []
         self.states: list[dict[str, Any]] = []  # of the parameters that have a gradient
         self.idle_states: list[dict[str, Any]] = []
-        self._program: Any = None
-        self._dense_kernels: list[tuple[int, Callable[..., launch.Launch], int]] = []
+        self._program: object = None
+        self._dense_batches: list[tuple[Kernel, DenseBatch]] = []
+        self._joined_kernels: dict[tuple[int, Sources], Kernel] = {}
+        self._memberships: object = None  # what the next two were worked out for
+        self._joined: list[_JoinedUpdate] = []
+        self._single: list[int] = []
 
-    def dense_updates(self, tape: Tape, addresses: array, constants: int) -> launch.Launch:
+    def _arrange(self, members: Sequence[tuple[JoinedGradient | None, int | None]]) -> None:
+        """Divide the sparse gradients into members of joined gradients, and the others."""
+        joined: dict[JoinedGradient, _JoinedUpdate] = {}
+        self._single = []
+        for position, (whole, number) in enumerate(members):
+            updater = self.sparse_updaters[position]
+            if whole is None or number is None or whole.tables.shapes[number] != updater.shape:
+                self._single.append(position)
+                continue
+            if whole not in joined:
+                places = array("q", bytes(8 * len(whole.tables.shapes)))
+                joined[whole] = _JoinedUpdate(position, whole.tables, places, updater)
+            if joined[whole].places[number]:  # two parameters were given the same gradient
+                raise UnusualStepError
+            joined[whole].places[number] = updater.places
+        self._joined = list(joined.values())
+
+    def sparse_work(self, given: Sequence[Any]) -> _SparseWork:
+        work = _SparseWork([], [])
+        if not self.sparse_places:
+            return work
+        gradients = list(map(given.__getitem__, self.sparse_places))
+        members = list(map(membership, gradients))
+        wholes, numbers = zip(*members, strict=True)
+        tables = list(map(getattr, wholes, itertools.repeat("tables"), itertools.repeat(None)))
+        if (memberships := (numbers, tables, list(map(wholes.index, wholes)))) != self._memberships:
+            self._memberships = None
+            self._arrange(members)
+            self._memberships = memberships
+        for update in self._joined:
+            if (grouped := wholes[update.first].grouped()) is None:
+                raise UnusualStepError
+            work.joined.append((update, grouped))
+        for position in self._single:
+            rows, updater = gradients[position].resolve(), self.sparse_updaters[position]
+            if not (type(rows) is RowGradient and rows.table.shape == updater.shape):
+                raise UnusualStepError
+            if not rows.is_surely_finite() or (grouped := rows.grouped()) is None:
+                raise UnusualStepError
+            work.single.append((updater, grouped, rows.scale))
+        return work
+
+    def _choose_kernels(self, tape: Tape) -> None:
+        members: dict[kernels.UpdateVariant, list[tuple[int, tuple[int, int], int]]] = {}
+        for place, updater in self.dense:
+            variant = updater.variant(tape, dithers=False, decays=False, dense=True)
+            members.setdefault(variant, []).append((place, updater.shape, updater.places))
+        self._dense_batches = [
+            (kernels.update_dense(variant), DenseBatch(own)) for variant, own in members.items()
+        ]
+        self._joined_kernels = {}
+        self._program = tape.steps, tape.results
+
+    def plan(self, commit: Commit, tape: Tape, work: _SparseWork, addresses: array) -> None:
         if (tape.steps, tape.results) != self._program:
-            self._dense_kernels = [(place, *own.dense_kernel(tape)) for place, own in self.dense]
-            self._program = tape.steps, tape.results
-        return b"".join(
-            [
-                prepare(tasks, gradients=addresses[place], constants=constants, seed=0)
-                for place, prepare, tasks in self._dense_kernels
-            ]
-        )
+            self._choose_kernels(tape)
+        constants = array("d", tape.constants)
+        for updater, grouped, scale in work.single:
+            updater.plan_rows(commit, grouped, scale, tape, constants, None, None)
+        for update, grouped in work.joined:
+            key = update.updater.shape[1], grouped.sources
+            if key not in self._joined_kernels:
+                variant = update.updater.variant(tape, dithers=False, decays=False, dense=False)
+                self._joined_kernels[key] = kernels.update_tables(variant, grouped.sources)
+            tasks = task_count(2 * grouped.lines)
+            launch = self._joined_kernels[key].prepare(
+                tasks,
+                *grouped.walk(tasks, 1.0),
+                tables=address_of(grouped.tables),
+                table_count=len(update.places),
+                bounds=grouped.bounds,
+                places=address_of(update.places),
+                constants=address_of(constants),
+            )
+            commit.launch(launch, (update, grouped, constants))
+        for kernel, batch in self._dense_batches:
+            commit.launch(batch.update(kernel, addresses, constants), (addresses, constants))
+
+    def next_tallies(self, optimizer: Any, options: dict[str, Any]) -> dict[str, Any] | None:
+        """Return the tallies after this step, which all parameters with a gradient must share."""
+        if not self.states:
+            return None
+        tallies = optimizer._tallies(self.states[0], options, True)
+        try:
+            if optimizer._tallies_read_rows:
+                found = [optimizer._tallies(state, options, True) for state in self.states]
+            else:
+                found = list(map(operator.itemgetter(*tallies), self.states))
+        except KeyError:
+            raise UnusualStepError from None
+        if found.count(found[0]) != len(found):
+            raise UnusualStepError
+        return tallies
 
 
 class RepeatedStep:
@@ -70,7 +178,6 @@ class RepeatedStep:
         self._groups: list[_GroupStep] = []
         self._changed: list[Tensor] = []
         self._keyed: list[tuple[Admissions, Tensor, dict[str, Any]]] = []  # tables with raw keys
-        self._finite_checks: list[tuple[int, Callable[[int], launch.Launch]]] = []
         self._probes = [
             *backend.KERNEL_PROBES,
             (Probe.RESULT, operator.call, torch.get_num_threads),
@@ -91,6 +198,8 @@ class RepeatedStep:
                 self._watch_item(params, index, param)
                 stepper, state = optimizer._steppers[id(param)], optimizer.state.get(param)
                 self._add(own, stepper, state, given[place], Argument(place))
+        dense = [member for group in self._groups for member in group.dense]
+        self._all_dense = DenseBatch((place, own.shape, 0) for place, own in dense)
         self._compare = Checks(self._probes, self._found, given).compare
 
     def _given(self, optimizer: Any) -> tuple[Any, ...]:
@@ -133,10 +242,10 @@ class RepeatedStep:
         if table.admissions is not None:
             self._keyed.append((table.admissions, param, state))
         if type(gradient) is DeferredGradient:
-            group.sparse.append((place, updater))
-        elif gradient.dtype is param.dtype and (check := stepper.finite_check(gradient)):
+            group.sparse_places.append(int(place))
+            group.sparse_updaters.append(updater)
+        elif type(gradient) is Tensor and is_plain(gradient):
             self._probes += (Probe.TENSOR, place, None), (Probe.RESULT, Tensor.is_neg, place)
-            self._finite_checks.append((place, check))
             group.dense.append((place, updater))
         else:
             raise UnusualStepError
@@ -147,44 +256,28 @@ class RepeatedStep:
         if (found := self._compare(given)) is None:
             return False
         addresses = array("q", found)
-        if self._finite_checks and launch.run(
-            b"".join([check(addresses[place]) for place, check in self._finite_checks])
-        ):
+        if not self._all_dense.is_finite(addresses):
             return False
 
-        turns = []
+        prepared = []
         for group in self._groups:
             recorder = optimizer._recorder(group.number, group.group)
-            options, tables = recorder.options, []
-            if recorder.kinds is not group.kinds or options["decay"] == "exact":
+            if recorder.kinds is not group.kinds or recorder.options["decay"] == "exact":
                 return False
-            for place, updater in group.sparse:
-                rows = given[place].resolve()
-                if not (type(rows) is RowGradient and rows.table.shape == updater.shape):
-                    return False
-                if not rows.is_surely_finite() or (grouped := rows.grouped()) is None:
-                    return False
-                tables.append((updater, grouped, rows.scale))
-            tallies = [optimizer._tallies(state, options, True) for state in group.states]
-            if tallies and tallies.count(tallies[0]) != len(tallies):
+            try:
+                work, tallies = group.sparse_work(given), group.next_tallies(optimizer, recorder.options)
+            except UnusualStepError:
                 return False
-            turns.append((group, recorder, tables, tallies))
+            prepared.append((group, recorder, work, tallies))
 
         # From here on the step is made or raises, so that a rule is never run twice for it.
         commit = Commit()
-        for group, recorder, tables, tallies in turns:
+        for group, recorder, work, tallies in prepared:
             for state in group.idle_states:
                 commit.note(state.update, optimizer._tallies(state, recorder.options, False))
-            if not tallies:
-                continue
-            tape = recorder.tape(optimizer, tallies[0])
-            constants = array("d", tape.constants)
-            for updater, grouped, scale in tables:
-                updater.plan_rows(commit, grouped, scale, tape, constants, None, None)
-            if group.dense:
-                updates = group.dense_updates(tape, addresses, launch.address_of(constants))
-                commit.launch(updates, constants)
-            commit.note_each(dict.update, group.states, tallies)
+            if tallies is not None:
+                group.plan(commit, recorder.tape(optimizer, tallies), work, addresses)
+                commit.note_each(dict.update, group.states, itertools.repeat(tallies))
         for admissions, param, state in self._keyed:
             admissions.note_step(commit, optimizer, state, internals.version(param) + 1)
         commit.note(internals.increment_versions, self._changed)

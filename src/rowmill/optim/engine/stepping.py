@@ -1,8 +1,6 @@
 """One parameter's part in an optimizer's steps."""
 
-import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +8,7 @@ import torch
 from torch import Tensor
 
 from rowmill.kernels.jit.floats import row_noise
-from rowmill.kernels.jit.launch import Launch, task_count
-from rowmill.kernels.tables.backward import check_finite
-from rowmill.ops import backend, internals
+from rowmill.ops import internals
 from rowmill.ops.gradient.deferred import DeferredGradient
 from rowmill.ops.gradient.rows import RowGradient, TableSpec, first_nonfinite
 from rowmill.ops.rounding import HALF_DTYPES
@@ -105,17 +101,6 @@ class Stepper:
         if isinstance(gradient, RowGradient):
             return gradient.first_nonfinite()
         return first_nonfinite(gradient, self._shape())
-
-    def finite_check(self, gradient: Tensor) -> Callable[[int], Launch] | None:
-        """Prepares, for the address of such a gradient, a launch that fails unless it is finite."""
-        if (
-            type(gradient) is Tensor
-            and backend.suits_kernels(gradient)
-            and gradient.is_contiguous()
-        ):
-            kernel, count = check_finite(backend.DTYPE_NAMES[gradient.dtype]), gradient.numel()
-            return functools.partial(kernel.prepare, task_count(count // 16), count=count)
-        return None
 
     def plan(
         self,

@@ -2,12 +2,13 @@
 
 import operator
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from rowmill.kernels.jit.launch import Launch, address_of, task_count
+from rowmill.kernels.jit.launch import Kernel, Launch, address_of, task_count
 from rowmill.kernels.tables import update as kernels
 from rowmill.kernels.tables.program import Program
 from rowmill.kernels.tables.rows import RowFormat
@@ -39,6 +40,47 @@ def _forms(tensors: Sequence[Tensor]) -> list[Any]:
     return forms
 
 
+class DenseBatch:
+    """Parameters with dense gradients that one launch checks, or updates.
+
+    Args:
+        members: for each, the position of its gradient among the addresses that a launch is given,
+            its rows and their width, and its `Updater.places` if it is to be updated.
+    """
+
+    def __init__(self, members: Iterable[tuple[int, tuple[int, int], int]]) -> None:
+        self._records, self._count, self._total, self._lines = array("q"), 0, 0, 0
+        for gradient, (rows, width), places in members:
+            self._records.extend(kernels.DenseRecord(gradient, rows, width, places))
+            self._count += 1
+            self._total += rows * width
+            self._lines += rows * (1 + width // 8)
+        self._arguments = address_of(self._records), self._count, self._total
+
+    def is_finite(self, addresses: array) -> bool:
+        """Return whether all the gradients, which must be float32, are finite."""
+        if self._count == 0:
+            return True
+        tasks = task_count(self._total // 16)
+        return not kernels.check_finite()(tasks, *self._arguments, address_of(addresses))
+
+    def update(self, kernel: Kernel, addresses: array, constants: array, seed: int = 0) -> Launch:
+        listed = address_of(addresses), address_of(constants)
+        return kernel.prepare(task_count(self._lines), *self._arguments, *listed, seed)
+
+
+def is_plain(gradient: Tensor) -> bool:
+    """Return whether a `DenseBatch` can check this gradient."""
+    is_float = gradient.dtype is torch.float32
+    return is_float and backend.suits_kernels(gradient) and gradient.is_contiguous()
+
+
+def all_finite(gradients: Sequence[Tensor]) -> bool:
+    """Return whether some plain gradients are finite."""
+    batch = DenseBatch((n, (gradient.numel(), 1), 0) for n, gradient in enumerate(gradients))
+    return batch.is_finite(array("q", map(Tensor.data_ptr, gradients)))
+
+
 class Updater:
     """Updates one parameter and its state, for as long as they stay where they are.
 
@@ -62,8 +104,9 @@ class Updater:
             self._forms = _forms(tensors)
             for tensor, stride in zip(tensors, strides, strict=True):
                 self._places.extend((tensor.data_ptr(), stride))
-        self._address = address_of(self._places)
-        self._choice: Any = None  # what chose the last kernel
+        self.places = address_of(self._places)
+        self._dense = DenseBatch([(0, shape, self.places)])
+        self._choice: object = None  # what chose the last kernel
 
     def still_fits(self, weight: Tensor, state: Mapping[str, Any], kinds: dict[str, str]) -> bool:
         return (
@@ -73,36 +116,26 @@ class Updater:
             and _forms([weight, *self._states]) == self._forms
         )
 
+    def variant(self, tape: Tape, dithers: bool, decays: bool, dense: bool) -> kernels.UpdateVariant:
+        name, width = backend.DTYPE_NAMES[self._dtype], self.shape[1]
+        # Dense layers come in many widths, and all but the narrowest share one kernel.
+        rows = RowFormat(name, 0) if dense and width > 1 else RowFormat.of(name, width)
+        return kernels.UpdateVariant(rows, self._program(tape), dithers, decays)
+
     def _program(self, tape: Tape) -> Program:
         return Program(tuple(tape.steps), tuple(self._kinds.values()), tuple(tape.results))
 
-    def _kernel(
-        self, tape: Tape, dithers: bool, decays: bool, sources: Sources | None
-    ) -> Callable[..., Launch]:
+    def _kernel(self, tape: Tape, dithers: bool, decays: bool, sources: Sources | None) -> Kernel:
         """`sources` is None for a dense gradient."""
         choice = (tape.steps, tape.results, dithers, decays, sources)
         if choice != self._choice:
-            name, (count, width) = backend.DTYPE_NAMES[self._dtype], self.shape
-            # Dense layers come in many widths, and all but the narrowest share one kernel.
-            rows = RowFormat.of(name, width) if sources or width == 1 else RowFormat(name, 0)
-            variant = kernels.UpdateVariant(rows, self._program(tape), dithers, decays)
-            if sources:
-                self._prepare = kernels.update_rows(variant, sources).prepare
+            variant = self.variant(tape, dithers, decays, sources is None)
+            if sources is None:
+                self._chosen = kernels.update_dense(variant)
             else:
-                self._prepare = kernels.update_all(variant).bind(
-                    row_count=count, width=width, places=self._address, stamps=0, before=0, after=0
-                )
+                self._chosen = kernels.update_rows(variant, sources)
             self._choice = choice
-        return self._prepare
-
-    def dense_kernel(
-        self, tape: Tape, seed: int | None = None
-    ) -> tuple[Callable[..., Launch], int]:
-        """What prepares the launch for a contiguous gradient, and its number of tasks."""
-        count, width = self.shape
-        return self._kernel(tape, seed is not None, False, None), task_count(
-            count * (1 + width // 8)
-        )
+        return self._chosen
 
     def plan_rows(
         self,
@@ -115,10 +148,10 @@ class Updater:
         decay: DecayStep | None,
     ) -> None:
         tasks = task_count(2 * grouped.lines)
-        launch = self._kernel(tape, seed is not None, decay is not None, grouped.sources)(
+        launch = self._kernel(tape, seed is not None, decay is not None, grouped.sources).prepare(
             tasks,
             *grouped.walk(tasks, scale),
-            places=self._address,
+            places=self.places,
             constants=address_of(constants),
             seed=seed or 0,
             stamps=0 if decay is None else decay.pending.stamps.data_ptr(),
@@ -143,14 +176,11 @@ class Updater:
             if compiled and (grouped := gradient.grouped()) is not None:
                 return self.plan_rows(commit, grouped, gradient.scale, tape, constants, seed, decay)
         elif compiled and gradient.dtype is self._dtype and backend.in_memory(gradient):
-            gradient, (prepare, tasks) = gradient.contiguous(), self.dense_kernel(tape, seed)
-            launch = prepare(
-                tasks,
-                gradients=gradient.data_ptr(),
-                constants=address_of(constants),
-                seed=seed or 0,
-            )
-            return commit.launch(launch, (self, gradient, constants))
+            gradient = gradient.contiguous()
+            addresses = array("q", [gradient.data_ptr()])
+            kernel = self._kernel(tape, seed is not None, False, None)
+            launch = self._dense.update(kernel, addresses, constants, seed or 0)
+            return commit.launch(launch, (self, gradient, addresses, constants))
         return portable.plan_update(
             commit,
             weight,

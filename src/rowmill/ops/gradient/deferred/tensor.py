@@ -1,6 +1,9 @@
 """The tensor subclass, and the dense fallback for any operation that has no handler."""
 
 import copy
+import functools
+import itertools
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -8,7 +11,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rowmill.ops import internals
+from rowmill.ops import backend, internals
+from rowmill.ops.gradient.joined import JoinedGradient
 from rowmill.ops.gradient.rows import RowGradient, TableSpec
 
 _DETACH, _inferring = torch.ops.aten.detach.default, torch.is_inference_mode_enabled
@@ -71,8 +75,29 @@ class Cell:
 
 
 class DeferredGradient(Tensor):
-    _cell: Cell
+    """A table's gradient that holds its lookups, and has no memory of the table's size."""
+
     __torch_function__ = internals.no_torch_function
+    # While nothing has used it, the gradient of a joined lookup's table is only a number in that.
+    _member: tuple[JoinedGradient, int] | tuple[None, None] = (None, None)
+
+    @functools.cached_property
+    def _cell(self) -> Cell:
+        """`wrap` assigns this. A member gets it here, and is independent from then on."""
+        joined, number = self._member
+        assert joined is not None
+        assert number is not None
+        cell = self._cell = Cell(joined.of_table(number))
+        del self._member
+        return cell
+
+    @staticmethod
+    def members_of(joined: JoinedGradient) -> list["DeferredGradient"]:
+        """Return a gradient for each of the tables, without a Python instruction for each."""
+        members = list(map(_new_member, joined.tables.shapes))
+        places = zip(itertools.repeat(joined), itertools.count())
+        list(map(setattr, members, itertools.repeat("_member"), places))
+        return members
 
     @staticmethod
     def wrap(value: RowGradient | Cell) -> "DeferredGradient":
@@ -169,6 +194,12 @@ class DeferredGradient(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"DeferredGradient({self._snapshot()!r})"
+
+
+_new_member = functools.partial(
+    internals.make_wrapper_subclass, DeferredGradient, dtype=torch.float32, device=backend.CPU
+)
+membership = operator.attrgetter("_member")
 
 
 def _keeping_ranks(source: Any, result: Tensor) -> Tensor:

@@ -1,0 +1,10 @@
+"""One lookup in many separate tables, for models that have an embedding module for each field.
+
+The weights stay the parameters that they are. The forward pass is one native call, the backward
+pass one for each width, and a rowmill optimizer's step takes the result as one gradient.
+"""
+
+from rowmill.ops.lookup.joined.fields import Field
+from rowmill.ops.lookup.joined.lookup import JoinedLookup
+
+__all__ = ["Field", "JoinedLookup"]

@@ -1,0 +1,121 @@
+"""The forward pass of a joined lookup."""
+
+import contextlib
+import operator
+from array import array
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rowmill.kernels.jit import launch
+from rowmill.kernels.jit.checks import Checks, Probe
+from rowmill.kernels.jit.interfaces import can_read_tensors
+from rowmill.kernels.tables.lookup import MAX_ENTRIES, MAX_ROWS
+from rowmill.ops import backend, internals
+from rowmill.ops.lookup import eager
+from rowmill.ops.lookup.joined.backward import Backward, SavedIds, attach
+from rowmill.ops.lookup.joined.fields import Field
+from rowmill.ops.lookup.joined.plan import JoinedPlan, UnplannableError
+from rowmill.ops.state.table import state_of
+
+_MOST_PLANS = 512
+_describe = operator.attrgetter("__class__", "dtype", "is_cpu")
+_shape_of = operator.attrgetter("shape")
+
+
+def can_join(field: Field) -> bool:
+    """Return whether the joined kernels can read a field's table as it is now."""
+    weight, options = field.weight, field.layout.options
+    if not backend.is_table(weight, packed=options.bits > 0):  # nor is one with decay pending
+        return False
+    try:
+        eager.check_weights(field.layout, [weight])
+    except (ValueError, TypeError):
+        return False
+    return (
+        (options.bits > 0 or weight.dtype == torch.float32)
+        and 0 < field.table.rows <= MAX_ROWS
+        and field.table.pooling != "max"
+        and not options.by_frequency
+        and weight.is_leaf
+        and state_of(weight).admissions is None
+    )
+
+
+class JoinedLookup:
+    """Looks up many fields at once, for as long as `checks` hold.
+
+    Those watch the weights and the modes of running, the gradient mode among them.
+
+    Args:
+        fields: what is looked up. Every field must be one that `can_join` accepts.
+        shapes: the shape of a sample in each output. The fields cover all of it.
+    """
+
+    def __init__(self, fields: Sequence[Field], shapes: Sequence[tuple[int, ...]]) -> None:
+        self._fields, self._shapes = fields, shapes
+        self.flat = list(dict.fromkeys(f.source for f in fields if f.offsets is not None))
+        used = {number for field in fields for number in (field.source, field.offsets)}
+        self._shaped = [n for n in used - set(self.flat) if n is not None]
+        self._plans: dict[tuple[object, ...], JoinedPlan | None] = {}
+        self._backward = Backward(fields, len(shapes))
+        self.needs_gradient = bool(self._backward.weights)
+
+        probes = [*backend.KERNEL_PROBES, *backend.AUTOGRAD_PROBES]
+        for weight in {id(field.weight): field.weight for field in fields}.values():
+            probes += (Probe.TYPE, weight, None), (Probe.TENSOR, weight, None)
+            probes.append((Probe.ITEM, vars(state_of(weight)), "admissions"))
+            if torch.is_grad_enabled():
+                probes.append((Probe.ATTRIBUTE, weight, "requires_grad"))
+        self.checks = Checks(probes, fields)
+
+    @staticmethod
+    def is_possible(fields: Sequence[Field]) -> bool:
+        """Return whether a joined lookup of these fields can be made now."""
+        if internals.is_transformed() or not (backend.kernels_allowed() and can_read_tensors()):
+            return False
+        return all(map(can_join, fields))
+
+    def plan(self, sources: Sequence[Tensor]) -> JoinedPlan | None:
+        """Return the plan for these sources, or None if the kernels cannot read them."""
+        try:
+            key = (
+                *map(_describe, sources),
+                *map(Tensor.stride, sources),
+                *map(Tensor.is_neg, sources),
+                *map(_shape_of, map(sources.__getitem__, self._shaped)),
+            )
+        except (AttributeError, TypeError, RuntimeError):  # they are not ordinary tensors
+            return None
+        if (plan := self._plans.get(key)) is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            with contextlib.suppress(UnplannableError):
+                places = self._backward.places
+                plan = JoinedPlan(self._fields, self._shapes, self.flat, places, sources)
+                self._plans[key] = plan
+        return plan
+
+    def run(self, sources: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        """Return the outputs, or None if the sources are unusual or hold a bad id or offset."""
+        if (plan := self.plan(sources)) is None:
+            return None
+        try:
+            words = array("q", map(Tensor.data_ptr, sources))
+        except RuntimeError:  # a sparse tensor has strides, but no address
+            return None
+        lengths = list(map(Tensor.numel, map(sources.__getitem__, self.flat)))
+        bounds = plan.bounds(lengths)
+        if 0 in words or bounds[-1] > MAX_ENTRIES:
+            return None
+        outputs = list(map(torch.empty_like, plan.examples))
+        words.extend(map(Tensor.data_ptr, outputs))
+        words.extend(lengths)
+        if not self.needs_gradient:
+            return None if launch.run(plan.launches(launch.address_of(words))) else outputs
+        saved = SavedIds(bounds, plan.batch)
+        launches = plan.launches(
+            launch.address_of(words), saved.entries, launch.address_of(bounds), saved.factors
+        )
+        return None if launch.run(launches) else attach(self._backward, saved, outputs)
