@@ -86,7 +86,6 @@ class JoinedDestination:
         self._optimizers = [vars(state.optimizers)["data"] for state in self._states]
         self._replicas = [vars(state.replicas)["data"] for state in self._states]
         self._lock = threading.Lock()
-        self._nothing: list[Tensor | None] = [None] * len(weights)
         self._unhooked_at = -1  # the count of all hooks when the weights were last found to have none
 
     def note_replication(self, ddp: torch.nn.Module) -> None:
@@ -95,15 +94,16 @@ class JoinedDestination:
 
     def deliver(self, part: JoinedPart) -> Sequence[Tensor | None]:
         """Return what autograd is to be given for each weight."""
+        left: Sequence[int] = range(len(self._weights))
         if self._may_assign():
             with self._lock:  # as autograd has, for threads that run backward passes together
-                if self._assign(part):
-                    return self._nothing
-        tables = zip(self._weights, self._tables.specs, self._tables.records, strict=True)
-        return [
-            Destination(weight, spec, None, self._sparse).deliver(part.within(record))
-            for weight, spec, record in tables
-        ]
+                left = self._assign(part)
+        results: list[Tensor | None] = [None] * len(self._weights)
+        for number in left:
+            spec, record = self._tables.specs[number], self._tables.records[number]
+            destination = Destination(self._weights[number], spec, None, self._sparse)
+            results[number] = destination.deliver(part.within(record))
+        return results
 
     def _may_assign(self) -> bool:
         if not (self._sparse and all(self._optimizers)) or any(self._replicas):
@@ -118,21 +118,21 @@ class JoinedDestination:
             self._unhooked_at = internals.hooks_ever_registered()
         return True
 
-    def _assign(self, part: JoinedPart) -> bool:
-        """Give the weights their gradient, or add to an earlier one that nothing has used yet."""
-        earlier = list(map(_gradient_of, self._weights))
-        kinds = set(map(type, earlier))
-        if kinds == {type(None)}:
+    def _assign(self, part: JoinedPart) -> list[int]:
+        """Give the gradient to the weights that can take it directly, and return the others' numbers.
+
+        Those can that have none yet, or that all have an earlier one which nothing has used.
+        """
+        earlier, numbers = list(map(_gradient_of, self._weights)), range(len(self._weights))
+        if set(map(type, earlier)) == {DeferredGradient}:
+            joined, _ = membership(earlier[0])
+            expected = list(zip(itertools.repeat(joined), numbers))
+            if joined and joined.tables is self._tables and list(map(membership, earlier)) == expected:
+                joined.parts.append(part)
+                return []
+        is_new = list(map(operator.is_, earlier, itertools.repeat(None)))
+        if any(is_new):
             members = DeferredGradient.members_of(JoinedGradient(self._tables, part))
-            list(map(setattr, self._weights, itertools.repeat("grad"), members))
-            return True
-        if kinds != {DeferredGradient}:
-            return False
-        joined, _ = membership(earlier[0])
-        expected = zip(itertools.repeat(joined), range(len(earlier)))
-        if joined is None or joined.tables is not self._tables:
-            return False
-        if list(map(membership, earlier)) != list(expected):
-            return False
-        joined.parts.append(part)
-        return True
+            assignments = zip(self._weights, itertools.repeat("grad"), members)
+            list(itertools.starmap(setattr, itertools.compress(assignments, is_new)))
+        return list(itertools.compress(numbers, map(operator.not_, is_new)))
