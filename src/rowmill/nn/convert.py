@@ -48,6 +48,14 @@ def convert(model: Model, sparse: bool = True) -> Model:
 
     The modules stay the same objects, so parameters, ties and hooks survive; each gets this
     `sparse`. One with its own `forward`, or whose weight is computed from others, is left alone.
+
+    This changes the modules' class to a subclass of torch's. `isinstance(m, nn.Embedding)` still
+    holds, but `type(m) == nn.Embedding` does not. For a model whose code makes that test, use
+    `rm.fuse` alone, which takes torch's embeddings as they are.
+
+    Args:
+        model: any module, which may itself be an embedding.
+        sparse: whether the tables get gradients for the looked-up rows alone.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from rowmill.nn.base import HoldsTable, as_matrix, output_dtype_after
 from rowmill.nn.packed_rows import plain, view_of
-from rowmill.ops import backend
+from rowmill.ops import backend, internals
 from rowmill.ops.layout import Layout, Options, single_table
 from rowmill.ops.lookup import inputs, packed
 from rowmill.ops.lookup.dispatch import lookup
 from rowmill.ops.lookup.eager import limit_norms
 from rowmill.ops.state.table import state_of
+
+_FEW_IDS = 1024
 
 
 def _taking_arrays(original: Any) -> Any:
@@ -148,6 +150,11 @@ class Embedding(_OneTable, torch.nn.Embedding):
     from_pretrained = _taking_arrays(torch.nn.Embedding.from_pretrained)
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling() and self._is_quicker_in_torch(input):
+            try:
+                return torch.embedding(self._parameters["weight"], input)
+            except (IndexError, RuntimeError):
+                pass  # the lookup below says what is wrong, and where
         try:
             ids = input.reshape(-1, 1)
         except (AttributeError, RuntimeError):
@@ -161,6 +168,18 @@ class Embedding(_OneTable, torch.nn.Embedding):
             inputs.check_values(layout, ids, None, len(ids), input.shape)
             raise
         return rows.view(*input.shape, rows.shape[1])
+
+    def _is_quicker_in_torch(self, ids: Tensor) -> bool:
+        """Return whether the call only copies a few plain rows, which is not worth a launch."""
+        weight = self._parameters.get("weight")
+        return (
+            type(weight) is torch.nn.Parameter  # and so no decay is pending
+            and not (weight.requires_grad and torch.is_grad_enabled())
+            and type(ids) is Tensor
+            and not (self._bits or self._remote or internals.is_tracing())
+            and self.max_norm is None
+            and ids.numel() <= _FEW_IDS
+        )
 
     def _forward_nested(self, ids: Any) -> Tensor:
         inputs.check_integers("ids", ids)
