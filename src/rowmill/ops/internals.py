@@ -188,7 +188,7 @@ def hooks_ever_registered() -> int:
 
 
 def has_gradient_hooks(leaf: Tensor) -> bool:
-    """Return whether a hook on a leaf, or on the node that accumulates for it, sees its gradient."""
+    """Return whether a hook on a leaf, or on its accumulating node, would see its gradient."""
     with torch.enable_grad():
         node = torch.autograd.graph.get_gradient_edge(leaf).node
     # A node shows its hooks only through the handle of another.

@@ -1,7 +1,7 @@
 """The forward kernel of a joined lookup, whose tables and ids each lie at an address of their own.
 
 A *field* is one bag for each sample. The kernel pools every field as `lookup` pools a feature, and
-takes all fields through a block of samples before the next, so that its ids and outputs stay cached.
+takes all fields through a block of samples before the next, so that ids and outputs stay cached.
 """
 
 from typing import Any, NamedTuple

@@ -5,7 +5,24 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from rowmill.kernels.jit import floats
-from rowmill.kernels.jit.code import F32, F64, I32, I64, LINE, Array, Operand, Value, Variable, as_value, loop, maximum, minimum, prefetch, record, when
+from rowmill.kernels.jit.code import (
+    F32,
+    F64,
+    I32,
+    I64,
+    LINE,
+    Array,
+    Operand,
+    Value,
+    Variable,
+    as_value,
+    loop,
+    maximum,
+    minimum,
+    prefetch,
+    record,
+    when,
+)
 from rowmill.kernels.jit.launch import Task, kernel
 from rowmill.kernels.tables.backward import largest_magnitude
 from rowmill.kernels.tables.program import Program, RowCode

@@ -45,7 +45,7 @@ class Destination:
         return self.deliver_all(() if part is None else ((part, 1.0),))
 
     def deliver_all(self, parts: tuple[tuple[Staged | RowValues, float], ...]) -> Tensor:
-        """Return the sum of some parts, each times its factor, in the form that the weight takes."""
+        """Return the sum of some parts, each times its factor, as the weight takes it."""
         state = self._state
         gradient = RowGradient(self.table, parts, 1.0, self._dating)
         # DistributedDataParallel can only reduce torch's own tensors.
@@ -86,7 +86,9 @@ class JoinedDestination:
         self._optimizers = [vars(state.optimizers)["data"] for state in self._states]
         self._replicas = [vars(state.replicas)["data"] for state in self._states]
         self._lock = threading.Lock()
-        self._unhooked_at = -1  # the count of all hooks when the weights were last found to have none
+        self._unhooked_at = (
+            -1
+        )  # the count of all hooks when the weights were last found to have none
 
     def note_replication(self, ddp: torch.nn.Module) -> None:
         for state in self._states:
@@ -119,7 +121,7 @@ class JoinedDestination:
         return True
 
     def _assign(self, part: JoinedPart) -> list[int]:
-        """Give the gradient to the weights that can take it directly, and return the others' numbers.
+        """Give the gradient to the weights that can take it, and return the others' numbers.
 
         Those can that have none yet, or that all have an earlier one which nothing has used.
         """
@@ -127,7 +129,11 @@ class JoinedDestination:
         if set(map(type, earlier)) == {DeferredGradient}:
             joined, _ = membership(earlier[0])
             expected = list(zip(itertools.repeat(joined), numbers))
-            if joined and joined.tables is self._tables and list(map(membership, earlier)) == expected:
+            if (
+                joined
+                and joined.tables is self._tables
+                and list(map(membership, earlier)) == expected
+            ):
                 joined.parts.append(part)
                 return []
         is_new = list(map(operator.is_, earlier, itertools.repeat(None)))

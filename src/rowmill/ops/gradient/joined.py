@@ -1,4 +1,4 @@
-"""The gradients of many separate tables, kept as one so that a step can update all in one launch."""
+"""The gradients of many separate tables, kept as one so that one launch can update them all."""
 
 from array import array
 from collections.abc import Sequence
@@ -45,6 +45,6 @@ class JoinedGradient:
 
     def grouped(self) -> Grouped | None:
         """Return the entries sorted by table and row, or None unless one launch can apply them."""
-        # Since the parts agree on their tables, these rows stay apart although they are numbered alike.
+        # The parts agree on their tables, so rows of the same number in different ones stay apart.
         whole = RowGradient(self.tables.specs[0], tuple((p.staged, 1.0) for p in self.parts))
         return whole.grouped() if whole.is_surely_finite() else None

@@ -17,9 +17,8 @@ from rowmill.ops.lookup import inputs, portable
 from rowmill.ops.lookup.record import Record
 from rowmill.ops.state.table import pending_decay
 
-SECOND_BACKWARD = (
-    "Trying to backward through a lookup a second time; pass retain_graph=True to the first backward"
-)
+SECOND_BACKWARD = "Trying to backward through a lookup a second time; "
+"pass retain_graph=True to the first backward"
 Gradients = tuple[Tensor | None, list[Tensor | None]]  # of the flat sample weights; of each stack
 
 

@@ -265,7 +265,10 @@ class RepeatedStep:
             if recorder.kinds is not group.kinds or recorder.options["decay"] == "exact":
                 return False
             try:
-                work, tallies = group.sparse_work(given), group.next_tallies(optimizer, recorder.options)
+                work, tallies = (
+                    group.sparse_work(given),
+                    group.next_tallies(optimizer, recorder.options),
+                )
             except UnusualStepError:
                 return False
             prepared.append((group, recorder, work, tallies))

@@ -116,7 +116,9 @@ class Updater:
             and _forms([weight, *self._states]) == self._forms
         )
 
-    def variant(self, tape: Tape, dithers: bool, decays: bool, dense: bool) -> kernels.UpdateVariant:
+    def variant(
+        self, tape: Tape, dithers: bool, decays: bool, dense: bool
+    ) -> kernels.UpdateVariant:
         name, width = backend.DTYPE_NAMES[self._dtype], self.shape[1]
         # Dense layers come in many widths, and all but the narrowest share one kernel.
         rows = RowFormat(name, 0) if dense and width > 1 else RowFormat.of(name, width)

@@ -45,7 +45,11 @@ class _Ids(NamedTuple):
 def _locate(field: Field, sources: Sequence[Tensor]) -> _Ids:
     ids = sources[field.source]
     if field.element is not None:
-        if ids.dtype not in ID_DTYPES or ids.dim() == 0 or field.element >= math.prod(ids.shape[1:]):
+        if (
+            ids.dtype not in ID_DTYPES
+            or ids.dim() == 0
+            or field.element >= math.prod(ids.shape[1:])
+        ):
             raise UnplannableError
         start = np.dot(np.unravel_index(field.element, (1, *ids.shape[1:])), ids.stride())
         return _Ids(len(ids), int(start), ids.stride(0), 1)
@@ -58,7 +62,9 @@ def _locate(field: Field, sources: Sequence[Tensor]) -> _Ids:
     offsets = sources[field.offsets]
     if ids.dim() != 1 or offsets.dim() != 1 or offsets.dtype != ids.dtype or offsets.stride(0) != 1:
         raise UnplannableError
-    return _Ids(len(offsets) - 1 if field.layout.options.closed else len(offsets), 0, ids.stride(0), 0)
+    return _Ids(
+        len(offsets) - 1 if field.layout.options.closed else len(offsets), 0, ids.stride(0), 0
+    )
 
 
 def _variant(field: Field, ids: Tensor, records: bool) -> FieldVariant:
@@ -156,7 +162,9 @@ class JoinedPlan:
         trained = sorted(places, key=places.__getitem__)
         self._counts = [batch * located[index].bag_length for index in trained]
         self._count_choices = [
-            position if fields[index].offsets is None else len(trained) + flat.index(fields[index].source)
+            position
+            if fields[index].offsets is None
+            else len(trained) + flat.index(fields[index].source)
             for position, index in enumerate(trained)
         ]
         self._fixed_bounds = self._bounds([0] * len(flat))
@@ -173,7 +181,9 @@ class JoinedPlan:
         """Return the launches, which fail on bad input. The arguments are addresses."""
         return b"".join(
             [
-                prepare(task_count(lines), words=words, entries=entries, bounds=bounds, factors=factors)
+                prepare(
+                    task_count(lines), words=words, entries=entries, bounds=bounds, factors=factors
+                )
                 for lines, prepare in self._kernels
             ]
         )
