@@ -10,7 +10,7 @@ from torch import nn
 import rowmill as rm
 from rowmill.nn.access import TableAccess
 from rowmill.ops.gradient.deferred import DeferredGradient, membership
-from rowmill.ops.lookup.joined import Field, JoinedLookup
+from rowmill.ops.lookup.joined import JoinedLookup, LookupField
 
 ROWS = 23
 
@@ -37,12 +37,12 @@ class Twins:
         self.weights = list(self.ours.parameters())
         tables = [(module.weight, TableAccess(module).layout) for module in self.ours]
         self.fields = [
-            Field(*tables[0], 0, 0, None, 0, 0),
-            Field(*tables[1], 0, 4, None, 0, 16),
-            Field(*tables[2], 0, 0, None, 0, 32),
-            Field(*tables[3], 1, None, None, 0, 33),
-            Field(*tables[4], 2, None, 3, 0, 49),
-            *(Field(*tables[0], 0, 1 + n, None, 1, 16 * n) for n in range(3)),
+            LookupField(*tables[0], 0, 0, None, 0, 0),
+            LookupField(*tables[1], 0, 4, None, 0, 16),
+            LookupField(*tables[2], 0, 0, None, 0, 32),
+            LookupField(*tables[3], 1, None, None, 0, 33),
+            LookupField(*tables[4], 2, None, 3, 0, 49),
+            *(LookupField(*tables[0], 0, 1 + n, None, 1, 16 * n) for n in range(3)),
         ]
         self.join()
 

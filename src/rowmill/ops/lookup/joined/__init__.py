@@ -4,7 +4,7 @@ The weights stay the parameters that they are. The forward pass is one native ca
 pass one for each width, and a rowmill optimizer's step takes the result as one gradient.
 """
 
-from rowmill.ops.lookup.joined.fields import Field
+from rowmill.ops.lookup.joined.fields import LookupField
 from rowmill.ops.lookup.joined.lookup import JoinedLookup
 
-__all__ = ["Field", "JoinedLookup"]
+__all__ = ["JoinedLookup", "LookupField"]

@@ -20,8 +20,8 @@ from rowmill.ops.gradient.joined import JoinedPart, JoinedTables
 from rowmill.ops.gradient.rows import TableSpec
 from rowmill.ops.layout import table_record
 from rowmill.ops.lookup.backward import SECOND_BACKWARD
-from rowmill.ops.lookup.joined.fields import Field
-from rowmill.ops.lookup.joined.plan import Place
+from rowmill.ops.lookup.joined.fields import LookupField
+from rowmill.ops.lookup.joined.plan import FieldPlace
 
 OutputGradients = Sequence[Tensor | None]
 
@@ -44,23 +44,23 @@ class SavedIds:
 
 
 class _PlacedField(NamedTuple):
-    field: Field
-    place: Place
+    field: LookupField
+    place: FieldPlace
 
 
-class _TableGroup:
+class _StagedTables:
     """Trained tables of one width and one `sparse` setting, whose gradients are staged together.
 
     The fields' positions go table by table, from `first` on, and their slots output by output.
     """
 
-    def __init__(self, fields: Sequence[Field], numbers: Sequence[int], first: int) -> None:
+    def __init__(self, fields: Sequence[LookupField], numbers: Sequence[int], first: int) -> None:
         by_table: dict[int, list[int]] = {}
         for number in numbers:
             by_table.setdefault(id(fields[number].weight), []).append(number)
         positions = dict(zip(itertools.chain(*by_table.values()), itertools.count(first)))
         by_output = sorted(numbers, key=lambda number: fields[number].output)
-        self.places = {n: Place(positions[n], slot) for slot, n in enumerate(by_output)}
+        self.places = {n: FieldPlace(positions[n], slot) for slot, n in enumerate(by_output)}
         self._tables = [
             [_PlacedField(fields[n], self.places[n]) for n in own] for own in by_table.values()
         ]
@@ -158,19 +158,19 @@ class _TableGroup:
         return results
 
 
-class Backward:
+class JoinedBackward:
     """The part of a joined lookup that gets gradients in the present gradient mode."""
 
-    def __init__(self, fields: Sequence[Field], output_count: int) -> None:
+    def __init__(self, fields: Sequence[LookupField], output_count: int) -> None:
         numbers: dict[tuple[int, bool], list[int]] = {}
         for number, field in enumerate(fields):
             if field.weight.requires_grad and torch.is_grad_enabled():
                 key = field.table.width, field.layout.options.sparse
                 numbers.setdefault(key, []).append(number)
-        self.groups: list[_TableGroup] = []
-        self.places: dict[int, Place] = {}
+        self.groups: list[_StagedTables] = []
+        self.places: dict[int, FieldPlace] = {}
         for own in numbers.values():
-            self.groups.append(_TableGroup(fields, own, len(self.places)))
+            self.groups.append(_StagedTables(fields, own, len(self.places)))
             self.places |= self.groups[-1].places
         self.weights = [weight for group in self.groups for weight in group.weights]
         trained = {fields[number].output for number in self.places}
@@ -182,7 +182,7 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: internals.Context, call: tuple[Backward, SavedIds, Sequence[Tensor]], *_: Tensor
+        ctx: internals.Context, call: tuple[JoinedBackward, SavedIds, Sequence[Tensor]], *_: Tensor
     ) -> tuple[Tensor, ...]:
         backward, ctx.saved, outputs = call
         ctx.groups = backward.groups
@@ -218,7 +218,9 @@ def _readable(gradient: Tensor | None) -> Tensor | None:
 _apply = internals.direct_apply(_Attach)
 
 
-def attach(backward: Backward, saved: SavedIds, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def attach(
+    backward: JoinedBackward, saved: SavedIds, outputs: Sequence[Tensor]
+) -> Sequence[Tensor]:
     """Return the outputs as autograd's results of a lookup in the trained weights."""
     if (ddp := internals.running_ddp()) is not None:
         for group in backward.groups:

@@ -7,7 +7,7 @@ from torch import Tensor
 from rowmill.ops.layout import Feature, Layout
 
 
-class Field(NamedTuple):
+class LookupField(NamedTuple):
     """One vector for each sample: the row of an id, or the sum or mean of a bag's rows.
 
     The ids are in one of the call's *sources*. With `element`, each sample has one id, at that

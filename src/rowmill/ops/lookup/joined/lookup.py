@@ -14,8 +14,8 @@ from rowmill.kernels.jit.interfaces import can_read_tensors
 from rowmill.kernels.tables.lookup import MAX_ENTRIES, MAX_ROWS
 from rowmill.ops import backend, internals
 from rowmill.ops.lookup import eager
-from rowmill.ops.lookup.joined.backward import Backward, SavedIds, attach
-from rowmill.ops.lookup.joined.fields import Field
+from rowmill.ops.lookup.joined.backward import JoinedBackward, SavedIds, attach
+from rowmill.ops.lookup.joined.fields import LookupField
 from rowmill.ops.lookup.joined.plan import JoinedPlan, UnplannableError
 from rowmill.ops.state.table import state_of
 
@@ -24,7 +24,7 @@ _describe = operator.attrgetter("__class__", "dtype", "is_cpu")
 _shape_of = operator.attrgetter("shape")
 
 
-def can_join(field: Field) -> bool:
+def can_join(field: LookupField) -> bool:
     """Return whether the joined kernels can read a field's table as it is now."""
     weight, options = field.weight, field.layout.options
     if not backend.is_table(weight, packed=options.bits > 0):  # nor is one with decay pending
@@ -53,13 +53,13 @@ class JoinedLookup:
         shapes: the shape of a sample in each output. The fields cover all of it.
     """
 
-    def __init__(self, fields: Sequence[Field], shapes: Sequence[tuple[int, ...]]) -> None:
+    def __init__(self, fields: Sequence[LookupField], shapes: Sequence[tuple[int, ...]]) -> None:
         self._fields, self._shapes = fields, shapes
         self.flat = list(dict.fromkeys(f.source for f in fields if f.offsets is not None))
         used = {number for field in fields for number in (field.source, field.offsets)}
         self._shaped = [n for n in used - set(self.flat) if n is not None]
         self._plans: dict[tuple[object, ...], JoinedPlan | None] = {}
-        self._backward = Backward(fields, len(shapes))
+        self._backward = JoinedBackward(fields, len(shapes))
         self.needs_gradient = bool(self._backward.weights)
 
         probes = [*backend.KERNEL_PROBES, *backend.AUTOGRAD_PROBES]
@@ -71,7 +71,7 @@ class JoinedLookup:
         self.checks = Checks(probes, fields)
 
     @staticmethod
-    def is_possible(fields: Sequence[Field]) -> bool:
+    def is_possible(fields: Sequence[LookupField]) -> bool:
         """Return whether a joined lookup of these fields can be made now."""
         if internals.is_transformed() or not (backend.kernels_allowed() and can_read_tensors()):
             return False

@@ -15,7 +15,7 @@ from rowmill.kernels.tables.joined import FieldRecord, FieldVariant, pool_fields
 from rowmill.kernels.tables.lookup import MAX_ENTRIES, LookupVariant
 from rowmill.kernels.tables.rows import RowFormat
 from rowmill.ops import backend
-from rowmill.ops.lookup.joined.fields import Field
+from rowmill.ops.lookup.joined.fields import LookupField
 
 _INTEGERS = (torch.int64, torch.int32)
 ID_DTYPES = (*_INTEGERS, torch.float32, torch.float64)
@@ -26,14 +26,14 @@ class UnplannableError(Exception):
     """The kernels cannot take these sources."""
 
 
-class Place(NamedTuple):
+class FieldPlace(NamedTuple):
     """Where a field that gets a gradient stands among others, as `FieldRecord` has it."""
 
     position: int
     slot: int
 
 
-class _Ids(NamedTuple):
+class _IdLocation(NamedTuple):
     """Where a field's ids lie in their source, in elements."""
 
     batch: int
@@ -42,7 +42,7 @@ class _Ids(NamedTuple):
     bag_length: int  # or 0 if there are offsets
 
 
-def _locate(field: Field, sources: Sequence[Tensor]) -> _Ids:
+def _locate(field: LookupField, sources: Sequence[Tensor]) -> _IdLocation:
     ids = sources[field.source]
     if field.element is not None:
         if (
@@ -52,22 +52,22 @@ def _locate(field: Field, sources: Sequence[Tensor]) -> _Ids:
         ):
             raise UnplannableError
         start = np.dot(np.unravel_index(field.element, (1, *ids.shape[1:])), ids.stride())
-        return _Ids(len(ids), int(start), ids.stride(0), 1)
+        return _IdLocation(len(ids), int(start), ids.stride(0), 1)
     if ids.dtype not in _INTEGERS:
         raise UnplannableError
     if field.offsets is None:
         if ids.dim() != 2 or not ids.is_contiguous():
             raise UnplannableError
-        return _Ids(len(ids), 0, 1, ids.shape[1])
+        return _IdLocation(len(ids), 0, 1, ids.shape[1])
     offsets = sources[field.offsets]
     if ids.dim() != 1 or offsets.dim() != 1 or offsets.dtype != ids.dtype or offsets.stride(0) != 1:
         raise UnplannableError
-    return _Ids(
+    return _IdLocation(
         len(offsets) - 1 if field.layout.options.closed else len(offsets), 0, ids.stride(0), 0
     )
 
 
-def _variant(field: Field, ids: Tensor, records: bool) -> FieldVariant:
+def _variant(field: LookupField, ids: Tensor, records: bool) -> FieldVariant:
     options, is_padded = field.layout.options, field.table.padding is not None
     lookup = LookupVariant(
         rows=RowFormat.of(f"uint{options.bits}" if options.bits else "float32", field.table.width),
@@ -99,10 +99,10 @@ class JoinedPlan:
 
     def __init__(
         self,
-        fields: Sequence[Field],
+        fields: Sequence[LookupField],
         shapes: Sequence[tuple[int, ...]],
         flat: Sequence[int],
-        places: Mapping[int, Place],
+        places: Mapping[int, FieldPlace],
         sources: Sequence[Tensor],
     ) -> None:
         if not all(map(backend.in_memory, sources)):
@@ -138,7 +138,7 @@ class JoinedPlan:
                 out_word=len(sources) + field.output,
                 out_stride=4 * math.prod(shapes[field.output]),
                 column=field.column,
-                **places.get(index, Place(0, 0))._asdict(),
+                **places.get(index, FieldPlace(0, 0))._asdict(),
             )
             key = _variant(field, sources[field.source], index in places), table.width
             records.setdefault(key, array("q")).extend(record)
