@@ -16,7 +16,7 @@ def twins():
     ours = rm.EmbeddingBag.from_pretrained(theirs.weight.detach().clone(), False, mode="sum")
     for _ in range(3):
         ours(IDS, OFFSETS)
-    assert ours._layout(ours.weight, "sum", False).latest.suits((IDS, OFFSETS, None, ours.weight))
+    assert ours._layout(ours.weight, "sum", False).plans
     return ours, theirs
 
 

@@ -16,7 +16,7 @@ from rowmill.ops.lookup.dispatch import lookup
 from rowmill.ops.lookup.eager import limit_norms
 from rowmill.ops.state.table import state_of
 
-_FEW_IDS = 1024
+_FEW_IDS = 4096
 
 
 def _taking_arrays(original: Any) -> Any:

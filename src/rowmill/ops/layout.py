@@ -96,8 +96,6 @@ class Layout:
     `heights` are the stacks' numbers of rows, for a lookup that leaves out some of their tables.
     """
 
-    latest: Any = None  # the plan that is tried first
-
     def __init__(
         self, features: tuple[Feature, ...], options: Options, heights: tuple[int, ...] = ()
     ) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rowmill.kernels.jit.interfaces import can_read_tensors
 from rowmill.ops import backend, internals
 from rowmill.ops.layout import Layout
 from rowmill.ops.lookup import forward, inputs, packed, portable
@@ -50,11 +49,6 @@ def run(
 
     `weights` has one tensor for each stack. `inputs` describes the forms of the ids.
     """
-    plan = layout.latest
-    if plan is not None and plan.suits((ids, offsets, sample_weights, *weights)):
-        if plan.records:
-            return apply_lookup((plan, plan.no_decays, ids, offsets), None, *weights)
-        return plan.run(weights, plan.no_decays, ids, offsets, None, None)
     if transformed := internals.is_transformed():
         for weight in weights:
             table.settle_shaped(tuple(map(int, weight.shape)))
@@ -108,9 +102,6 @@ def _run(
             if len(layout.plans) >= _MAX_PLANS:
                 layout.plans.clear()
             layout.plans[form] = plan
-    elif sample_weights is None and not any(decays) and can_read_tensors():
-        plan.suits = plan.suits or forward.native_form(weights, ids, offsets)
-        layout.latest = plan
     if plan.records:
         return apply_lookup((plan, decays, ids, offsets), sample_weights, *weights)
     return plan.run(weights, decays, ids, offsets, sample_weights, None)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rowmill.kernels.jit.checks import Argument, Checks, Probe
 from rowmill.kernels.jit.launch import Launch, address_of, run, task_count
 from rowmill.kernels.jit.memory import Scratch
 from rowmill.kernels.tables import forward as kernels
@@ -95,8 +94,6 @@ class LookupPlan:
         batch: int,
     ) -> None:
         self.layout, self.batch, self.records = layout, batch, records
-        self.no_decays = [None] * len(weights)
-        self.suits: Any = None  # its `native_form`, once it has been used twice
         self.features, options = len(layout.features), layout.options
         self.bags, size = self.features * batch, ids.element_size()
         self.dtype = torch.float32 if options.bits else weights[0].dtype
@@ -258,21 +255,3 @@ def form_of(
         form += backend.in_memory(sample_weights), sample_weights.dtype
         form += sample_weights.requires_grad, sample_weights.shape == ids.shape
     return tuple(form)
-
-
-def native_form(
-    weights: Sequence[Tensor], ids: Tensor, offsets: Tensor | None
-) -> Callable[[tuple], object]:
-    """A test of whether `(ids, offsets, sample_weights, *weights)` has the form of this call.
-
-    The call has no sample weights and no pending decay, which would change a weight's class.
-    """
-    given = (ids, offsets, None, *weights)
-    probes = [*backend.KERNEL_PROBES, *backend.AUTOGRAD_PROBES]
-    for place in map(Argument, range(len(given))):
-        probes.append((Probe.TYPE, place, None))
-        if given[place] is not None:
-            probes.append((Probe.ATTRIBUTE, place, "is_nested" if place < 2 else "requires_grad"))
-            is_flat = place == 0 and offsets is not None
-            probes.append((Probe.FLAT if is_flat else Probe.TENSOR, place, None))
-    return Checks(probes, list(map(type, given)), given).compare
