@@ -35,7 +35,7 @@ Items = Annotated[
 ]
 Format = Annotated[str | None, _reading("Read Criteo's raw click logs.", "criteo")]
 Columns = Annotated[str | None, _reading("The columns of files without a header.", "A,B,...")]
-Encoding = Annotated[str | None, _reading("Such as cp1251, if it is not detected.", "NAME")]
+Encoding = Annotated[str | None, _reading("Of files that are not UTF-8, such as cp1252.", "NAME")]
 Decimal = Annotated[str | None, _reading("The decimal mark, where it is ambiguous.", ".|,")]
 
 _LOG_SECONDS = 30.0

@@ -10,6 +10,7 @@ CRITEO_COLUMNS = ("label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in 
 TASKS = ("classification", "regression", "multilabel", "retrieval")
 MODELS = ("deepfm", "dcn", "dlrm", "linear")
 
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 _ONLY_FOR_RETRIEVAL = ("user", "item", "temperature")
 _NOT_FOR_RETRIEVAL = ("label", "positive", "model", "hidden", "dense_lr", "vectors", "freeze")
 
@@ -50,6 +51,7 @@ class ReadOptions:
     columns: Sequence[str] = ()
     encoding: str | None = None
     decimal: str | None = None
+    separator: str | None = None
 
     def __post_init__(self) -> None:
         names = self.columns.split(",") if isinstance(self.columns, str) else self.columns
@@ -60,6 +62,10 @@ class ReadOptions:
                 raise ValueError("--format criteo names the columns itself; leave out --columns")
         if self.decimal is not None and self.decimal not in (".", ","):
             raise ValueError(f"--decimal must be '.' or ',', not {self.decimal!r}")
+        if self.separator is not None:
+            self.separator = _SEPARATOR_NAMES.get(self.separator, self.separator)
+            if not self.separator or set(self.separator) & set('"\r\n'):
+                raise ValueError("--separator must be characters other than quotes and line ends")
         if self.encoding is not None:
             try:
                 "".encode(codecs.lookup(self.encoding).name)

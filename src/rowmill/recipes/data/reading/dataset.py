@@ -214,13 +214,19 @@ def _open_text(file: TextFile, reading: ReadOptions, expected: Expected) -> Inpu
     head, whole = file.head()
     if not head.strip():
         return None
+    if reading.separator is None and lines.is_vowpal_wabbit(head):
+        raise ValueError(
+            f"{file.path} is in Vowpal Wabbit's format, which rowmill does not read; write it as "
+            "CSV, with a column for each namespace, or in libsvm's format"
+        )
     if lines.is_json_lines(head):
         return _open_json(file, head, 1, reading, expected)
-    if lines.is_fasttext(head) and not reading.names and not expected.positional:
+    if lines.is_fasttext(head) and not (reading.names or reading.separator or expected.positional):
         lines.check_fasttext(file, head)
         return lines.FastTextFile(file)
     try:
-        return DelimitedFile(file, layout.detect(file, head, whole, expected), reading.decimal)
+        found = layout.detect(file, head, whole, expected, reading.separator)
+        return DelimitedFile(file, found, reading.decimal)
     except ValueError:
         if not expected.plain_lines and (line := lines.json_below_notes(head)):
             file.warn(f"skipped what stands above line {line}, where the JSON Lines start")

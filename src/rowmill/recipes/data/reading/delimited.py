@@ -14,6 +14,7 @@ from rowmill.recipes.data.reading.chunk import BLANKS, Chunk, Deferred
 from rowmill.recipes.data.reading.fields import FieldCells
 from rowmill.recipes.data.reading.layout import FileLayout
 from rowmill.recipes.data.reading.numbers import NumberReader
+from rowmill.recipes.data.reading.quotes import STAND_IN
 from rowmill.recipes.data.reading.records import RecordScanner, RegularText
 
 
@@ -21,7 +22,9 @@ class DelimitedFile:
     def __init__(self, file: TextFile, layout: FileLayout, decimal: str | None) -> None:
         self.file, self.layout, self.separator = file, layout, layout.splitter.separator
         self.title, self.size, self.names = str(file.path), file.size, layout.names
-        self.origin = self.title + f", line {layout.first_line - 1}" * layout.has_header
+        self.origin = self.title
+        if layout.has_header:
+            self.origin += f", line {layout.first_line - 1}"
         self._numbers = NumberReader(decimal, doubt_points=self.separator != ",")
         self._has_odd_numbers = False  # such as NA or 12,5, which Polars' parser refuses
         self._has_long_numbers = False  # such as 1e-3, which the kernels leave to Polars
@@ -121,7 +124,7 @@ class DelimitedFile:
         text, width = regular.text, len(self.names)
         like_zlib = text.startswith(b"x")  # which Polars would try to unpack
         frame = pl.read_csv(
-            b"\n" * like_zlib + text,
+            b"\n" + text if like_zlib else text,
             skip_lines=int(like_zlib),
             has_header=False,
             schema={str(p): pl.Float64 if p in numeric else pl.String for p in range(width)},
@@ -132,6 +135,9 @@ class DelimitedFile:
         )
         if len(frame) != len(regular.lines):
             raise ValueError(f"{self.title}, line {regular.lines[0]} onward cannot be parsed")
+        if self.separator == STAND_IN and regular.quoted:
+            written = self.layout.splitter.written
+            frame = frame.with_columns(pl.col(pl.String).str.replace_many({STAND_IN: written}))
         # Most logs are bare ASCII, where cleaning would cost more than parsing.
         foreign, blanks = not text.isascii(), set(b' \t\x00\x0b\x0c"') - {ord(self.separator)}
         if foreign or any(blank in text for blank in blanks):

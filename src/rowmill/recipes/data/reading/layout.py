@@ -4,8 +4,8 @@ The header is the row that holds the names which the caller is looking for. That
 title or export notes above it, and tells the true separator from commas in the values.
 """
 
+import contextlib
 import itertools
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,10 +14,11 @@ from pathlib import Path
 from rowmill.recipes.data.limits import MAX_COLUMNS
 from rowmill.recipes.data.names import key, listed, shown
 from rowmill.recipes.data.reading.blocks import TextFile
-from rowmill.recipes.data.reading.quotes import RawRecord, Splitter, habits_of
+from rowmill.recipes.data.reading.quotes import SPACES, RawRecord, Splitter, profiles_of
 
-_SEPARATORS = ",\t;|"
-_SPACED_HEADER = re.compile(r'"[^"\n]*"( "[^"\n]*")+\n')  # as R's write.table writes by default
+_SEPARATORS = (",", "\t", ";", "|")
+# These also occur inside ordinary values, so they count only where they split every row alike.
+_RARE_SEPARATORS = ("::", " ", SPACES)
 HEADER_WITHIN = 50  # rows
 _SAMPLE_ROWS = 200
 
@@ -32,6 +33,7 @@ class Expected:
     plain_lines: bool = False  # whether a file without a header has one text on each line
     # Whether a frame's every row needs an answer, so that none may be left out as a totals row.
     every_row: bool = False
+    separator: str | None = None  # a rare one, which training's files had
     no_other_names: bool = False  # whether columns besides `names` need not be found
 
 
@@ -59,12 +61,42 @@ class _Split:
         width, count = widths.most_common(1)[0]
         return width, count / widths.total()
 
+    def is_table(self) -> bool:
+        """Whether the rows have several fields, and all as many, but for a header."""
+        widths = set(map(len, self.rows[1:] or self.rows))
+        return len(widths) == 1 and min(widths) > 1 and len(self.rows[0]) > 1
 
-def detect(file: TextFile, head: str, whole: bool, expected: Expected) -> FileLayout:
-    """The layout of a file that starts with `head`, which may be the `whole` of it."""
+
+def detect(
+    file: TextFile, head: str, whole: bool, expected: Expected, separator: str | None
+) -> FileLayout:
+    """The layout of a file that starts with `head`, which may be the `whole` of it.
+
+    Args:
+        separator: The one that the user named, if any.
+    """
+    if separator is not None:
+        named = (" ", SPACES) if separator == " " else (separator,)
+        readings = [_read(head, whole, own) for own in named]
+        return _layout(file, head, readings, expected)
+    usual = [_read(head, whole, own) for own in _SEPARATORS]
+    rare = {own: _read(head, whole, own) for own in _RARE_SEPARATORS if own[0] in head}
+    rare = {own: reading for own, reading in rare.items() if reading.is_table()}
+    # A text of several words is no table, unless it cannot be read otherwise.
+    usual += [rare.pop(own) for own in list(rare) if own in ("::", expected.separator)]
+    if expected.separator not in (None, *_RARE_SEPARATORS):
+        usual.append(_read(head, whole, expected.separator))
+    try:
+        return _layout(file, head, usual, expected)
+    except ValueError:
+        if rare and not expected.plain_lines:
+            with contextlib.suppress(ValueError):
+                return _layout(file, head, list(rare.values()), expected)
+        raise
+
+
+def _layout(file: TextFile, head: str, readings: list[_Split], expected: Expected) -> FileLayout:
     path, wanted = file.path, expected.names
-    separators = _SEPARATORS + " " * bool(_SPACED_HEADER.match(head))
-    readings = [_read(head, whole, separator) for separator in separators]
     readings = [reading for reading in readings if reading.rows]
     if not readings:
         raise ValueError(f"{path} is empty")
@@ -90,20 +122,21 @@ def detect(file: TextFile, head: str, whole: bool, expected: Expected) -> FileLa
     if row:
         file.warn(f"skipped what stands above line {reading.lines[row]}, where the table starts")
     rows = [r for r in reading.rows[row + layout.has_header :] if len(r) == len(layout.names)]
-    habits = habits_of([fields for fields in rows if "\n" not in "".join(fields)])
-    return replace(layout, splitter=replace(layout.splitter, habits=habits))
+    profiles = profiles_of([fields for fields in rows if "\n" not in "".join(fields)])
+    return replace(layout, splitter=replace(layout.splitter, profiles=profiles))
 
 
 def _read(text: str, whole: bool, separator: str) -> _Split:
-    splitter = Splitter(separator)
-    if '"' in text and separator in text:
+    splitter = Splitter(separator, quoting=separator != SPACES)
+    text = splitter.shortened(text.encode()).decode()
+    if '"' in text and splitter.separator in text and splitter.quoting:
         faults = _faults(splitter, text, whole)
         if faults and '\\"' in text:
             escaped = replace(splitter, backslash=True)
             if (fewer := _faults(escaped, text, whole)) < faults:
                 splitter, faults = escaped, fewer
         # Tab-separated files often have no quoting, and then a quote is part of the value.
-        if faults and separator == "\t":
+        if faults and separator in ("\t", "::"):
             splitter = Splitter(separator, quoting=False)
     records = (
         (line, fields) for line, fields, _ in _records(splitter, text) if "".join(fields).strip()
@@ -187,6 +220,7 @@ def _without_header(
     raise ValueError(
         f"{path}, line {plainest.lines[0]}: the rows have {plainest.usual_width()[0]} fields, but "
         f"there is no header and {len(positional[0])} columns are named: {listed(positional[0])}"
+        "; if the fields have an unusual separator, name it with --separator"
     )
 
 

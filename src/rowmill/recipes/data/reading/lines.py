@@ -20,12 +20,24 @@ from rowmill.recipes.data.reading.numbers import NumberReader
 FASTTEXT_COLUMNS = ("label", "text")
 _LABEL = r"(?:^|\s)__label__\S+"
 _LABEL_AND_WORD = re.compile(r"__label__[^\s,;]+[,;](?!__label__)\S")
+_WABBIT_LABEL = r"(?:[-+.,:\d]++ ++)*+(?:'[^\s|]*+ *+)?"
+_WABBIT_LINE = re.compile(rf"{_WABBIT_LABEL}\|(?:[^\s|]++ [^\s|]| [^\s|:]++:[-+.\d]++(?: |$))")
 _JSON_KEY = r'"[^"]*"\s*:'
 
 
 def is_json_lines(head: str) -> bool:
     line = head.lstrip().partition("\n")[0].rstrip()
     return line.endswith("}") and re.match(r'\{ *(\}|"[^"]*" *:)', line) is not None
+
+
+def is_vowpal_wabbit(head: str) -> bool:
+    """Whether each line has a numeric label or none, and then a bar that opens a namespace.
+
+    A table with bars has no space before a bar unless it has one after it too. So the namespace
+    without a name is told only by its weighted features, as in `1 | price:0.2`.
+    """
+    sample = [line for line in head.split("\n", HEADER_WITHIN)[:HEADER_WITHIN] if line.strip()]
+    return all(_WABBIT_LINE.match(line) for line in sample)
 
 
 def json_below_notes(head: str) -> int | None:

@@ -10,13 +10,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-_NUMBER = re.compile(r"[-+]?[0-9.,]*([eE][-+]?[0-9]+)?|NA")
+_NUMBER = re.compile(r"[-+]?[0-9.,]*+([eE][-+]?[0-9]+)?|NA")
 _FEW_VALUES = 10
 _MANY_LINES = 5
 MOST_LINES = 0.8  # the share of a quoted value's lines that shows them to be rows
 
+SPACES = "  "
+# Parsers take a separator of one byte. ASCII's own stands in for a longer one.
+STAND_IN = "\x1f"
+
 # What a column's cells are like in ordinary rows: these few values, or with None numbers.
-Habits = Mapping[int, frozenset[str] | None]
+ColumnProfiles = Mapping[int, frozenset[str] | None]
 
 
 class RawRecord(NamedTuple):
@@ -29,10 +33,20 @@ class RawRecord(NamedTuple):
 
 @dataclass(frozen=True)
 class Splitter:
-    separator: str
+    written: str  # the separator as the file has it; `SPACES` for any run of spaces
     quoting: bool = True  # without it, quotes are ordinary characters
     backslash: bool = False  # whether the file writes \" for a quote, as Spark and R do
-    habits: Habits = field(default_factory=dict)
+    profiles: ColumnProfiles = field(default_factory=dict)
+
+    @cached_property
+    def separator(self) -> str:
+        """The separator in a text that has been `shortened`."""
+        return self.written if len(self.written.encode()) == 1 else STAND_IN
+
+    def shortened(self, text: bytes) -> bytes:
+        if self.written == SPACES:
+            return re.sub(rb" +", STAND_IN.encode(), re.sub(rb"(?m)^ +|(?<! ) ++$", b"", text))
+        return text.replace(self.written.encode(), self.separator.encode())
 
     @cached_property
     def _patterns(self) -> dict[str, re.Pattern[str]]:
@@ -85,7 +99,7 @@ class Splitter:
             in_doubt()
         if width == 1 or len(rows) < max(2, MOST_LINES * len(lines)):
             return False
-        if self.habits:
+        if self.profiles:
             usual = sum(map(self._is_usual, rows))
             if usual >= MOST_LINES * len(lines):
                 return True
@@ -98,22 +112,26 @@ class Splitter:
         return False
 
     def _is_usual(self, row: Sequence[str]) -> bool:
-        cells = ((row[position].strip(' "'), habit) for position, habit in self.habits.items())
-        return all(cell in habit if habit else _NUMBER.fullmatch(cell) for cell, habit in cells)
+        cells = (
+            (row[position].strip(' "'), profile) for position, profile in self.profiles.items()
+        )
+        return all(
+            cell in profile if profile else _NUMBER.fullmatch(cell) for cell, profile in cells
+        )
 
 
 def _unescaped(value: str) -> str:
     return re.sub(r'\\(["\\])|"(")', r"\1\2", value)
 
 
-def habits_of(rows: Sequence[Sequence[str]]) -> Habits:
+def profiles_of(rows: Sequence[Sequence[str]]) -> ColumnProfiles:
     """What the columns of these rows, all equally wide, have in common."""
-    habits: dict[int, frozenset[str] | None] = {}
+    profiles: dict[int, frozenset[str] | None] = {}
     for position, cells in enumerate(zip(*rows, strict=True)):
         values = frozenset(cell.strip(' "') for cell in cells)
         if any(values) and all(map(_NUMBER.fullmatch, values)):
-            habits[position] = None
+            profiles[position] = None
         elif 1 < len(values) <= min(_FEW_VALUES, len(cells) / 4):
-            habits[position] = values
+            profiles[position] = values
     # Further down a sorted file, a column's few values are others. Numbers stay numbers.
-    return {position: None for position, habit in habits.items() if habit is None} or habits
+    return {position: None for position, profile in profiles.items() if profile is None} or profiles

@@ -15,7 +15,7 @@ from rowmill.recipes.data.limits import MAX_LINE_BYTES
 from rowmill.recipes.data.reading.blocks import TextBlock, TextFile, too_long
 from rowmill.recipes.data.reading.fields import Fields
 from rowmill.recipes.data.reading.layout import FileLayout
-from rowmill.recipes.data.reading.quotes import MOST_LINES, RawRecord
+from rowmill.recipes.data.reading.quotes import MOST_LINES, STAND_IN, RawRecord
 
 _QUOTE, _NEWLINE = b'"\n'
 KERNELS_FROM_BYTES = 1 << 20  # A smaller block does not repay loading them.
@@ -51,6 +51,8 @@ class RecordScanner:
     def __iter__(self) -> Iterator[RegularText]:
         rest = TextBlock.of(b"", self.layout.first_line, 0.0)  # a record that is not yet whole
         for block in self.file.blocks():
+            if self.splitter.separator == STAND_IN:
+                block = TextBlock.of(self.splitter.shortened(block.text), block.line, block.done)
             if rest.text:
                 block = TextBlock.of(rest.text + block.text, rest.line, block.done)
             if (block := block.from_line(rest.line)).text:
@@ -176,9 +178,10 @@ class RecordScanner:
         raise ValueError(f"{self.file.path}, line {line}: {problem}")
 
     def _ragged(self, count: int) -> str:
-        found = f"{count} field{'s' * (count != 1)} where the table has {self.width}"
-        advice = f"; a value with {self.splitter.separator!r} in it needs quotes"
-        return found + advice * (count > self.width)
+        found = f"{count} {'field' if count == 1 else 'fields'} where the table has {self.width}"
+        if count < self.width:
+            return found
+        return f"{found}; a value with {self.splitter.written!r} in it needs quotes"
 
 
 def _line_by_line(block: TextBlock, fields: Fields | None = None) -> tuple[RegularText, int]:
