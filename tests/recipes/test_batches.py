@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rowmill.recipes.data import spool
 from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Targets, regroup
-from rowmill.recipes.training import spool
 
 
 def numbered(count):

@@ -14,7 +14,7 @@ from rowmill.recipes.data.features.inference import infer_kind
 from rowmill.recipes.data.features.numbering import hashes_of
 from rowmill.recipes.data.features.vocabulary import RARE, Tally, Vocabulary
 from rowmill.recipes.tasks.classification import ClassSurvey
-from rowmill.recipes.training import holdout
+from rowmill.recipes.tasks.supervised import holdout
 from tests.recipes.support import chunk_of, tokens_of
 
 RNG = np.random.default_rng(0)

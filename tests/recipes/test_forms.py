@@ -264,7 +264,7 @@ def test_a_cased_files_vectors_reach_their_words(tmp_path):
 def test_large_inputs_are_fused_and_give_the_same_scores(model, tmp_path, monkeypatch):
     frame = table(0, 400)
     expected = model.predict(frame)["probability"]
-    monkeypatch.setattr("rowmill.recipes.serving.scoring.FUSE_FROM_ROWS", 1)
+    monkeypatch.setattr("rowmill.recipes.tasks.supervised.scoring.FUSE_FROM_ROWS", 1)
     monkeypatch.setattr("rowmill.recipes.training.learner.FUSE_FROM_ROWS", 1)
     np.testing.assert_allclose(model.predict(frame)["probability"], expected, 1e-5)
     assert "forward" not in vars(model.module)

@@ -15,8 +15,9 @@ from rowmill.recipes.models import DCN, DLRM, DeepFM, Field, Linear
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.classification import Classification
-from rowmill.recipes.training import calibration, starting
-from rowmill.recipes.training.planning import TrainingPlan, work_of
+from rowmill.recipes.tasks.supervised import calibration
+from rowmill.recipes.tasks.supervised.planning import TrainingPlan, work_of
+from rowmill.recipes.training import starting
 
 LINEAR = {"model": "linear", "lr": 0.1, "batch_size": 64, "epochs": 4}
 

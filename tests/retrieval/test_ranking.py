@@ -10,7 +10,7 @@ import torch
 from polars.testing import assert_frame_equal
 
 from rowmill import recipes
-from rowmill.recipes.retrieval import ranking, recommender
+from rowmill.recipes.tasks.retrieval import ranking, recommender
 from tests.retrieval.support import (
     FILMS,
     in_genre,

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
 from rowmill import recipes
-from rowmill.recipes.retrieval import preparing, stepping
-from rowmill.recipes.retrieval.memory import LogMemory
-from rowmill.recipes.retrieval.visits import Visits
 from rowmill.recipes.settings import OPTIMIZERS, TrainOptions
+from rowmill.recipes.tasks.retrieval import feeding, preparing
+from rowmill.recipes.tasks.retrieval.interactions import Interactions
+from rowmill.recipes.tasks.retrieval.log import InteractionLog
 from tests.retrieval.support import DESCRIBED, in_genre, items_by_user, log, popular
 
 
@@ -50,7 +50,7 @@ def test_the_seed_decides_and_the_form_of_the_data_does_not(train, visits, tmp_p
     share=st.sampled_from([0.1, 0.25, 0.5]),
 )
 def test_each_user_gives_up_a_share_of_the_latest(rows, share):
-    visits = Visits.of(*np.array(rows).T, 7)
+    visits = Interactions.of(*np.array(rows).T, 7)
     times = np.random.default_rng(0).permutation(len(visits.items))
     held = visits.held_out(share, times, seed=0)
     assert not held[visits.amounts == 0].any()
@@ -91,10 +91,10 @@ def test_weights(train, visits):
 
 
 def test_an_epoch_has_each_pair_once_and_negatives_by_popularity(plain, monkeypatch):
-    monkeypatch.setattr(stepping, "_NEGATIVES", (40, 40))
+    monkeypatch.setattr(feeding, "_NEGATIVES", (40, 40))
     model = recipes.load(plain)
-    memory = LogMemory.of(model.description.schema, model.module)
-    feed = stepping.PairFeed(
+    memory = InteractionLog.of(model.description.schema, model.module)
+    feed = feeding.PairFeed(
         memory, TrainOptions(user="u", item="i", batch_size=16, temperature=0.2)
     )
     pairs, drawn = [], np.zeros(len(memory.items.rows))
@@ -102,8 +102,10 @@ def test_an_epoch_has_each_pair_once_and_negatives_by_popularity(plain, monkeypa
         users = batch.users.ids[:, 0].repeat(np.diff(batch.offsets))
         pairs += zip(users, batch.items.ids[:, 0], strict=False)
         np.add.at(drawn, batch.items.ids[len(users) :, 0], 1 / feed.steps)
-    assert sorted(pairs) == list(zip(memory.visits.users(), memory.visits.items, strict=True))
-    popularity = memory.visits.popularity(len(drawn))
+    assert sorted(pairs) == list(
+        zip(memory.interactions.users(), memory.interactions.items, strict=True)
+    )
+    popularity = memory.interactions.popularity(len(drawn))
     np.testing.assert_allclose(drawn, 40 * popularity / popularity.sum(), atol=0.25)
 
 
@@ -189,7 +191,9 @@ def test_an_update_adds_users_and_items_and_keeps_the_old(request, copied, visit
     again = recipes.update(folder, new.select("user", "film"), epochs=1)
     assert (again["users"], again["new_ids"], again["updates"]) == (0, 0, 2)
     assert ("the new rows lack 'club', 'tags'" in caplog.text) == (kind == "described")
-    stored = (LogMemory.of(m.description.schema, m.module) for m in (model, recipes.load(folder)))
+    stored = (
+        InteractionLog.of(m.description.schema, m.module) for m in (model, recipes.load(folder))
+    )
     np.testing.assert_array_equal(*(memory.arrays()["item_values"] for memory in stored))
 
 

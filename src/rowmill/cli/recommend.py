@@ -34,7 +34,7 @@ def recommend(
     decimal: Decimal = None,
 ) -> None:
     """Write each user's best items, from a retrieval model."""
-    from rowmill.recipes.retrieval.recommender import Recommender
+    from rowmill.recipes.tasks.retrieval.recommender import Recommender
 
     def frames(monitor: Monitor) -> Any:
         loaded, reading = (

@@ -31,7 +31,7 @@ def similar(
     decimal: Decimal = None,
 ) -> None:
     """Write the items nearest to each item, from a retrieval model."""
-    from rowmill.recipes.retrieval.recommender import Recommender
+    from rowmill.recipes.tasks.retrieval.recommender import Recommender
 
     def frames(monitor: Monitor) -> Any:
         loaded, reading = (

@@ -40,6 +40,7 @@ MOVED = {
     "recipes.features.vocabulary.Vocabulary": "recipes.data.features.vocabulary.Vocabulary",
     "recipes.folder.architecture.Architecture": "recipes.models.folder.architecture.Architecture",
     "recipes.folder.description.Description": "recipes.models.folder.description.Description",
+    "recipes.tasks.retrieval.Retrieval": "recipes.tasks.retrieval.label.Retrieval",
 }
 
 _FORMER_MODULES = {f"rowmill.{name}".rpartition(".")[0] for name in MOVED}

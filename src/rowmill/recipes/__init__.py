@@ -43,8 +43,8 @@ def train(
     dict of columns; a list of dicts; or a list of any of these. `options` are the command's other
     flags, such as `label="clicked"`, `bag=["genres"]` or `min_count=5`.
     """
-    from rowmill.recipes.retrieval import run as retrieval
-    from rowmill.recipes.training import preparing
+    from rowmill.recipes.tasks.retrieval import run as retrieval
+    from rowmill.recipes.tasks.supervised import preparing
     from rowmill.recipes.training import run as training
 
     names = [field.name for field in dataclasses.fields(ReadOptions)]

@@ -15,8 +15,8 @@ from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.serving.predictor import Predictor
 from rowmill.recipes.settings import ReadOptions, TrainOptions
 from rowmill.recipes.tasks.classification import Classification, canonical
+from rowmill.recipes.tasks.supervised.preparing import Inputs
 from rowmill.recipes.training import run as training
-from rowmill.recipes.training.preparing import Inputs
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin

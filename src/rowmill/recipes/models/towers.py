@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import rowmill as rm
 from rowmill.recipes.models.base import Field
 
-# What recommending needs of the training log. `recipes.retrieval.memory` gives them their meaning.
+# What recommending needs of the training log. `tasks.retrieval.log` gives them their meaning.
 _LOG_ARRAYS = {
     "offsets": torch.int64,
     "items": torch.int32,

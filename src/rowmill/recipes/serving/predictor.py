@@ -18,20 +18,20 @@ from rowmill.recipes.models.folder import commit
 from rowmill.recipes.models.folder import description as descriptions
 from rowmill.recipes.models.folder.description import Description, SavedModel
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.retrieval.recommender import Recommender
-from rowmill.recipes.serving import scoring
-from rowmill.recipes.serving.importance import Importance
-from rowmill.recipes.serving.new_data import encoded, labelled_rows, open_for
-from rowmill.recipes.serving.records.scorer import RecordScorer
 from rowmill.recipes.settings import ReadOptions, check_range
 from rowmill.recipes.tasks.metrics import warn_if_useless
-from rowmill.recipes.tasks.retrieval import Retrieval
+from rowmill.recipes.tasks.records.scorer import RecordScorer
+from rowmill.recipes.tasks.retrieval.label import Retrieval
+from rowmill.recipes.tasks.retrieval.recommender import Recommender
+from rowmill.recipes.tasks.supervised import scoring
+from rowmill.recipes.tasks.supervised.importance import Importance
+from rowmill.recipes.tasks.supervised.new_data import encoded, labelled_rows, open_for
 
 
 def module_of(saved: SavedModel, *, mmap: bool) -> nn.Module:
     description = saved.description
     # Built without memory: a mapped or quantised model must not need room for float32.
-    with torch.random.fork_rng(devices=[]), torch.device("meta"), scoring.Undrawn():
+    with torch.random.fork_rng(devices=[]), torch.device("meta"), scoring.SkipRandomInit():
         module = description.architecture.build(description.schema)
     if description.bits is not None:
         module = rm.quantize(module, description.bits)

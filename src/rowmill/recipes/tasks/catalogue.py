@@ -12,7 +12,7 @@ from rowmill.recipes.tasks.base import LearningTask, TaskSurvey
 from rowmill.recipes.tasks.classification import Classification, ClassSurvey
 from rowmill.recipes.tasks.multilabel import Multilabel, MultilabelSurvey
 from rowmill.recipes.tasks.regression import Regression, RegressionSurvey
-from rowmill.recipes.tasks.retrieval import Retrieval
+from rowmill.recipes.tasks.retrieval.label import Retrieval
 
 _TASKS: dict[str, Any] = {t.kind: t for t in (Classification, Regression, Multilabel, Retrieval)}
 

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import rowmill as rm
 from rowmill.recipes.data.features.rows import EncodedRows
+from rowmill.recipes.data.spool import Spool
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.training import feeding, interrupts, planning
+from rowmill.recipes.tasks.supervised import feeding, planning
+from rowmill.recipes.tasks.supervised.preparing import Prepared
+from rowmill.recipes.training import interrupts
 from rowmill.recipes.training.learner import Learner, Progress
-from rowmill.recipes.training.preparing import Prepared
-from rowmill.recipes.training.spool import Spool
 
 CHECKPOINT_SECONDS = 120.0
 _MIN_GAIN = 0.001  # of the validation loss

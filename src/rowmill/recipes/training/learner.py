@@ -10,10 +10,10 @@ import torch
 import rowmill as rm
 from rowmill.recipes.data.features.rows import EncodedRows
 from rowmill.recipes.models.base import TableModel
-from rowmill.recipes.serving.scoring import FUSE_FROM_ROWS
+from rowmill.recipes.ranks import RankGroup
 from rowmill.recipes.settings import OPTIMIZERS, TrainOptions
 from rowmill.recipes.tasks.base import LearningTask
-from rowmill.recipes.training.team import Team
+from rowmill.recipes.tasks.supervised.scoring import FUSE_FROM_ROWS
 
 _CURVE_POINTS = 10  # an epoch
 
@@ -71,7 +71,12 @@ class Learner:
     """Takes training steps. `rows` is an epoch's number of them, which decides about fusing."""
 
     def __init__(
-        self, model: TableModel, task: LearningTask, settings: TrainOptions, rows: int, team: Team
+        self,
+        model: TableModel,
+        task: LearningTask,
+        settings: TrainOptions,
+        rows: int,
+        team: RankGroup,
     ) -> None:
         assert settings.batch_size is not None
         self.model, self.task, self.settings, self.team = model, task, settings, team

@@ -22,16 +22,17 @@ from rowmill.recipes.models.folder.description import (
     SavedModel,
 )
 from rowmill.recipes.monitor import Monitor, log
+from rowmill.recipes.ranks import UNLIKE_RANKS, RankGroup
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.metrics import warn_if_useless
-from rowmill.recipes.training import curve, planning, starting
+from rowmill.recipes.tasks.supervised import planning
+from rowmill.recipes.tasks.supervised.planning import TrainingPlan
+from rowmill.recipes.tasks.supervised.preparing import Inputs, Prepared, prepare
+from rowmill.recipes.training import curve, starting
 from rowmill.recipes.training.fitting import Fit, RunFolders
 from rowmill.recipes.training.learner import Learner
 from rowmill.recipes.training.outcome import Trained, begin, chosen_of, diverged
-from rowmill.recipes.training.planning import TrainingPlan
-from rowmill.recipes.training.preparing import Inputs, Prepared, prepare
 from rowmill.recipes.training.search import SettingsSearch
-from rowmill.recipes.training.team import UNLIKE_RANKS, Team
 
 # What may change when a run is resumed: when it stops, and where the vectors, now copied, lay.
 _FREE_ON_RESUME = ("epochs", "patience", "vectors")
@@ -48,7 +49,7 @@ def run(
     overwrite: bool,
 ) -> dict[str, Any]:
     """Train in `out/unfinished`, so that a model in `out` stays whole until the new one is."""
-    work, team = out / UNFINISHED, Team.join()
+    work, team = out / UNFINISHED, RankGroup.join()
     with contextlib.ExitStack() as stack, torch.random.fork_rng(devices=[]):
         team.once(stack.enter_context, commit.writing(out))
         disk.refresh(work)
@@ -158,7 +159,7 @@ def _fit(
     settings: TrainOptions,
     work: Path,
     monitor: Monitor,
-    team: Team,
+    team: RankGroup,
     saved: SavedModel | None,
 ) -> Trained:
     """A new run without a search, or the one in `work` whose best model is `saved`."""
@@ -192,7 +193,7 @@ def _fit(
 
 
 def _finish(
-    trained: Trained, data: Prepared, settings: TrainOptions, out: Path, team: Team
+    trained: Trained, data: Prepared, settings: TrainOptions, out: Path, team: RankGroup
 ) -> Description:
     learnt = len(data.validation) * data.plan.uses_all_rows
     summary = trained.summary(len(data.training), learnt, settings.precision)

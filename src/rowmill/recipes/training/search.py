@@ -14,18 +14,18 @@ import numpy as np
 
 import rowmill as rm
 from rowmill.recipes.data.features import pairs
+from rowmill.recipes.data.spool import Spool
 from rowmill.recipes.models.folder import commit
 from rowmill.recipes.models.folder.description import CHECKPOINT, SavedModel
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.serving import scoring
+from rowmill.recipes.ranks import RankGroup
 from rowmill.recipes.settings import TrainOptions
-from rowmill.recipes.training import calibration, planning, starting
+from rowmill.recipes.tasks.supervised import calibration, planning, scoring
+from rowmill.recipes.tasks.supervised.planning import Candidate
+from rowmill.recipes.tasks.supervised.preparing import Prepared
+from rowmill.recipes.training import starting
 from rowmill.recipes.training.learner import Progress
 from rowmill.recipes.training.outcome import Trained, begin, chosen_of, diverged
-from rowmill.recipes.training.planning import Candidate
-from rowmill.recipes.training.preparing import Prepared
-from rowmill.recipes.training.spool import Spool
-from rowmill.recipes.training.team import Team
 from rowmill.recipes.training.trial import AveragedRun
 
 _MOST_PAIRED_ROWS = 2_000_000  # Pairs are counted in memory.
@@ -84,7 +84,7 @@ class SettingsSearch:
             schema = replace(schema, pairs=fitted)
         description = self._data.describing(settings, schema)
         starting.check_memory(description, settings, _COPIES, ranks=1)
-        model = starting.start(description, settings.seed, self._data.pretrained, Team())
+        model = starting.start(description, settings.seed, self._data.pretrained, RankGroup())
         return AveragedRun(model, description, settings, rows, self._monitor)
 
     def _try(self, candidate: Candidate) -> FloatingPointError | None:
@@ -148,7 +148,7 @@ class SettingsSearch:
             calibration.Calibration(*leader["calibration"]).fold_into(model)
             trial.learner.save(weights := self._work / commit.fresh_name("weights"))
         else:
-            rm.load(weights, model := Team().build(description))
+            rm.load(weights, model := RankGroup().build(description))
         return Trained(
             description=replace(description, training=data.description.training),
             model=model,

@@ -11,10 +11,10 @@ from rowmill.recipes.data.names import shown
 from rowmill.recipes.models import DCN, DLRM, DeepFM, Linear
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.models.folder.description import Description
-from rowmill.recipes.serving.scoring import Undrawn
+from rowmill.recipes.ranks import RankGroup
 from rowmill.recipes.settings import TrainOptions
-from rowmill.recipes.training.pretrained import Pretrained
-from rowmill.recipes.training.team import Team
+from rowmill.recipes.tasks.supervised.pretrained import Pretrained
+from rowmill.recipes.tasks.supervised.scoring import SkipRandomInit
 
 # Optimizers that keep this many numbers for each weight. The others keep a few for each row.
 _STATE_PER_WEIGHT = {"adagrad": 1, "adam": 2, "adamw": 2, "lamb": 2, "lars": 1, "ftrl": 2}
@@ -33,7 +33,7 @@ def output_layers(model: TableModel) -> list[nn.Linear]:
 
 @torch.no_grad()
 def start(
-    description: Description, seed: int, pretrained: Pretrained | None, team: Team
+    description: Description, seed: int, pretrained: Pretrained | None, team: RankGroup
 ) -> TableModel:
     """A model that predicts about the best constant, and in which an untrained row says little."""
     torch.default_generator.manual_seed(seed)
@@ -58,7 +58,7 @@ def start(
 
 def check_memory(description: Description, settings: TrainOptions, copies: int, ranks: int) -> None:
     """Refuse a model that cannot be trained with this many `copies` of its weights."""
-    with torch.random.fork_rng(devices=[]), torch.device("meta"), Undrawn():
+    with torch.random.fork_rng(devices=[]), torch.device("meta"), SkipRandomInit():
         model = description.architecture.build(description.schema)
     layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     layer = max(layers, key=lambda layer: layer.weight.numel())

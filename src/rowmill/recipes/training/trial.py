@@ -6,16 +6,15 @@ from collections.abc import Iterator
 
 import torch
 
+from rowmill.recipes.data.spool import Spool
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.serving import scoring
+from rowmill.recipes.ranks import RankGroup
 from rowmill.recipes.settings import TrainOptions
-from rowmill.recipes.training import feeding
-from rowmill.recipes.training.feeding import ValidationRows
+from rowmill.recipes.tasks.supervised import feeding, scoring
+from rowmill.recipes.tasks.supervised.feeding import ValidationRows
 from rowmill.recipes.training.learner import Learner
-from rowmill.recipes.training.spool import Spool
-from rowmill.recipes.training.team import Team
 
 _SAMPLES = 16  # of the weights in an epoch
 _RECENCY = 3  # The n-th sample counts about as n to this power does.
@@ -37,7 +36,7 @@ class AveragedRun:
         self.description, self._rows, self._monitor = description, rows, monitor
         self._average = copy.deepcopy(model).eval()
         self._best: list[torch.Tensor] = []
-        self.learner = Learner(model, description.schema.label, settings, len(rows), Team())
+        self.learner = Learner(model, description.schema.label, settings, len(rows), RankGroup())
         self._steps = math.ceil(len(rows) / self.learner.batch_size)
 
     def run(self, held: ValidationRows) -> None:

@@ -28,7 +28,7 @@ from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.serving.export.builder import OPSETS, OnnxBuilder
 from rowmill.recipes.serving.export.vectors import table_of
 from rowmill.recipes.serving.predictor import Predictor
-from rowmill.recipes.serving.records.index import TokenIndex, stand_ins
+from rowmill.recipes.tasks.records.index import TokenIndex, stand_ins
 
 MOST_BYTES = (1 << 31) - 1  # of a file in ONNX's format
 _WHOLE = r"0|-?[1-9][0-9]{0,17}"

@@ -8,9 +8,9 @@ import torch
 import rowmill as rm
 from rowmill.ops.lookup import packed
 from rowmill.recipes.data.names import key, listed, shown
-from rowmill.recipes.retrieval.recommender import Recommender
 from rowmill.recipes.serving.predictor import Predictor
-from rowmill.recipes.tasks.retrieval import Retrieval
+from rowmill.recipes.tasks.retrieval.label import Retrieval
+from rowmill.recipes.tasks.retrieval.recommender import Recommender
 
 
 def table_of(model: Predictor, name: str) -> torch.Tensor:

@@ -14,11 +14,11 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from rowmill.recipes.data.limits import MAX_REQUEST_BYTES, MAX_REQUEST_ROWS
 from rowmill.recipes.data.names import shown
-from rowmill.recipes.serving.records.native import GROUP_RECORDS
 from rowmill.recipes.serving.server.counters import Counters
 from rowmill.recipes.serving.server.reloading import LiveModel
 from rowmill.recipes.serving.server.shared_call import SharedCall
 from rowmill.recipes.serving.server.sharing import log
+from rowmill.recipes.tasks.records.native import GROUP_RECORDS
 
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]

@@ -23,9 +23,9 @@ import uvicorn
 from uvicorn.config import LOGGING_CONFIG
 from uvicorn.supervisors import Multiprocess
 
-from rowmill.recipes.serving.records.encoder import Raw
 from rowmill.recipes.serving.server.app import ModelApp, ServerOptions
 from rowmill.recipes.serving.server.sharing import log
+from rowmill.recipes.tasks.records.encoder import Raw
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 30  # for requests that are under way at SIGTERM

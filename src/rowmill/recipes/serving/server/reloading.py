@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from rowmill.recipes.models.folder import description as descriptions
 from rowmill.recipes.models.folder.description import DESCRIPTION, SavedModel
-from rowmill.recipes.retrieval.recommender import Recommender
 from rowmill.recipes.serving.predictor import module_of, scorer_for
-from rowmill.recipes.serving.records.encoder import Raw, typical_record
-from rowmill.recipes.serving.records.scorer import RecordScorer
 from rowmill.recipes.serving.server.sharing import log, shared_module
+from rowmill.recipes.tasks.records.encoder import Raw, typical_record
+from rowmill.recipes.tasks.records.scorer import RecordScorer
+from rowmill.recipes.tasks.retrieval.recommender import Recommender
 
 # A damaged commit is tried again at doubling intervals, since it may be a copy that is under way.
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 60.0

@@ -8,9 +8,9 @@ import asyncio
 import contextlib
 from typing import Any
 
-from rowmill.recipes.serving.records.native import GROUP_RECORDS
-from rowmill.recipes.serving.records.scorer import Answer
 from rowmill.recipes.serving.server.reloading import LoadedModel
+from rowmill.recipes.tasks.records.native import GROUP_RECORDS
+from rowmill.recipes.tasks.records.scorer import Answer
 
 
 class SharedCall:

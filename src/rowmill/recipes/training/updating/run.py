@@ -17,22 +17,20 @@ from rowmill.recipes.data.features.rows import EncodedRows, Targets
 from rowmill.recipes.data.names import shown
 from rowmill.recipes.data.reading.chunk import Chunk
 from rowmill.recipes.data.reading.dataset import Data, rereadable
+from rowmill.recipes.data.spool import Spool
 from rowmill.recipes.models.folder import commit
 from rowmill.recipes.models.folder import description as descriptions
 from rowmill.recipes.models.folder.description import Description, SavedModel
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.retrieval import updating as retrieval
-from rowmill.recipes.serving import scoring
-from rowmill.recipes.serving.new_data import labelled_rows
+from rowmill.recipes.ranks import RankGroup
 from rowmill.recipes.serving.predictor import module_of
 from rowmill.recipes.settings import ReadOptions, TrainOptions, check_range
 from rowmill.recipes.tasks.regression import Regression
-from rowmill.recipes.tasks.retrieval import Retrieval
-from rowmill.recipes.training import feeding, planning
+from rowmill.recipes.tasks.retrieval.label import Retrieval
+from rowmill.recipes.tasks.supervised import feeding, planning, scoring
+from rowmill.recipes.tasks.supervised.new_data import labelled_rows
 from rowmill.recipes.training.learner import Learner
-from rowmill.recipes.training.spool import Spool
-from rowmill.recipes.training.team import Team
-from rowmill.recipes.training.updating import growth, waiting
+from rowmill.recipes.training.updating import growth, retrieval, waiting
 
 # Of training's options, those that hold for an update too.
 _LASTING = (
@@ -156,7 +154,7 @@ def _restored(saved: SavedModel, grown: Description, settings: TrainOptions, row
     """A folder from version 0.1, or from `Predictor.save`, has no optimizers' state."""
     torch.default_generator.manual_seed(settings.seed)
     model = grown.architecture.build(grown.schema)
-    learner = Learner(model, grown.schema.label, settings, rows, Team())
+    learner = Learner(model, grown.schema.label, settings, rows, RankGroup())
     with Reader(saved.weights) as reader:
         has_state = reader.content["optimizer"] is not None
     extra = rm.load(saved.weights, model, learner.table_optimizer if has_state else None, grow=True)

@@ -12,7 +12,7 @@ from rowmill.recipes.data.features import words
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.monitor import log
-from rowmill.recipes.training.team import Team
+from rowmill.recipes.ranks import RankGroup
 
 
 class Pretrained:
@@ -51,12 +51,12 @@ class Pretrained:
         if found < len(tokens) / 5:
             log.warning(f"{self._path} has vectors for only {found:,} of {len(tokens):,} words")
 
-    def copy_into(self, model: TableModel, schema: Schema, team: Team) -> None:
+    def copy_into(self, model: TableModel, schema: Schema, ranks: RankGroup) -> None:
         """Words without a vector keep their small random start, as do most pairs of words."""
         for feature in schema.tokens:
             if feature.column.kind == "text":
                 held, entries = model.tables.weight(feature.column.name), feature.vocabulary.entries
-                own = entries.slice(team.first_row(held, len(entries)), len(held))
+                own = entries.slice(ranks.first_row(held, len(entries)), len(held))
                 found = own.with_row_index("place").join(self._rows, "token").sort("row")
                 vectors = np.empty((len(found), self.width), np.float32)
                 for vector, row in zip(vectors, found["row"], strict=True):

@@ -12,10 +12,10 @@ import rowmill as rm
 from rowmill.recipes.data.features.rows import EncodedRows, Ragged
 from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.models.towers import TwoTowers
-from rowmill.recipes.retrieval.memory import LogMemory, Members
-from rowmill.recipes.retrieval.ranking import log_popularity
-from rowmill.recipes.retrieval.sides import is_described
 from rowmill.recipes.settings import TrainOptions
+from rowmill.recipes.tasks.retrieval.log import Entities, InteractionLog
+from rowmill.recipes.tasks.retrieval.ranking import log_popularity
+from rowmill.recipes.tasks.retrieval.sides import is_described
 
 _GROUP = 8  # The most pairs of one user that share a comparison with the negatives.
 _NEGATIVES = 256, 2048  # the fewest and the most in a step
@@ -38,17 +38,19 @@ class PairBatch(NamedTuple):
 class PairFeed:
     """A log's batches, which depend on nothing but the log, the settings and the epoch."""
 
-    def __init__(self, memory: LogMemory, settings: TrainOptions) -> None:
+    def __init__(self, memory: InteractionLog, settings: TrainOptions) -> None:
         assert settings.batch_size is not None
         assert settings.temperature is not None
         self._memory, self._seed = memory, settings.seed
-        visits = self._visits = memory.visits.where(memory.visits.amounts > 0)
-        self._groups = -(-np.diff(visits.offsets) // _GROUP)  # of each user
+        interactions = self._interactions = memory.interactions.where(
+            memory.interactions.amounts > 0
+        )
+        self._groups = -(-np.diff(interactions.offsets) // _GROUP)  # of each user
         self.steps = min(
-            math.ceil(len(visits.items) / settings.batch_size), int(self._groups.sum())
+            math.ceil(len(interactions.items) / settings.batch_size), int(self._groups.sum())
         )
 
-        popularity = visits.popularity(len(memory.items.rows))
+        popularity = interactions.popularity(len(memory.items.rows))
         self._pool = np.flatnonzero(popularity)
         self._negatives = int(np.clip(settings.batch_size // 2, *_NEGATIVES))
         self._expected = popularity * (self._negatives / popularity.sum())
@@ -56,12 +58,12 @@ class PairFeed:
             self._expected = (popularity > 0).astype(float)
         self._log_q = np.log(np.maximum(self._expected, 1e-30)).astype(np.float32)
         weight = prior_of(settings.temperature) / settings.temperature
-        self._priors = weight * log_popularity(visits, len(popularity))
+        self._priors = weight * log_popularity(interactions, len(popularity))
 
     def batches(self, epoch: int) -> Iterator[PairBatch]:
-        rng, visits = np.random.default_rng([self._seed, 1, epoch]), self._visits
+        rng, interactions = np.random.default_rng([self._seed, 1, epoch]), self._interactions
         users, groups = self._grouped(rng)
-        strengths, pool = visits.strengths(), rng.permutation(self._pool)
+        strengths, pool = interactions.strengths(), rng.permutation(self._pool)
         strengths /= strengths.mean()
         reach = self._expected[pool].cumsum()
         for step in range(self.steps):
@@ -70,7 +72,7 @@ class PairFeed:
             # Evenly spaced draws give each item its expected count, rounded up or down.
             draws = np.arange(round(reach[-1])) + rng.random()
             negatives = pool[reach.searchsorted(draws, "right").clip(max=len(pool) - 1)]
-            ids = np.append(visits.items[pairs.ids], negatives)
+            ids = np.append(interactions.items[pairs.ids], negatives)
             items = _with_hidden_ids(self._memory.items, ids, rng)
             yield PairBatch(
                 _with_hidden_ids(self._memory.users, users[own], rng),
@@ -82,18 +84,18 @@ class PairFeed:
 
     def _grouped(self, rng: np.random.Generator) -> tuple[np.ndarray, Ragged]:
         """Groups in random order: the user of each, and the places of its pairs."""
-        users, counts = self._visits.users(), self._groups
+        users, counts = self._interactions.users(), self._groups
         shuffled = np.argsort(users + rng.random(len(users)) / 2)
         owners = np.arange(len(counts)).repeat(counts)
         turns = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
-        starts = self._visits.offsets[owners]
-        starts = starts + np.diff(self._visits.offsets)[owners] * turns // counts[owners]
+        starts = self._interactions.offsets[owners]
+        starts = starts + np.diff(self._interactions.offsets)[owners] * turns // counts[owners]
         order = rng.permutation(len(owners))
         return owners[order], Ragged(shuffled, np.append(starts, len(users))).take(order)
 
 
-def _with_hidden_ids(members: Members, ids: np.ndarray, rng: np.random.Generator) -> EncodedRows:
-    rows = members.rows[ids]
+def _with_hidden_ids(entities: Entities, ids: np.ndarray, rng: np.random.Generator) -> EncodedRows:
+    rows = entities.rows[ids]
     if not rows.bags:
         return rows
     is_hidden = (rng.random(len(ids)) < _HIDDEN) & is_described(rows)
@@ -101,7 +103,7 @@ def _with_hidden_ids(members: Members, ids: np.ndarray, rng: np.random.Generator
 
 
 def loss_of(
-    model: TwoTowers, memory: LogMemory, batch: PairBatch, temperature: float
+    model: TwoTowers, memory: InteractionLog, batch: PairBatch, temperature: float
 ) -> torch.Tensor:
     count, biases = len(batch.strengths), torch.from_numpy(batch.biases)
     return rm.sampled_softmax(

@@ -8,7 +8,7 @@ from rowmill.recipes.data import parallel
 from rowmill.recipes.data.features.rows import EncodedRows, regroup
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.data.features.vocabulary import RARE
-from rowmill.recipes.training.spool import Spool
+from rowmill.recipes.data.spool import Spool
 
 _HIDDEN_PER_RARE = 2.0
 _MOST_HIDDEN = 0.25

@@ -7,25 +7,28 @@ from torch.nn import functional
 
 from rowmill.recipes.models.base import INITIAL_SCALE
 from rowmill.recipes.models.towers import TwoTowers
-from rowmill.recipes.retrieval.memory import LogMemory
-from rowmill.recipes.retrieval.visits import Visits
+from rowmill.recipes.tasks.retrieval.interactions import Interactions
+from rowmill.recipes.tasks.retrieval.log import InteractionLog
 
 _ROUNDS = 3  # of subspace iteration, each of two products with the graph and back
 _NOISE = 0.05  # of a starting vector, so that no two are alike and none is 0
 
 
-class VisitGraph:
+class InteractionGraph:
     """The matrix of the pairs' strengths, each over the roots of its user's and item's totals."""
 
-    def __init__(self, visits: Visits, items: int) -> None:
-        users, strengths = visits.users(), visits.strengths()
-        totals = np.bincount(users, strengths, len(visits.offsets) - 1), visits.popularity(items)
+    def __init__(self, interactions: Interactions, items: int) -> None:
+        users, strengths = interactions.users(), interactions.strengths()
+        totals = (
+            np.bincount(users, strengths, len(interactions.offsets) - 1),
+            interactions.popularity(items),
+        )
         self.is_linked = [torch.from_numpy(total > 0) for total in totals]
-        roots = np.sqrt(totals[0][users] * totals[1][visits.items])
+        roots = np.sqrt(totals[0][users] * totals[1][interactions.items])
         weights = (strengths / np.where(roots > 0, roots, 1)).astype(np.float32)
-        order = np.argsort(visits.items, kind="stable")
-        offsets = np.append(0, np.bincount(visits.items, minlength=items).cumsum())
-        self._by_user = visits.items.astype(np.int64), np.array(visits.offsets), weights
+        order = np.argsort(interactions.items, kind="stable")
+        offsets = np.append(0, np.bincount(interactions.items, minlength=items).cumsum())
+        self._by_user = interactions.items.astype(np.int64), np.array(interactions.offsets), weights
         self._by_item = users[order].astype(np.int64), offsets, weights[order]
 
     def to_users(self, of_items: Tensor) -> Tensor:
@@ -42,7 +45,7 @@ def _product(vectors: Tensor, *arrays: np.ndarray) -> Tensor:
     )
 
 
-def _id_tables(model: TwoTowers, memory: LogMemory) -> list[Tensor]:
+def _id_tables(model: TwoTowers, memory: InteractionLog) -> list[Tensor]:
     return [model.tables.weight(own.side.name) for own in (memory.users, memory.items)]
 
 
@@ -52,13 +55,13 @@ def _jittered(directions: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def start(model: TwoTowers, memory: LogMemory) -> None:
+def start(model: TwoTowers, memory: InteractionLog) -> None:
     """Start the ids near the graph's leading singular vectors. One without a pair gets zeros."""
     for field in model.fields:
         model.tables.weight(field.name).normal_(std=INITIAL_SCALE / 10)[0] = 0
     tables = _id_tables(model, memory)
     graph, items = (
-        VisitGraph(memory.visits, len(tables[1])),
+        InteractionGraph(memory.interactions, len(tables[1])),
         torch.randn(tables[1].shape, dtype=torch.float32),
     )
     for _ in range(_ROUNDS):
@@ -74,10 +77,10 @@ def start(model: TwoTowers, memory: LogMemory) -> None:
 
 
 @torch.no_grad()
-def start_newcomers(model: TwoTowers, memory: LogMemory) -> None:
+def start_newcomers(model: TwoTowers, memory: InteractionLog) -> None:
     """An id that has its first pairs now starts from those with whom it has them."""
     users, items = (table.detach() for table in _id_tables(model, memory))
-    graph = VisitGraph(memory.visits, len(items))
+    graph = InteractionGraph(memory.interactions, len(items))
     for side, others, gather in ((1, users, graph.to_items), (0, items, graph.to_users)):
         table = _id_tables(model, memory)[side]
         lengths = table.norm(dim=1)
@@ -86,9 +89,9 @@ def start_newcomers(model: TwoTowers, memory: LogMemory) -> None:
 
 
 @torch.no_grad()
-def smoothing_step(model: TwoTowers, memory: LogMemory) -> Tensor:
+def smoothing_step(model: TwoTowers, memory: InteractionLog) -> Tensor:
     """For each item, a vector as long as its own that points as its users' do."""
     users, items = memory.users, memory.items
-    graph = VisitGraph(memory.visits, len(items.rows))
+    graph = InteractionGraph(memory.interactions, len(items.rows))
     towards = functional.normalize(graph.to_items(users.side.vectors(model, users.rows)))
     return towards * items.side.forward(model, items.rows).norm(dim=1, keepdim=True)

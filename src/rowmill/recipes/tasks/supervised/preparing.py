@@ -15,20 +15,20 @@ from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.data.names import find, key, listed
 from rowmill.recipes.data.reading.dataset import Data, Dataset
 from rowmill.recipes.data.reading.layout import Expected
+from rowmill.recipes.data.spool import Spool
 from rowmill.recipes.models.folder.architecture import Architecture
 from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.serving.new_data import labelled_rows
+from rowmill.recipes.ranks import UNLIKE_RANKS, RankGroup
 from rowmill.recipes.settings import ReadOptions, TrainOptions
 from rowmill.recipes.tasks import catalogue
 from rowmill.recipes.tasks.base import LearningTask
-from rowmill.recipes.training import holdout
-from rowmill.recipes.training.feeding import ValidationRows
-from rowmill.recipes.training.planning import TrainingPlan, work_of
-from rowmill.recipes.training.pretrained import Pretrained
-from rowmill.recipes.training.spool import Spool
-from rowmill.recipes.training.survey import HeldOut, Survey
-from rowmill.recipes.training.team import UNLIKE_RANKS, Team
+from rowmill.recipes.tasks.supervised import holdout
+from rowmill.recipes.tasks.supervised.feeding import ValidationRows
+from rowmill.recipes.tasks.supervised.new_data import labelled_rows
+from rowmill.recipes.tasks.supervised.planning import TrainingPlan, work_of
+from rowmill.recipes.tasks.supervised.pretrained import Pretrained
+from rowmill.recipes.tasks.supervised.survey import HeldOut, Survey
 
 
 @dataclass
@@ -68,7 +68,7 @@ def prepare(
     settings: TrainOptions,
     scratch: Path,
     monitor: Monitor,
-    team: Team,
+    ranks: RankGroup,
     known: Description | None = None,
     plan: TrainingPlan | None = None,
 ) -> Iterator[Prepared]:
@@ -77,9 +77,9 @@ def prepare(
     With a `known` description nothing is inferred or fitted: the rows are encoded as it says.
     Without a `plan`, one is made for the data.
     """
-    _check_options(inputs, settings, team)
+    _check_options(inputs, settings, ranks)
     source, label = _open(inputs, settings)
-    if team.size > 1 and len(set(map(tuple, team.gather(source.signature())))) > 1:
+    if ranks.size > 1 and len(set(map(tuple, ranks.gather(source.signature())))) > 1:
         raise ValueError(UNLIKE_RANKS)
     with ExitStack() as stack:
         monitor.stage("Reading")
@@ -100,12 +100,12 @@ def prepare(
         weight, time = (
             n and find(n, source.names, source.origin) for n in (settings.weight, settings.time)
         )
-        with closing(Survey(labels, columns, scratch, team, weight=weight, time=time)) as survey:
+        with closing(Survey(labels, columns, scratch, ranks, weight=weight, time=time)) as survey:
             survey.read(source, monitor)
             task = known.schema.label if known else survey.task(settings.positive)
             work = work_of(survey.rows, survey.lookups(), task.outputs)
             plan = plan or TrainingPlan.of(
-                settings, survey.rows, work, has_valid=inputs.valid is not None, ranks=team.size
+                settings, survey.rows, work, has_valid=inputs.valid is not None, ranks=ranks.size
             )
             held_out = _held_out(survey, settings, plan.share)
             uncounted = _held_out(survey, settings, 0.0) if plan.uses_all_rows else held_out
@@ -132,11 +132,11 @@ def prepare(
         yield Prepared(description, plan, pretrained, training, validation, test)
 
 
-def _check_options(inputs: Inputs, settings: TrainOptions, team: Team) -> None:
+def _check_options(inputs: Inputs, settings: TrainOptions, ranks: RankGroup) -> None:
     for option in ("valid_fraction", "time") if inputs.valid is not None else ():
         if getattr(settings, option) is not None:
             raise ValueError(f"pass either --valid or --{option.replace('_', '-')}, not both")
-    if team.size > 1 and (settings.search or 0) > 1:
+    if ranks.size > 1 and (settings.search or 0) > 1:
         raise ValueError("a search runs in one process; leave out --search under torchrun")
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from rowmill.recipes.retrieval.visits import Visits
 from rowmill.recipes.settings import OPTIMIZERS, TrainOptions
-from rowmill.recipes.training.planning import batch_size_for
+from rowmill.recipes.tasks.retrieval.interactions import Interactions
+from rowmill.recipes.tasks.supervised.planning import batch_size_for
 
 CHOICES = ("temperature", "dim", "lr", "batch_size", "patience")
 
@@ -31,10 +31,10 @@ def least_gain(pairs: int) -> float:
     return 0.001 if pairs <= _FEW_PAIRS else 0.01
 
 
-def first(given: TrainOptions, visits: Visits) -> TrainOptions:
+def first(given: TrainOptions, interactions: Interactions) -> TrainOptions:
     """To tell more items apart takes a lower temperature, and wider tables if there is the data."""
-    pairs = len(visits.items)
-    shares = np.unique(visits.items, return_counts=True)[1] / pairs
+    pairs = len(interactions.items)
+    shares = np.unique(interactions.items, return_counts=True)[1] / pairs
     is_wide = np.exp(-(shares * np.log(shares)).sum()) > _WIDE_CATALOGUE
     is_small = pairs <= _FEW_PAIRS
     return replace(

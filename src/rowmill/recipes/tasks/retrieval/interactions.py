@@ -7,7 +7,7 @@ import numpy as np
 from rowmill.recipes.data.features.rows import Ragged
 
 
-class Visits(NamedTuple):
+class Interactions(NamedTuple):
     """User `u` had `items[offsets[u] : offsets[u + 1]]`, which ascend. Both count as table rows."""
 
     offsets: np.ndarray
@@ -15,7 +15,9 @@ class Visits(NamedTuple):
     amounts: np.ndarray  # each pair's number of rows, or their summed weights
 
     @classmethod
-    def of(cls, users: np.ndarray, items: np.ndarray, amounts: np.ndarray, count: int) -> "Visits":
+    def of(
+        cls, users: np.ndarray, items: np.ndarray, amounts: np.ndarray, count: int
+    ) -> "Interactions":
         """From rows in any order, for `count` users."""
         keys, pairs = np.unique(keys_of(users, items), return_inverse=True)
         offsets = keys.searchsorted(np.arange(count + 1, dtype=np.int64) << 32)
@@ -37,9 +39,9 @@ class Visits(NamedTuple):
     def popularity(self, items: int) -> np.ndarray:
         return np.bincount(self.items, self.strengths(), items)
 
-    def where(self, chosen: np.ndarray) -> "Visits":
+    def where(self, chosen: np.ndarray) -> "Interactions":
         before = np.append(0, chosen.cumsum())
-        return Visits(before[self.offsets], self.items[chosen], self.amounts[chosen])
+        return Interactions(before[self.offsets], self.items[chosen], self.amounts[chosen])
 
     def places(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         """Where each of these pairs stands, or -1."""

@@ -14,13 +14,13 @@ from rowmill.recipes.data.features.rows import EncodedRows, Ragged
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.data.names import key
 from rowmill.recipes.models.towers import TwoTowers
-from rowmill.recipes.retrieval.mentions import LogRows, Mentions, bag_of, empty_feature, grown
-from rowmill.recipes.retrieval.sides import Side, completed, sides_of, tower_input
-from rowmill.recipes.retrieval.visits import Visits
+from rowmill.recipes.tasks.retrieval.id_map import IdMap, LogRows, bag_of, empty_feature, grown
+from rowmill.recipes.tasks.retrieval.interactions import Interactions
+from rowmill.recipes.tasks.retrieval.sides import Side, completed, sides_of, tower_input
 
 
 @dataclass(frozen=True)
-class Members:
+class Entities:
     """All users, or all items, by table row."""
 
     side: Side
@@ -36,27 +36,27 @@ class Members:
 
 
 @dataclass(frozen=True)
-class LogMemory:
-    users: Members
-    items: Members
-    visits: Visits
+class InteractionLog:
+    users: Entities
+    items: Entities
+    interactions: Interactions
 
     @classmethod
-    def of(cls, schema: Schema, model: TwoTowers) -> "LogMemory":
+    def of(cls, schema: Schema, model: TwoTowers) -> "InteractionLog":
         arrays = model.kept_log()
-        members, spelled = [], json.loads(arrays["spellings"].tobytes())
+        entities, spelled = [], json.loads(arrays["spellings"].tobytes())
         for role, side in zip(("user", "item"), sides_of(schema), strict=True):
             lists, size = Ragged.of(arrays[f"{role}_values"], arrays[f"{role}_lengths"]), len(side)
             bags = [lists.take(slice(at, at + size)) for at in range(0, len(lists.lengths), size)]
-            members.append(Members(side, tower_input(np.arange(size), bags), dict(spelled[role])))
-        visits = Visits(arrays["offsets"], arrays["items"], arrays["amounts"])
-        return cls(members[0], members[1], visits)
+            entities.append(Entities(side, tower_input(np.arange(size), bags), dict(spelled[role])))
+        interactions = Interactions(arrays["offsets"], arrays["items"], arrays["amounts"])
+        return cls(entities[0], entities[1], interactions)
 
     def arrays(self) -> dict[str, np.ndarray]:
         """For `TwoTowers.keep_log`."""
-        arrays, spelled, none = self.visits._asdict(), {}, np.empty(0, np.int32)
-        for role, members in (("user", self.users), ("item", self.items)):
-            bags, spelled[role] = members.rows.bags, sorted(members.spellings.items())
+        arrays, spelled, none = self.interactions._asdict(), {}, np.empty(0, np.int32)
+        for role, entities in (("user", self.users), ("item", self.items)):
+            bags, spelled[role] = entities.rows.bags, sorted(entities.spellings.items())
             arrays[f"{role}_lengths"] = np.concatenate([none, *(bag.lengths for bag in bags)])
             arrays[f"{role}_values"] = np.concatenate([none, *(bag.ids for bag in bags)])
         return arrays | {"spellings": np.frombuffer(json.dumps(spelled).encode(), np.uint8)}
@@ -64,11 +64,11 @@ class LogMemory:
 
 def learn(
     schema: Schema,
-    before: LogMemory | None,
+    before: InteractionLog | None,
     columns: Sequence[Sequence[Column]],
     log: LogRows,
     min_count: int,
-) -> tuple[Schema, LogMemory, np.ndarray, np.ndarray]:
+) -> tuple[Schema, InteractionLog, np.ndarray, np.ndarray]:
     """The schema and the memory with the `log` in them, and its rows' users and items.
 
     Every id gets a table row, and so does a describing value that `min_count` ids have. Rows are
@@ -83,30 +83,28 @@ def learn(
     schema = replace(schema, numbers=numbers, tokens=tuple(order[len(numbers) :]))
     earlier = (before.users, before.items) if before else (None, None)
     users, items = (
-        _members(side, old, mentions, *own)
-        for side, old, mentions, own in zip(
-            sides_of(schema), earlier, log.sides, found, strict=True
-        )
+        _entities(side, old, id_map, *own)
+        for side, old, id_map, own in zip(sides_of(schema), earlier, log.sides, found, strict=True)
     )
     who, what = (rows[own.numbers()] for (rows, _), own in zip(found, log.sides, strict=True))
     pairs = [who, what, log.weights / (schema.weight.mean if schema.weight else 1)]
     if before:
-        old = before.visits.users(), before.visits.items, before.visits.amounts
+        old = before.interactions.users(), before.interactions.items, before.interactions.amounts
         pairs = [np.append(*both) for both in zip(old, pairs, strict=True)]
-    visits = Visits.of(pairs[0], pairs[1], pairs[2], len(users.side))
-    return schema, LogMemory(users, items, visits), who, what
+    interactions = Interactions.of(pairs[0], pairs[1], pairs[2], len(users.side))
+    return schema, InteractionLog(users, items, interactions), who, what
 
 
 def _extend(
-    features: dict[str, Any], columns: Sequence[Column], mentions: Mentions, min_count: int
+    features: dict[str, Any], columns: Sequence[Column], id_map: IdMap, min_count: int
 ) -> tuple[np.ndarray, dict[str, pl.DataFrame]]:
     """Fit or grow a side's `features`. Returns each spelling's row, and each column's values."""
 
     def known(column: Column) -> TokenFeature:
         return features.get(column.table) or empty_feature(column)
 
-    features[columns[0].table], rows = grown(known(columns[0]), mentions.spellings(), lasting=True)
-    values = {column.table: mentions.values(column, rows) for column in columns[1:]}
+    features[columns[0].table], rows = grown(known(columns[0]), id_map.spellings(), lasting=True)
+    values = {column.table: id_map.values(column, rows) for column in columns[1:]}
     for column in columns[1:]:
         own = values[column.table]["value"]
         if column.kind != "numeric":
@@ -117,20 +115,20 @@ def _extend(
     return rows, values
 
 
-def _members(
+def _entities(
     side: Side,
-    old: Members | None,
-    mentions: Mentions,
+    old: Entities | None,
+    id_map: IdMap,
     rows: np.ndarray,
     values: dict[str, pl.DataFrame],
-) -> Members:
+) -> Entities:
     places, known = np.arange(len(side)), len(old.rows) if old else 1
     bags = [bag_of(feature, values[feature.column.table], len(side)) for feature in side.describing]
-    firsts = pl.DataFrame({"row": rows, "spelling": mentions.spellings()["token"]})
+    firsts = pl.DataFrame({"row": rows, "spelling": id_map.spellings()["token"]})
     firsts = firsts.unique("row", keep="first").filter(pl.col("row") >= known)
     tokens = side.id.vocabulary.entries["token"].gather(firsts["row"])
     spellings = dict(firsts.filter(firsts["spelling"] != tokens).rows())
     if old:
         earlier = tower_input(np.where(places < known, places, 0), bags)
         bags, spellings = list(completed(earlier, old.rows).bags), old.spellings | spellings
-    return Members(side, tower_input(places, bags), spellings)
+    return Entities(side, tower_input(places, bags), spellings)

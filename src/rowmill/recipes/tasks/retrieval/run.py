@@ -21,22 +21,22 @@ from rowmill.recipes.models.folder.description import (
     Description,
 )
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.retrieval import graph, planning
-from rowmill.recipes.retrieval.fitting import TowerFit, merit
-from rowmill.recipes.retrieval.memory import LogMemory
-from rowmill.recipes.retrieval.preparing import PreparedLog, prepare
-from rowmill.recipes.retrieval.ranking import Candidates
-from rowmill.recipes.retrieval.sides import task_of
+from rowmill.recipes.ranks import RankGroup
 from rowmill.recipes.serving.predictor import module_of
 from rowmill.recipes.settings import TrainOptions
-from rowmill.recipes.tasks.retrieval import warn_if_no_better
+from rowmill.recipes.tasks.retrieval import graph, planning
+from rowmill.recipes.tasks.retrieval.fitting import TowerFit, merit
+from rowmill.recipes.tasks.retrieval.label import warn_if_no_better
+from rowmill.recipes.tasks.retrieval.log import InteractionLog
+from rowmill.recipes.tasks.retrieval.preparing import PreparedLog, prepare
+from rowmill.recipes.tasks.retrieval.ranking import Candidates
+from rowmill.recipes.tasks.retrieval.sides import task_of
+from rowmill.recipes.tasks.supervised.planning import TrainingPlan
+from rowmill.recipes.tasks.supervised.preparing import Inputs
 from rowmill.recipes.training import curve, fitting, interrupts, starting
 from rowmill.recipes.training import run as runs
 from rowmill.recipes.training.learner import Progress
 from rowmill.recipes.training.outcome import begin
-from rowmill.recipes.training.planning import TrainingPlan
-from rowmill.recipes.training.preparing import Inputs
-from rowmill.recipes.training.team import Team
 
 SETTLING_EPOCHS = 2
 
@@ -51,7 +51,7 @@ def run(
     overwrite: bool,
 ) -> dict[str, Any]:
     """Train in `out/unfinished`, so that a model in `out` stays whole until the new one is."""
-    if Team.join().size > 1:
+    if RankGroup.join().size > 1:
         raise ValueError("--task retrieval trains in one process; run it without torchrun")
     work = out / UNFINISHED
     with commit.writing(out), torch.random.fork_rng(devices=[]):
@@ -80,7 +80,7 @@ def run(
             commit.discard(work)
             log.warning(f"the training of {out} has finished already")
         else:
-            trials = planning.trials_for(settings, len(memory.visits.items))
+            trials = planning.trials_for(settings, len(memory.interactions.items))
             plan = TrainingPlan(trials, settings.valid_fraction or 0.0, inputs.valid is None)
             if saved:
                 plan = TrainingPlan(**saved.description.training["plan"])
@@ -159,7 +159,7 @@ class _Stages:
 
     def _next(self) -> TrainOptions | None:
         if not (tried := [trial["chosen"] for trial in self._trials]):
-            return planning.first(self._given, self._data.whole.visits)
+            return planning.first(self._given, self._data.whole.interactions)
         changes = planning.changes(self._given, replace(self._given, **self._best()["chosen"]))
         return next((own for own in changes if _chosen(own) not in tried), None)
 
@@ -169,7 +169,7 @@ class _Stages:
         return replace(description, architecture=architecture)
 
     def _fit(
-        self, settings: TrainOptions, memory: LogMemory, earlier: TowerFit | None = None
+        self, settings: TrainOptions, memory: InteractionLog, earlier: TowerFit | None = None
     ) -> TowerFit:
         """From the checkpoint if it has not been taken up yet, or from `earlier`, or anew."""
         description = self._description(settings)
@@ -206,8 +206,8 @@ class _Stages:
         scoring = {name: best[name] for name in ("smoothing", "prior")}
         summary = {
             "validation": best["validation"],
-            "train_rows": len(data.training.visits.items),
-            "learnt_rows": len(data.whole.visits.items),
+            "train_rows": len(data.training.interactions.items),
+            "learnt_rows": len(data.whole.interactions.items),
             "epochs": progress.epoch,
             "best_epoch": progress.best["epoch"],
             "rows_per_second": round(progress.rows / progress.seconds),

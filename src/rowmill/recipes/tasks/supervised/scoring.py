@@ -17,7 +17,7 @@ BATCH_ROWS = 4096
 FUSE_FROM_ROWS = 100_000
 
 
-class Undrawn(torch.overrides.TorchFunctionMode):
+class SkipRandomInit(torch.overrides.TorchFunctionMode):
     """Skips `normal_`, which on the meta device spends a second importing torch's compiler."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

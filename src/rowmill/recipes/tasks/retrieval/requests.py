@@ -13,13 +13,19 @@ from rowmill.recipes.data.reading.dataset import Data, Dataset
 from rowmill.recipes.data.reading.layout import Expected
 from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.retrieval import mentions as reader
-from rowmill.recipes.retrieval.memory import LogMemory, Members
-from rowmill.recipes.retrieval.mentions import LogRows, Mentions, bag_of, grown
-from rowmill.recipes.retrieval.ranking import Cases, Listed, cases_of
-from rowmill.recipes.retrieval.sides import completed, is_described, sides_of, task_of, tower_input
-from rowmill.recipes.retrieval.visits import Visits
 from rowmill.recipes.settings import ReadOptions
+from rowmill.recipes.tasks.retrieval import id_map as reader
+from rowmill.recipes.tasks.retrieval.id_map import IdMap, LogRows, bag_of, grown
+from rowmill.recipes.tasks.retrieval.interactions import Interactions
+from rowmill.recipes.tasks.retrieval.log import Entities, InteractionLog
+from rowmill.recipes.tasks.retrieval.ranking import EntityList, GroundTruth, truth_of
+from rowmill.recipes.tasks.retrieval.sides import (
+    completed,
+    is_described,
+    sides_of,
+    task_of,
+    tower_input,
+)
 
 
 def read_log(
@@ -49,25 +55,25 @@ def read_log(
 
 
 def read_listed(
-    description: Description, members: Members, data: Any, reading: ReadOptions, *, merge: bool
-) -> Listed:
+    description: Description, entities: Entities, data: Any, reading: ReadOptions, *, merge: bool
+) -> EntityList:
     """From a table with a column of ids, or from ids alone. Each is listed once.
 
     With `merge` they come by number, and otherwise by spelling, in the order of the data.
     """
-    side, task = members.side, task_of(description.schema)
+    side, task = entities.side, task_of(description.schema)
     own = task.user if side.name == task.user[0] else task.item
     forms: list[Sequence[str]] = [description.file_columns, own, own[:1]]
     positional = [reading.names] if reading.names else forms if description.file_columns else []
     expected = Expected([side.name], positional, every_row=True)
     source = Dataset(_as_table(data, side.name), reading, expected)
-    (mentions,) = reader.read(source, [side.columns], Monitor()).sides
+    (id_map,) = reader.read(source, [side.columns], Monitor()).sides
     # Counts would number the new ids, and so let a test log's popular items win the ties.
-    _, numbers = grown(side.id, mentions.spellings().with_columns(count=pl.lit(1, pl.Int64)))
-    found, places = _listed(members, mentions, numbers, merge=merge)
+    _, numbers = grown(side.id, id_map.spellings().with_columns(count=pl.lit(1, pl.Int64)))
+    found, places = _listed(entities, id_map, numbers, merge=merge)
     is_new = found.rows.ids[:, 0] == RARE
-    _warn_if_strangers(members, mentions, (is_new & ~is_described(found.rows))[places])
-    absent = [column.name for column in side.columns[1:] if column not in mentions.describing]
+    _warn_if_strangers(entities, id_map, (is_new & ~is_described(found.rows))[places])
+    absent = [column.name for column in side.columns[1:] if column not in id_map.describing]
     read = {key(column.name) for column in side.columns}
     if absent and is_new.any() and not read.issuperset(map(key, source.names)):
         log.warning(f"{source} lacks {listed(absent)}, so new ids go undescribed there")
@@ -88,39 +94,41 @@ def _as_table(data: Any, name: str) -> Data:
 
 
 def _listed(
-    members: Members, mentions: Mentions, numbers: np.ndarray, *, merge: bool
-) -> tuple[Listed, np.ndarray]:
+    entities: Entities, id_map: IdMap, numbers: np.ndarray, *, merge: bool
+) -> tuple[EntityList, np.ndarray]:
     """`numbers` are those of the spellings. Also returns each spelling's place in the list."""
     firsts = places = np.arange(len(numbers))
     if merge:
         numbers, firsts, places = np.unique(numbers, return_index=True, return_inverse=True)
-    side, names = members.side, mentions.spellings()["token"].gather(firsts).to_list()
-    bags = [bag_of(f, mentions.values(f.column, places), len(numbers)) for f in side.describing]
+    side, names = entities.side, id_map.spellings()["token"].gather(firsts).to_list()
+    bags = [bag_of(f, id_map.values(f.column, places), len(numbers)) for f in side.describing]
     rows = tower_input(np.where(numbers < len(side), numbers, RARE), bags)
-    return Listed(numbers, completed(rows, members.rows), names), places
+    return EntityList(numbers, completed(rows, entities.rows), names), places
 
 
-def _warn_if_strangers(members: Members, mentions: Mentions, is_new: np.ndarray) -> None:
+def _warn_if_strangers(entities: Entities, id_map: IdMap, is_new: np.ndarray) -> None:
     """Ids in another form would just get the popular items, or miss. `is_new` is by spelling."""
     if len(is_new) >= 20 and is_new.mean() > 0.9:
-        example = mentions.spellings()["token"][int(is_new.argmax())]
+        example = id_map.spellings()["token"][int(is_new.argmax())]
         log.warning(
-            f"{is_new.mean():.0%} of the column {shown(members.side.name)} is new to the model; it "
-            f"has values such as {shown(example)}, and training had "
-            f"{shown(members.side.id.vocabulary.tokens[0])}"
+            f"{is_new.mean():.0%} of the column {shown(entities.side.name)} is new to the model; "
+            f"it has values such as {shown(example)}, and training had "
+            f"{shown(entities.side.id.vocabulary.tokens[0])}"
         )
 
 
-def numbered_as(listed: Listed, members: Members, names: list[str]) -> np.ndarray:
+def numbered_as(listed: EntityList, entities: Entities, names: list[str]) -> np.ndarray:
     """The number that each of these ids has among the `listed` ones, or -1."""
     counts = pl.DataFrame({"token": pl.Series(listed.names, dtype=pl.String)}).with_columns(count=1)
-    feature, rows = grown(members.side.id, counts.cast({"count": pl.Int64}))
+    feature, rows = grown(entities.side.id, counts.cast({"count": pl.Int64}))
     numbers = np.full(len(feature.counts), -1)
     numbers[rows] = listed.numbers
     return numbers[feature.rows(pl.Series(names, dtype=pl.String))]
 
 
-def cases_in(rows: LogRows, memory: LogMemory, candidates: Listed | None = None) -> Cases:
+def truth_in(
+    rows: LogRows, memory: InteractionLog, candidates: EntityList | None = None
+) -> GroundTruth:
     """Each user wants the log's items, but for those seen in training or not among `candidates`."""
     who, what = rows.sides
     _, numbers = grown(memory.users.side.id, who.spellings())
@@ -132,7 +140,7 @@ def cases_in(rows: LogRows, memory: LogMemory, candidates: Listed | None = None)
     else:
         items = numbered_as(candidates, memory.items, what.spellings()["token"].to_list())
     who_rows, items = places[who.numbers()], items[what.numbers()]
-    is_seen = memory.visits.places(users.rows.ids[who_rows, 0], items) >= 0
+    is_seen = memory.interactions.places(users.rows.ids[who_rows, 0], items) >= 0
     counted = (rows.weights > 0) & (items >= 0) & ~is_seen
     is_stranger = (users.rows.ids[:, 0] == RARE) & ~is_described(users.rows)
     _warn_if_strangers(memory.users, who, is_stranger[places])
@@ -142,14 +150,16 @@ def cases_in(rows: LogRows, memory: LogMemory, candidates: Listed | None = None)
         "new_user_rows": int((users.rows.ids[who_rows, 0] == RARE).sum()),
         "new_item_rows": int((items >= len(known.counts)).sum()),
     }
-    wanted = Visits.of(who_rows[counted], items[counted], rows.weights[counted], len(users.rows))
-    return cases_of(users.rows, wanted, counts)
+    wanted = Interactions.of(
+        who_rows[counted], items[counted], rows.weights[counted], len(users.rows)
+    )
+    return truth_of(users.rows, wanted, counts)
 
 
-def scorable(cases: Cases, name: str) -> Cases:
-    if not len(cases.users):
+def scorable(truth: GroundTruth, name: str) -> GroundTruth:
+    if not len(truth.users):
         raise ValueError(
-            f"{name} has nothing to score: each of its {cases.counts['rows']:,} rows has a pair "
+            f"{name} has nothing to score: each of its {truth.counts['rows']:,} rows has a pair "
             "that training had, the weight 0, or an item that is not among --items"
         )
-    return cases
+    return truth

@@ -12,15 +12,15 @@ from rowmill.recipes.data.features.rows import EncodedRows, Ragged
 from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.models.towers import TwoTowers
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.retrieval.memory import LogMemory
-from rowmill.recipes.retrieval.sides import is_described, kept
-from rowmill.recipes.retrieval.visits import Visits
-from rowmill.recipes.tasks.retrieval import CUTOFF, ranking_metrics
+from rowmill.recipes.tasks.retrieval.interactions import Interactions
+from rowmill.recipes.tasks.retrieval.label import CUTOFF, ranking_metrics
+from rowmill.recipes.tasks.retrieval.log import InteractionLog
+from rowmill.recipes.tasks.retrieval.sides import is_described, kept
 
 BLOCK_QUERIES = 4800
 
 
-class Listed(NamedTuple):
+class EntityList(NamedTuple):
     """Some users or items. A known one's number is its table row; others' lie past the table."""
 
     numbers: np.ndarray
@@ -28,17 +28,17 @@ class Listed(NamedTuple):
     names: list[str]
 
 
-class Cases(NamedTuple):
+class GroundTruth(NamedTuple):
     """Users, and the items that each is to be recommended."""
 
     users: EncodedRows
-    wanted: Visits  # whose users are places in `users`, and whose items are numbers
+    wanted: Interactions  # whose users are places in `users`, and whose items are numbers
     counts: dict[str, int]  # for the report
 
 
-def log_popularity(visits: Visits, items: int) -> np.ndarray:
+def log_popularity(interactions: Interactions, items: int) -> np.ndarray:
     """Of each item. Row `RARE` has that of an item with the mean popularity, for new ones."""
-    popularity = visits.popularity(items)
+    popularity = interactions.popularity(items)
     popularity[RARE] = popularity[1:].mean()
     return np.log1p(popularity).astype(np.float32)
 
@@ -47,13 +47,17 @@ class Candidates:
     """Items with ascending numbers, as a model sees them now. By default, all that it knows."""
 
     def __init__(
-        self, model: TwoTowers, memory: LogMemory, prior: float, given: Listed | None = None
+        self,
+        model: TwoTowers,
+        memory: InteractionLog,
+        prior: float,
+        given: EntityList | None = None,
     ) -> None:
         self._model, self._memory, items = model, memory, memory.items
         self._rows = items.rows[1:] if given is None else given.rows
         self.numbers = np.arange(1, len(items.rows)) if given is None else given.numbers
         ids = self._rows.ids[:, 0]
-        popularity = log_popularity(memory.visits, len(items.rows))[ids]
+        popularity = log_popularity(memory.interactions, len(items.rows))[ids]
         self.biases = torch.from_numpy(
             prior * popularity * ((ids != RARE) | is_described(self._rows))
         )
@@ -83,34 +87,34 @@ class Candidates:
             queries[:, : search.width], top, *kept(excluded._replace(ids=places), is_here)
         )
 
-    def metrics(self, cases: Cases, search: ItemSearch, monitor: Monitor) -> dict[str, float]:
-        hits, memory, count = [], self._memory, len(cases.users)
+    def metrics(self, truth: GroundTruth, search: ItemSearch, monitor: Monitor) -> dict[str, float]:
+        hits, memory, count = [], self._memory, len(truth.users)
         for start in range(0, count, BLOCK_QUERIES):
-            users = cases.users[start : start + BLOCK_QUERIES]
+            users = truth.users[start : start + BLOCK_QUERIES]
             queries = memory.users.side.vectors(self._model, users)
-            seen = memory.visits.lists.take(users.ids[:, 0])
+            seen = memory.interactions.lists.take(users.ids[:, 0])
             places, _ = self.best(search, queries, CUTOFF, seen)
-            wanted = cases.wanted.lists.take(slice(start, start + BLOCK_QUERIES))
+            wanted = truth.wanted.lists.take(slice(start, start + BLOCK_QUERIES))
             items = np.where(places < 0, -1, self.numbers[places])
-            own = Visits(wanted.offsets, wanted.ids, wanted.ids)
+            own = Interactions(wanted.offsets, wanted.ids, wanted.ids)
             hits.append(own.places(np.arange(len(users))[:, None], items) >= 0)
             monitor.advance(len(users), (start + len(users)) / count)
-        return ranking_metrics(np.concatenate(hits), np.diff(cases.wanted.offsets))
+        return ranking_metrics(np.concatenate(hits), np.diff(truth.wanted.offsets))
 
-    def report(self, cases: Cases, monitor: Monitor) -> dict[str, Any]:
+    def report(self, truth: GroundTruth, monitor: Monitor) -> dict[str, Any]:
         """The metrics, beside those of recommending the most popular items to all."""
-        popular = self.metrics(cases, self.by_popularity, Monitor())
+        popular = self.metrics(truth, self.by_popularity, Monitor())
         return {
-            "rows": cases.counts["rows"],
-            "users": len(cases.users),
-            **self.metrics(cases, self.for_users, monitor),
+            "rows": truth.counts["rows"],
+            "users": len(truth.users),
+            **self.metrics(truth, self.for_users, monitor),
             **{f"popularity_{name}": value for name, value in popular.items()},
-            **cases.counts,
+            **truth.counts,
         }
 
 
-def cases_of(users: EncodedRows, wanted: Visits, counts: dict[str, int]) -> Cases:
+def truth_of(users: EncodedRows, wanted: Interactions, counts: dict[str, int]) -> GroundTruth:
     """Of the `users`, those who want any item."""
     chosen = np.flatnonzero(np.diff(wanted.offsets))
     offsets = np.append(wanted.offsets[chosen], len(wanted.items))
-    return Cases(users[chosen], wanted._replace(offsets=offsets), counts)
+    return GroundTruth(users[chosen], wanted._replace(offsets=offsets), counts)

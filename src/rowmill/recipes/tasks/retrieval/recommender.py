@@ -17,13 +17,13 @@ from rowmill.recipes.data.names import key, shown
 from rowmill.recipes.data.reading.dataset import Data
 from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.retrieval import requests
-from rowmill.recipes.retrieval.memory import LogMemory, Members
-from rowmill.recipes.retrieval.ranking import BLOCK_QUERIES, Candidates, Listed
-from rowmill.recipes.retrieval.sides import completed, task_of
-from rowmill.recipes.serving.records.encoder import Raw, RecordEncoder, located
 from rowmill.recipes.settings import ReadOptions, check_range
-from rowmill.recipes.tasks.retrieval import warn_if_no_better
+from rowmill.recipes.tasks.records.encoder import Raw, RecordEncoder, located
+from rowmill.recipes.tasks.retrieval import requests
+from rowmill.recipes.tasks.retrieval.label import warn_if_no_better
+from rowmill.recipes.tasks.retrieval.log import Entities, InteractionLog
+from rowmill.recipes.tasks.retrieval.ranking import BLOCK_QUERIES, Candidates, EntityList
+from rowmill.recipes.tasks.retrieval.sides import completed, task_of
 
 TOP = 10
 OWN_COLUMNS = ("similar", "rank", "score", "basis")
@@ -53,7 +53,7 @@ class Recommender:
     def __init__(self, description: Description, module: Any, *, strict: bool = False) -> None:
         self._prior = task_of(description.schema).prior
         self._description, self.module, self._strict = description, module, strict
-        self._memory = LogMemory.of(description.schema, module)
+        self._memory = InteractionLog.of(description.schema, module)
         self._catalogue = Candidates(module, self._memory, self._prior)
 
     @cached_property
@@ -61,16 +61,16 @@ class Recommender:
         return self._memory.items.names()[1:]
 
     def _find(
-        self, members: Members, queries: Listed, candidates: Candidates, top: int, seen: bool
+        self, entities: Entities, queries: EntityList, candidates: Candidates, top: int, seen: bool
     ) -> _Found:
-        vectors, ids = members.side.vectors(self.module, queries.rows), queries.rows.ids[:, 0]
+        vectors, ids = entities.side.vectors(self.module, queries.rows), queries.rows.ids[:, 0]
         is_blank = ~vectors.numpy().any(1)
-        if members is self._memory.items:
+        if entities is self._memory.items:
             search, excluded = candidates.by_cosine, Ragged.of(queries.numbers, np.ones_like(ids))
         else:
             search, excluded = (
                 candidates.for_users,
-                self._memory.visits.lists.take(ids * (not seen)),
+                self._memory.interactions.lists.take(ids * (not seen)),
             )
         shape = len(ids), min(top, search.items)
         places, scores = np.empty(shape, np.int64), np.empty(shape, np.float32)
@@ -80,14 +80,14 @@ class Recommender:
                 places[rows], scores[rows] = candidates.best(own, queried, top, excluded.take(rows))
         return _Found(places, scores, np.where(is_blank, 2, ids == RARE))
 
-    def _listed(self, members: Members, data: Any, reading: ReadOptions) -> Listed:
+    def _listed(self, entities: Entities, data: Any, reading: ReadOptions) -> EntityList:
         if data is None:
             if reading.names:
                 raise ValueError("--columns names a file's columns, and no file was given")
-            return Listed(members.rows.ids[1:, 0], members.rows[1:], members.names()[1:])
-        return requests.read_listed(self._description, members, data, reading, merge=False)
+            return EntityList(entities.rows.ids[1:, 0], entities.rows[1:], entities.names()[1:])
+        return requests.read_listed(self._description, entities, data, reading, merge=False)
 
-    def _candidates(self, data: Any, reading: ReadOptions) -> tuple[Candidates, Listed | None]:
+    def _candidates(self, data: Any, reading: ReadOptions) -> tuple[Candidates, EntityList | None]:
         if data is None:
             return self._catalogue, None
         # Names for the columns of a file without a header are those of the main input.
@@ -116,8 +116,8 @@ class Recommender:
         if data is None and items is None and (reading.encoding or reading.decimal):
             raise ValueError("--encoding and --decimal are for a file, and none was given")
         memory = self._memory
-        members = memory.items if similar else memory.users
-        queries = self._listed(members, data, reading)
+        entities = memory.items if similar else memory.users
+        queries = self._listed(entities, data, reading)
         candidates, given = self._candidates(items, reading)
         if similar and given is not None:
             queries = queries._replace(
@@ -125,15 +125,15 @@ class Recommender:
             )
         elif similar:
             queries = queries._replace(numbers=queries.rows.ids[:, 0])
-        askers = pl.Series(members.side.name, queries.names, pl.String)
+        askers = pl.Series(entities.side.name, queries.names, pl.String)
         names = self._item_names if given is None else given.names
         answers = pl.Series("similar" if similar else memory.items.side.name, names, pl.String)
         step = min(max(_BLOCK_RESULTS // min(top, len(names)), 1), BLOCK_QUERIES)
         monitor.stage("Searching")
         for start in range(0, max(len(askers), 1), step):
             block = slice(start, start + step)
-            own = Listed(queries.numbers[block], queries.rows[block], [])
-            found = self._find(members, own, candidates, top, seen)
+            own = EntityList(queries.numbers[block], queries.rows[block], [])
+            found = self._find(entities, own, candidates, top, seen)
             who, ranks = np.nonzero(found.places >= 0)
             yield pl.DataFrame(
                 [
@@ -153,8 +153,8 @@ class Recommender:
         rows = requests.read_log(self._description, data, reading, monitor)
         candidates, given = self._candidates(items, reading)
         monitor.stage("Evaluating")
-        cases = requests.scorable(requests.cases_in(rows, self._memory, given), "the data")
-        result = candidates.report(cases, monitor)
+        truth = requests.scorable(requests.truth_in(rows, self._memory, given), "the data")
+        result = candidates.report(truth, monitor)
         warn_if_no_better(result, "users")
         return result
 
@@ -172,7 +172,7 @@ class Recommender:
     @cached_property
     def _encoders(self) -> list[RecordEncoder]:
         both = self._memory.users, self._memory.items
-        return [RecordEncoder(members.side.schema, strict=self._strict) for members in both]
+        return [RecordEncoder(entities.side.schema, strict=self._strict) for entities in both]
 
     def warmed(self) -> Raw:
         """Lay out the catalogue for each kind of record, and return one of a user."""
@@ -196,12 +196,12 @@ class Recommender:
                 raise located(error, number, len(records)) from None
             kinds[kind][number] = rows
         answers = {}
-        for members, asked in zip((self._memory.users, self._memory.items), kinds, strict=True):
+        for entities, asked in zip((self._memory.users, self._memory.items), kinds, strict=True):
             if not asked:
                 continue
-            rows = members.side.input_of(EncodedRows.join(list(asked.values())))
-            queries = Listed(rows.ids[:, 0], completed(rows, members.rows), [])
-            found = self._find(members, queries, self._catalogue, top, seen=False)
+            rows = entities.side.input_of(EncodedRows.join(list(asked.values())))
+            queries = EntityList(rows.ids[:, 0], completed(rows, entities.rows), [])
+            found = self._find(entities, queries, self._catalogue, top, seen=False)
             for number, places, scores, basis in zip(asked, *found, strict=True):
                 answers[number] = {
                     "items": [self._item_names[place] for place in places[places >= 0].tolist()],

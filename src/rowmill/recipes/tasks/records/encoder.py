@@ -16,7 +16,7 @@ from rowmill.recipes.data.reading.chunk import cleaned_text
 from rowmill.recipes.data.reading.frames import LISTS, spelled
 from rowmill.recipes.data.reading.numbers import number_in
 from rowmill.recipes.monitor import log
-from rowmill.recipes.serving.records.index import TokenIndex
+from rowmill.recipes.tasks.records.index import TokenIndex
 
 Raw = Mapping[str, Any]  # a record
 

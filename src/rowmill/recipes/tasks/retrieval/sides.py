@@ -16,7 +16,7 @@ from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Targets
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.models.towers import TwoTowers
-from rowmill.recipes.tasks.retrieval import Retrieval
+from rowmill.recipes.tasks.retrieval.label import Retrieval
 
 _BLOCK_ROWS = 1 << 14
 

@@ -15,15 +15,15 @@ from rowmill.recipes.data.reading.layout import Expected
 from rowmill.recipes.models.folder.architecture import TWO_TOWERS, Architecture
 from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.retrieval import mentions, requests
-from rowmill.recipes.retrieval.memory import LogMemory, learn
-from rowmill.recipes.retrieval.ranking import Cases, cases_of
-from rowmill.recipes.retrieval.recommender import OWN_COLUMNS
-from rowmill.recipes.retrieval.sides import task_of
 from rowmill.recipes.settings import TrainOptions
-from rowmill.recipes.tasks.retrieval import Retrieval
-from rowmill.recipes.training.preparing import Inputs
-from rowmill.recipes.training.survey import doubts_about
+from rowmill.recipes.tasks.retrieval import id_map, requests
+from rowmill.recipes.tasks.retrieval.label import Retrieval
+from rowmill.recipes.tasks.retrieval.log import InteractionLog, learn
+from rowmill.recipes.tasks.retrieval.ranking import GroundTruth, truth_of
+from rowmill.recipes.tasks.retrieval.recommender import OWN_COLUMNS
+from rowmill.recipes.tasks.retrieval.sides import task_of
+from rowmill.recipes.tasks.supervised.preparing import Inputs
+from rowmill.recipes.tasks.supervised.survey import doubts_about
 
 _SHARE = 0.2  # of a user's items that is held out
 # Validation scores every item for each user, so it takes only as many users as this allows.
@@ -33,19 +33,19 @@ _MOST_SCORES, _FEWEST_USERS = 150_000_000, 2000
 @dataclass
 class PreparedLog:
     description: Description
-    whole: LogMemory
-    training: LogMemory  # without the held-out pairs
-    validation: Cases
-    test: Cases | None
+    whole: InteractionLog
+    training: InteractionLog  # without the held-out pairs
+    validation: GroundTruth
+    test: GroundTruth | None
     rows: int
 
     def digest(self) -> str:
         """An unfinished run is known by this."""
-        digest, cases = xxhash.xxh3_128(), self.validation
-        for array in (*self.whole.arrays().values(), *cases.wanted, *cases.users.arrays()):
+        digest, truth = xxhash.xxh3_128(), self.validation
+        for array in (*self.whole.arrays().values(), *truth.wanted, *truth.users.arrays()):
             digest.update(np.ascontiguousarray(array).data)
-        for members in (self.whole.users, self.whole.items):
-            digest.update("\0".join(members.names()).encode())
+        for entities in (self.whole.users, self.whole.items):
+            digest.update("\0".join(entities.names()).encode())
         return digest.hexdigest()
 
 
@@ -65,7 +65,7 @@ def prepare(inputs: Inputs, settings: TrainOptions, monitor: Monitor) -> Prepare
     monitor.stage("Reading")
     columns = _columns(source, user, item, settings, inputs)
     _refuse_idle_options([c for own in columns for c in own[1:]], settings, inputs)
-    rows = mentions.read(source, columns, monitor, weight, time)
+    rows = id_map.read(source, columns, monitor, weight, time)
     if not len(rows.weights):
         raise ValueError(f"{source} has no rows of data")
     if not 0 < (mean := float(f"{rows.weights.mean():.6g}")) < np.inf:
@@ -92,24 +92,24 @@ def prepare(inputs: Inputs, settings: TrainOptions, monitor: Monitor) -> Prepare
     architecture = Architecture(TWO_TOWERS, 1, 1, (), freeze_text=False)
     description = Description(schema, architecture, file_columns=inputs.reading.names)
 
-    def cases(data: Any, name: str) -> Cases:
+    def truth(data: Any, name: str) -> GroundTruth:
         given = requests.read_log(description, data, inputs.reading, Monitor())
-        return requests.scorable(requests.cases_in(given, whole), name)
+        return requests.scorable(requests.truth_in(given, whole), name)
 
     if inputs.valid is not None:
-        training, validation = whole, cases(inputs.valid, "--valid")
+        training, validation = whole, truth(inputs.valid, "--valid")
     else:
         times = None
         if time:
-            times = np.full(len(whole.visits.items), np.inf)
-            np.minimum.at(times, whole.visits.places(who, what), rows.times)
+            times = np.full(len(whole.interactions.items), np.inf)
+            np.minimum.at(times, whole.interactions.places(who, what), rows.times)
         training, validation = _split(whole, times, settings)
         if not len(validation.users):
             raise ValueError(
                 f"{source} has too few users with several items to hold any out for validation; "
                 "pass --valid or a larger --valid-fraction"
             )
-    test = None if inputs.test is None else cases(inputs.test, "--test")
+    test = None if inputs.test is None else truth(inputs.test, "--test")
     return PreparedLog(description, whole, training, validation, test, len(who))
 
 
@@ -125,15 +125,15 @@ def _refuse_idle_options(describing: list[Column], settings: TrainOptions, input
 
 
 def _split(
-    whole: LogMemory, times: np.ndarray | None, settings: TrainOptions
-) -> tuple[LogMemory, Cases]:
-    visits, users = whole.visits, whole.visits.users()
-    held = visits.held_out(settings.valid_fraction or _SHARE, times, settings.seed)
+    whole: InteractionLog, times: np.ndarray | None, settings: TrainOptions
+) -> tuple[InteractionLog, GroundTruth]:
+    interactions, users = whole.interactions, whole.interactions.users()
+    held = interactions.held_out(settings.valid_fraction or _SHARE, times, settings.seed)
     most = max(_MOST_SCORES // len(whole.items.rows), _FEWEST_USERS)
     drawn = np.random.default_rng([settings.seed, 2]).permutation(np.unique(users[held]))[:most]
     held &= np.isin(users, drawn)
-    cases = cases_of(whole.users.rows, visits.where(held), {"rows": int(held.sum())})
-    return replace(whole, visits=visits.where(~held)), cases
+    truth = truth_of(whole.users.rows, interactions.where(held), {"rows": int(held.sum())})
+    return replace(whole, interactions=interactions.where(~held)), truth
 
 
 def _open(inputs: Inputs, settings: TrainOptions) -> tuple[Dataset, list[tuple[str, ...]]]:

@@ -17,7 +17,7 @@ from rowmill.kernels.records.pairs import PairPlan, find_pairs
 from rowmill.ops import backend
 from rowmill.recipes.data.features.fitted import Ranker
 from rowmill.recipes.data.features.numbering import Numbering
-from rowmill.recipes.serving.records.encoder import Raw, RecordEncoder
+from rowmill.recipes.tasks.records.encoder import Raw, RecordEncoder
 
 GROUP_RECORDS = 16  # which fill the fused kernels' tile
 

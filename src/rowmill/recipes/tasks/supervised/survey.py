@@ -28,10 +28,10 @@ from rowmill.recipes.data.names import listed, shown
 from rowmill.recipes.data.reading.chunk import Chunk
 from rowmill.recipes.data.reading.dataset import Dataset
 from rowmill.recipes.monitor import Monitor, log
+from rowmill.recipes.ranks import RankGroup
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.base import LearningTask, TaskSurvey
 from rowmill.recipes.tasks.quantities import times_of, weights_of
-from rowmill.recipes.training.team import Team
 
 _SAMPLE_ROWS = 100_000
 _SAMPLE_CELLS = 4_000_000
@@ -58,12 +58,12 @@ class Survey:
         labels: TaskSurvey,
         columns: Sequence[Column],
         scratch: Path,
-        team: Team,
+        ranks: RankGroup,
         *,
         weight: str | None = None,
         time: str | None = None,
     ) -> None:
-        self._columns, self._team, self._labels = columns, team, labels
+        self._columns, self._ranks, self._labels = columns, ranks, labels
         self._weight, self._time = weight, time
         self._times: list[np.ndarray] = []  # of each own draft
         self._total_weight, self._lookups = 0.0, 0  # of this rank's rows
@@ -81,11 +81,11 @@ class Survey:
         def spell(chunk: Chunk) -> tuple[Chunk, np.ndarray, list[HashedSpellings]]:
             return chunk, _narrowed(chunk.numbers), hashed_spellings(self._others, chunk)
 
-        team = self._team
+        ranks = self._ranks
         sizes: list[tuple[int, ...]] = []  # of each draft, behind its place in the input
         roles = self._labels.name, self._weight, self._time
         selection = selection_of(self._columns, list(filter(None, roles)))
-        chunks = source.chunks(selection, team.rank, team.size)
+        chunks = source.chunks(selection, ranks.rank, ranks.size)
         with closing(parallel.mapped(spell, chunks)) as results:
             for chunk, numbers, spelled in results:
                 columns = zip(self._tallies, spelled, strict=True)
@@ -96,10 +96,10 @@ class Survey:
                 if self._time:
                     self._times.append(times_of(chunk, self._time))
                 pickle.dump(draft, self._file, protocol=5)
-                sizes.append((chunk.batch, len(sizes), len(chunk), team.rank))
-                monitor.advance(len(chunk) * team.size, chunk.done)
-        for _, _, size, rank in sorted(s for own in team.gather_objects(sizes) for s in own):
-            self._starts += [self.rows] * (rank == team.rank)
+                sizes.append((chunk.batch, len(sizes), len(chunk), ranks.rank))
+                monitor.advance(len(chunk) * ranks.size, chunk.done)
+        for _, _, size, rank in sorted(s for own in ranks.gather_objects(sizes) for s in own):
+            self._starts += [self.rows] * (rank == ranks.rank)
             self.rows += size
         if not self.rows:
             raise ValueError(f"{source} has no rows of data")
@@ -113,23 +113,23 @@ class Survey:
 
     def lookups(self) -> int:
         """The number of ids and numbers in all ranks' rows."""
-        return sum(self._team.gather(self._lookups))
+        return sum(self._ranks.gather(self._lookups))
 
     def times(self) -> np.ndarray:
         """Every row's time, in the order of the input."""
-        parts = self._team.gather_objects(dict(zip(self._starts, self._times, strict=True)))
+        parts = self._ranks.gather_objects(dict(zip(self._starts, self._times, strict=True)))
         by_start = {start: times for own in parts for start, times in own.items()}
         return np.concatenate([by_start[start] for start in sorted(by_start)])
 
     def task(self, positive: str | None) -> LearningTask:
-        return self._labels.merged(self._team.gather_objects(self._labels)).task(positive)
+        return self._labels.merged(self._ranks.gather_objects(self._labels)).task(positive)
 
     def _row_weight(self) -> RowWeight | None:
         if self._weight is None:
             return None
         if (
             not 0
-            < (mean := sum(self._team.gather_objects(self._total_weight)) / self.rows)
+            < (mean := sum(self._ranks.gather_objects(self._total_weight)) / self.rows)
             < np.inf
         ):
             raise ValueError(f"the weights in {shown(self._weight)} add up to {mean}")
@@ -149,15 +149,15 @@ class Survey:
 
         A word among the `pretrained` ones gets a row however rare it is.
         """
-        sample = np.hstack(self._team.gather_objects(self._set_aside(held_out)))
+        sample = np.hstack(self._ranks.gather_objects(self._set_aside(held_out)))
         numbers = tuple(map(NumberFeature.fit, self._numeric, sample))
-        counts = [pl.concat(self._team.gather_objects(tally.counts())) for tally in self._tallies]
+        counts = [pl.concat(self._ranks.gather_objects(tally.counts())) for tally in self._tallies]
 
         def fit(position: int) -> tuple[TokenFeature, list[str]]:
             column, keep = self._others[position], pl.col("count") >= settings.min_count
             if column.kind == "text" and len(pretrained):
                 keep |= pl.col("token").is_in(pretrained.implode()) & (pl.col("count") > 0)
-            feature = _fit_tokens(column, counts[position], keep, merge=self._team.size > 1)
+            feature = _fit_tokens(column, counts[position], keep, merge=self._ranks.size > 1)
             return feature, list(doubts_about(feature))
 
         fitted = list(parallel.mapped(fit, range(len(counts))))
@@ -208,7 +208,7 @@ class Survey:
             return int(places[0]), (rows[np.flatnonzero(~held)], rows[np.flatnonzero(held)])
 
         with closing(parallel.mapped(renumber, self._drafts())) as own:
-            yield from self._team.in_order(own)
+            yield from self._ranks.in_order(own)
 
 
 def _narrowed(numbers: np.ndarray) -> np.ndarray:

@@ -17,23 +17,23 @@ from rowmill.distributed.placement import Shard
 from rowmill.recipes.data.features.rows import EncodedRows, regroup
 from rowmill.recipes.models.base import INITIAL_SCALE, TableModel
 from rowmill.recipes.models.folder.description import Description
-from rowmill.recipes.serving import scoring
 from rowmill.recipes.tasks.base import LearningTask
 from rowmill.recipes.tasks.metrics import Scores
+from rowmill.recipes.tasks.supervised import scoring
 
 Item = TypeVar("Item")
 
 UNLIKE_RANKS = "every rank must be given the same data and the same options"
 
 
-class Team:
+class RankGroup:
     """The processes that train one model. This class is for a single one."""
 
     rank, size = 0, 1
 
     @staticmethod
-    def join() -> "Team":
-        return Team() if join() == 1 else _Several()
+    def join() -> "RankGroup":
+        return RankGroup() if join() == 1 else _Several()
 
     def together(self) -> contextlib.AbstractContextManager[None]:
         """All ranks wait at the end of the block, and an error in it is raised on all."""
@@ -88,7 +88,7 @@ class Team:
         return scoring.score(model, scores, parts)
 
 
-class _Several(Team):
+class _Several(RankGroup):
     def __init__(self) -> None:
         self._peers = Peers()
         self.rank, self.size = self._peers.rank, self._peers.size
@@ -120,7 +120,7 @@ class _Several(Team):
     @torch.no_grad()
     def build(self, description: Description) -> TableModel:
         """Each rank makes only its own rows, whose values do not depend on the number of ranks."""
-        with torch.device("meta"), scoring.Undrawn():
+        with torch.device("meta"), scoring.SkipRandomInit():
             model = super().build(description)
         for layer in model.modules():
             if isinstance(layer, nn.Linear):

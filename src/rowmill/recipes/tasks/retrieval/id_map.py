@@ -19,13 +19,13 @@ from rowmill.recipes.data.names import key, shown
 from rowmill.recipes.data.reading.chunk import Chunk, as_text
 from rowmill.recipes.data.reading.dataset import Dataset
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.retrieval.sides import kept
 from rowmill.recipes.tasks.quantities import times_of, weights_of
+from rowmill.recipes.tasks.retrieval.sides import kept
 
 _MISSING = ("", *NULLS)
 
 
-class Mentions:
+class IdMap:
     """Numbers the spellings of an id as it meets them. `columns` are the id's, then any others."""
 
     def __init__(self, columns: Sequence[Column]) -> None:
@@ -86,7 +86,7 @@ class Mentions:
 
 
 class LogRows(NamedTuple):
-    sides: list[Mentions]
+    sides: list[IdMap]
     weights: np.ndarray
     times: np.ndarray
 
@@ -102,7 +102,7 @@ def read(
     present = set(map(key, source.names))
     sides = [[first, *(c for c in rest if key(c.name) in present)] for first, *rest in sides]
     selection = selection_of([c for side in sides for c in side], [*filter(None, (weight, time))])
-    found, weights, times = list(map(Mentions, sides)), [np.empty(0)], [np.empty(0)]
+    found, weights, times = list(map(IdMap, sides)), [np.empty(0)], [np.empty(0)]
     skipped, first_skipped = 0, ""
     for chunk in source.chunks(selection):
         monitor.advance(len(chunk), chunk.done)
@@ -186,7 +186,7 @@ def _part_look_alikes(
 
 
 def bag_of(feature: NumberFeature | TokenFeature, values: pl.DataFrame, owners: int) -> Ragged:
-    """`Mentions.values` as each owner's table rows, without the values that have none."""
+    """`IdMap.values` as each owner's table rows, without the values that have none."""
     if isinstance(feature, NumberFeature):
         rows = feature.encode(values["value"].to_numpy())[1].astype(np.int32)
     else:

@@ -11,12 +11,12 @@ import torch
 
 from rowmill.recipes.models.towers import TwoTowers
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.retrieval import graph, planning
-from rowmill.recipes.retrieval.memory import LogMemory
-from rowmill.recipes.retrieval.ranking import Candidates, Cases
-from rowmill.recipes.retrieval.stepping import PairFeed, loss_of, prior_of
 from rowmill.recipes.settings import TrainOptions
-from rowmill.recipes.tasks.retrieval import NDCG, RECALL
+from rowmill.recipes.tasks.retrieval import graph, planning
+from rowmill.recipes.tasks.retrieval.feeding import PairFeed, loss_of, prior_of
+from rowmill.recipes.tasks.retrieval.label import NDCG, RECALL
+from rowmill.recipes.tasks.retrieval.log import InteractionLog
+from rowmill.recipes.tasks.retrieval.ranking import Candidates, GroundTruth
 from rowmill.recipes.training.learner import Progress, table_optimizer
 
 _SAMPLES = 4  # of the weights in an epoch
@@ -37,7 +37,7 @@ class TowerFit:
     def __init__(
         self,
         model: TwoTowers,
-        memory: LogMemory,
+        memory: InteractionLog,
         settings: TrainOptions,
         monitor: Monitor,
         optimizer: torch.optim.Optimizer | None = None,
@@ -57,7 +57,7 @@ class TowerFit:
     def restore(self, state: dict[str, Any]) -> None:
         self.progress, self._copies = Progress(**state["progress"]), dict(state["copies"])
 
-    def validated(self, cases: Cases) -> None:
+    def validated(self, truth: GroundTruth) -> None:
         """Train until validation stops improving, and leave the best average in the model."""
         progress, feed, settings = (
             self.progress,
@@ -66,12 +66,15 @@ class TowerFit:
         )
         assert settings.patience is not None
         patience = settings.patience * max(_MIN_PATIENCE_STEPS / feed.steps, 1)
-        judged, gain = copy.deepcopy(self.model), planning.least_gain(len(self.memory.visits.items))
+        judged, gain = (
+            copy.deepcopy(self.model),
+            planning.least_gain(len(self.memory.interactions.items)),
+        )
         while progress.epoch < settings.epochs and progress.misses < patience:
             self._averaging_epoch(feed, f"Epoch {progress.epoch + 1}")
             record = {"epoch": progress.epoch + 1, "train_logloss": progress.epoch_loss()}
             _weight(judged).copy_(self._copies["average"])
-            record |= self._metrics(judged, cases, prior_of(self._temperature))
+            record |= self._metrics(judged, truth, prior_of(self._temperature))
             progress.history.append(record)
             self._monitor.checked(record)
             best = merit(progress.best) if progress.best else -1.0
@@ -103,25 +106,25 @@ class TowerFit:
             progress.epoch, progress.step = progress.epoch + 1, 0
         group["lr"] = self.settings.lr
 
-    def tuned(self, cases: Cases) -> dict[str, Any]:
+    def tuned(self, truth: GroundTruth) -> dict[str, Any]:
         """The `smoothing` and `prior` that suit the `validated` model, and its scores then."""
         self._monitor.stage("Tuning the scores")
         assert self.progress.best is not None
         prior, best, smoothing = prior_of(self._temperature), merit(self.progress.best), 0.0
         self.smooth(_SMOOTHING)
-        if (found := merit(self._metrics(self.model, cases, prior))) > best:
+        if (found := merit(self._metrics(self.model, truth, prior))) > best:
             best, smoothing = found, _SMOOTHING
         else:
             _weight(self.model).copy_(self._copies["best"])
         for factor in (_PRIOR_FACTOR, 1 / _PRIOR_FACTOR):
             first = prior
             for other in (first * factor**step for step in range(1, _PRIOR_STEPS + 1)):
-                if (found := merit(self._metrics(self.model, cases, other))) <= best:
+                if (found := merit(self._metrics(self.model, truth, other))) <= best:
                     break
                 best, prior = found, other
             if prior != first:
                 break
-        report = Candidates(self.model, self.memory, prior).report(cases, Monitor())
+        report = Candidates(self.model, self.memory, prior).report(truth, Monitor())
         _weight(self.model).copy_(self._copies["best"])
         return {"smoothing": smoothing, "prior": round(prior, 6), "validation": report}
 
@@ -132,9 +135,9 @@ class TowerFit:
             step = graph.smoothing_step(self.model, self.memory)
             self.model.tables.weight(self.memory.items.side.name).add_(step, alpha=share)
 
-    def _metrics(self, model: TwoTowers, cases: Cases, prior: float) -> dict[str, float]:
+    def _metrics(self, model: TwoTowers, truth: GroundTruth, prior: float) -> dict[str, float]:
         candidates = Candidates(model, self.memory, prior)
-        return candidates.metrics(cases, candidates.for_users, Monitor())
+        return candidates.metrics(truth, candidates.for_users, Monitor())
 
     def _averaging_epoch(self, feed: PairFeed, title: str) -> None:
         progress, each = self.progress, min(_SAMPLES, feed.steps)

@@ -12,14 +12,14 @@ from torch import nn
 import rowmill as rm
 from rowmill.fusion.pinned import pin
 from rowmill.recipes.data.features.schema import Schema
-from rowmill.recipes.serving import scoring
-from rowmill.recipes.serving.records.encoder import Raw, RecordEncoder, located
-from rowmill.recipes.serving.records.native import (
+from rowmill.recipes.tasks.records.encoder import Raw, RecordEncoder, located
+from rowmill.recipes.tasks.records.native import (
     GROUP_RECORDS,
     GroupWorkspace,
     RecordPlan,
     Workspace,
 )
+from rowmill.recipes.tasks.supervised import scoring
 
 Answer = dict[str, Any]
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from rowmill.recipes.data.features.rows import EncodedRows, Targets
 from rowmill.recipes.models.base import TableModel
-from rowmill.recipes.serving import scoring
 from rowmill.recipes.tasks.base import LearningTask
+from rowmill.recipes.tasks.supervised import scoring
 from rowmill.recipes.training.starting import output_layers
 
 _MOST_OUTPUTS = 2_000_000

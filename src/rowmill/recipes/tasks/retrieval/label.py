@@ -18,7 +18,7 @@ class Retrieval(LearningTask):
 
         cosine(user, item) + prior * log(1 + the item's popularity)
 
-    Rows are not learnt from or scored one by one, so `recipes.retrieval` does both.
+    Rows are not learnt from or scored one by one, so `recipes.tasks.retrieval` does both.
     """
 
     kind: ClassVar = "retrieval"

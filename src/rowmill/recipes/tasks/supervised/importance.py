@@ -8,7 +8,7 @@ from torch import nn
 
 from rowmill.recipes.data.features.rows import EncodedRows
 from rowmill.recipes.data.features.schema import Schema
-from rowmill.recipes.serving import scoring
+from rowmill.recipes.tasks.supervised import scoring
 
 _MOST_ROWS, _FEWEST_ROWS = 50_000, 200
 _MOST_LOOKUPS = 200_000_000  # over all the columns' passes

@@ -11,15 +11,15 @@ from rowmill.recipes.data.names import listed
 from rowmill.recipes.data.reading.dataset import Data
 from rowmill.recipes.models.folder.description import CURVE, SavedModel
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.retrieval import graph, requests
-from rowmill.recipes.retrieval.fitting import TowerFit
-from rowmill.recipes.retrieval.memory import LogMemory, learn
-from rowmill.recipes.retrieval.planning import CHOICES
-from rowmill.recipes.retrieval.ranking import Candidates
-from rowmill.recipes.retrieval.run import SETTLING_EPOCHS, publish
-from rowmill.recipes.retrieval.sides import sides_of, task_of
 from rowmill.recipes.serving.predictor import module_of
 from rowmill.recipes.settings import ReadOptions, TrainOptions
+from rowmill.recipes.tasks.retrieval import graph, requests
+from rowmill.recipes.tasks.retrieval.fitting import TowerFit
+from rowmill.recipes.tasks.retrieval.log import InteractionLog, learn
+from rowmill.recipes.tasks.retrieval.planning import CHOICES
+from rowmill.recipes.tasks.retrieval.ranking import Candidates
+from rowmill.recipes.tasks.retrieval.run import SETTLING_EPOCHS, publish
+from rowmill.recipes.tasks.retrieval.sides import sides_of, task_of
 
 
 def update(
@@ -35,11 +35,11 @@ def update(
 
     monitor.stage("Scoring the new rows")
     served: Any = module_of(saved, mmap=False)
-    old = LogMemory.of(before.schema, served)
-    cases = requests.cases_in(rows, old)
-    result: dict[str, Any] = cases.counts | {"users": 0}
-    if len(cases.users):
-        result = Candidates(served, old, task_of(before.schema).prior).report(cases, monitor)
+    old = InteractionLog.of(before.schema, served)
+    truth = requests.truth_in(rows, old)
+    result: dict[str, Any] = truth.counts | {"users": 0}
+    if len(truth.users):
+        result = Candidates(served, old, task_of(before.schema).prior).report(truth, monitor)
     del served
 
     columns = [side.columns for side in sides_of(before.schema)]

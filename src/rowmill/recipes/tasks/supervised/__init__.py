@@ -1,0 +1,1 @@
+"""What the tasks share that predict a label for each row: their data, batches and scoring."""
