@@ -11,7 +11,7 @@ import torch
 import rowmill as rm
 from rowmill import recipes
 from rowmill.recipes.data.features.words import words_in
-from rowmill.recipes.serving.export import onnx_file
+from rowmill.recipes.serving.export import onnx_file, vectors
 from tests.serving.conftest import KINDS
 from tests.serving.support import assert_same, log
 
@@ -114,11 +114,24 @@ def test_vectors_come_with_their_tokens(copy_of, tmp_path, rowmill, column, name
     for source, tolerance in ((folder, 0), (tmp_path / "small", 0.005)):
         rowmill("export", source, "--vectors", column, "--out", tmp_path / name, "--overwrite")
         read = rm.read_vectors(tmp_path / name)
-        tokens, vectors = read.tokens, read.weights
+        tokens = read.tokens
         assert set(tokens) == set(feature.vocabulary.tokens) - {""}
         rows = feature.vocabulary.rows(pl.Series(list(tokens)))
         expected = model.module.tables.weight(column.lower()).detach()[rows]
-        torch.testing.assert_close(vectors, expected, rtol=0, atol=tolerance)
+        torch.testing.assert_close(read.weights, expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize(("bits", "rows"), [(8, 24), (4, 12), (2, 8)])
+def test_a_table_with_as_many_rows_as_a_row_has_bytes(tmp_path, bits, rows):
+    frame = pl.DataFrame({"ad": [f"a{n % (rows - 1)}" for n in range(400)], "y": [0, 1] * 200})
+    recipes.train(frame, label="y", out=tmp_path / "m", model="deepfm", dim=16, epochs=1, search=0)
+    model = recipes.load(tmp_path / "m").quantize(bits)
+    weight = model.module.tables.weight("ad")
+    assert weight.shape == (rows, rows)
+    assert (weight[:, :2] * 1.0).shape == (rows, 2)  # A range of columns is ordinary bytes.
+    vectors.export_vectors(model, "ad", tmp_path / "ads.npy")
+    expected = model.module.tables(torch.arange(1, rows)[:, None])
+    torch.testing.assert_close(rm.read_vectors(tmp_path / "ads.npy").weights, expected)
 
 
 def test_refusals(copy_of, tmp_path, rowmill, monkeypatch):

@@ -7,12 +7,14 @@ import http.client
 import itertools
 import json
 import logging
+import os
 import shlex
 import signal
 import socket
 import sys
 import threading
 import time
+import urllib.request
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,7 +27,7 @@ import rowmill as rm
 from benchmarks import load
 from rowmill import recipes
 from rowmill.recipes.models.folder import commit, description
-from rowmill.recipes.serving.server import counters, hosting, reloading, sharing
+from rowmill.recipes.serving.server import hosting, reloading, sharing
 from rowmill.recipes.serving.server.app import ModelApp, ServerOptions
 from tests.serving.conftest import KINDS
 from tests.serving.support import LABELS, assert_same, log
@@ -34,7 +36,7 @@ PREDICT = "/v1/models/m:predict"
 RECORDS = log(20, seed=5, users=60).drop(LABELS).to_dicts()
 
 
-def ask(app, body=None, path=PREDICT, method=None, headers=()):
+def ask(app, body=None, path=PREDICT, method=None, headers=(), **scope):
     """`body` is JSON's Python form, bytes, or an iterator of pieces."""
     body = (
         body if isinstance(body, bytes) or hasattr(body, "__next__") else json.dumps(body).encode()
@@ -51,19 +53,23 @@ def ask(app, body=None, path=PREDICT, method=None, headers=()):
     async def send(message):
         sent.append(message)
 
-    asyncio.run(
-        app({"type": "http", "method": method, "path": path, "headers": headers}, receive, send)
-    )
+    scope |= {"type": "http", "method": method, "path": path, "headers": headers}
+    asyncio.run(app(scope, receive, send))
     headers, text = dict(sent[0]["headers"]), sent[1]["body"]
     assert int(headers[b"content-length"]) == len(text)
-    parsed = json.loads(text) if b"json" in headers[b"content-type"] else text.decode()
+    parsed = json.loads(text) if b"json" in headers[b"content-type"] else text
     return SimpleNamespace(
-        status=sent[0]["status"], version=headers.get(b"model-version"), body=parsed
+        status=sent[0]["status"],
+        version=headers.get(b"model-version"),
+        body=parsed,
+        headers=headers,
     )
 
 
 def metrics(text):
-    samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
+    samples = (
+        s for family in text_string_to_metric_families(text.decode()) for s in family.samples
+    )
     return {" ".join([s.name, *s.labels.values()]): s.value for s in samples}
 
 
@@ -124,7 +130,13 @@ def test_bad_requests_are_told_the_cause(folders, kind):
 
     cases = [
         (b"", 400, "not valid JSON"),
-        (b'{"instances": [{"price": NaN}]}', 400, "not valid JSON"),
+        (b'{"instances": [{"price": nan}]}', 400, "not valid JSON"),
+        (b'{"instances": [{"price": ' + b"1" * 5000 + b"}]}", 400, "4300 digits"),
+        (with_values(ad={"b64": "a b"}), 400, "not base64"),
+        ({"inputs": {"ad": ["x"], "price": [1, 2]}}, 400, "'ad' has 1 and 'price' has 2"),
+        ({"inputs": {"ad": ["x"], "price": 1}}, 400, "must be a list"),
+        ({"inputs": {}}, 400, "no inputs"),
+        ({"inputs": {"ad": ["x"] * 6}}, 413, "limit of 5 rows"),
         (b'{"instances": ["\xff"]}', 400, "not valid JSON"),
         (b"[" * 4000 + b"]" * 4000, 400, "nested"),
         ([RECORDS[0]], 400, '"instances"'),
@@ -136,25 +148,29 @@ def test_bad_requests_are_told_the_cause(folders, kind):
         (with_values(price=[1]), 400, "not a list"),
         (with_values(ad=["x"]), 400, "not a list"),
         (with_values(ad={"x": 1}), 400, "'ad': an object"),
-        (with_values() | {"inputs": 1}, 400, "unknown key, 'inputs'"),
+        (with_values() | {"inputs": 1}, 400, "either"),
+        (with_values() | {"top": 1}, 400, "unknown key, 'top'"),
         (with_values() | {"signature_name": "other"}, 400, "serving_default"),
-        (with_values() | {"parameters": {"k": 1}}, 400, '"top"'),
+        (with_values() | {"parameters": {"k": 1}}, 400, "'top'"),
         (with_values() | {"parameters": {"top": True}}, 400, "whole number"),
         ({"instances": RECORDS[:6]}, 413, "limit of 5 rows"),
         (b" " * 9001, 413, "limit of 9,000 bytes"),
         (iter(lambda: b" " * 100, None), 413, "limit of 9,000 bytes"),
     ]
-    cases += [(with_values(tags=[["a"]]), 400, "nested too deeply")] * (kind == "classes")
+    if kind == "classes":
+        cases.append((with_values(tags=[["a"]]), 400, "nested too deeply"))
     for body, status, cause in cases:
         answer = ask(app, body)
         assert (answer.status, cause in answer.body["error"]) == (status, True), answer
     assert ask(app, iter(pytest.fail, None), headers=[(b"content-length", b"9001")]).status == 413
     assert ask(app).status == ask(app, {}, "/metrics").status == 405
     assert PREDICT in ask(app, {}, "/v1/models/other:predict").body["error"]
+    assert "no query" in ask(app, with_values(), query_string=b"top=2").body["error"]
+    assert ask(app, with_values(), headers=[(b"content-encoding", b"gzip")]).status == 415
     assert ask(app, {"instances": RECORDS[:5]}).status == 200
     counts = metrics(ask(app, path="/metrics").body)
-    assert [counts[f"rowmill_requests_total {code}"] for code in (200, 405, 413)] == [1, 1, 4]
-    assert counts["rowmill_request_seconds_bucket +Inf"] == len(cases) + 3
+    assert [counts[f"rowmill_requests_total {code}"] for code in (200, 405, 413)] == [1, 1, 5]
+    assert counts["rowmill_request_seconds_bucket +Inf"] == len(cases) + 5
     assert counts["rowmill_rows_total"] == 5
 
 
@@ -230,8 +246,9 @@ def test_under_load_each_answer_is_wholly_one_versions(copy_of):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_workers_share_one_whole_copy_of_an_updated_model(copy_of, tmp_path, monkeypatch, caplog):
     (scratch := tmp_path / "scratch").mkdir()
-    options = ServerOptions(folder := copy_of("binary"), "m", mmap=True, scratch=scratch)
+    options = ServerOptions(folder := copy_of("binary"), "m", scratch=scratch)
     apps = [ModelApp(options) for _ in range(2)]
+    assert str(folder) not in Path("/proc/self/maps").read_text()  # so `cp` onto it does no harm
     for day in range(2):
         saved, module = description.read(folder), recipes.load(folder).module
         module.tables.weight("user").data[0] += 1
@@ -244,18 +261,16 @@ def test_workers_share_one_whole_copy_of_an_updated_model(copy_of, tmp_path, mon
             answers = ask(app, {"instances": RECORDS}).body["predictions"]
             assert_same(answers, recipes.load(folder).predict(RECORDS))
         if not day:
-            [copy] = scratch.glob("weights*/data*")
+            [copy] = scratch.glob("copy-*/weights*/data*")
             assert Path("/proc/self/maps").read_text().count(str(copy)) >= 2
     assert "No space" in caplog.text
 
 
-def test_workers_add_up_their_counts(tmp_path, monkeypatch):
-    for pid in (1, 2, 1):
-        monkeypatch.setattr(counters.os, "getpid", lambda pid=pid: pid)
-        (own := counters.Counters(tmp_path)).request(200, rows=2, seconds=0.003)
-    counts = metrics(own.exposition(1).decode())
-    assert (counts["rowmill_requests_total 200"], counts["rowmill_rows_total"]) == (3, 6)
-    assert [counts[f"rowmill_request_seconds_bucket {le}"] for le in (0.0025, 0.005)] == [0, 3]
+def test_the_curl_line_has_no_value_from_the_data(folders):
+    example = ModelApp(ServerOptions(folders("classes"), "m")).model.current.example
+    numbers = dict.fromkeys(["price", "level"], 0.5)
+    ids = dict.fromkeys(["user", "movie", "day", "paid", "ad"], "example")
+    assert example == numbers | ids | {"tags": ["example"], "note": "some words"}
 
 
 def test_the_curl_line_keeps_the_datas_text_as_text():
@@ -269,9 +284,11 @@ def test_the_curl_line_keeps_the_datas_text_as_text():
 
 
 def test_refusals_at_start(folders, tmp_path, rowmill, monkeypatch):
-    monkeypatch.setattr(hosting, "_start", ModelApp)  # which leaves this process's settings alone
+    monkeypatch.setattr(hosting, "_load", ModelApp)  # which leaves this process's settings alone
     assert "not a model" in rowmill("serve", tmp_path, "--port", 0, status=2).err
     assert "--name" in rowmill("serve", folders("binary"), "--name", "a/b", status=2).err
+    said = rowmill("serve", folders("binary"), "--allow-host", "http://a.example", status=2)
+    assert "without a scheme" in said.err
     with hosting.listen("127.0.0.1", 0) as taken:
         port = taken.getsockname()[1]
         assert "in use" in rowmill("serve", folders("binary"), "--port", port, status=2).err
@@ -279,13 +296,15 @@ def test_refusals_at_start(folders, tmp_path, rowmill, monkeypatch):
     assert "rowmill[serve]" in rowmill("serve", folders("binary"), status=2).err
 
 
-def test_the_command_serves_reloads_and_finishes_requests_at_sigterm(copy_of):
-    folder = copy_of("binary")
-    with load.serving(folder) as (process, port):
+def test_workers_serve_reload_add_up_counts_and_finish_requests_at_sigterm(copy_of, tmp_path):
+    folder, asked = copy_of("binary"), itertools.count()
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    with load.serving(folder, "--workers", 2, env=environment) as (process, port):
         _, url, _, body = shlex.split(process.announced)
         client = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
 
         def version():
+            next(asked)
             client.request("POST", url.partition(str(port))[2], body)
             with client.getresponse() as response:
                 assert 0 < json.load(response)["predictions"][0]["probability"] < 1
@@ -293,9 +312,18 @@ def test_the_command_serves_reloads_and_finishes_requests_at_sigterm(copy_of):
 
         assert version() == description.read(folder).version
         client.close()
+        while len(list(tmp_path.glob("rowmill-*/gauge*"))) < 2:  # Both workers have started.
+            time.sleep(0.05)
         recipes.update(folder, log(50, seed=1))
         while version() != description.read(folder).version:
             time.sleep(0.05)
+
+        counts = {}
+        while counts.get("rowmill_model_version") != description.read(folder).version:
+            with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
+                counts = metrics(response.read())
+        assert counts["rowmill_requests_total 200"] == counts["rowmill_rows_total"] == next(asked)
+        assert counts["rowmill_reloads_total loaded"] == 2
 
         client.putrequest("POST", "/v1/models/model:predict")
         client.putheader("content-length", len(body))
@@ -311,3 +339,4 @@ def test_the_command_serves_reloads_and_finishes_requests_at_sigterm(copy_of):
         assert client.getresponse().status == 200
         client.close()
         assert process.wait(60) == 0
+    assert not list(tmp_path.glob("rowmill-*"))

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -18,14 +17,25 @@ def serve(
         str, typer.Option(help="The address to listen on. There is no authentication.")
     ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    name: Annotated[str | None, typer.Option(help="In the routes. Default: the folder's.")] = None,
-    workers: Annotated[int, typer.Option(min=1, help="Processes. Several map the tables.")] = 1,
-    max_bytes: Annotated[int, typer.Option(min=1, help="Of a request.")] = MAX_REQUEST_BYTES,
-    max_rows: Annotated[int, typer.Option(min=1, help="Of a request.")] = MAX_REQUEST_ROWS,
+    name: Annotated[
+        str | None, typer.Option(help="The model's name in the URLs. Default: the folder's.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Accept this Host or Origin too, as a proxy may need."),
+    ] = None,
+    workers: Annotated[int, typer.Option(min=1, help="Processes, which share the tables.")] = 1,
+    max_bytes: Annotated[
+        int, typer.Option(min=1, help="The most bytes in a request.")
+    ] = MAX_REQUEST_BYTES,
+    max_rows: Annotated[
+        int, typer.Option(min=1, help="The most records in a request.")
+    ] = MAX_REQUEST_ROWS,
     mmap: Mmap = False,
 ) -> None:
     """Answer HTTP requests with a model, and take up each new version of it."""
-    if not all(map(importlib.util.find_spec, ("uvicorn", "orjson", "prometheus_client"))):
+    packages = "uvicorn", "httptools", "orjson", "prometheus_client"
+    if not all(map(importlib.util.find_spec, packages)):
         raise ValueError("serving needs more packages: pip install 'rowmill[serve]'")
     # The path is not resolved, so that a link which is moved to another model is followed.
     name = Path(os.path.abspath(model)).name if name is None else name
@@ -33,6 +43,8 @@ def serve(
         raise ValueError(f"{name!r} cannot stand in a route; choose another with --name")
     if not host:
         raise ValueError("--host is empty; pass 0.0.0.0 to listen on all addresses")
+    # Another program's folder of metrics must not get this server's.
+    os.environ.pop("PROMETHEUS_MULTIPROC_DIR", None)
     from rowmill.recipes.serving.server import hosting
     from rowmill.recipes.serving.server.app import ServerOptions
 
@@ -40,6 +52,6 @@ def serve(
         say(f"Serving {model} as {name}. Try:")
         print(command, flush=True)
 
-    maps = mmap or (workers > 1 and sys.platform != "win32")
-    options = ServerOptions(model, name, maps, max_bytes=max_bytes, max_rows=max_rows)
+    hosts = hosting.hosts_to_allow(host, allow_host or ())
+    options = ServerOptions(model, name, mmap, max_bytes, max_rows, allowed_hosts=hosts)
     hosting.serve(options, host, port, workers, announce)

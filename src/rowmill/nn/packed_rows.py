@@ -73,7 +73,11 @@ def call_on_rows(func: Callable[..., Any], args: Any, kwargs: Any, row_bytes: in
         def mark(tensor: Tensor) -> Tensor:
             if tensor.is_floating_point() and (not knows_layout or name == "embedding_bag"):
                 raise _refusal(name)
-            whole = tensor.dtype != torch.bool and row_bytes in tensor.shape
+            sizes = tuple(tensor.shape)
+            if name in ("getitem", "narrow") and args[0].shape[-1:] == (row_bytes,):
+                # The bytes stay last, so a table with as many rows as a row has bytes is no match.
+                sizes = tuple(size for size in sizes if size != 1)[-1:]
+            whole = tensor.dtype != torch.bool and row_bytes in sizes
             if whole and id(tensor) not in given and not tensor.is_floating_point():
                 return _packed(tensor, row_bytes)
             return tensor

@@ -1,13 +1,15 @@
 """A column's learnt vectors, with their tokens."""
 
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 
 import rowmill as rm
+from rowmill.nn.packed_rows import plain
 from rowmill.ops.lookup import packed
 from rowmill.recipes.data.names import key, listed, shown
+from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.serving.predictor import Predictor
 from rowmill.recipes.tasks.retrieval.label import Retrieval
 from rowmill.recipes.tasks.retrieval.recommender import Recommender
@@ -15,11 +17,10 @@ from rowmill.recipes.tasks.retrieval.recommender import Recommender
 
 def table_of(model: Predictor, name: str) -> torch.Tensor:
     """A table's rows in float32, also if they are stored quantised, and without spare ones."""
-    module: Any = model.module
+    module = cast(TableModel, model.module)
     dim = next(field.dim for field in module.fields if field.name == name)
-    rows = module.tables.weight(name).detach()[
-        : len(dict(model.description.schema.tables)[name].counts)
-    ]
+    count = len(dict(model.description.schema.tables)[name].counts)
+    rows = plain(module.tables.weight(name)).detach()[:count]
     return packed.unpack(rows, dim, bits) if (bits := model.description.bits) else rows
 
 

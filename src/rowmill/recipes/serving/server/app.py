@@ -1,169 +1,176 @@
-"""The row protocol of TensorFlow Serving and KServe v1, as an ASGI application.
+"""The ASGI application: it checks a request, finds its protocol, and scores it.
 
-A request is scored on the event loop, by the version of the model that it first finds.
+A request is scored on the event loop, wholly by one version of the model.
 """
 
+import re
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 import orjson
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from rowmill.recipes.data.limits import MAX_REQUEST_BYTES, MAX_REQUEST_ROWS
 from rowmill.recipes.data.names import shown
-from rowmill.recipes.serving.server.counters import Counters
-from rowmill.recipes.serving.server.reloading import LiveModel
-from rowmill.recipes.serving.server.shared_call import SharedCall
+from rowmill.recipes.serving.server import allowed_hosts, metrics
+from rowmill.recipes.serving.server.batching import Batcher
+from rowmill.recipes.serving.server.messages import (
+    JSON_HEADERS,
+    Headers,
+    RequestError,
+    Response,
+    json_response,
+)
+from rowmill.recipes.serving.server.protocol_v1 import ProtocolV1
+from rowmill.recipes.serving.server.reloading import LiveModel, LoadedModel
 from rowmill.recipes.serving.server.sharing import log
-from rowmill.recipes.tasks.records.native import GROUP_RECORDS
 
-Message = dict[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
+Receive = Callable[[], Awaitable[dict[str, object]]]
+Send = Callable[[dict[str, object]], Awaitable[None]]
 
-_FORM = 'the body must be {"instances": [{"column": value, ...}, ...]}'
+_CHECKED_HEADERS = frozenset([b"host", b"origin", b"content-length", b"content-encoding"])
+_VERSIONED = re.compile(r"(/v[12]/models/[^/]+)/(versions|labels)/([^/:]+)(.*)")
+
+
+class Scope(TypedDict, total=False):
+    """The part of ASGI's description of a request that this application reads."""
+
+    type: str
+    method: str
+    path: str
+    query_string: bytes
+    headers: Headers
+    client: tuple[str, int]
+    server: tuple[str, int]
 
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """The options of `rowmill serve` that each worker needs.
+
+    Args:
+        allowed_hosts: The names besides this machine's that `Host` and `Origin` may have.
+        scratch: A folder that several workers share.
+    """
+
     folder: Path
     name: str
     mmap: bool = False
     max_bytes: int = MAX_REQUEST_BYTES
     max_rows: int = MAX_REQUEST_ROWS
-    scratch: Path | None = None  # a folder that several workers share
-
-
-class RequestError(Exception):
-    def __init__(self, status: int, cause: str) -> None:
-        super().__init__(cause)
-        self.status = status
+    allowed_hosts: frozenset[str] = frozenset()
+    scratch: Path | None = None
 
 
 class ModelApp:
     """Whoever runs this also calls `model.refresh` now and then, on another thread."""
 
     def __init__(self, options: ServerOptions) -> None:
-        self._options, self._counters = options, Counters(options.scratch)
-        self.model = LiveModel(
-            options.folder, mmap=options.mmap, scratch=options.scratch, report=self._counters.reload
-        )
-        self._status_path = f"/v1/models/{options.name}"
-        self._predict_path = f"{self._status_path}:predict"
-        self._shared_call: SharedCall | None = None
-        self._last_client = None
+        self._options, self._batcher = options, Batcher()
+        self.model = LiveModel(options.folder, mmap=options.mmap, scratch=options.scratch)
+        self._metrics = metrics.Metrics(self.model.current.version, options.scratch)
+        self.model.on_reload = self._metrics.count_reload
+        protocols = [ProtocolV1(options.name, options.max_rows)]
+        self._readers = {protocol.scoring_path: protocol.read for protocol in protocols}
+        self._pages = {path: page for own in protocols for path, page in own.pages.items()}
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        if scope["path"] != self._predict_path:
-            status, headers, body = self._describe(scope["method"], scope["path"])
-        else:
-            started, rows = time.perf_counter(), 0
-            try:
-                self._check_headers(scope)
-                message = await receive()
-                body = message.get("body", b"")
-                if message.get("more_body") or len(body) > self._options.max_bytes:
-                    body = await self._whole_body(message, receive)
-                records, top = self._parse(body)
-                model, client = self.model.current, scope.get("client")
-                # A connection that asks twice in a row has nobody to be scored with.
-                is_alone, self._last_client = client == self._last_client, client
-                if is_alone or top is not None or not 0 < len(records) < GROUP_RECORDS:
-                    answers = model.scorer.many(records, top)
-                else:
-                    call = self._shared_call
-                    if not (call and call.is_open and call.model is model):
-                        call = self._shared_call = SharedCall(model)
-                    try:
-                        answers = await call.answers(records)
-                    finally:
-                        self._shared_call = None  # It would keep a replaced model in memory.
-                status, body = 200, orjson.dumps({"predictions": answers})
-                rows, headers = len(records), model.headers
-            except Exception as error:
-                status, headers, body = self._failure(error)
-            self._counters.request(status, rows, time.perf_counter() - started)
+        started, rows, model = time.perf_counter(), 0, None
+        path, version = scope["path"], None
+        if path not in self._readers:
+            path, version = _without_version(path)
+        read = self._readers.get(path)
+        try:
+            self._check(scope, path)
+            content = b"" if read is None else await self._body(receive)
+            model = self.model.current  # A slow sender must not keep an old version in memory.
+            if version not in (None, f"versions/{model.version}"):
+                raise RequestError(404, f"only version {model.version} is being served")
+            if read is None:
+                response = self._page(path, model)
+            else:
+                query = read(content, scope["headers"], model)
+                answers = await self._batcher.score(model, query, scope.get("client"))
+                response, rows = query.respond(answers), len(answers)
+        except Exception as error:
+            response = _failure(error)
+        body, headers, status = response
         headers = [*headers, (b"content-length", b"%d" % len(body))]
+        if model is not None:
+            headers.append(model.version_header)
+        seconds = time.perf_counter() - started
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
+        if read is not None:  # The client need not wait for this.
+            self._metrics.count_request(status, rows, seconds)
 
-    def _check_headers(self, scope: Message) -> None:
-        if scope["method"] != "POST":
-            raise RequestError(405, f"use POST; {_FORM}")
+    def _check(self, scope: Scope, path: str) -> None:
+        """Refuse what can be refused before the body is read."""
         for name, value in scope["headers"]:
-            if name == b"content-length" and int(value) > self._options.max_bytes:
-                raise self._too_long()
+            if name in _CHECKED_HEADERS:
+                self._check_header(name, value, scope)
+        if path in self._readers:
+            if scope["method"] != "POST":
+                raise RequestError(405, "use POST", [(b"allow", b"POST")])
+        elif path not in self._pages and path != "/metrics":
+            routes = f"POST {' or '.join(self._readers)}, or GET /v1/models/{self._options.name}"
+            raise RequestError(404, f"there is no {shown(scope['path'])} here; use {routes}")
+        elif scope["method"] not in ("GET", "HEAD"):
+            raise RequestError(405, "use GET", [(b"allow", b"GET, HEAD")])
+        if scope.get("query_string"):
+            raise ValueError(
+                'the URL takes no query; an option goes in the body, as "parameters": {"top": 3}'
+            )
 
-    def _too_long(self) -> RequestError:
-        limit = self._options.max_bytes
-        return RequestError(413, f"the body is past the limit of {limit:,} bytes (--max-bytes)")
+    def _check_header(self, name: bytes, value: bytes, scope: Scope) -> None:
+        if name == b"content-length":
+            self._check_size(int(value))
+        elif name == b"content-encoding":
+            if value.lower() != b"identity":
+                raise RequestError(415, "send the body without compression")
+        else:
+            own_address = server[0] if (server := scope.get("server")) else None
+            if not allowed_hosts.is_allowed(value, self._options.allowed_hosts, own_address):
+                header = f"{name.decode().title()} {shown(value.decode('latin-1'))}"
+                raise RequestError(403, f"the {header} is foreign; name it with --allow-host")
 
-    async def _whole_body(self, message: Message, receive: Receive) -> bytes:
-        body = bytearray(message["body"])
-        while len(body) <= self._options.max_bytes:
-            if not message.get("more_body"):
-                return bytes(body)
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._options.max_bytes):
+            raise RequestError(413, f"the body is past the limit of {limit:,} bytes (--max-bytes)")
+
+    async def _body(self, receive: Receive) -> bytes:
+        pieces, size = [], 0
+        while True:
             message = await receive()
-            body += message.get("body", b"")
-        raise self._too_long()
+            pieces.append(piece := cast(bytes, message.get("body", b"")))
+            self._check_size(size := size + len(piece))
+            if not message.get("more_body"):
+                return b"".join(pieces)
 
-    def _parse(self, body: bytes) -> tuple[list[Any], int | None]:
-        try:
-            request = orjson.loads(body)
-        except orjson.JSONDecodeError as error:
-            if "depth" in error.msg:
-                raise ValueError("the JSON is nested past the limit of 1,024 levels") from None
-            raise ValueError(f"the body is not valid JSON: {error}") from None
-        if type(request) is not dict or type(records := request.get("instances")) is not list:
-            raise ValueError(_FORM)
-        if len(records) > (limit := self._options.max_rows):
-            cause = f"{len(records):,} instances are past the limit of {limit:,} rows (--max-rows)"
-            raise RequestError(413, cause)
-        return records, _top(request) if len(request) > 1 else None
-
-    def _failure(self, error: Exception) -> tuple[int, list[tuple[bytes, bytes]], bytes]:
-        status, headers = 400, self.model.current.headers
-        if isinstance(error, RequestError):
-            status = error.status
-        elif not isinstance(error, ValueError | TypeError):
-            status = 500
-            log.error("a request failed", exc_info=error)
-        allowed = [(b"allow", b"POST")] if status == 405 else []
-        return status, headers + allowed, orjson.dumps({"error": str(error)})
-
-    def _describe(self, method: str, path: str) -> tuple[int, list[tuple[bytes, bytes]], bytes]:
-        """The answer on any route but that of predictions."""
-        name, (_, version, _, headers) = self._options.name, self.model.current
-        if path not in (self._status_path, "/v1/models", "/metrics"):
-            routes = f"POST {self._predict_path}, GET {self._status_path} and GET /metrics"
-            return 404, headers, orjson.dumps({"error": f"no {shown(path)} here; use {routes}"})
-        if method not in ("GET", "HEAD"):
-            return 405, [*headers, (b"allow", b"GET, HEAD")], orjson.dumps({"error": "use GET"})
+    def _page(self, path: str, model: LoadedModel) -> Response:
         if path == "/metrics":
-            kind = CONTENT_TYPE_PLAIN_0_0_4.encode()
-            return 200, [(b"content-type", kind)], self._counters.exposition(version)
-        if path == "/v1/models":
-            return 200, headers, orjson.dumps({"models": [name]})
-        fine = {"error_code": "OK", "error_message": ""}
-        as_tensorflow = [{"version": str(version), "state": "AVAILABLE", "status": fine}]
-        status = {"name": name, "ready": True, "version": str(version)}
-        return 200, headers, orjson.dumps(status | {"model_version_status": as_tensorflow})
+            return Response(self._metrics.exposition(), [(b"content-type", metrics.CONTENT_TYPE)])
+        return json_response(self._pages[path](model))
 
 
-def _top(request: dict[str, Any]) -> int | None:
-    """What a request may have besides its instances."""
-    if unknown := request.keys() - {"instances", "parameters", "signature_name"}:
-        raise ValueError(f"the request has an unknown key, {shown(min(unknown))}; {_FORM}")
-    if request.get("signature_name") not in (None, "", "serving_default"):
-        raise ValueError("the only signature_name is 'serving_default'")
-    parameters = request.get("parameters", {})
-    if type(parameters) is not dict or parameters.keys() - {"top"}:
-        raise ValueError('the only parameters are {"top": K}')
-    if (top := parameters.get("top")) is not None and (type(top) is not int or top < 1):
-        raise ValueError("the parameter top must be a whole number of at least 1")
-    return top
+def _without_version(path: str) -> tuple[str, str | None]:
+    """Split a path into its route and its `versions/N` or `labels/NAME`, if it has one."""
+    path = path.removesuffix("/") or "/"
+    if match := _VERSIONED.fullmatch(path):
+        return match[1] + match[4], f"{match[2]}/{match[3]}"
+    return path, None
+
+
+def _failure(error: Exception) -> Response:
+    # A message may quote half of a surrogate pair, which UTF-8 cannot hold.
+    body = orjson.dumps({"error": str(error).encode(errors="backslashreplace").decode()})
+    if isinstance(error, RequestError):
+        return Response(body, [*JSON_HEADERS, *error.headers], error.status)
+    if isinstance(error, ValueError | TypeError):
+        return Response(body, status=400)
+    log.error("a request failed", exc_info=error)
+    return Response(body, status=500)

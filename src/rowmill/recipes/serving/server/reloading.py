@@ -1,6 +1,7 @@
 """The folder's current model, replaced whole when a new commit has loaded and scored a record."""
 
 import gc
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,8 +11,9 @@ from rowmill.recipes.models.folder import description as descriptions
 from rowmill.recipes.models.folder.description import DESCRIPTION, SavedModel
 from rowmill.recipes.serving.predictor import module_of, scorer_for
 from rowmill.recipes.serving.server.sharing import log, shared_module
+from rowmill.recipes.serving.server.signature import TensorSpec, placeholder_record, specs_of
 from rowmill.recipes.tasks.records.encoder import Raw, typical_record
-from rowmill.recipes.tasks.records.scorer import RecordScorer
+from rowmill.recipes.tasks.records.scorer import Answer, RecordScorer
 from rowmill.recipes.tasks.retrieval.recommender import Recommender
 
 # A damaged commit is tried again at doubling intervals, since it may be a copy that is under way.
@@ -20,24 +22,32 @@ _SEVERAL = 8  # records, which go through other kernels than a single one does
 
 
 class LoadedModel(NamedTuple):
+    """One version of the model. `example` is a record of made-up values, which may be shown."""
+
     scorer: RecordScorer | Recommender
     version: int
     example: Raw
-    headers: list[tuple[bytes, bytes]]  # of each answer
+    inputs: dict[str, TensorSpec]
+    version_header: tuple[bytes, bytes]
+
+    def sample_answer(self, top: int | None = None) -> Answer:
+        """Score the example, to learn the outputs' names and types."""
+        return self.scorer.many([self.example], top)[0]
 
 
 class LiveModel:
     """Read `current` once for each request. `refresh` may run on another thread.
 
     Args:
-        scratch: a folder that several workers share, or None for a lone one.
-        report: is told whether each later load succeeded.
+        folder: The model's folder.
+        mmap: Map the folder's tables, and do not read them into memory.
+        scratch: A folder that several workers share, or None for a lone one.
     """
 
-    def __init__(
-        self, folder: Path, *, mmap: bool, scratch: Path | None, report: Callable[..., None]
-    ) -> None:
-        self._folder, self._mmap, self._scratch, self._report = folder, mmap, scratch, report
+    def __init__(self, folder: Path, *, mmap: bool, scratch: Path | None) -> None:
+        self._folder, self._mmap, self._scratch = folder, mmap, scratch
+        # This is given the version that each later load brings, or None if it fails.
+        self.on_reload: Callable[[int | None], None] = lambda version: None
         self._seen = self._stamp()
         self._retry_at, self._retry_after = float("inf"), _FIRST_RETRY_SECONDS
         self.current = descriptions.using(folder, self._load)
@@ -50,8 +60,8 @@ class LiveModel:
         return status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size
 
     def _load(self, saved: SavedModel) -> LoadedModel:
-        if self._mmap and self._scratch:
-            module = shared_module(saved, self._scratch)
+        if self._scratch and os.name != "nt":
+            module = shared_module(saved, self._scratch, mmap=self._mmap)
         else:
             module = module_of(saved, mmap=self._mmap)
         scorer = scorer_for(saved.description, module, serves=True)
@@ -59,11 +69,10 @@ class LiveModel:
         example = scorer.warmed() if isinstance(scorer, Recommender) else typical_record(schema)
         for count in (1, _SEVERAL):  # so that no request waits for the compiler
             scorer.many([example] * count)
-        headers = [
-            (b"content-type", b"application/json"),
-            (b"model-version", b"%d" % saved.version),
-        ]
-        return LoadedModel(scorer, saved.version, example, headers)
+        made_up = placeholder_record(saved.description.schema)
+        showable = {name: made_up.get(name) for name in example}
+        header = b"model-version", b"%d" % saved.version
+        return LoadedModel(scorer, saved.version, showable, specs_of(made_up), header)
 
     def refresh(self) -> None:
         """Take up the folder's commit if it is new. If that fails, the old one stays."""
@@ -78,9 +87,9 @@ class LiveModel:
             self._retry_after = min(self._retry_after, _LAST_RETRY_SECONDS)
             self._retry_at = time.monotonic() + self._retry_after
             if is_new:
-                self._report(succeeded=False)
+                self.on_reload(None)
                 log.error("still serving version %d: %s", self.current.version, error)
         else:
-            self._report(succeeded=True)
+            self.on_reload(self.current.version)
             log.info("serving version %d", self.current.version)
         gc.collect()  # A fused model refers to itself, so nothing else would free its tables.

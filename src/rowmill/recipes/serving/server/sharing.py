@@ -1,7 +1,8 @@
-"""Tables that several workers can share, also after updates.
+"""One copy of the weights, which all workers map.
 
-An update stores its rows as patches, and each mapped page that gets one becomes a process's own.
-So the first worker to load such a commit writes it out whole, and all map that copy.
+The model's own files serve less well. Writing over a mapped file, as `cp` does, would change the
+answers or crash the workers. And an update stores its rows as patches, so each mapped page that
+gets one becomes a process's own.
 """
 
 import logging
@@ -9,6 +10,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import xxhash
 from torch import nn
 
 import rowmill as rm
@@ -21,21 +23,29 @@ from rowmill.recipes.serving.predictor import module_of
 log = logging.getLogger("rowmill.serve")
 
 
-def shared_module(saved: SavedModel, scratch: Path) -> nn.Module:
-    """`scratch` is a folder that all workers know. It keeps the latest copy."""
+def shared_module(saved: SavedModel, scratch: Path, *, mmap: bool) -> nn.Module:
+    """Load a model from the shared copy, which the first worker to come writes.
+
+    Args:
+        saved: The version to load.
+        scratch: A folder that all workers know. It keeps the latest copy.
+        mmap: Map the model's own files instead, if they hold no patches.
+    """
     with Reader(saved.weights) as reader:
-        is_whole = len(reader.index.files) == 1
-    if is_whole:
+        has_patches = len(reader.index.files) > 1
+    if mmap and not has_patches:
         return module_of(saved, mmap=True)
-    copy = replace(saved, folder=scratch)
+    digest = xxhash.xxh3_64_hexdigest((saved.weights / manifest.NAME).read_bytes())
+    copy = replace(saved, folder=scratch / f"copy-{saved.version}-{digest}")
     with disk.locked(scratch, wait=True):
         if not (copy.weights / manifest.NAME).exists():
-            patched = module_of(saved, mmap=True)
-            for earlier in scratch.glob("weights*"):  # Those who map it keep its pages.
+            for earlier in scratch.glob("copy-*"):  # Those who map it keep its pages.
                 shutil.rmtree(earlier)
+            original = module_of(saved, mmap=True)
             try:
-                rm.save(copy.weights, patched)
+                copy.folder.mkdir()
+                rm.save(copy.weights, original)
             except OSError as error:
-                log.warning("workers do not share the updated rows: %s", error)
-                return patched
+                log.warning("each worker holds its own tables, for lack of a copy: %s", error)
+                return module_of(saved, mmap=mmap)
         return module_of(copy, mmap=True)
