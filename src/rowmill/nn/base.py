@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from rowmill.migrations.engine import upgrade_table
 from rowmill.nn import packed_rows
 from rowmill.ops import backend
 from rowmill.ops.state.table import find_state, state_of, stored_rows
@@ -76,16 +77,11 @@ class HoldsTable(torch.nn.Module):
         return stored_rows(weight).data_ptr()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Release 0.1 pickled a weight as it was stored, with its stamps and their product here.
-        pending = state.pop("_pending_decay", None)
-        state.pop("_settles_copy", None)
         super().__setstate__(state)
         self._adopt_weight()
         if (weight := self._own_weight()) is not None:
             backend.use_huge_pages(weight)
-            if pending is not None and state_of(weight).decay is None:  # a tie has it already
-                stamps, product = pending
-                state_of(weight).resume_decay(stamps, product, unshared=True)
+        upgrade_table(self)
 
 
 def output_dtype_after(fn: Callable[[Tensor], Tensor], dtype: torch.dtype | None) -> Any:

@@ -65,7 +65,6 @@ class _OneTable(HoldsTable):
         weight, given = self._own_weight(), state_dict.get(prefix + "weight")
         if weight is not None and isinstance(given, Tensor):
             state_of(weight).follow(given)  # which `assign=True` has made the weight's memory
-            state_of(weight).restore_saved_decay()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         if self._bits:

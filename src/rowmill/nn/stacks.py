@@ -112,8 +112,6 @@ class StackedTables:
         for name, values in zip(names, sources, strict=True):
             if values is not None:
                 self.rows(name).copy_(values)
-        del sources, values
-        state_of(self.weight).restore_saved_decay()
 
     def _apart(self, values: Tensor, target: Tensor) -> Tensor | None:
         """`values`, copied if writing other rows could change them; None if they are `target`."""

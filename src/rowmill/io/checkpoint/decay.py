@@ -47,13 +47,12 @@ def _states(layout: ModelLayout) -> list[TableState]:
 @contextlib.contextmanager
 def set_aside(layout: ModelLayout) -> Iterator[None]:
     """Hide pending decay from `load_state_dict`, which would write it into the rows."""
-    kept = [(state, state.decay, state.saved_decay) for state in _states(layout)]
+    kept = [(state, state.decay) for state in _states(layout)]
     try:
         forget(layout)
         yield
     finally:
-        for state, pending, saved in kept:
-            state.saved_decay = saved
+        for state, pending in kept:
             if pending is not None and state.decay is None:
                 state.resume_decay(pending.stamps, pending.product, pending.seed, unshared=True)
 
@@ -61,8 +60,10 @@ def set_aside(layout: ModelLayout) -> Iterator[None]:
 def forget(layout: ModelLayout, keep_values: bool = False) -> None:
     """Drop pending decay before a load. `keep_values` is for rows that it will not overwrite."""
     for state in _states(layout):
-        state.saved_decay = None
-        state.settle() if keep_values else state.discard_decay()
+        if keep_values:
+            state.settle()
+        else:
+            state.discard_decay()
 
 
 class _StoredDecay(NamedTuple):

@@ -10,12 +10,13 @@ from torch.optim import Optimizer
 
 from rowmill.distributed.peers import Doing, Peers
 from rowmill.io import disk, jsontext
-from rowmill.io.checkpoint import names, values
+from rowmill.io.checkpoint import values
 from rowmill.io.checkpoint.layout import ModelLayout
 from rowmill.io.checkpoint.model import ModelLoad
 from rowmill.io.checkpoint.optimizer import OptimizerLoad, check_type
 from rowmill.io.checkpoint.reader import Reader
 from rowmill.io.checkpoint.shares import peers_of
+from rowmill.migrations.engine import upgrade_manifest
 
 
 def load(
@@ -58,7 +59,7 @@ def _load(
     with Reader(path) as reader, torch.inference_mode(inference):
         _verify(reader, layout.peers)
         try:
-            reader.content = names.without_wrappers(reader.content, layout.plain_names)
+            reader.content = upgrade_manifest(reader.content, layout.plain_names)
             extra = values.decode(reader.content["extra"], reader.tensor)
             weights = ModelLoad(layout, reader, mmap=mmap, grow=grow)
             state = None if optimizer is None else OptimizerLoad(optimizer, weights)

@@ -5,8 +5,6 @@ module that they wrap. A checkpoint leaves those levels out.
 """
 
 import itertools
-from collections.abc import Mapping
-from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -42,26 +40,3 @@ def plain_names(model: nn.Module, names: list[str]) -> dict[str, str]:
     found = {name: plain(name) for name in names}
     # A subclass of a wrapper may have an entry of its own with the name of one that it wraps.
     return found if len(set(found.values())) == len(found) else {name: name for name in names}
-
-
-def without_wrappers(content: dict[str, Any], plain: Mapping[str, str]) -> dict[str, Any]:
-    """A manifest with plain names. Release 0.1 left out only a wrapper around the whole model.
-
-    `plain` is the result of `plain_names` for the model that is being loaded.
-    """
-    current = set(plain.values())
-
-    def rename(name: str) -> str:
-        if name in current:
-            return name
-        return plain.get(name) or ".".join(part for part in name.split(".") if part != _COMPILED)
-
-    model = {rename(name): entry for name, entry in content["model"].items()}
-    if len(model) < len(content["model"]):
-        return content
-    if (optimizer := content["optimizer"]) is not None:
-        optimizer = optimizer | {
-            "groups": [g | {"params": list(map(rename, g["params"]))} for g in optimizer["groups"]],
-            "state": {rename(name): state for name, state in optimizer["state"].items()},
-        }
-    return content | {"model": model, "optimizer": optimizer}

@@ -57,7 +57,7 @@ def describe(optimizer: Optimizer, layout: ModelLayout, encoder: values.Encoder)
 
 
 def _state_dict(optimizer: Optimizer) -> dict[str, Any]:
-    """The optimizer's `state_dict`, without the copies and weights that rowmill's put in theirs."""
+    """Return the optimizer's `state_dict`, without the copies of state that rowmill's make."""
     if not isinstance(optimizer, RowOptimizer):
         return dict(optimizer.state_dict())
     stateless = object.__new__(type(optimizer))

@@ -12,7 +12,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from rowmill.ops import internals
@@ -49,7 +48,6 @@ class TableState:
         self.stack: StackLayout | None = None  # names its tables in messages
         self.admissions: Admissions | None = None  # once raw keys have trained it
         self.decay: PendingDecay | None = None
-        self.saved_decay: PendingDecay | None = None  # from release 0.1's optimizer, until a step
         self._aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._lasting = self._warned = False
 
@@ -143,26 +141,6 @@ class TableState:
             commit.run()
         if not lasting:
             self.settle()
-
-    def restore_saved_decay(self) -> None:
-        """Split rows again into the stored value and stamp that a loaded optimizer remembers.
-
-        Only rows that still hold exactly the decayed value are split, so no true value changes.
-        """
-        weight, saved = self._weight(), self.saved_decay
-        if weight is None or saved is None or saved.stored.shape != weight.shape:
-            return
-        self.settle()
-        if (saved.stored.dtype, saved.stored.device) != (weight.dtype, weight.device):
-            return
-        if not self.can_defer():
-            return
-        same = (saved.true_values() == weight).all(1)
-        decay = self.new_decay(saved.stamps.masked_fill(~same, saved.product), saved.product)
-        self.plan_decay(commit := Commit(), decay, lasting=True)
-        commit.call(decay.stored.copy_, torch.where(same[:, None], saved.stored, decay.stored))
-        with internals.ignoring_subclasses():
-            commit.run()
 
     def settle(self) -> None:
         """Write any pending decay into the rows. No true value changes, so autograd is not told."""

@@ -13,13 +13,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from rowmill.migrations.engine import upgrade_optimizer, upgrade_parameter_state
 from rowmill.ops import internals
 from rowmill.ops.gradient.rows import RowGradient
 from rowmill.ops.keys.optimizers import search_hook, stop_looking
-from rowmill.ops.state.decay import PendingDecay
 from rowmill.ops.state.table import state_of, stored_rows
 from rowmill.ops.zero import zero_grad
-from rowmill.optim.engine import old_decay, options
+from rowmill.optim.engine import options
 from rowmill.optim.engine import state as states
 from rowmill.optim.engine.recording import Recorder, hyperparameters
 from rowmill.optim.engine.repeat import RepeatedStep, UnusualStepError
@@ -122,6 +122,10 @@ class RowOptimizer(torch.optim.Optimizer):
     def _check_group(self, h: Names) -> None:
         """Refuse combinations of options."""
 
+    def _gradient(self, g: Row, h: Names) -> Row:
+        """Return the gradient to descend along, before any weight decay joins it."""
+        return g
+
     def _decay_rate(self, h: Names) -> float:
         """The part of a row that "touched" and "exact" decay take in this step."""
         return h.lr * h.weight_decay
@@ -163,6 +167,7 @@ class RowOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if not had:
             del self.defaults["differentiable"]  # which torch adds, and which is not honoured here
+        upgrade_optimizer(self)
         self._recorders, self._steppers, self._repeated = {}, {}, None
         for param, _ in self._params():
             self._claim(param)
@@ -206,7 +211,6 @@ class RowOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, this keeps the state's own types, and changes nothing if it fails."""
         loaded: dict[Tensor, dict[str, Any]] = {}
-        decays: dict[Tensor, PendingDecay | None] = {}
 
         def take_state(_: Any, given: dict[str, Any]) -> dict[str, Any]:
             groups = [self.defaults | group for group in given["param_groups"]]
@@ -215,17 +219,14 @@ class RowOptimizer(torch.optim.Optimizer):
             for saved_group, group in zip(groups, self.param_groups, strict=True):
                 self._check(saved_group)
                 for key, param in zip(saved_group["params"], group["params"], strict=True):
-                    if saved := dict(given["state"].get(key) or {}):
+                    if saved := upgrade_parameter_state(given["state"].get(key) or {}):
                         kinds = self._kinds(hyperparameters(saved_group))
-                        decays[param], rows = old_decay.take(saved, param), self._rows(param)
+                        rows = self._rows(param)
                         loaded[param] = states.load(saved, stored_rows(param), rows, kinds)
             return {"state": {}, "param_groups": groups}
 
         def put_state(_: Any) -> None:
             self.state.update(loaded)
-            for param, _ in self._params():
-                state_of(param).saved_decay = decays.get(param)
-                state_of(param).restore_saved_decay()
 
         # As the innermost hooks, these leave the user's own hooks seeing the whole state.
         with (
@@ -255,10 +256,10 @@ class RowOptimizer(torch.optim.Optimizer):
         self._repeated = None
         for param, group in self._params():
             state, settings = self.state[param], hyperparameters(group)
-            if param.requires_grad:
-                states.bind(state, stored_rows(param), self._rows(param), self._kinds(settings))
             for name, value in self._tallies(state, vars(settings), touched=False).items():
                 state.setdefault(name, 0 if name == "iter" else value)
+            if param.requires_grad:
+                states.bind(state, stored_rows(param), self._rows(param), self._kinds(settings))
             states.share(state)
 
     # The step.
@@ -353,8 +354,6 @@ class RowOptimizer(torch.optim.Optimizer):
                         commit.note(state.setdefault(name, torch.tensor(value)).fill_, value)
                 else:
                     commit.note(state.update, tallies)
-                if table.saved_decay is not None:
-                    commit.update(table, saved_decay=None)
                 if table.admissions is not None:
                     version = internals.version(param) + changes
                     table.admissions.note_step(commit, self, state, version)

@@ -71,6 +71,7 @@ def _record(tape: Tape, optimizer: Any, kinds: Mapping[str, str], h: SimpleNames
     for number, (name, kind) in enumerate(kinds.items()):
         setattr(state, name, tape.add((kind, number), kind == "vector"))
     decays = h.weight_decay and (h.decay == "exact" or not optimizer._rule_decays)
+    g = optimizer._gradient(g, h)
     try:
         new = optimizer.rule(
             w, g + h.weight_decay * w if decays and h.decay == "l2" else g, state, h

@@ -213,7 +213,7 @@ class RepeatedStep:
         self, group: _GroupStep, stepper: Stepper, state: Any, gradient: Any, place: Argument
     ) -> None:
         param, table, updater = stepper.param, stepper.table, stepper.updater
-        for name in ("decay", "saved_decay", "admissions"):
+        for name in ("decay", "admissions"):
             if getattr(table, name) is not None and (name != "admissions" or gradient is None):
                 raise UnusualStepError
             self._probes.append((Probe.ATTRIBUTE, table, name))

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from rowmill.kernels.jit import memory
 from rowmill.ops import backend, internals
-from rowmill.optim.engine import old_decay
 
 KINDS = ("vector", "scalar", "count")
 _CLOCKS = ("iter", "step")
-RESERVED = ("iter", *old_decay.NAMES)
+RESERVED = ("iter",)
 
 
 def _form(param: Tensor, rows: int, kind: str) -> tuple[Any, torch.dtype]:
