@@ -1,10 +1,13 @@
-"""The public interface is a promise: `interface.txt` may gain lines and arguments, and lose none.
+"""The names that the user docs show are a promise, and `interface.txt` pins their signatures.
 
-After adding to it, run `python -m tests.test_interface > tests/interface.txt`.
+A line may be changed or removed only with an upgrade step in the changelog. Names that the docs do
+not show are free to change. To update the file, run
+`python -m tests.test_interface > tests/interface.txt`.
 """
 
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import typer
@@ -19,6 +22,17 @@ RESULTS = (
     "rowmill.recipes.serving.predictor.Predictor",
 )
 
+ROOT = Path(__file__).parents[1]
+FOR_CONTRIBUTORS = ("architecture.md", "benchmarks.md")
+PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+CODE = " ".join(
+    code
+    for page in PAGES
+    if page.name not in FOR_CONTRIBUTORS
+    for code in re.findall(r"```.*?```|`.*?`", page.read_text(), re.DOTALL)
+)
+SHOWN = set(re.findall(r"--[\w-]+|\w+", CODE))
+
 
 def signature(function):
     found = inspect.signature(function)
@@ -30,7 +44,8 @@ def members(name, kind):
     if RowOptimizer in kind.__mro__[1:]:  # adds nothing but its constructor
         assert {a for a in dir(kind) if not a.startswith("_")} <= set(dir(RowOptimizer))
         return
-    for attribute in dir(kind):
+    arguments = inspect.signature(kind).parameters
+    for attribute in sorted(SHOWN.intersection(dir(kind)) - set(arguments)):
         owner = next(base for base in kind.__mro__ if attribute in vars(base))
         if owner.__module__.startswith("rowmill") and not attribute.startswith("_"):
             value = getattr(kind, attribute)
@@ -39,7 +54,7 @@ def members(name, kind):
 
 def python_names():
     for module in map(importlib.import_module, MODULES):
-        for name in sorted(module.__all__):
+        for name in sorted(SHOWN.intersection(module.__all__)):
             if callable(value := getattr(module, name)):
                 yield f"{module.__name__}.{name}{signature(value)}"
             if inspect.isclass(value):
@@ -51,6 +66,8 @@ def python_names():
 def flags():
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         for option in command.params:
+            if option.param_type_name == "option" and SHOWN.isdisjoint(option.opts):
+                continue
             default = "required" if option.required else f"= {option.default}"
             yield f"rowmill {name} {'/'.join(option.opts + option.secondary_opts)} {default}"
 
