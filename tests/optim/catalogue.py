@@ -28,6 +28,8 @@ def _mu(g, s, h):
 
 def _with_decay(step):
     def formula(w, g, s, h, t):
+        if getattr(h, "maximize", False):
+            g = -g
         if h.decay == "l2":
             return step(w, g + h.weight_decay * w, s, h, t)
         return step(w, g, s, h, t) - h.lr * h.weight_decay * w
@@ -37,14 +39,15 @@ def _with_decay(step):
 
 @_with_decay
 def sgd(w, g, s, h, t):
-    s["m"] = h.momentum * s["m"] + g
+    s["m"] = h.momentum * s["m"] + (g if t == 1 else (1 - h.dampening) * g)
     return w - h.lr * (g + h.momentum * s["m"] if h.nesterov else s["m"])
 
 
 @_with_decay
 def adagrad(w, g, s, h, t):
     s["v"] = s["v"] + g**2
-    return w - h.lr * g / (np.sqrt(s["v"]) + h.eps)
+    rate = h.lr / (1 + (t - 1) * h.lr_decay)
+    return w - rate * g / (np.sqrt(s["v"] + h.initial_accumulator_value) + h.eps)
 
 
 @_with_decay
@@ -67,7 +70,8 @@ def _adam_direction(g, s, h, t):
     t = s["c"] if h.row_bias_correction else t
     s["m"] = b1 * s["m"] + (1 - b1) * g
     s["v"] = b2 * s["v"] + (1 - b2) * (np.mean(g**2) if h.rowwise else g**2)
-    return s["m"] / (1 - b1**t) / (np.sqrt(s["v"] / (1 - b2**t)) + h.eps)
+    s["top"] = np.maximum(s["top"], s["v"]) if h.amsgrad else s["v"]
+    return s["m"] / (1 - b1**t) / (np.sqrt(s["top"] / (1 - b2**t)) + h.eps)
 
 
 @_with_decay
@@ -150,14 +154,15 @@ TAIL = {"max_counter_every": 3, "adjustment": 0.7}
 MODES = [
     *((name, {}) for name in FORMULAS),
     ("SGD", {"momentum": 0.9, "nesterov": True, **DECAY}),
-    ("SGD", {"momentum": 0.5, "decay": "exact", **DECAY}),
+    ("SGD", {"momentum": 0.5, "dampening": 0.3, "decay": "exact", **DECAY}),
     ("Adagrad", {"decay": "touched", "max_norm": 2.0, **DECAY}),
+    ("Adagrad", {"lr_decay": 0.2, "initial_accumulator_value": 0.5, "maximize": True, **DECAY}),
     ("RowwiseAdagrad", {"decay": "l2", **DECAY}),
     ("RowwiseAdagrad", {"decay": "exact", "max_norm": 2.0, **DECAY}),
     ("AdagradW", {"start_step": 3, "warmup_cap": 0.12, **DECAY}),
     ("AdagradW", {"start_step": 3, "decay": "exact", **DECAY}),
     ("Adam", {"row_bias_correction": True, **DECAY}),
-    ("AdamW", {"rowwise": True, "decay": "exact", **DECAY}),
+    ("AdamW", {"rowwise": True, "amsgrad": True, "decay": "exact", **DECAY}),
     ("Lamb", {"rowwise": True, **DECAY}),
     ("Lars", {"eta": 0.2, **DECAY}),
     ("Ftrl", {"beta": 1.0, "l1": 0.5, "l2": 0.1}),

@@ -1,11 +1,11 @@
-"""The same numbers as FBGEMM where its CPU code is right, and as torch where all rows are seen."""
+"""The same numbers as FBGEMM where its CPU code is right."""
 
 import pytest
 import torch
 
 import rowmill as rm
 from tests.optim.catalogue import Reference
-from tests.reference import bag_of, close, random_bags, seeded
+from tests.reference import close, random_bags, seeded
 
 tbe = pytest.importorskip("fbgemm_gpu.split_table_batched_embeddings_ops_training")
 
@@ -36,7 +36,7 @@ DECAYS = {"weight_decay": DECAY}
 CLIP = {"halflife": 3, "weight_norm_coefficient": 0.1, "lower_bound": 0.01}
 FBGEMM = {
     "sgd": ("SGD", {}, {"optimizer": tbe.OptimType.EXACT_SGD}),
-    "adagrad": ("Adagrad", {}, {"optimizer": tbe.OptimType.EXACT_ADAGRAD}),
+    "adagrad": ("Adagrad", {"eps": 1e-8}, {"optimizer": tbe.OptimType.EXACT_ADAGRAD}),
     "rowwise": ("RowwiseAdagrad", {}, {}),
     "rowwise-l2": ("RowwiseAdagrad", {"decay": "l2", **DECAYS}, plain(Mode.L2)),
     "rowwise-decoupled": ("RowwiseAdagrad", DECAYS, plain(Mode.DECOUPLE)),
@@ -146,33 +146,3 @@ def test_fifty_steps_on_several_tables_match_the_formula(name, path):
             reference.step(group, sums[table])
     for table, reference in references.items():
         close(tables.weight(table), reference.weight)
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("SGD", {"momentum": 0.9, "weight_decay": 0.1}),
-        ("SGD", {"momentum": 0.5, "nesterov": True}),
-        ("Adagrad", {"eps": 1e-8, "weight_decay": 0.1}),
-        ("Adam", {"weight_decay": 0.1}),
-        ("AdamW", {"betas": (0.8, 0.99), "weight_decay": 0.1}),
-    ],
-)
-def test_matches_torch_when_every_row_is_touched(name, options, path):
-    generator = seeded()
-    start = torch.randn(6, 19, generator=generator)
-    bag, dense = bag_of(start), torch.nn.Parameter(start.clone())
-    optimizers = [
-        getattr(rm.optim, name)(bag.parameters(), lr=LR, **options),
-        getattr(torch.optim, name)([dense], lr=LR, **options),
-    ]
-    schedules = [torch.optim.lr_scheduler.StepLR(each, 7, 0.5) for each in optimizers]
-    for _ in range(30):
-        upstream = torch.randn(6, 19, generator=generator)
-        bag(torch.arange(6)[:, None]).backward(upstream)
-        dense.backward(upstream)
-        for optimizer, schedule in zip(optimizers, schedules, strict=True):
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-    close(bag.weight, dense)

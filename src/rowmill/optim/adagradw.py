@@ -1,7 +1,10 @@
-from typing import Any, ClassVar
+from typing import ClassVar, Unpack
+
+from torch.optim.optimizer import ParamsT
 
 from rowmill.optim.engine import formulas, options
 from rowmill.optim.engine.base import Names, Row, RowOptimizer
+from rowmill.optim.keywords import SharedKeywords
 
 
 class AdagradW(RowOptimizer):
@@ -26,14 +29,14 @@ class AdagradW(RowOptimizer):
 
     def __init__(
         self,
-        params: Any,
+        params: ParamsT,
         lr: float = 0.01,
         eps: float = 1e-8,
         weight_decay: float = 0.01,
         decay: str = "lazy",
         start_step: int = 0,
         warmup_cap: float | None = None,
-        **shared: Any,
+        **shared: Unpack[SharedKeywords],
     ) -> None:
         defaults = {"lr": lr, "eps": eps, "start_step": start_step, "warmup_cap": warmup_cap}
         super().__init__(params, defaults, weight_decay=weight_decay, decay=decay, **shared)

@@ -1,9 +1,11 @@
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 import torch
+from torch.optim.optimizer import ParamsT
 
 from rowmill.optim.engine import formulas, options
 from rowmill.optim.engine.base import Group, Names, Row, RowOptimizer
+from rowmill.optim.keywords import DecayKeywords
 
 
 class CounterAdagrad(RowOptimizer):
@@ -45,7 +47,7 @@ class CounterAdagrad(RowOptimizer):
 
     def __init__(
         self,
-        params: Any,
+        params: ParamsT,
         lr: float = 0.01,
         *,
         eps: float = 1e-8,
@@ -56,7 +58,7 @@ class CounterAdagrad(RowOptimizer):
         tail_is_ratio: bool = False,
         max_counter_every: int = 1000,
         start_step: int = 0,
-        **shared: Any,
+        **shared: Unpack[DecayKeywords],
     ) -> None:
         defaults = {
             "lr": lr,

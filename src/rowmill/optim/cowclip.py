@@ -1,9 +1,11 @@
-from typing import Any, ClassVar
+from typing import ClassVar, Unpack
 
 import torch
+from torch.optim.optimizer import ParamsT
 
 from rowmill.optim.engine import formulas, options
 from rowmill.optim.engine.base import Names, Row, RowOptimizer
+from rowmill.optim.keywords import DecayKeywords
 
 
 class CowClip(RowOptimizer):
@@ -24,14 +26,14 @@ class CowClip(RowOptimizer):
 
     def __init__(
         self,
-        params: Any,
+        params: ParamsT,
         lr: float = 0.01,
         *,
         eps: float = 1e-8,
         halflife: float | None = None,
         weight_norm_coefficient: float = 1.0,
         lower_bound: float = 1e-3,
-        **shared: Any,
+        **shared: Unpack[DecayKeywords],
     ) -> None:
         defaults = {"lr": lr, "eps": eps, "halflife": halflife, "lower_bound": lower_bound}
         defaults["weight_norm_coefficient"] = weight_norm_coefficient

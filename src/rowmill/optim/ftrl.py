@@ -1,9 +1,11 @@
-from typing import Any, ClassVar
+from typing import ClassVar, Unpack
 
 import torch
+from torch.optim.optimizer import ParamsT
 
 from rowmill.optim.engine import options
 from rowmill.optim.engine.base import Names, Row, RowOptimizer
+from rowmill.optim.keywords import DecayKeywords
 
 
 class Ftrl(RowOptimizer):
@@ -29,13 +31,13 @@ class Ftrl(RowOptimizer):
 
     def __init__(
         self,
-        params: Any,
+        params: ParamsT,
         lr: float = 0.1,
         *,
         beta: float = 0.0,
         l1: float = 0.0,
         l2: float = 0.0,
-        **shared: Any,
+        **shared: Unpack[DecayKeywords],
     ) -> None:
         super().__init__(params, {"lr": lr, "beta": beta, "l1": l1, "l2": l2}, **shared)
 

@@ -1,8 +1,9 @@
-from typing import Any, ClassVar
+from typing import ClassVar, Unpack
 
 import torch
+from torch.optim.optimizer import ParamsT
 
-from rowmill.optim.adam import Adam
+from rowmill.optim.adam import Adam, AdamKeywords
 from rowmill.optim.engine import options
 from rowmill.optim.engine.base import Names, Row
 
@@ -22,16 +23,18 @@ class Lamb(Adam):
 
     def __init__(
         self,
-        params: Any,
+        params: ParamsT,
         lr: float = 0.01,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         decay: str = "touched",
         rowwise: bool = False,
-        **others: Any,
+        **others: Unpack[AdamKeywords],
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, decay, rowwise, **others)
+        super().__init__(
+            params, lr, betas, eps, weight_decay, decay=decay, rowwise=rowwise, **others
+        )
 
     def rule(self, w: Row, g: Row, state: Names, h: Names) -> Row:
         u = self._direction(g, state, h, 1.0) + h.weight_decay * w

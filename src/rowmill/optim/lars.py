@@ -1,9 +1,11 @@
-from typing import Any, ClassVar
+from typing import ClassVar, Unpack
 
 import torch
+from torch.optim.optimizer import ParamsT
 
 from rowmill.optim.engine import options
 from rowmill.optim.engine.base import Names, Row, RowOptimizer
+from rowmill.optim.keywords import SharedKeywords
 
 
 class Lars(RowOptimizer):
@@ -23,14 +25,14 @@ class Lars(RowOptimizer):
 
     def __init__(
         self,
-        params: Any,
+        params: ParamsT,
         lr: float = 1.0,
         momentum: float = 0.9,
         *,
         eta: float = 0.001,
         weight_decay: float = 0.0,
         decay: str = "l2",
-        **shared: Any,
+        **shared: Unpack[SharedKeywords],
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "eta": eta}
         super().__init__(params, defaults, weight_decay=weight_decay, decay=decay, **shared)

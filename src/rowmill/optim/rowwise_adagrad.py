@@ -1,7 +1,10 @@
-from typing import Any
+from typing import Unpack
+
+from torch.optim.optimizer import ParamsT
 
 from rowmill.optim.engine.base import Names, Row, RowOptimizer
 from rowmill.optim.engine.formulas import rowwise_rate
+from rowmill.optim.keywords import StepKeywords
 
 
 class RowwiseAdagrad(RowOptimizer):
@@ -13,16 +16,18 @@ class RowwiseAdagrad(RowOptimizer):
 
     def __init__(
         self,
-        params: Any,
+        params: ParamsT,
         lr: float = 0.01,
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         decay: str = "touched",
         max_norm: float | None = None,
-        **shared: Any,
+        **shared: Unpack[StepKeywords],
     ) -> None:
-        shared |= {"weight_decay": weight_decay, "decay": decay, "max_norm": max_norm}
-        super().__init__(params, {"lr": lr, "eps": eps}, **shared)
+        defaults = {"lr": lr, "eps": eps}
+        super().__init__(
+            params, defaults, weight_decay=weight_decay, decay=decay, max_norm=max_norm, **shared
+        )
 
     def steady(self, h: Names) -> bool:
         return True

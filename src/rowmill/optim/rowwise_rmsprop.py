@@ -1,7 +1,10 @@
-from typing import Any, ClassVar
+from typing import ClassVar, Unpack
+
+from torch.optim.optimizer import ParamsT
 
 from rowmill.optim.engine import formulas, options
 from rowmill.optim.engine.base import Names, Row, RowOptimizer
+from rowmill.optim.keywords import DecayKeywords
 
 
 class RowwiseRMSprop(RowOptimizer):
@@ -20,14 +23,14 @@ class RowwiseRMSprop(RowOptimizer):
 
     def __init__(
         self,
-        params: Any,
+        params: ParamsT,
         lr: float = 0.01,
         *,
         beta: float = 0.99,
         eps: float = 1e-8,
         ar_alpha: float = 0.0,
         min_shrinkage: float = 0.1,
-        **shared: Any,
+        **shared: Unpack[DecayKeywords],
     ) -> None:
         defaults = {"lr": lr, "beta": beta, "eps": eps}
         defaults |= {"ar_alpha": ar_alpha, "min_shrinkage": min_shrinkage}

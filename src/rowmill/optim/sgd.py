@@ -1,40 +1,62 @@
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
+
+from torch.optim.optimizer import ParamsT
 
 from rowmill.optim.engine import options
-from rowmill.optim.engine.base import Names, Row, RowOptimizer
+from rowmill.optim.engine.base import Group, Names, Row
+from rowmill.optim.keywords import SharedKeywords, TorchNamesake
 
 
-class SGD(RowOptimizer):
-    """Gradient descent, with optional momentum.
+class SGD(TorchNamesake):
+    """Gradient descent with optional momentum, with the arguments and defaults of torch's.
 
-        m = momentum * m + g
-        w = w - lr * m                     (Nesterov: w - lr * (g + momentum * m))
+        m = momentum * m + (1 - dampening) * g       the parameter's first step is not dampened
+        w = w - lr * m                               Nesterov: w - lr * (g + momentum * m)
 
     A row without a gradient keeps its momentum and does not move.
     """
 
-    _limits: ClassVar = {"nesterov": options.FLAG}
+    _limits: ClassVar = {
+        "dampening": options.NOT_NEGATIVE,
+        "nesterov": options.FLAG,
+        "maximize": options.FLAG,
+    }
 
     def __init__(
         self,
-        params: Any,
-        lr: float = 0.01,
-        momentum: float = 0.0,
-        *,
+        params: ParamsT,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
         nesterov: bool = False,
-        weight_decay: float = 0.0,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
         decay: str = "l2",
-        **shared: Any,
+        **shared: Unpack[SharedKeywords],
     ) -> None:
-        defaults = {"lr": lr, "momentum": momentum, "nesterov": nesterov}
+        self._refuse(differentiable=differentiable)
+        defaults = {"lr": lr, "momentum": momentum, "dampening": dampening}
+        defaults |= {"nesterov": nesterov, "maximize": maximize}
         super().__init__(params, defaults, weight_decay=weight_decay, decay=decay, **shared)
 
     def _check_group(self, h: Names) -> None:
-        if h.nesterov and not h.momentum:
-            raise ValueError("nesterov needs a momentum above 0")
+        if h.nesterov and (h.dampening or not h.momentum):
+            raise ValueError("nesterov needs a momentum above 0, and no dampening")
+
+    def _tallies(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
+        tallies = super()._tallies(state, group, touched)
+        if group["dampening"]:
+            # Torch's state has no count, but it has a buffer once the first step is over.
+            steps = int(state.get("step", 1 if "momentum_buffer" in state else 0))
+            tallies["step"] = steps + 1 if touched else steps
+        return tallies
 
     def steady(self, h: Names) -> bool:
-        return True
+        return not h.dampening
 
     def declare_state(self, h: Names) -> dict[str, str]:
         return {"momentum_buffer": "vector"} if h.momentum else {}
@@ -42,5 +64,6 @@ class SGD(RowOptimizer):
     def rule(self, w: Row, g: Row, state: Names, h: Names) -> Row:
         if not h.momentum:
             return w - h.lr * g
-        m = state.momentum_buffer = h.momentum * state.momentum_buffer + g
+        push = (1 - h.dampening) * g if h.dampening and h.step > 1 else g
+        m = state.momentum_buffer = h.momentum * state.momentum_buffer + push
         return w - h.lr * (g + h.momentum * m if h.nesterov else m)

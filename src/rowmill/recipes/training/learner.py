@@ -22,6 +22,8 @@ def table_optimizer(model: TableModel, settings: TrainOptions) -> torch.optim.Op
     name, default_lr = OPTIMIZERS[settings.optimizer]
     kind = getattr(rm.optim, name)
     options = {} if settings.weight_decay is None else {"weight_decay": settings.weight_decay}
+    if name == "Adagrad":
+        options["eps"] = 1e-8  # as in the other rules; its rate was chosen with this
     return kind(model.tables.parameters(), lr=settings.lr or default_lr, **options)
 
 
