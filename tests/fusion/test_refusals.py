@@ -48,9 +48,6 @@ def catches_the_error(self, x):
 
 
 REFUSED = {
-    "cumsum, which is not among": lambda _, x: x.cumsum(1),
-    "mean, which mixes the samples": lambda _, x: x - x.mean(0),
-    "sum, which mixes": lambda _, x: x / x.sum(),
     "softmax, which mixes": lambda _, x: x.softmax(-2),
     "T, which mixes": lambda _, x: x @ x.T,
     "flip, which mixes": lambda _, x: x.flip(0),
@@ -67,10 +64,8 @@ REFUSED = {
     "setting .data": lambda m, x: setattr(m.layer.bias, "data", x[0]),
     "getitem, which has indices": lambda m, x: x[:, torch.empty(4).uniform_().argsort()],
     "index_select, which has indices": lambda m, x: x.index_select(1, m.layer.bias.argsort()),
-    "use amax": lambda _, x: x.max(1).values,
     "register_hook": lambda m, x: m.layer(x).register_hook(print),
     "table's weight": lambda m, x: x @ m.rows.weight.T,
-    "batch's own statistics": lambda m, x: m.norm(x),
     "rm.convert": lambda m, x: m.theirs(x.long() * 0),
 }
 
@@ -153,7 +148,7 @@ def test_the_submodules_around_it_can_be_fused():
     towers = [nn.Sequential(nn.Linear(4, 4), nn.ReLU()) for _ in range(2)]
     plain = nn.Sequential(towers[0], nn.BatchNorm1d(4), towers[1])
     model = copy.deepcopy(plain)
-    refused(model, r"batch_norm.*\n.*in BatchNorm1d")
+    refused(model, r"in BatchNorm1d")
     rm.fuse(model[0])
     rm.fuse(model[2])
     assert_same(plain, model, torch.randn(9, 4))

@@ -78,8 +78,9 @@ class _Words:
         start, self.memory_size = self.memory_size, self.memory_size + -(-size // 64) * 64
         return self.blank(self._own) + start
 
-    def start(self) -> int:
+    def table(self, words: list[int]) -> int:
         """The address of the call's own copy of the words."""
+        self.listed = words
         return self.blank(self._own + 1)
 
     def length(self, number: int) -> int:
@@ -133,11 +134,8 @@ class Joined:
                 raise ValueError("the input has no one batch size")
 
         addresses += map(words.output, range(len(fused.outputs)))
-        self._sweep = sweep = fused.inference(batch)
-        addresses += map(words.allocate, sweep.pair_sizes)
-        tasks = sweep.tasks(batch)
-        memory = words.allocate(sweep.memory_size(tasks))
-        words.launches.append(sweep.launches(tasks, batch, words.start(), memory))
+        words.launches.append(fused.launches(words, addresses, batch) or b"")
+        addresses = words.listed
         self._start, self._memory_size = len(addresses), words.memory_size
         self._words = array("q", addresses) + array("q", b"".join(words.launches))
         self._is_small = batch <= SAMPLES_PER_UNIT  # so it gains nothing from threads

@@ -1,15 +1,30 @@
-"""The backward graph, from one walk over the forward graph."""
+"""The backward graph, from one walk over the forward graph.
+
+Every gradient in it belongs to one sample. For a node that all samples share, it is that sample's
+part of the true gradient, and the parts are added up where they reach a parameter or a total.
+"""
 
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from rowmill.fusion import graph
-from rowmill.fusion.graph import NOWHERE, Given, Mapped, Multiplied, Node, Reduced, Taken
+from rowmill.fusion.graph import (
+    NOWHERE,
+    BatchTotal,
+    Contracted,
+    Given,
+    Mapped,
+    Multiplied,
+    Node,
+    Reduced,
+    Taken,
+    Window,
+)
 
 
 class BatchSum(Node):
@@ -21,11 +36,11 @@ class BatchSum(Node):
 
 
 class OuterSum(Node):
-    """Adds the outer products of two last dimensions to a matrix's gradient."""
+    """Adds the outer products of two last dimensions to a window of a parameter's gradient."""
 
-    def __init__(self, parameter: Node, down: Node, across: Node) -> None:
+    def __init__(self, parameter: Node, window: Window, down: Node, across: Node) -> None:
         super().__init__((), [down, across])
-        self.parameter = parameter
+        self.parameter, self.window = parameter, window
 
 
 class Derived(NamedTuple):
@@ -57,8 +72,8 @@ def _total(node: Node, shares: list[_Contribution]) -> Node:
     return functools.reduce(operator.add, terms)
 
 
-def derive(seeds: Mapping[Node, Node]) -> Derived:
-    """The gradients of all `Given` nodes that need one, from those of the outputs."""
+def derive(seeds: Iterable[tuple[Node, Node]]) -> Derived:
+    """The gradients of all `Given` nodes that need one, from pairs of output and gradient."""
     derived = Derived({}, [])
     shares: dict[Node, list[_Contribution]] = defaultdict(list)
 
@@ -71,9 +86,9 @@ def derive(seeds: Mapping[Node, Node]) -> Derived:
         else:
             shares[node].append(_Contribution(values, groups))
 
-    for output, seed in seeds.items():
-        contribute(output, seed)
-    for node in reversed(graph.ancestors(seeds)):
+    for output, seed in seeds:
+        contribute(output, seed if output.sampled else seed / graph.BatchSize())
+    for node in reversed(graph.ancestors(list(shares))):
         if node not in shares:
             continue
         gradient = _total(node, shares.pop(node))
@@ -85,6 +100,15 @@ def derive(seeds: Mapping[Node, Node]) -> Derived:
                 contribute(source, part)
         elif isinstance(node, Reduced):
             contribute(node.sources[0], graph.take([gradient], node.groups))
+        elif isinstance(node, BatchTotal):
+            whole = BatchTotal(gradient, node.places(), node.shape)
+            contribute(node.sources[0], graph.take([whole], node.groups))
+        elif isinstance(node, Contracted):
+            left, right = node.sources
+            if left.needs_gradient:
+                contribute(left, graph.contract(gradient, graph.transpose(right)))
+            if right.needs_gradient:
+                contribute(right, graph.contract(*map(graph.transpose, (gradient, left))))
         elif isinstance(node, Taken):
             for source, start in zip(node.sources, graph.starts_of(node.sources), strict=False):
                 if source.needs_gradient:
@@ -94,6 +118,6 @@ def derive(seeds: Mapping[Node, Node]) -> Derived:
             source, matrix = node.sources
             if matrix.needs_gradient:
                 factors = (source, gradient) if node.flipped else (gradient, source)
-                derived.sums.append(OuterSum(matrix, *factors))
-            contribute(source, Multiplied(gradient, matrix, not node.flipped))
+                derived.sums.append(OuterSum(matrix, node.window, *factors))
+            contribute(source, Multiplied(gradient, matrix, node.window, not node.flipped))
     return derived

@@ -7,7 +7,7 @@ batch. Any other node is shared by all samples, and has its tensor's shape.
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from rowmill.fusion.refusal import UnfusableError
 
 Shape = tuple[int, ...]
 NOWHERE = -1  # as an index: a zero
-MAX_SIZE = 1 << 21  # of one sample's value, or of the terms in one of its small matrix products
+MAX_SIZE = 1 << 18  # of one sample's value. A tile of larger ones is far beyond any cache.
 _MOST_WEIGHTS = 1 << 28  # so that distances in bytes fit 32 bits
 
 _numbering = itertools.count()
@@ -24,6 +24,8 @@ _numbering = itertools.count()
 
 class Node:
     """Nodes are made after their sources, so `order` sorts any graph for evaluation."""
+
+    is_count = False  # whether its values are known to be small whole numbers
 
     def __init__(self, shape: Sequence[int], sources: Sequence["Node"] = ()) -> None:
         self.shape, self.sources, self.order = tuple(shape), tuple(sources), next(_numbering)
@@ -65,7 +67,13 @@ Term = Node | float
 
 
 class Given(Node):
-    """A tensor that each call supplies: an input, a lookup's result or a parameter."""
+    """A tensor that each call supplies: an input, a lookup's result or a parameter.
+
+    A call overwrites a shared one with its `updated` value, if it has one, as BatchNorm does with
+    its running statistics.
+    """
+
+    updated: Node | None = None
 
     def __init__(self, shape: Sequence[int], sampled: bool, needs_gradient: bool) -> None:
         super().__init__(shape)
@@ -78,11 +86,24 @@ class Scalar(Node):
         self.value = value
 
 
+class Constant(Node):
+    """Numbers that an operation brings with it, such as the positions along a dimension."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        super().__init__(values.shape)
+        self.values = values.astype(np.float32).reshape(-1)
+
+
+class BatchSize(Node):
+    def __init__(self) -> None:
+        super().__init__(())
+
+
 class Noise(Node):
     """Uniform numbers in [0, 1), which follow from the call's seed and so need not be kept."""
 
-    def __init__(self, like: Node) -> None:
-        super().__init__(like.shape)
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
         self.sampled = True
 
 
@@ -126,12 +147,45 @@ class Reduced(Node):
         self.needs_gradient &= not maximum  # it only serves to steady a softmax
 
 
-class Multiplied(Node):
-    """The last dimension times a shared matrix, which is [outputs, inputs] unless `flipped`."""
+class BatchTotal(Node):
+    """Each element is the sum of the source's elements in its group, over all samples."""
 
-    def __init__(self, source: Node, matrix: Node, flipped: bool) -> None:
-        super().__init__((*source.shape[:-1], matrix.shape[flipped]), [source, matrix])
-        self.flipped = flipped
+    def __init__(self, source: Node, groups: np.ndarray, shape: Shape) -> None:
+        super().__init__(shape, [source])
+        self.groups, self.sampled = groups.reshape(-1), False
+
+
+class Window(NamedTuple):
+    """A matrix within a contiguous tensor. Distances count numbers."""
+
+    offset: int
+    rows: int
+    columns: int
+    pitch: int  # between its rows
+
+
+class Multiplied(Node):
+    """The last dimension times a window of a parameter: [outputs, inputs] unless `flipped`."""
+
+    def __init__(self, source: Node, parameter: Node, window: Window, flipped: bool) -> None:
+        outputs = window.columns if flipped else window.rows
+        super().__init__((*source.shape[:-1], outputs), [source, parameter])
+        self.window, self.flipped = window, flipped
+
+
+class Contracted(Node):
+    """Products of a sample's own matrices: [g, m, k] and [g, n, k] give [g, m, n]."""
+
+    def __init__(self, left: Node, right: Node) -> None:
+        super().__init__((*left.shape[:2], right.shape[1]), [left, right])
+
+
+class Checked(Node):
+    """The source's values, which are indices. The call fails unless all are in `range(limit)`."""
+
+    def __init__(self, source: Node, limit: int) -> None:
+        super().__init__(source.shape, [source])
+        self.limit, self.needs_gradient = limit, False
 
 
 add = Primitive(lambda a, b: a + b, lambda g, y, a, b: (g, g))
@@ -153,13 +207,18 @@ def mixes_samples() -> UnfusableError:
     )
 
 
+def check_size(shape: Sequence[int]) -> None:
+    if math.prod(shape) > MAX_SIZE:
+        raise UnfusableError(f"is quicker in torch, with over {MAX_SIZE:,} numbers for each sample")
+
+
 def broadcast(operands: Sequence[Term]) -> list[Node]:
     nodes = [x if isinstance(x, Node) else Scalar(float(x)) for x in operands]
     shape = np.broadcast_shapes(*(node.shape for node in nodes))
     if any(node.sampled and len(node.shape) < len(shape) for node in nodes):
         raise mixes_samples()
-    if math.prod(shape) > MAX_SIZE:
-        raise UnfusableError(f"needs more than {MAX_SIZE:,} terms for each sample")
+    if math.prod(shape) > max(node.size for node in nodes):
+        check_size(shape)
     return [
         node if node.shape == shape else take([node], np.broadcast_to(node.places(), shape))
         for node in nodes
@@ -170,6 +229,20 @@ def reshape(node: Node, shape: Sequence[int]) -> Node:
     return take([node], node.places().reshape(shape))
 
 
+def transpose(node: Node, first: int = -2, second: int = -1) -> Node:
+    return take([node], node.places().swapaxes(first, second))
+
+
+def split(node: Node, sections: int | Sequence[int], axis: int) -> list[Node]:
+    """Equal parts, or the parts between these positions."""
+    return [take([node], places) for places in np.split(node.places(), sections, axis)]
+
+
+def join(nodes: Sequence[Node], axis: int) -> Node:
+    starts = zip(nodes, starts_of(nodes), strict=False)
+    return take(nodes, np.concatenate([node.places() + start for node, start in starts], axis))
+
+
 def starts_of(nodes: Iterable[Node]) -> list[int]:
     """Where each node begins when they are counted through, and where the last one ends."""
     return list(itertools.accumulate((node.size for node in nodes), initial=0))
@@ -177,31 +250,43 @@ def starts_of(nodes: Iterable[Node]) -> list[int]:
 
 def take(sources: Sequence[Node], index: np.ndarray) -> Node:
     """Slice, join, permute or broadcast. The result never has a `Taken` among its sources."""
-    bases = [base for s in sources for base in (s.sources if isinstance(s, Taken) else [s])]
-    starts, parts, first = starts_of(bases), [], 0
-    for source in sources:
-        own = source.index if isinstance(source, Taken) else np.arange(source.size)
-        parts.append(np.where(own == NOWHERE, NOWHERE, own + starts[first]))
-        first += len(source.sources) if isinstance(source, Taken) else 1
-    flat = np.concatenate([*parts, [NOWHERE]])[index.reshape(-1)]
+    bases, flat = list(sources), index.reshape(-1)
+    if any(isinstance(source, Taken) for source in sources):
+        bases, flat = _through_views(sources, flat)
+    if len(bases) != 1 or not (flat != NOWHERE).any():
+        bases, flat = _without_unread(bases, flat)
+    if len(bases) == 1 and index.shape == bases[0].shape and _is_identity(flat):
+        result = bases[0]
+    else:
+        result = Taken(bases, flat.reshape(index.shape))
+    return as_sampled(result) if any(source.sampled for source in sources) else result
 
-    # Keep only the bases that are read, each once.
-    owners = np.searchsorted(starts, flat, side="right") - 1
+
+def _is_identity(index: np.ndarray) -> bool:
+    return np.array_equal(index, np.arange(len(index)))
+
+
+def _through_views(sources: Sequence[Node], index: np.ndarray) -> tuple[list[Node], np.ndarray]:
+    """The same elements, counted through the sources of those sources that are `Taken`."""
+    bases, parts, start = list[Node](), [], 0
+    for source in sources:
+        own_bases = source.sources if isinstance(source, Taken) else (source,)
+        own = source.index if isinstance(source, Taken) else np.arange(source.size)
+        parts.append(np.where(own == NOWHERE, NOWHERE, own + start) if start else own)
+        bases += own_bases
+        start += sum(base.size for base in own_bases)
+    return bases, np.concatenate([*parts, [NOWHERE]])[index]
+
+
+def _without_unread(bases: list[Node], index: np.ndarray) -> tuple[list[Node], np.ndarray]:
+    """The same elements, counted through only the bases that are read, each once."""
+    starts = starts_of(bases)
+    owners = np.searchsorted(starts, index, side="right") - 1
     read = np.flatnonzero(np.bincount(owners + 1, minlength=len(bases) + 1)[1:])
     kept = list(dict.fromkeys(bases[owner] for owner in read))
     new_starts = dict(zip(kept, starts_of(kept), strict=False))
     shifts = [new_starts.get(base, 0) - start for base, start in zip(bases, starts, strict=False)]
-    flat = flat + np.array([*shifts, 0])[owners]
-
-    if len(kept) == 1 and np.array_equal(flat.reshape(index.shape), kept[0].places()):
-        result = kept[0]
-    elif len(kept) == 1 and _picks_dot_products(kept[0], flat):
-        result = _only_dot_products(kept[0], flat.reshape(index.shape))
-    else:
-        result = Taken(kept, flat.reshape(index.shape))
-    if result.sampled != any(source.sampled for source in sources):
-        result = as_sampled(result)
-    return result
+    return kept, index + np.array([*shifts, 0])[owners]
 
 
 def as_sampled(node: Node) -> Node:
@@ -216,22 +301,17 @@ def as_sampled(node: Node) -> Node:
     return result
 
 
-def _picks_dot_products(node: Node, index: np.ndarray) -> bool:
-    """Whether `index` wants only some results of a small matrix product, such as a triangle."""
-    if not isinstance(node, Reduced) or node.maximum or len(index) >= node.size:
-        return False
-    terms = node.sources[0]
-    is_product = isinstance(terms, Mapped) and terms.primitive is multiply
-    return is_product and index.min() >= 0 and np.bincount(index).max() == 1
-
-
-def _only_dot_products(node: Any, index: np.ndarray) -> Node:
-    renumbered = np.full(node.size, NOWHERE)
-    renumbered[index.reshape(-1)] = np.arange(index.size)
-    groups = renumbered[node.groups]
-    wanted = np.flatnonzero(groups != NOWHERE)
-    factors = [take([factor], wanted) for factor in node.sources[0].sources]
-    return Reduced(Mapped(multiply, factors), groups[wanted], index.shape, maximum=False)
+def contract(left: Node, right: Node) -> Node:
+    """`Contracted`, or a sum of products where the matrices would not fill a block of registers."""
+    (matrices, downs, depth), acrosses = left.shape, right.shape[1]
+    shape = matrices, downs, acrosses
+    if min(downs, acrosses, depth) > 1 and downs * acrosses >= 8:
+        return Contracted(left, right)
+    factors = [
+        take([node], np.broadcast_to(np.expand_dims(node.places(), axis), (*shape, depth)))
+        for node, axis in ((left, 2), (right, 1))
+    ]
+    return reduce(Mapped(multiply, factors), np.arange(math.prod(shape)).repeat(depth), shape)
 
 
 def reduce(source: Node, groups: np.ndarray, shape: Shape, maximum: bool = False) -> Node:
@@ -245,7 +325,7 @@ def reduce(source: Node, groups: np.ndarray, shape: Shape, maximum: bool = False
     return detach(picked) if maximum else picked
 
 
-def ancestors(nodes: Iterable[Node], known: Any = ()) -> list[Node]:
+def ancestors(nodes: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     """The nodes and all that they need, in order. The sources of `known` nodes are not needed."""
     found, waiting = set(), list(nodes)
     while waiting:
@@ -253,3 +333,8 @@ def ancestors(nodes: Iterable[Node], known: Any = ()) -> list[Node]:
             found.add(node)
             waiting += () if node in known else node.sources
     return sorted(found, key=lambda node: node.order)
+
+
+def used(outputs: Iterable[Node], givens: Iterable[Given]) -> set[Node]:
+    """The nodes that a call needs for these outputs, and to update any of these givens."""
+    return set(ancestors([*outputs, *(g.updated for g in givens if g.updated is not None)]))

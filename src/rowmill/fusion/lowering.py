@@ -4,11 +4,9 @@ Those are the lookups, whatever prepares their input, and what involves no float
 arithmetic on ids, or on parameters alone. Their results are the graph's given tensors.
 """
 
-import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from rowmill.fusion import graph, trees
@@ -191,14 +189,9 @@ class Lowering:
             return nodes
         if call.name not in CATALOGUE:
             raise UnfusableError("is not among its operations")
-        rule = CATALOGUE[call.name].rule
-        args, kwargs = trees.replace(arguments, np.number, np.number.item)
-        kwargs = {_SYNONYMS.get(name, name): value for name, value in kwargs.items()}
-        try:
-            inspect.signature(rule).bind(*args, **kwargs)
-        except TypeError as error:
-            raise UnfusableError(f"cannot be fused with these arguments ({error})") from None
-        return [rule(*args, **kwargs)]
+        if CATALOGUE[call.name].batch_axes:
+            raise graph.mixes_samples()
+        return CATALOGUE[call.name].apply(arguments, call.arguments, call.results)
 
     def _lower(self, call: RecordedCall) -> None:
         try:
@@ -211,12 +204,8 @@ class Lowering:
             raise UnfusableError(f"{call.name}, which {error.what}", call.where) from None
 
     def _check(self, call: RecordedCall, node: Node, result: Traced) -> None:
-        masks = call.name in views.VIEWS or CATALOGUE[call.name].gives_truth
-        counts = (call.name in views.VIEWS or call.name in _COUNTING) and not any(
-            operand.example.is_floating_point() for operand in call.operands
-        )
-        allowed = {torch.float32: True, torch.bool: masks, torch.int64: counts}
-        if not allowed.get(result.example.dtype):
+        kinds = (torch.float32, torch.bool, torch.int64)
+        if call.name in views.VIEWS and result.dtype not in kinds:
             raise UnfusableError(f"gives {result.dtype}")
         if call.in_place and result.requires_grad and not call.grad_enabled:
             raise UnfusableError("changes a value in place, unseen by its gradient")
@@ -230,10 +219,4 @@ class Lowering:
         node, what = self._nodes[value], f"the result of {value.call.name}"
         if value.dtype != torch.float32:
             raise UnfusableError(f"{what} as an output, for it is {value.dtype}", value.call.where)
-        if not node.sampled:
-            raise UnfusableError(f"{what} as an output, for it has no samples", value.call.where)
         return node
-
-
-_SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "mat2": "other", "vec": "other"}
-_COUNTING = {"sum", "clamp", "clamp_min"}  # they count a mask's ones, which floats hold exactly

@@ -1,29 +1,34 @@
 """A graph's compiled forward and backward passes, and the autograd function that runs them."""
 
 import functools
+import itertools
 import math
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.fusion import gradient, graph
-from rowmill.fusion.graph import Multiplied, Node, Noise, Reduced, shape_in_batch
-from rowmill.fusion.schedule import OutputGradient, Schedule, Written
-from rowmill.kernels.dense import halves, tiles
-from rowmill.kernels.dense.tiles import SAMPLES_PER_UNIT, Geometry
-from rowmill.kernels.jit.launch import Launch, address_of, run, task_count, threads
+from rowmill.fusion import gradient, graph, phases, pruning
+from rowmill.fusion.graph import BatchTotal, Given, Multiplied, Node, Noise, Taken, shape_in_batch
+from rowmill.fusion.phases import CallMemory, Pass
+from rowmill.fusion.refusal import UnfusableError
+from rowmill.fusion.schedule import Location, Phase, Written, is_product_or_sum
+from rowmill.kernels.dense.tiles import Geometry
+from rowmill.kernels.jit.launch import Launch, address_of, run
 from rowmill.kernels.jit.memory import Scratch
 from rowmill.ops import backend, internals
 
 FEW_SAMPLES = 4  # so many are quicker one by one than in a tile that is mostly empty
-_WORK_PER_LINE = 256  # multiplications in the time that it takes to move a cache line
 _LARGE = 1 << 18  # numbers in a gradient whose fresh pages would cost more than filling them
 _CHEAP_DEPTH = 48  # of a product that is done again sooner than read back from memory
-_MOST_PARTS, _PARTS_BYTES = 32, 64 << 20  # of the parameters' partial sums
+_MOST_VALUES = 1 << 22  # of one sample in a graph, so that distances in a tile fit 32 bits
+
+# The slots of a call's tensors. The givens are followed by the outputs or by their gradients,
+# and in a backward pass those by the givens' gradients.
+_FORWARD_MEMORY, _BACKWARD_MEMORY, _CONSTANTS, _FIRST_GIVEN = range(4)
 
 
 def new_tensor(shape: Sequence[int]) -> Tensor:
@@ -43,80 +48,35 @@ def _pooled_tensor(shape: Sequence[int]) -> Tensor:
     return torch.from_numpy(np.asarray(_PooledBlock(shape)))
 
 
+class _PooledMemory:
+    """The `CallMemory` of an ordinary call, which goes back to the pool with this object."""
+
+    def __init__(self) -> None:
+        self._held: list[Scratch | array] = []
+
+    def allocate(self, size: int) -> int:
+        self._held.append(block := Scratch(size))
+        return block.address
+
+    def table(self, words: list[int]) -> int:
+        self._held.append(table := array("q", words))
+        return address_of(table)
+
+
 def _is_costly(node: Node) -> bool:
     if isinstance(node, Multiplied):
         return node.sources[0].shape[-1] > _CHEAP_DEPTH
-    return isinstance(node, Reduced)
+    return is_product_or_sum(node)
 
 
-class Sweep:
-    """One schedule, with all that running it takes."""
-
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self.header = schedule, schedule.header
-        self._tiles = tiles.run_tiles(schedule.geometry).bind(program=address_of(schedule.words))
-        paired = list(schedule.paired.values())
-        self._paired = array("q", [word for record in paired for word in record])
-        # Room for the weights in bfloat16, whose addresses come last among a call's tensors.
-        self.pair_sizes = [2 * (weight.rows + 1) * (weight.columns + 1) for weight in paired]
-
-    def tasks(self, batch: int) -> int:
-        groups = -(-batch // max(self.header.group_samples, SAMPLES_PER_UNIT))
-        return (
-            1
-            if groups < 2
-            else min(groups, task_count(batch * self.schedule.work // _WORK_PER_LINE))
-        )
-
-    def memory_size(self, tasks: int) -> int:
-        return self.header.memory_size * min(tasks, threads())
-
-    def launches(
-        self,
-        tasks: int,
-        batch: int,
-        tensors: int,
-        memory: int,
-        kept: int = 0,
-        sums: int = 0,
-        seed: int = 0,
-    ) -> Launch:
-        """All but the counts and the seed are addresses. `tensors` is that of a list of them."""
-        sweep = self._tiles(
-            tasks, batch=batch, tensors=tensors, memory=memory, kept=kept, sums=sums, seed=seed
-        )
-        if not self.pair_sizes:
-            return sweep
-        pairing = halves.pair_weights(self.schedule.geometry).prepare(
-            task_count(sum(self.pair_sizes) // 32),
-            address_of(self._paired),
-            len(self.pair_sizes),
-            tensors,
-        )
-        return pairing + sweep
-
-    def run(
-        self,
-        tasks: int,
-        batch: int,
-        addresses: list[int],
-        then: Callable[[int], Launch] | None = None,
-        **others: int,
-    ) -> None:
-        """`then` makes a launch to follow, from the address of the list of tensors."""
-        pairs = list(map(Scratch, self.pair_sizes))
-        tensors = array(
-            "q", addresses + [memory.address for memory in pairs] if pairs else addresses
-        )
-        memory, listed = Scratch(self.memory_size(tasks)), address_of(tensors)
-        launches = self.launches(tasks, batch, listed, memory.address, **others)
-        run(launches + then(listed) if then else launches)
+def _run_forward(launches: Launch) -> None:
+    if run(launches):
+        raise RuntimeError("an index is out of bounds for the dimension that it gathers from")
 
 
 class _Backward(NamedTuple):
-    sweep: Sweep
+    scheduled: Pass
     reached: list[int]  # the givens that get a gradient
-    records: array  # where the parameters' gradients are among the sums
 
 
 class Saved(NamedTuple):
@@ -130,112 +90,154 @@ class Saved(NamedTuple):
 class FusedGraph:
     """Computes `outputs` from `givens`. Each pass is scheduled when it is first needed.
 
-    A call's tensors are the givens, the outputs or their gradients, and the givens' gradients.
+    Attributes:
+        is_random: whether a call draws a seed, for dropout.
+        mixes_samples: whether a call sums over the batch, as BatchNorm does in training.
     """
 
-    def __init__(self, givens: Sequence[Node], outputs: Sequence[Node], in_halves: bool) -> None:
+    def __init__(self, givens: Sequence[Given], outputs: Sequence[Node], in_halves: bool) -> None:
         self.givens, self.outputs, self._in_halves = givens, outputs, in_halves
         self._geometry = Geometry.of_host()
-        self._slots = {given: slot for slot, given in enumerate(givens)}
-        self._results = [Written(node, len(givens) + n) for n, node in enumerate(outputs)]
+        self._numbers: dict[Node, int] = {given: number for number, given in enumerate(givens)}
+        self._locations = {node: Location(_FIRST_GIVEN + n) for node, n in self._numbers.items()}
+        self._first_output = _FIRST_GIVEN + len(givens)
+
+        written = [(node, self._first_output + number) for number, node in enumerate(outputs)]
+        written += [(g.updated, self._locations[g].slot) for g in givens if g.updated is not None]
+        pruned = pruning.prune([node for node, _ in written])
+        self._pruned = pruned[: len(outputs)]
+        self._results = [
+            Written(own, slot, node.sampled)
+            for own, (node, slot) in zip(pruned, written, strict=True)
+        ]
         self._nodes = graph.ancestors(self._results)
+
+        if (
+            sum(n.size for n in self._nodes if n.sampled and not isinstance(n, Taken))
+            > _MOST_VALUES
+        ):
+            raise UnfusableError(f"is quicker in torch, with over {_MOST_VALUES:,} values a sample")
+
+        constants = [node for node in self._nodes if isinstance(node, graph.Constant)]
+        self._constants = array("f", b"".join(node.values.tobytes() for node in constants))
+        for node, start in zip(constants, graph.starts_of(constants), strict=False):
+            self._locations[node] = Location(_CONSTANTS, 4 * start)
         noises = [node for node in self._nodes if isinstance(node, Noise)]
         self._noises: dict[Node, int] = {node: number for number, node in enumerate(noises)}
         self.is_random = bool(noises)
+        self.mixes_samples = any(isinstance(n, BatchTotal | graph.BatchSize) for n in self._nodes)
         self.needs_gradient = any(output.needs_gradient for output in outputs)
-        self._backwards: dict[Any, _Backward] = {}
+        self._seeds = [Given(node.shape, node.sampled, needs_gradient=False) for node in outputs]
+        self._derived: dict[tuple[bool, ...], gradient.Derived] = {}
+        self._backwards: dict[tuple[tuple[bool, ...], tuple[bool, ...]], _Backward] = {}
 
-    def _forward(self, geometry: Geometry, kept: dict[Node, int]) -> Sweep:
-        schedule = Schedule(
-            self._results,
+    def _forward(self, cut: list[Phase], geometry: Geometry) -> Pass:
+        return Pass(
+            cut,
             geometry,
-            slots=self._slots,
-            free_slot=len(self.givens) + len(self.outputs),
+            locations=self._locations,
             noises=self._noises,
-            kept=kept,
-            restores=False,
-            in_halves=self._in_halves,
+            gradients={},
+            own_slot=_FORWARD_MEMORY,
+            paired_slot=self._first_output + len(self.outputs) if self._in_halves else None,
         )
-        return Sweep(schedule)
 
     @functools.cached_property
-    def _tiled(self) -> Sweep:
-        return self._forward(self._geometry, {})
+    def _tiled(self) -> Pass:
+        return self._forward(phases.cut(self._results), self._geometry)
 
     @functools.cached_property
-    def _singly(self) -> Sweep:
-        return self._forward(self._geometry._replace(samples=1), {})
+    def _singly(self) -> Pass:
+        if self.is_random or self.mixes_samples:
+            return self._tiled
+        return self._forward(phases.cut(self._results), self._geometry._replace(samples=1))
 
     @functools.cached_property
-    def _keeping(self) -> Sweep:
-        return self._forward(self._geometry, self._kept)
+    def _keeping(self) -> Pass:
+        """The forward pass that keeps the costly values which backward reads."""
+        cut, derived = phases.cut(self._results), self._derive((True,) * len(self.outputs))
+        known = {node for node in self._nodes if _is_costly(node) or isinstance(node, BatchTotal)}
+        known.update(*(phase.saved for phase in cut))
+        wanted = known.intersection(
+            graph.ancestors([*derived.inputs.values(), *derived.sums], known)
+        )
+        for phase in cut:
+            computed = set(graph.ancestors(phase.results, phase.known)) - phase.known
+            phase.saved.update(filter(is_product_or_sum, wanted & computed))
+        return self._forward(cut, self._geometry)
 
-    def inference(self, batch: int) -> Sweep:
-        return self._singly if batch <= FEW_SAMPLES else self._tiled
-
-    @functools.cached_property
-    def _kept(self) -> dict[Node, int]:
-        """The values that backward reads from forward. It is quicker to recompute the others."""
-        derived = gradient.derive({node: OutputGradient(node) for node in self.outputs})
-        stored = set(filter(_is_costly, self._nodes))
-        needed = graph.ancestors([*derived.inputs.values(), *derived.sums], stored)
-        kept = [node for node in needed if node in stored]
-        return dict(zip(kept, graph.starts_of(kept), strict=False))
+    def _derive(self, present: tuple[bool, ...]) -> gradient.Derived:
+        """The backward graph of a loss that depends on the `present` outputs alone."""
+        if present not in self._derived:
+            pairs = zip(self._pruned, self._seeds, strict=True)
+            self._derived[present] = gradient.derive(itertools.compress(pairs, present))
+        return self._derived[present]
 
     def _schedule_backward(self, present: tuple[bool, ...], wanted: tuple[bool, ...]) -> _Backward:
-        """For the `wanted` givens, and a loss that depends on the `present` outputs alone."""
-        slots, seeds = dict(self._slots), {}
-        for number, output in enumerate(self.outputs):
-            if present[number]:
-                seeds[output] = OutputGradient(output)
-                slots[seeds[output]] = len(self.givens) + number
-        derived = gradient.derive(seeds)
-        inputs = {node: g for node, g in derived.inputs.items() if wanted[self._slots[node]]}
-        sums = [part for part in derived.sums if wanted[self._slots[part.parameter]]]
-        reached = {*inputs, *(part.parameter for part in sums)}
-        order = sorted(reached, key=self._slots.__getitem__)
-        targets = {node: len(self.givens) + len(present) + n for n, node in enumerate(order)}
-        schedule = Schedule(
-            [*sums, *(Written(g, targets[node]) for node, g in inputs.items())],
+        derived, numbers, kept = self._derive(present), self._numbers, self._keeping.kept
+        inputs = {node: own for node, own in derived.inputs.items() if wanted[numbers[node]]}
+        sums = [part for part in derived.sums if wanted[numbers[part.parameter]]]
+        reached = sorted({*inputs, *(part.parameter for part in sums)}, key=numbers.__getitem__)
+        first_gradient = self._first_output + len(self.outputs)
+        slots = {node: first_gradient + number for number, node in enumerate(reached)}
+        seeds = {seed: Location(self._first_output + n) for n, seed in enumerate(self._seeds)}
+        results = [*sums, *(Written(own, slots[node], True) for node, own in inputs.items())]
+        scheduled = Pass(
+            phases.cut(results, kept),
             self._geometry,
-            slots=slots,
-            free_slot=len(self.givens) + len(present) + len(order),
+            locations={**self._locations, **seeds, **kept},
             noises=self._noises,
-            kept=self._kept,
-            restores=True,
-            in_halves=self._in_halves,
+            gradients=slots,
+            own_slot=_BACKWARD_MEMORY,
+            paired_slot=first_gradient + len(reached) if self._in_halves else None,
         )
-        records = [place._replace(slot=targets[node]) for node, place in schedule.sums.items()]
-        words = array("q", [word for record in records for word in record])
-        return _Backward(Sweep(schedule), [self._slots[node] for node in order], words)
+        return _Backward(scheduled, [numbers[node] for node in reached])
 
     def draw_seed(self) -> int:
         """From torch's generator, so that its state decides the dropout."""
         return int(torch.randint(1 << 62, (), device=backend.CPU)) if self.is_random else 0
 
+    def _inference(self, memory: CallMemory, addresses: list[int], batch: int, seed: int) -> Launch:
+        scheduled = self._singly if batch <= FEW_SAMPLES else self._tiled
+        kept = memory.allocate(scheduled.kept_size(batch)) if scheduled.kept else 0
+        return scheduled.launches(
+            memory, [kept, 0, address_of(self._constants), *addresses], batch, seed
+        )
+
+    def launches(self, memory: CallMemory, addresses: list[int], batch: int) -> Launch | None:
+        """A forward pass without gradients that can be run any number of times, if there is one.
+
+        Args:
+            addresses: those of the givens, and then those of the outputs.
+        """
+        if self.is_random or any(given.updated is not None for given in self.givens):
+            return None
+        return self._inference(memory, addresses, batch, 0)
+
+    def _new_outputs(self, tensors: Sequence[Tensor], batch: int) -> tuple[list[Tensor], list[int]]:
+        outputs = [new_tensor(shape_in_batch(node, batch)) for node in self.outputs]
+        return outputs, list(map(Tensor.data_ptr, (*tensors, *outputs)))
+
     def run(self, tensors: Sequence[Tensor], batch: int) -> Sequence[Tensor]:
         """The outputs. The tensors are contiguous, in memory, float32 and of the givens' shapes."""
         if self.needs_gradient and internals.any_requires_grad(*tensors):
             return _apply((self, batch), *tensors)
-        return self._run(self.inference(batch), tensors, batch, 0, self.draw_seed())
-
-    def _run(
-        self, sweep: Sweep, tensors: Sequence[Tensor], batch: int, kept: int, seed: int
-    ) -> list[Tensor]:
-        outputs = [new_tensor(shape_in_batch(node, batch)) for node in self.outputs]
-        addresses = list(map(Tensor.data_ptr, (*tensors, *outputs)))
-        sweep.run(sweep.tasks(batch), batch, addresses, kept=kept, seed=seed)
+        (outputs, addresses), memory = self._new_outputs(tensors, batch), _PooledMemory()
+        _run_forward(self._inference(memory, addresses, batch, self.draw_seed()))
         return outputs
 
     def run_keeping(self, tensors: Sequence[Tensor], batch: int) -> tuple[list[Tensor], Saved]:
-        sweep, seed = self._keeping, self.draw_seed()
-        kept = Scratch(sweep.header.kept_size * -(-batch // self._geometry.samples))
-        return self._run(sweep, tensors, batch, kept.address, seed), Saved(batch, seed, kept)
+        (outputs, addresses), memory = self._new_outputs(tensors, batch), _PooledMemory()
+        scheduled, seed = self._keeping, self.draw_seed()
+        kept = Scratch(scheduled.kept_size(batch))
+        addresses = [kept.address, 0, address_of(self._constants), *addresses]
+        _run_forward(scheduled.launches(memory, addresses, batch, seed))
+        return outputs, Saved(batch, seed, kept)
 
     def run_backward(
         self,
         tensors: Sequence[Tensor],
-        seeds: Sequence[Any],
+        seeds: Sequence[Tensor | None],
         wanted: tuple[bool, ...],
         saved: Saved,
     ) -> list[Tensor | None]:
@@ -243,27 +245,20 @@ class FusedGraph:
         present = tuple([given is not None for given in seeds])
         if (present, wanted) not in self._backwards:
             self._backwards[present, wanted] = self._schedule_backward(present, wanted)
-        (sweep, reached, records), (batch, seed, kept) = self._backwards[present, wanted], saved
-        gradients: list[Any] = [None] * len(tensors)
-        addresses = list(map(Tensor.data_ptr, tensors))
+        (scheduled, reached), (batch, seed, kept) = self._backwards[present, wanted], saved
+        memory = _PooledMemory()
+        own = memory.allocate(scheduled.kept_size(batch)) if scheduled.kept else 0
+        addresses = [kept.address, own, address_of(self._constants), *map(Tensor.data_ptr, tensors)]
         addresses += [0 if given is None else given.data_ptr() for given in seeds]
-        for slot in reached:
-            node = self.givens[slot]
+        gradients: list[Tensor | None] = [None] * len(tensors)
+        for number in reached:
+            node = self.givens[number]
             make = _pooled_tensor if node.sampled and node.size * batch >= _LARGE else new_tensor
-            gradients[slot] = make(shape_in_batch(node, batch))
-            addresses.append(gradients[slot].data_ptr())
-
-        # The parts decide how the sums are rounded, so their number must not follow the threads.
-        size, units = sweep.header.sums_size, -(-batch // SAMPLES_PER_UNIT)
-        most = min(_MOST_PARTS, max(4, _PARTS_BYTES // (size + 1)))
-        parts = min(max(units, 1), max(4, units // 4), most)
-        sums = Scratch(size * parts)
-        adding = functools.partial(
-            tiles.add_sums(self._geometry).prepare,
-            task_count(size * parts // 128),
-            *(address_of(records), len(sweep.schedule.sums), sums.address, size, parts),
-        )
-        sweep.run(parts, batch, addresses, adding, kept=kept.address, sums=sums.address, seed=seed)
+            gradients[number] = tensor = make(shape_in_batch(node, batch))
+            if node in scheduled.partial:
+                tensor.zero_()
+            addresses.append(tensor.data_ptr())
+        run(scheduled.launches(memory, addresses, batch, seed))
         return gradients
 
 

@@ -99,7 +99,7 @@ class Trace:
         self, model: nn.Module, arguments: Any, lengths: Sequence[int], in_halves: bool
     ) -> None:
         recorder, readings, result, lowering = record(model, arguments, lengths)
-        used = set(graph.ancestors(lowering.outputs.values()))
+        used = graph.used(lowering.outputs.values(), lowering.givens.values())
         givens = {value: node for value, node in lowering.givens.items() if node in used}
         fixed = {key: node for key, node in givens.items() if _is_read_in_place(*key)}
         supplied = {key: node for key, node in givens.items() if key not in fixed}
@@ -153,7 +153,11 @@ class Trace:
         """Put the lookups last, for a call in which nothing else reads their results."""
         pairs = list(zip(calls, self.steps, strict=True))
         lookups = [LookupCall.of(step) for call, step in pairs if call.is_lookup]
-        if self.fused is not None and not self.fused.is_random and all(lookups):
+        if (
+            self.fused is not None
+            and not (self.fused.is_random or self.fused.mixes_samples)
+            and all(lookups)
+        ):
             self._lookups = [lookup for lookup in lookups if lookup]
             self.steps = [step for call, step in sorted(pairs, key=lambda pair: pair[0].is_lookup)]
 

@@ -6,7 +6,18 @@ LLVM's own would call the C library once for each lane.
 import math
 from collections.abc import Sequence
 
-from rowmill.kernels.jit.code import F32, I32, Value, as_value, intrinsic, maximum, minimum, select
+from rowmill.kernels.jit.code import (
+    F32,
+    F64,
+    I32,
+    I64,
+    Value,
+    as_value,
+    intrinsic,
+    maximum,
+    minimum,
+    select,
+)
 
 _LN2_HIGH = 0.693359375  # has so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -68,3 +79,34 @@ def erf(x: Value) -> Value:
     fitted = [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
     tail = _polynomial(1 / (size * 0.3275911 + 1), fitted) * exp(0 - x * x)
     return select(size < 0.5, x * _polynomial(x * x, terms), intrinsic("copysign", 1 - tail, x))
+
+
+def expm1(x: Value) -> Value:
+    series = x * _polynomial(x, [1 / math.factorial(power) for power in range(1, 9)])
+    return select(intrinsic("fabs", x) < 0.5, series, exp(x) - 1)
+
+
+def nearest(x: Value) -> Value:
+    """The nearest whole number, with ties to the even one. Adding 2 ** 23 drops any fraction."""
+    size = intrinsic("fabs", x)
+    return intrinsic("copysign", select(size < 2.0**23, size + 2.0**23 - 2.0**23, size), x)
+
+
+def floor(x: Value) -> Value:
+    whole = nearest(x)
+    return select(whole > x, whole - 1, whole)
+
+
+def truncate(x: Value) -> Value:
+    return intrinsic("copysign", floor(intrinsic("fabs", x)), x)
+
+
+def sine(x: Value, quarter_turns: int = 0) -> Value:
+    """With a quarter turn it is the cosine. The angle is reduced in float64, so it may be large."""
+    wide, shifter = x.to(F64), 1.5 * 2.0**52
+    shifted = wide * (1 / math.pi) + quarter_turns / 2 + shifter
+    half_turns = shifted - shifter - quarter_turns / 2
+    rest = (wide - half_turns * math.pi - half_turns * math.sin(math.pi)).to(F32)
+    terms = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
+    value = rest * _polynomial(rest * rest, terms)
+    return (value.view(I32) ^ (shifted.view(I64).to(I32) << 31)).view(F32)

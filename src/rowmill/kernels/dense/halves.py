@@ -46,6 +46,7 @@ class PairedWeight(NamedTuple):
     """A matrix [rows, columns] whose pairs go `down` its columns, or else along its rows."""
 
     source: Any  # slot
+    offset: Any  # of the matrix within that tensor, in bytes
     target: Any  # slot
     rows: Any
     columns: Any
@@ -61,7 +62,8 @@ def pair_weights(
     with loop(0, count) as number:
         weight = PairedWeight(*record(records, number, len(PairedWeight._fields)))
         rows, columns = weight.rows, weight.columns
-        source, target = (Array(Array(tensors)[slot], F32) for slot in weight[:2])
+        source = Array(Array(tensors)[weight.source] + weight.offset, F32)
+        target = Array(Array(tensors)[weight.target], F32)
         with when(weight.down != 0), loop(*task.share((rows + 1) // 2)) as row:
             earlier, later = 2 * row * columns, minimum(2 * row + 1, rows - 1) * columns
             whole = columns & -lanes
@@ -87,7 +89,7 @@ class PairedSamples(NamedTuple):
     rows: Any  # a table
     count: Any
     target: Any  # the first of `count` rows
-    vectors: Any  # in a row of the spare memory
+    pitch: Any  # between samples in the spare memory
 
 
 @routine
@@ -100,7 +102,7 @@ def pair_samples(geometry: Geometry, /, group: Group, fields: PairedSamples) -> 
         row = load(group.tile(tile) + row_table(fields.rows)[number], geometry.row)
         target = group.tile(tile) + fields.target + number * geometry.row_bytes
         store(target, floats.narrow(row, "bfloat16"))
-    stride = fields.vectors * (4 * geometry.lanes)
+    stride = fields.pitch
     with loop(0, group.samples, 2) as sample, loop(0, stride, 4 * geometry.lanes) as at:
         earlier, alone = group.spare + sample * stride + at, sample + 1 == group.samples
         later = select(alone, 0, load(earlier + stride, geometry.vector))

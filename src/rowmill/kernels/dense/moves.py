@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 from rowmill.kernels.dense.tiles import Geometry, Group, routine, row_table
 from rowmill.kernels.jit.code import (
     F32,
-    I32,
     LINE,
     Array,
     Value,
-    constants,
+    across_lanes,
     either,
     load,
     loop,
@@ -18,6 +17,7 @@ from rowmill.kernels.jit.code import (
     prefetch,
     select,
     store,
+    when,
 )
 
 SPARE = -1  # as a slot: the group's spare memory
@@ -57,11 +57,8 @@ class Reading(NamedTuple):
 
 
 @routine
-def read_samples(geometry: Geometry, zeros: bool, /, group: Group, fields: Reading) -> None:
-    """Fill rows from a tensor. Lanes past the batch's end repeat its last sample, or are `zeros`.
-
-    With zeros for their gradients, such lanes add nothing to the parameters' gradients.
-    """
+def read_samples(geometry: Geometry, /, group: Group, fields: Reading) -> None:
+    """Fill rows from a tensor. Lanes past the batch's end repeat its last sample."""
     lanes, width, last = geometry.lanes, fields.width, group.samples - 1
     samples = Array(group.tensor(fields.slot) + group.first * width * 4, stride=width * 4)
     end = group.tiles * geometry.samples
@@ -71,8 +68,7 @@ def read_samples(geometry: Geometry, zeros: bool, /, group: Group, fields: Readi
             source = Array(samples.at(minimum(sample, last)), F32)
             target = Array(_place(geometry, group, sample) + fields.target, F32, geometry.row_bytes)
             with loop(0, width) as column:
-                value = source[column]
-                target[column] = select(sample > last, 0, value) if zeros else value
+                target[column] = source[column]
 
     with either(width < lanes) as (narrow, wide):
         with narrow:
@@ -86,18 +82,17 @@ def read_samples(geometry: Geometry, zeros: bool, /, group: Group, fields: Readi
             with loop(0, end, lanes) as first:
                 sources = [samples.at(minimum(first + lane, last)) for lane in range(lanes)]
                 target = _place(geometry, group, first) + fields.target
-                past = constants(I32, range(lanes)) > (last - first).to(I32)
                 for column in _squares(geometry, width):
                     prefetch(samples.at(first + lanes) + column * (4 * lanes), 4 * lanes * lanes)
                     square = [load(source + column * 4, geometry.vector) for source in sources]
                     for lane, row in enumerate(_transposed(square)):
-                        address = target + (column + lane) * geometry.row_bytes
-                        store(address, select(past, 0, row) if zeros else row)
+                        store(target + (column + lane) * geometry.row_bytes, row)
 
 
 class Writing(NamedTuple):
-    slot: Any  # of a contiguous [batch, width] tensor, or SPARE
+    slot: Any  # of a [batch, width] tensor, or SPARE
     width: Any
+    pitch: Any  # between samples, in bytes
     rows: Any  # a table
 
 
@@ -106,8 +101,8 @@ def write_samples(geometry: Geometry, /, group: Group, fields: Writing) -> None:
     """Write rows out, sample by sample."""
     lanes, width, last = geometry.lanes, fields.width, group.samples - 1
     spare = fields.slot == SPARE
-    tensor = group.tensor(select(spare, 0, fields.slot)) + group.first * width * 4
-    samples = Array(select(spare, group.spare, tensor), stride=width * 4)
+    tensor = group.tensor(select(spare, 0, fields.slot)) + group.first * fields.pitch
+    samples = Array(select(spare, group.spare, tensor), stride=fields.pitch)
     rows = row_table(fields.rows)
 
     def singly() -> None:
@@ -139,18 +134,47 @@ def write_samples(geometry: Geometry, /, group: Group, fields: Writing) -> None:
     return None
 
 
+@routine
+def write_shared(geometry: Geometry, /, group: Group, fields: Writing) -> None:
+    """Write out rows that are the same for all samples, once in a call."""
+    with when(group.first == 0), loop(0, fields.width) as column:
+        value = load(group.work + row_table(fields.rows)[column], F32)
+        Array(group.tensor(fields.slot), F32)[column] = value
+
+
 class Keeping(NamedTuple):
+    """The memory in `slot` has room for some rows of every tile of the batch."""
+
     row: Any  # the first, in the tile
-    kept: Any  # the first, among the tile's kept rows
-    size: Any  # in bytes
+    size: Any  # of the rows, in bytes
+    slot: Any
+    offset: Any  # of the first tile's rows
+    pitch: Any  # between tiles
 
 
 @routine
 def keep_rows(geometry: Geometry, restore: bool, /, group: Group, fields: Keeping) -> None:
-    """Copy rows to where the backward pass will find them, or `restore` them from there."""
+    """Copy rows to where a later launch will find them, or `restore` them from there."""
+    tiles = Array(group.tensor(fields.slot) + fields.offset, stride=fields.pitch)
     with loop(0, group.tiles) as tile:
-        places = group.tile(tile) + fields.row, group.kept + tile * group.kept_size + fields.kept
-        source, target = places[::-1] if restore else places
+        own, kept = group.tile(tile) + fields.row, tiles.at(group.first // geometry.samples + tile)
+        source, target = (kept, own) if restore else (own, kept)
         with loop(0, fields.size, geometry.row_bytes) as at:
-            prefetch(places[1] + at + 2048, geometry.row_bytes, write=not restore)
+            prefetch(kept + at + 2048, geometry.row_bytes, write=not restore)
             store(target + at, load(source + at, geometry.row))
+
+
+class IndexCheck(NamedTuple):
+    rows: Any  # a table
+    count: Any
+    limit: Any
+
+
+@routine
+def check_indices(geometry: Geometry, /, group: Group, fields: IndexCheck) -> None:
+    """Make the launch fail unless the rows hold numbers from 0 to below the limit."""
+    with loop(0, group.tiles) as tile, loop(0, fields.count) as number:
+        index = load(group.tile(tile) + row_table(fields.rows)[number], geometry.row)
+        is_outside = ~((index >= 0) & (index < fields.limit.to(F32)))
+        with when(across_lanes("fmax", is_outside.to(F32)) > 0, likely=False):
+            Array(group.failed)[0] = 1

@@ -1,4 +1,4 @@
-"""Routines for products with a weight matrix, and for that matrix's gradient.
+"""Routines for matrix products: with weights, for the weights' gradient, and within a sample.
 
 With `halves`, each 32-bit number of both factors is a pair of bfloat16 that are neighbours along
 the sum, and the processor multiplies and adds both pairs at once.
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rowmill.kernels.dense import halves as pairs
-from rowmill.kernels.dense.tiles import Geometry, Group, in_stretches, routine, row_table
+from rowmill.kernels.dense.tiles import Geometry, Group, routine, row_table
 from rowmill.kernels.jit.code import (
     F32,
     I32,
@@ -27,6 +27,10 @@ from rowmill.kernels.jit.code import (
 
 DOWN = 6  # rows of a block of registers
 PADDING = 7  # rows after a product's results, which its last block may overwrite
+OWN_TILE = -1  # as a slot: the weights are a single sample's own values
+_DEPTH_AT_ONCE = (
+    512  # so many rows of a group's tiles stay in the cache while all outputs read them
+)
 
 
 class _Block:
@@ -59,15 +63,18 @@ def _runs(count: Value, sizes: Sequence[int]) -> Iterator[tuple[Value, int]]:
 
 
 class Product(NamedTuple):
-    """target[n] = the sum over k of weight[n, k] * rows[k]."""
+    """At each position p, target[p, n] = the sum over k of weight[n, k] * rows[p, k].
 
-    slot: Any  # of the weight
+    A row is two vectors long. In a tile of one sample, it holds as many of that sample's values.
+    """
+
+    slot: Any  # of the weight, or OWN_TILE
+    starts: Any  # a table with the distance of each position's weight within that memory
+    positions: Any
     outputs: Any
     depth: Any
     output_stride: Any  # of the weight, in bytes
-    depth_stride: Any
-    steps: Any  # a table with a line for each k: its row, and k * depth_stride
-    stretches: Any  # of those rows; see `in_stretches`
+    steps: Any  # a table with a line for each p and k: its row, and k's distance in the weight
     target: Any
 
     def step(self, number: Value) -> tuple[Value, Value]:
@@ -78,20 +85,80 @@ class Product(NamedTuple):
 
 @routine
 def multiply(geometry: Geometry, halves: bool, /, group: Group, fields: Product) -> None:
-    weight, size = group.tensor(fields.slot), 4 * geometry.lanes
-    with loop(0, fields.outputs, DOWN) as first:
+    size, is_own = 4 * geometry.lanes, fields.slot == OWN_TILE
+    memory = select(is_own, group.work, group.tensor(select(is_own, 0, fields.slot)))
+    with (
+        loop(0, fields.positions) as position,
+        loop(0, fields.depth, _DEPTH_AT_ONCE) as done,
+        loop(0, fields.outputs, DOWN) as first,
+    ):
+        weight = memory + row_table(fields.starts)[position]
         outputs = [minimum(first + down, fields.outputs - 1) for down in range(DOWN)]
         weights = [weight + output * fields.output_stride for output in outputs]
+        begin = position * fields.depth + done
+        end = begin + minimum(fields.depth - done, _DEPTH_AT_ONCE)
+        corner = fields.target + (position * fields.outputs + first) * (2 * size)
         for tile, tiles in _runs(group.tiles, (2, 1) if geometry.across == 4 else (1,)):
             starts = [group.tile(tile + n) + half for n in range(tiles) for half in (0, size)]
             block = _Block(geometry, len(starts), halves)
-            with loop(0, fields.depth) as step:
+            targets = {
+                total: start + corner + down * 2 * size
+                for down, sums in enumerate(block.sums)
+                for start, total in zip(starts, sums, strict=True)
+            }
+            with when(done != 0):
+                for total, target in targets.items():
+                    total.value = load(target, geometry.vector)
+            with loop(begin, end) as step:
                 row, along = fields.step(step)
                 block.add([at + along for at in weights], [start + row for start in starts])
-            for down, sums in enumerate(block.sums):
-                target = fields.target + (first + down) * geometry.row_bytes
-                for start, total in zip(starts, sums, strict=True):
-                    store(start + target, total.value)
+            for total, target in targets.items():
+                store(target, total.value)
+
+
+class Contraction(NamedTuple):
+    """For each matrix g, target[g, m, n] = the sum over k of left[g, m, k] * right[g, n, k]."""
+
+    matrices: Any
+    downs: Any  # the number of m
+    acrosses: Any  # the number of n
+    depth: Any
+    left: Any  # a table with the row of each [g, m, 0]
+    left_stride: Any  # from one k to the next, in bytes
+    right: Any
+    right_stride: Any
+    target: Any
+
+
+@routine
+def multiply_rows(geometry: Geometry, /, group: Group, fields: Contraction) -> None:
+    """Multiply each sample's own matrices, in blocks of 4 by 3 results.
+
+    A block that passes the edge of a matrix computes the last results again.
+    """
+    with (
+        loop(0, group.tiles) as tile,
+        loop(0, fields.matrices) as matrix,
+        loop(0, fields.downs, 4) as down,
+        loop(0, fields.acrosses, 3) as across,
+        loop(0, geometry.row_bytes, 4 * geometry.lanes) as half,
+    ):
+        start = group.tile(tile) + half
+        downs = [matrix * fields.downs + minimum(down + n, fields.downs - 1) for n in range(4)]
+        acrosses = [minimum(across + n, fields.acrosses - 1) for n in range(3)]
+        lefts = [start + row_table(fields.left)[m] for m in downs]
+        rights = [start + row_table(fields.right)[matrix * fields.acrosses + n] for n in acrosses]
+        block = [[Variable(0, geometry.vector) for _ in rights] for _ in lefts]
+        with loop(0, fields.depth) as step:
+            others = [load(at + step * fields.right_stride, geometry.vector) for at in rights]
+            for sums, at in zip(block, lefts, strict=True):
+                own = load(at + step * fields.left_stride, geometry.vector)
+                for total, other in zip(sums, others, strict=True):
+                    total.value += own * other
+        targets = Array(start + fields.target, stride=geometry.row_bytes)
+        for m, sums in zip(downs, block, strict=True):
+            for n, total in zip(acrosses, sums, strict=True):
+                store(targets.at(m * fields.acrosses + n), total.value)
 
 
 def _lane_sums(vectors: list[Value]) -> Value:
@@ -107,13 +174,24 @@ def _lane_sums(vectors: list[Value]) -> Value:
     return vectors[0]
 
 
+class VectorProduct(NamedTuple):
+    """target[n] = the sum over k of weight[n, k] * given[k], where both are adjacent numbers."""
+
+    slot: Any  # of the weight
+    offset: Any  # within that tensor, in bytes
+    outputs: Any
+    depth: Any
+    output_stride: Any  # of the weight, in bytes
+    depth_stride: Any
+    given: Any
+    target: Any
+
+
 @routine
-def multiply_one(geometry: Geometry, /, group: Group, fields: Product) -> None:
-    """`multiply` for a tile of one sample, with the vectors along the weight's rows."""
-    weight, lanes, given = group.tensor(fields.slot), geometry.lanes, Array(group.spare, F32)
-    target = Array(group.work + fields.target, F32)
-    for step, kind in in_stretches(geometry, fields.stretches, fields.depth):
-        store(given.at(step), load(group.work + fields.step(step)[0], kind))
+def multiply_one(geometry: Geometry, /, group: Group, fields: VectorProduct) -> None:
+    """Multiply in a tile of one sample, with the vectors along the weight's rows."""
+    weight, lanes = group.tensor(fields.slot) + fields.offset, geometry.lanes
+    given, target = Array(group.work + fields.given, F32), Array(group.work + fields.target, F32)
     along_depth = (fields.depth_stride == 4) & (fields.depth >= lanes)
     along_outputs = ~along_depth & (fields.output_stride == 4) & (fields.outputs >= lanes)
 
@@ -151,11 +229,13 @@ def multiply_one(geometry: Geometry, /, group: Group, fields: Product) -> None:
 
 
 class Outer(NamedTuple):
-    """sums[n, k] += the sum over samples s of rows[n] at s, times spare[s, k]."""
+    """sums[n, k] += the sum over positions p and samples s of rows[p, n] at s * spare[s, p, k]."""
 
-    rows: Any  # a table, padded to whole blocks
-    count: Any
-    vectors: Any  # in a row of the spare memory, and of the sums
+    rows: Any  # a table, in which each position is padded to whole blocks
+    positions: Any
+    count: Any  # of n, with that padding
+    vectors: Any  # in a row of the sums, and for each position in the spare memory
+    pitch: Any  # between samples in the spare memory, in bytes
     start: Any  # among the sums
     overwrites: Any  # in a task's first group, since those sums are not cleared
 
@@ -163,16 +243,18 @@ class Outer(NamedTuple):
 @routine
 def add_outer(geometry: Geometry, halves: bool, /, group: Group, fields: Outer) -> None:
     size, per_step = 4 * geometry.lanes, 2 if halves else 1
-    stride, rows = fields.vectors * size, row_table(fields.rows)
+    stride = fields.vectors * size
     for column, across in _runs(fields.vectors, (4, 2, 1) if geometry.across == 4 else (2, 1)):
         with loop(0, fields.count, DOWN) as first:
             block = _Block(geometry, across, halves)
-            with loop(0, group.tiles) as tile:
-                numbers = [group.tile(tile) + rows[first + down] for down in range(DOWN)]
+            with loop(0, fields.positions) as position, loop(0, group.tiles) as tile:
+                rows = row_table(fields.rows + (position * fields.count + first) * 4)
+                numbers = [group.tile(tile) + rows[down] for down in range(DOWN)]
                 before = tile * geometry.samples
                 samples = minimum(group.samples - before, geometry.samples)
                 spare = Array(
-                    group.spare + before * stride + column * size, stride=stride * per_step
+                    group.spare + before * fields.pitch + position * stride + column * size,
+                    stride=fields.pitch * per_step,
                 )
                 with loop(0, (samples + (per_step - 1)) // per_step) as step:
                     vectors = [spare.at(step) + n * size for n in range(across)]

@@ -10,7 +10,7 @@ out. Routines know no widths, so models share them. Each works on a *group* of t
 
 import functools
 import typing
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from rowmill.kernels.jit import compiler, host
@@ -28,10 +28,10 @@ from rowmill.kernels.jit.code import (
     loop,
     minimum,
     record,
-    repeat,
     select,
     store,
     vector,
+    when,
 )
 from rowmill.kernels.jit.launch import Task, kernel
 
@@ -73,13 +73,13 @@ class Group(NamedTuple):
     tiles: Any
     first: Any  # sample, within the batch
     samples: Any
+    batch: Any  # the number of samples in the whole call
     is_first: Any  # of its task
     tensors: Any  # the addresses of the call's tensors, by slot
     spare: Any  # memory for one instruction to hand to the next
-    kept: Any  # the first tile's rows that last from forward to backward
-    kept_size: Any
-    sums: Any  # this task's partial sums of the parameters' gradients
+    sums: Any  # this task's partial sums over the batch
     seed: Any
+    failed: Any  # the address of an int64, which an instruction sets to stop the launch
 
     def tensor(self, slot: Value) -> Value:
         return Array(self.tensors)[slot]
@@ -96,7 +96,6 @@ class ProgramHeader(NamedTuple):
     group_samples: Any
     spare_start: Any  # within a thread's memory
     memory_size: Any  # of a thread
-    kept_size: Any  # of a tile
     sums_size: Any  # of a task
     cleared_size: Any  # of the leading sums. Instructions overwrite the others in a first group.
 
@@ -125,24 +124,6 @@ def row_table(address: Value) -> Array:
     return Array(address, I32)
 
 
-def in_stretches(geometry: Geometry, stretches: Value, end: Value) -> Iterator[tuple[Value, Any]]:
-    """Loop over the lines of a table for one sample, giving each with the type to load there.
-
-    `stretches` has an int32 for each line: how many from there on name adjacent floats. Those are
-    taken a vector at a time. The caller's loop body is emitted for vectors and for single rows.
-    """
-    line = Variable(0)
-    with repeat(lambda: line.value < end):
-        first = line.value
-        length = Array(stretches, I32)[first]
-        whole = first + (length & -geometry.lanes)
-        with loop(first, whole, geometry.lanes) as own:
-            yield own, geometry.vector
-        with loop(whole, first + length) as own:
-            yield own, geometry.row
-        line.value = first + length
-
-
 @kernel
 def run_tiles(
     geometry: Geometry,
@@ -152,7 +133,6 @@ def run_tiles(
     batch: Value,
     tensors: Value,
     memory: Value,
-    kept: Value,
     sums: Value,
     seed: Value,
 ) -> None:
@@ -165,6 +145,8 @@ def run_tiles(
         clear(work + tile * header.tile_size + ZERO_ROW, geometry.row_bytes)
     low, high = task.share((batch + (SAMPLES_PER_UNIT - 1)) // SAMPLES_PER_UNIT)
     end, words = minimum(high * SAMPLES_PER_UNIT, batch), local_array(I64, len(Group._fields))
+    failed = local_array(I64, 1)
+    failed[0] = 0
     with loop(low * SAMPLES_PER_UNIT, end, header.group_samples) as first:
         samples = minimum(end - first, header.group_samples)
         group = Group(
@@ -173,29 +155,33 @@ def run_tiles(
             tiles=(samples + (geometry.samples - 1)) // geometry.samples,
             first=first,
             samples=samples,
+            batch=batch,
             is_first=(first == low * SAMPLES_PER_UNIT).to(I64),
             tensors=tensors,
             spare=work + header.spare_start,
-            kept=kept + first // geometry.samples * header.kept_size,
-            kept_size=header.kept_size,
             sums=sums,
             seed=seed,
+            failed=failed.address,
         )
         for place, value in enumerate(group):
             words[place] = value
         with loop(0, header.instructions) as number:
             instruction = instructions[number]
             call(Array(instruction)[0], words.address, instruction)
+        task.fail_if(failed[0] != 0)
 
 
 class SumRecord(NamedTuple):
-    """Where one parameter's gradient lies among a task's sums, whose rows may be padded."""
+    """Where a matrix lies among a task's sums, and where its total goes. Distances are in bytes."""
 
-    slot: Any  # of the gradient
-    start: Any
+    start: Any  # among the sums
     rows: Any
     columns: Any
-    stride: Any
+    stride: Any  # among the sums, whose rows are padded to whole vectors
+    slot: Any  # of the tensor that gets the total
+    offset: Any  # within that tensor
+    pitch: Any  # between that tensor's rows
+    adds: Any  # to what the tensor holds, instead of overwriting it
 
 
 @kernel
@@ -210,19 +196,20 @@ def add_sums(
     parts: Value,
     tensors: Value,
 ) -> None:
-    """Write the parameters' gradients, adding the tasks' partial sums in a fixed order."""
+    """Write the totals over the batch, adding the tasks' partial sums in a fixed order."""
     with loop(0, count) as number:
         place = SumRecord(*record(records, number, len(SumRecord._fields)))
-        gradient, whole = Array(tensors)[place.slot], place.columns & -geometry.lanes
+        tensor, whole = Array(tensors)[place.slot] + place.offset, place.columns & -geometry.lanes
+        runs = (0, whole, geometry.lanes), (whole, place.columns, 1)
         with loop(*task.share(place.rows)) as row:
-            target = gradient + row * place.columns * 4
-            source = sums + place.start + row * place.stride
+            target, source = tensor + row * place.pitch, sums + place.start + row * place.stride
             with loop(1, parts) as part:
-                # The padding makes every row of the sums a whole number of vectors.
                 with loop(0, place.columns * 4, 4 * geometry.lanes) as at:
                     term = load(source + part * sums_size + at, geometry.vector)
                     store(source + at, load(source + at, geometry.vector) + term)
-            with loop(0, whole * 4, 4 * geometry.lanes) as at:
-                store(target + at, load(source + at, geometry.vector))
-            with loop(whole, place.columns) as column:
-                Array(target, F32)[column] = Array(source, F32)[column]
+            for begin, end, step in runs:
+                with loop(begin * 4, end * 4, step * 4) as at:
+                    total = Variable(load(source + at, vector(F32, step)))
+                    with when(place.adds != 0):
+                        total.value += load(target + at, vector(F32, step))
+                    store(target + at, total.value)

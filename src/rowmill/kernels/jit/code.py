@@ -150,6 +150,13 @@ def constants(element: ir.Type, numbers: Sequence[int | float]) -> Value:
     return Value(ir.Constant(vector(element, len(numbers)), list(numbers)))
 
 
+def from_lanes(scalars: Sequence[Value]) -> Value:
+    result = ir.Constant(vector(scalars[0].type, len(scalars)), ir.Undefined)
+    for lane, scalar in enumerate(scalars):
+        result = builder().insert_element(result, scalar.ir, I32(lane))
+    return Value(result)
+
+
 def as_value(operand: Operand, kind: ir.Type = I64) -> Value:
     """Give a Python number the type `kind`, and spread a scalar over the lanes of `kind`."""
     spread = isinstance(kind, ir.VectorType)
