@@ -109,7 +109,7 @@ def test_a_run_that_died_in_its_first_checkpoint_starts_afresh(models, tmp_path,
         patch.setattr(rm, "save", dying)
         recipes.train(day("abcd"), **options)
     assert recipes.train(day("abcd"), **options)["epochs"] == 2
-    assert roles(tmp_path) == ["learning", "model.json", "vocabulary", "weights"]
+    assert roles(tmp_path) == ["learning", "learnt", "model.json", "vocabulary", "weights"]
 
 
 @pytest.mark.parametrize("name", ["model-v1", "model-v2", "model-v2-updated", "model-v2-pairs"])

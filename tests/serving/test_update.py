@@ -94,7 +94,7 @@ def test_rare_ids_are_counted_across_updates_within_a_bound(tmp_path, monkeypatc
         assert tokens(tmp_path) == before + new
         assert sum(len(pl.read_parquet(path)) for path in tmp_path.glob("waiting*")) <= 40
         assert len(list(tmp_path.glob("vocabulary*"))) <= 3
-    assert len(list(tmp_path.glob("weights*"))) == 1
+    assert len(list(tmp_path.glob("weights*"))) == 4
 
 
 def test_only_what_changed_is_written_and_tables_stay_mapped(tmp_path):

@@ -8,6 +8,8 @@ MAX_LINE_BYTES = 4 << 20
 
 # Counts of rare values that a model folder keeps for later updates, at 16 bytes each in memory.
 MAX_WAITING = 4_000_000
+# The latest rows that a model folder can recognise one by one, at 8 bytes each.
+MAX_FINGERPRINTS = 1_000_000
 
 # What `rowmill serve` takes in one request, unless it is told otherwise.
 MAX_REQUEST_BYTES = 1 << 20

@@ -199,13 +199,13 @@ def _finish(
     summary = trained.summary(len(data.training), learnt, settings.precision)
     record = {"summary": summary, "history": trained.progress.history}
     description = replace(trained.description, training=trained.description.training | record)
-    team.once(_publish, trained, description, out)
+    team.once(_publish, trained, description, data, out)
     return description
 
 
-def _publish(trained: Trained, description: Description, out: Path) -> None:
+def _publish(trained: Trained, description: Description, data: Prepared, out: Path) -> None:
     commit.check_target(out, overwrite=True)
     weights = commit.adopt(out, trained.weights)
     picture = curve.draw(trained.progress, description.schema.label)
-    commit.publish(out, description, weights, picture)
+    commit.publish(out, description, weights, picture, data.sources)
     commit.discard(out / UNFINISHED)

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -38,12 +38,18 @@ class Chunk:
     # The selection's numbers, [columns, rows], with NaN for what is missing.
     numbers: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
     batch: int = 0  # the place, in all the input, of the `Deferred` that made this chunk
+    part: int = 0  # the place of its file or frame among those of the input
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def where(self, row: int) -> str:
         return f"{self.origin} {self.lines[row]}"
+
+    def take(self, rows: np.ndarray) -> "Chunk":
+        """The rows at these positions, which keep their line numbers."""
+        cells = {name: own.gather(rows) for name, own in self.cells.items()}
+        return replace(self, cells=cells, lines=self.lines[rows], numbers=self.numbers[:, rows])
 
     def text(self, name: str) -> pl.Series:
         """A column as its CSV would have it."""

@@ -41,6 +41,14 @@ _DIGEST_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
+class RowSubset:
+    """Data of which only some rows are read. Rows that a file gains meanwhile are left out."""
+
+    data: Data
+    chosen: Sequence[np.ndarray]  # for each file or frame that has rows, whether each is read
+
+
+@dataclass(frozen=True)
 class _Member:
     """A part of the input, with the columns that its folders add."""
 
@@ -69,6 +77,9 @@ class Dataset:
 
     def __init__(self, data: Data, reading: ReadOptions, expected: Expected) -> None:
         forks.claim_polars()
+        self._chosen = None
+        if isinstance(data, RowSubset):
+            data, self._chosen = data.data, data.chosen
         if not (items := list(_items(data))):
             raise ValueError("no input file was given")
         members = [_open(item, reading, expected) for item in items]
@@ -85,6 +96,7 @@ class Dataset:
                 member.part.leave_out_totals()
         first = self._members[0]
         self.names, self.origin = first.names, first.part.origin
+        self.titles = [member.part.title for member in self._members]
         self.partitions = list(first.partition)
         self.is_fasttext = isinstance(first.part, lines.FastTextFile)
         self.separator = first.part.separator if isinstance(first.part, DelimitedFile) else None
@@ -104,12 +116,16 @@ class Dataset:
 
         Of several `ranks`, each gets only its turn of the chunks, and parses no others.
         """
+        chunks = self._all_chunks(selection, rank, ranks)
+        return chunks if self._chosen is None else _only_chosen(chunks, self._chosen)
+
+    def _all_chunks(self, selection: Selection, rank: int, ranks: int) -> Iterator[Chunk]:
         names = list(dict.fromkeys([*selection.cells, *selection.numbers]))
         spellings = [_spellings(names, m.names, m.part.origin) for m in self._members]
         numeric = set(selection.numbers) - set(selection.cells)
         total, before = max(sum(member.part.size for member in self._members), 1), 0
         batches = itertools.count()
-        for member, spelled in zip(self._members, spellings, strict=True):
+        for place, (member, spelled) in enumerate(zip(self._members, spellings, strict=True)):
             part, present = member.part, set(member.part.names)
             stored = {name: own for name, own in spelled.items() if own in present}
             given = {n: member.partition[own] for n, own in spelled.items() if n not in stored}
@@ -119,8 +135,20 @@ class Dataset:
                         cells = {n: _repeated(n, value, len(chunk)) for n, value in given.items()}
                         chunk = replace(chunk, cells={**chunk.cells, **cells})
                     done = (before + chunk.done * part.size) / total
-                    yield replace(chunk, numbers=_numbers(chunk, selection), done=done, batch=batch)
+                    numbers = _numbers(chunk, selection)
+                    yield replace(chunk, numbers=numbers, done=done, batch=batch, part=place)
             before += part.size
+
+
+def _only_chosen(chunks: Iterator[Chunk], chosen: Sequence[np.ndarray]) -> Iterator[Chunk]:
+    parts = itertools.groupby(chunks, lambda chunk: chunk.part)
+    for is_chosen, (_, own) in zip(chosen, parts, strict=False):
+        start = 0
+        for chunk in own:
+            rows = np.flatnonzero(is_chosen[start : start + len(chunk)])
+            start += len(chunk)
+            if len(rows):
+                yield chunk if len(rows) == len(chunk) else chunk.take(rows)
 
 
 def _repeated(name: str, value: str, count: int) -> pl.Series:

@@ -1,20 +1,24 @@
 """The steps that replace a folder's model as one.
 
 Data gets new names and is never changed, so the old model stays whole until one rename puts the new
-`model.json` in its place. Only then are the old files removed.
+`model.json` in its place. Only then are the files removed that no kept version names.
+
+An update keeps a copy of the description that it replaces, and the new description lists the
+copies under the role `earlier`. A rollback renames the latest copy back, and so writes nothing.
 """
 
 import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rowmill.io import disk
 from rowmill.recipes.data import forks
+from rowmill.recipes.data.features.fingerprints import Source
 from rowmill.recipes.models.folder import description as descriptions
-from rowmill.recipes.models.folder import parts
+from rowmill.recipes.models.folder import ledger, parts
 from rowmill.recipes.models.folder.description import (
     CURVE,
     DESCRIPTION,
@@ -24,6 +28,9 @@ from rowmill.recipes.models.folder.description import (
     Files,
     SavedModel,
 )
+
+EARLIER = "earlier"
+KEPT_VERSIONS = 3  # besides the current one
 
 
 def fresh_name(role: str, suffix: str = "") -> str:
@@ -89,13 +96,26 @@ def adopt(folder: Path, weights: Path) -> str:
     return target.name
 
 
-def publish(folder: Path, description: Description, weights: str, curve: bytes = b"") -> None:
-    """Make this the folder's model. The caller is `writing`, and has synced `weights` there."""
+def publish(
+    folder: Path,
+    description: Description,
+    weights: str,
+    curve: bytes = b"",
+    sources: Sequence[Source] = (),
+) -> None:
+    """Make this the folder's only model. The caller is `writing`, and has synced `weights` there.
+
+    Args:
+        curve: The picture of the learning curve.
+        sources: What the model learnt from.
+    """
     picture = folder / fresh_name("curve", ".tmp")
     if curve:
         disk.write_new(picture, [curve])
-    vocabulary = _write_vocabulary(folder, description)
-    _switch(folder, description, {"weights": [weights], "vocabulary": vocabulary})
+    files = {"weights": [weights], "vocabulary": _write_vocabulary(folder, description)}
+    if sources:
+        files[ledger.ROLE] = ledger.write_first(folder, sources)
+    _switch(folder, description, files)
     if curve:
         os.replace(picture, folder / CURVE)
     else:
@@ -105,7 +125,7 @@ def publish(folder: Path, description: Description, weights: str, curve: bytes =
 def publish_update(saved: SavedModel, description: Description, weights: str, more: Files) -> None:
     """As `publish`, for a model that has grown from `saved`. Its vocabulary gains a part.
 
-    `more` are synced files in further roles.
+    `saved` is kept as an earlier version. `more` are synced files in further roles.
     """
     folder, vocabulary = saved.folder, list(saved.files["vocabulary"])
     whole, *changes = ((folder / name).stat().st_size for name in vocabulary)
@@ -115,7 +135,24 @@ def publish_update(saved: SavedModel, description: Description, weights: str, mo
     elif before := descriptions.entries_of(saved.description.schema):
         changed = parts.changes_between(before, descriptions.entries_of(description.schema))
         vocabulary.append(parts.write_part(folder, "vocabulary", changed))
-    _switch(folder, description, {"weights": [weights], "vocabulary": vocabulary, **more})
+    replaced = parts.write_checked(folder, "model", (folder / DESCRIPTION).read_bytes(), ".json")
+    earlier = [replaced, *earlier_names(folder, saved.files)][:KEPT_VERSIONS]
+    files = {"weights": [weights], "vocabulary": vocabulary, EARLIER: earlier, **more}
+    _switch(folder, description, files)
+
+
+def earlier_names(folder: Path, files: Files) -> list[str]:
+    """The descriptions of the versions before the one with these `files`, the latest first.
+
+    A version that a rollback brought back still lists older ones that have been removed since.
+    """
+    return [name for name in files.get(EARLIER, ()) if (folder / name).exists()]
+
+
+def restore(folder: Path, name: str) -> None:
+    """Make this earlier version the folder's model again. The caller is `writing`."""
+    os.replace(folder / name, folder / DESCRIPTION)
+    disk.sync_folder(folder)
 
 
 def _write_vocabulary(folder: Path, description: Description) -> list[str]:
@@ -125,14 +162,13 @@ def _write_vocabulary(folder: Path, description: Description) -> list[str]:
 
 
 def _switch(folder: Path, description: Description, files: Files) -> None:
-    former, draft = descriptions.files_in_use(folder) or {}, folder / fresh_name("model", ".tmp")
+    former, draft = _names_in_use(folder) or set(), folder / fresh_name("model", ".tmp")
     vocabulary = (folder / files["vocabulary"][0]).read_bytes()
     disk.write_new(draft, [descriptions.encode(description, files, vocabulary)])
     disk.sync_folder(folder)
     os.replace(draft, folder / DESCRIPTION)
     disk.sync_folder(folder)
-    for name in set(_names(former)) - set(_names(files)):
-        _remove(folder / name)
+    _remove_all(folder, former - (_names_in_use(folder) or former))
 
 
 def discard(unfinished: Path) -> None:
@@ -146,12 +182,28 @@ def _names(files: Files) -> list[str]:
     return [name for names in files.values() for name in names]
 
 
+def _names_in_use(folder: Path) -> set[str] | None:
+    """The files of the current version and of the kept ones; None if the folder cannot say."""
+    if (files := descriptions.files_in_use(folder)) is None:
+        return None
+    names = set(_names(files))
+    for name in earlier_names(folder, files):
+        earlier = descriptions.files_in_use(folder, name) or {}
+        names.update(_names({**earlier, EARLIER: ()}))
+    return names
+
+
 def _sweep(folder: Path) -> None:
-    if (in_use := descriptions.files_in_use(folder)) is not None:
-        for name in set(filter(SAVED_NAME.fullmatch, os.listdir(folder))) - set(_names(in_use)):
-            # The description that frees a file must reach the disk before its removal does.
-            disk.sync_folder(folder)
-            _remove(folder / name)
+    if (in_use := _names_in_use(folder)) is not None:
+        _remove_all(folder, set(filter(SAVED_NAME.fullmatch, os.listdir(folder))) - in_use)
+
+
+def _remove_all(folder: Path, names: set[str]) -> None:
+    """Descriptions go first, so that a version whose description is there is whole."""
+    for name in sorted(names, key=lambda name: not name.endswith(".json")):
+        # The description that frees a file must reach the disk before its removal does.
+        disk.sync_folder(folder)
+        _remove(folder / name)
 
 
 def _remove(path: Path) -> None:

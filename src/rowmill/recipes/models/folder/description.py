@@ -39,7 +39,7 @@ UNFINISHED = "unfinished"
 
 # A file or folder that a save made: its role, a random tag or a checksum, and perhaps a suffix.
 SAVED_NAME = re.compile(
-    r"(weights|checkpoint|vocabulary|waiting|model|curve)-[0-9a-f]{16}(\.[a-z]+)?"
+    r"(weights|checkpoint|vocabulary|waiting|learnt|model|curve)-[0-9a-f]{16}(\.[a-z]+)?"
 )
 Files = Mapping[str, Sequence[str]]  # names by role
 VERSION_1_FILES: Files = {"weights": ["weights"], "vocabulary": ["vocabulary.parquet"]}
@@ -143,10 +143,10 @@ def using(folder: Path, use: Callable[[SavedModel], Result]) -> Result:
                 raise
 
 
-def files_in_use(folder: Path) -> Files | None:
-    """What the folder's description names; None if it is damaged or too new to say."""
+def files_in_use(folder: Path, name: str = DESCRIPTION) -> Files | None:
+    """What the description of this name names; None if it is damaged or too new to say."""
     try:
-        return _files(_document(_stored(folder), folder / DESCRIPTION))
+        return _files(_document((folder / name).read_bytes(), folder / name))
     except FileNotFoundError:
         return {}
     except (ValueError, KeyError, TypeError, AttributeError):

@@ -1,4 +1,4 @@
-"""Small tables that updates add to a folder. Each file's name ends in its checksum."""
+"""Small files that updates add to a folder. Each file's name ends in its checksum."""
 
 import io
 from collections.abc import Sequence
@@ -13,18 +13,26 @@ MOST_PARTS = 32  # of one role, after which they are merged
 
 
 def write_part(folder: Path, role: str, table: pl.DataFrame) -> str:
-    """The file's name. The caller is `commit.writing`, so a file of that name is a whole one."""
     table.write_parquet(stored := io.BytesIO())
-    name = f"{role}-{xxhash.xxh3_64_hexdigest(stored.getvalue())}.parquet"
-    if not (folder / name).exists():
-        disk.write_new(folder / name, [stored.getvalue()])
-    return name
+    return write_checked(folder, role, stored.getvalue(), ".parquet")
 
 
 def read_part(path: Path) -> pl.DataFrame:
+    return pl.read_parquet(read_checked(path))
+
+
+def write_checked(folder: Path, role: str, stored: bytes, suffix: str) -> str:
+    """Return the file's name. The caller is `commit.writing`, so a file of that name is whole."""
+    name = f"{role}-{xxhash.xxh3_64_hexdigest(stored)}{suffix}"
+    if not (folder / name).exists():
+        disk.write_new(folder / name, [stored])
+    return name
+
+
+def read_checked(path: Path) -> bytes:
     if not path.stem.endswith(xxhash.xxh3_64_hexdigest(stored := path.read_bytes())):
         raise ValueError(f"{path} is damaged: its checksum does not match")
-    return pl.read_parquet(stored)
+    return stored
 
 
 def changes_between(before: Sequence[pl.DataFrame], after: Sequence[pl.DataFrame]) -> pl.DataFrame:

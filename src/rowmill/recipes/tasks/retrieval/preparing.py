@@ -7,6 +7,7 @@ import numpy as np
 import xxhash
 
 from rowmill.recipes.data.features.columns import KINDS, Column
+from rowmill.recipes.data.features.fingerprints import Source, read_sources
 from rowmill.recipes.data.features.inference import choose_columns
 from rowmill.recipes.data.features.schema import RowWeight, Schema
 from rowmill.recipes.data.names import find, key, listed, shown
@@ -38,6 +39,7 @@ class PreparedLog:
     validation: GroundTruth
     test: GroundTruth | None
     rows: int
+    sources: list[Source]
 
     def digest(self) -> str:
         """An unfinished run is known by this."""
@@ -110,7 +112,8 @@ def prepare(inputs: Inputs, settings: TrainOptions, monitor: Monitor) -> Prepare
                 "pass --valid or a larger --valid-fraction"
             )
     test = None if inputs.test is None else truth(inputs.test, "--test")
-    return PreparedLog(description, whole, training, validation, test, len(who))
+    sources = read_sources(source, [*columns[0], *columns[1]], [item[0], weight, time])
+    return PreparedLog(description, whole, training, validation, test, len(who), sources)
 
 
 def _refuse_idle_options(describing: list[Column], settings: TrainOptions, inputs: Inputs) -> None:

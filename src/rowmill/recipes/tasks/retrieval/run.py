@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import rowmill as rm
 from rowmill.io.checkpoint import manifest, values
 from rowmill.io.checkpoint.reader import Reader
 from rowmill.recipes.data import parallel
+from rowmill.recipes.data.features.fingerprints import Source
 from rowmill.recipes.models.folder import commit
 from rowmill.recipes.models.folder import description as descriptions
 from rowmill.recipes.models.folder.description import (
@@ -224,7 +226,9 @@ class _Stages:
         )
         self._monitor.stage("Saving")
         commit.check_target(out, overwrite=True)
-        description = publish(out, description, fit, curve.draw(progress, schema.label))
+        description = publish(
+            out, description, fit, curve.draw(progress, schema.label), data.sources
+        )
         commit.discard(out / UNFINISHED)
         return description
 
@@ -233,14 +237,20 @@ class _Paused(Exception):
     """The checkpoint is written, and training is to stop."""
 
 
-def publish(folder: Path, description: Description, fit: TowerFit, picture: bytes) -> Description:
+def publish(
+    folder: Path,
+    description: Description,
+    fit: TowerFit,
+    picture: bytes,
+    sources: Sequence[Source] = (),
+) -> Description:
     """Make the fitted model, with its log and its optimizer's state, the folder's."""
     sizes = fit.model.keep_log(fit.memory.arrays())
     description = replace(
         description, architecture=replace(description.architecture, log_sizes=sizes)
     )
     rm.save(folder / (weights := commit.fresh_name("weights")), fit.model, fit.optimizer)
-    commit.publish(folder, description, weights, picture)
+    commit.publish(folder, description, weights, picture, sources)
     return description
 
 

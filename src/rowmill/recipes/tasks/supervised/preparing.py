@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from rowmill.recipes.data.features.columns import Column
+from rowmill.recipes.data.features.fingerprints import Source
 from rowmill.recipes.data.features.inference import choose_columns
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.data.names import find, key, listed
@@ -49,6 +50,7 @@ class Prepared:
     training: Spool
     validation: Spool
     test: Spool
+    sources: list[Source]
 
     @functools.cached_property
     def held_out(self) -> ValidationRows:
@@ -129,7 +131,7 @@ def prepare(
                 "pass --valid or a larger --valid-fraction"
             )
         description = replace(description, constant=description.constant or constant)
-        yield Prepared(description, plan, pretrained, training, validation, test)
+        yield Prepared(description, plan, pretrained, training, validation, test, survey.sources)
 
 
 def _check_options(inputs: Inputs, settings: TrainOptions, ranks: RankGroup) -> None:

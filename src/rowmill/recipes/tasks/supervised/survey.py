@@ -19,6 +19,7 @@ import polars as pl
 from rowmill.recipes.data import parallel
 from rowmill.recipes.data.features import dates, words
 from rowmill.recipes.data.features.columns import Column, HashedSpellings, hashed_spellings
+from rowmill.recipes.data.features.fingerprints import Source, SourceLog, fingerprints_of
 from rowmill.recipes.data.features.fitted import NumberFeature, TokenFeature
 from rowmill.recipes.data.features.rows import EncodedRows, Targets
 from rowmill.recipes.data.features.schema import RowWeight, Schema, selection_of
@@ -73,21 +74,25 @@ class Survey:
         self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
         self._starts: list[int] = []  # the place in all the input of each own draft's first row
         self.rows = 0  # of all ranks
+        self.sources: list[Source] = []
 
     def close(self) -> None:
         self._file.close()
 
     def read(self, source: Dataset, monitor: Monitor) -> None:
-        def spell(chunk: Chunk) -> tuple[Chunk, np.ndarray, list[HashedSpellings]]:
-            return chunk, _narrowed(chunk.numbers), hashed_spellings(self._others, chunk)
+        def spell(chunk: Chunk) -> tuple[Chunk, np.ndarray, list[HashedSpellings], np.ndarray]:
+            spelled = hashed_spellings(self._others, chunk)
+            fingerprints = fingerprints_of(chunk, self._columns, roles, spelled)
+            return chunk, _narrowed(chunk.numbers), spelled, fingerprints
 
-        ranks = self._ranks
+        ranks, source_log = self._ranks, SourceLog()
         sizes: list[tuple[int, ...]] = []  # of each draft, behind its place in the input
-        roles = self._labels.name, self._weight, self._time
-        selection = selection_of(self._columns, list(filter(None, roles)))
+        roles = [name for name in (self._labels.name, self._weight, self._time) if name]
+        selection = selection_of(self._columns, roles)
         chunks = source.chunks(selection, ranks.rank, ranks.size)
         with closing(parallel.mapped(spell, chunks)) as results:
-            for chunk, numbers, spelled in results:
+            for chunk, numbers, spelled, fingerprints in results:
+                source_log.add(chunk, fingerprints)
                 columns = zip(self._tallies, spelled, strict=True)
                 ids = [tally.add(own.tokens, own.hashes) for tally, own in columns]
                 lengths = [own.lengths for own in spelled]
@@ -103,6 +108,7 @@ class Survey:
             self.rows += size
         if not self.rows:
             raise ValueError(f"{source} has no rows of data")
+        self.sources = SourceLog.sources(ranks.gather_objects(source_log), source)
 
     def _targets(self, chunk: Chunk) -> Targets:
         if self._weight is None:

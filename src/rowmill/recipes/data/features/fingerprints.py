@@ -1,0 +1,144 @@
+"""A 64-bit hash of each row, by which an update recognises the rows that a model has learnt.
+
+A fingerprint depends on the values that the model reads, and not on the file's name, its format,
+its compression or the order of its columns. Model folders store fingerprints, so the function must
+stay as it is.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+import xxhash
+
+from rowmill.recipes.data import limits
+from rowmill.recipes.data.features.columns import Column, HashedSpellings, hashed_spellings
+from rowmill.recipes.data.features.numbering import hashes_of
+from rowmill.recipes.data.features.schema import selection_of
+from rowmill.recipes.data.names import key
+from rowmill.recipes.data.reading.chunk import Chunk
+from rowmill.recipes.data.reading.dataset import Dataset
+
+
+class Source(NamedTuple):
+    """One file or frame of the input."""
+
+    name: str
+    rows: int
+    checksum: int  # the sum of its rows' fingerprints, which their order does not change
+    fingerprints: np.ndarray  # of its last rows, in order; a large input does not keep them all
+
+
+class _Piece(NamedTuple):
+    batch: int
+    part: int
+    source: Source
+
+
+class SourceLog:
+    """Collects the fingerprints of one pass over a `Dataset`, in bounded memory."""
+
+    def __init__(self) -> None:
+        self._pieces: list[_Piece] = []
+        self._oldest_kept = self._kept_rows = 0
+
+    def add(self, chunk: Chunk, fingerprints: np.ndarray) -> None:
+        source = Source("", len(chunk), int(fingerprints.sum()), fingerprints)
+        self._pieces.append(_Piece(chunk.batch, chunk.part, source))
+        self._kept_rows += len(chunk)
+        while True:
+            oldest = self._pieces[self._oldest_kept]
+            if self._kept_rows - oldest.source.rows < limits.MAX_FINGERPRINTS:
+                return
+            emptied = oldest.source._replace(fingerprints=np.empty(0, np.uint64))
+            self._pieces[self._oldest_kept] = oldest._replace(source=emptied)
+            self._oldest_kept += 1
+            self._kept_rows -= oldest.source.rows
+
+    @staticmethod
+    def sources(logs: Iterable["SourceLog"], dataset: Dataset) -> list[Source]:
+        """Join the logs of all the ranks that shared the reading of `dataset`."""
+        pieces = sorted((p for log in logs for p in log._pieces), key=lambda piece: piece.batch)
+        parts = itertools.groupby(pieces, lambda piece: piece.part)
+        return [joined(dataset.titles[part], [p.source for p in own]) for part, own in parts]
+
+
+def source_of(name: str, fingerprints: np.ndarray) -> Source:
+    return Source(name, len(fingerprints), int(fingerprints.sum()), fingerprints)
+
+
+def joined(name: str, sources: Sequence[Source]) -> Source:
+    return Source(
+        name,
+        sum(source.rows for source in sources),
+        sum(source.checksum for source in sources) % (1 << 64),
+        np.concatenate([source.fingerprints for source in sources]),
+    )
+
+
+def read_sources(
+    dataset: Dataset, columns: Sequence[Column], roles: Sequence[str | None]
+) -> list[Source]:
+    """Make a pass for the fingerprints alone, and keep them all.
+
+    Args:
+        columns: The model's features. Those that the data lacks are passed over.
+        roles: The columns of the label, the weight and the time, likewise.
+    """
+    present = set(map(key, dataset.names))
+    columns = [column for column in columns if key(column.name) in present]
+    names = [name for name in roles if name and key(name) in present]
+    tokens = [column for column in columns if column.kind != "numeric"]
+    chunks, sources = dataset.chunks(selection_of(columns, names)), []
+    for part, own in itertools.groupby(chunks, lambda chunk: chunk.part):
+        hashes = [fingerprints_of(c, columns, names, hashed_spellings(tokens, c)) for c in own]
+        sources.append(source_of(dataset.titles[part], np.concatenate(hashes)))
+    return sources
+
+
+def fingerprints_of(
+    chunk: Chunk,
+    columns: Sequence[Column],
+    roles: Sequence[str],
+    spelled: Sequence[HashedSpellings],
+) -> np.ndarray:
+    """Hash each row. `spelled` has the tokens of the `columns` that are not numeric."""
+    total = np.zeros(len(chunk), np.uint64)
+    numeric = dict.fromkeys(column.name for column in columns if column.kind == "numeric")
+    for name, numbers in zip(numeric, chunk.numbers, strict=True):
+        total += _number_hashes(numbers) * _multiplier("number", name)
+    tokens = [column for column in columns if column.kind != "numeric"]
+    for column, own in zip(tokens, spelled, strict=True):
+        hashes = own.hashes
+        if own.lengths is not None:
+            running = np.append(np.uint64(0), hashes.cumsum())
+            hashes = np.diff(running[np.append(0, own.lengths.cumsum())])
+        total += hashes * _multiplier("token", column.name)
+    for name in dict.fromkeys(roles):
+        total += _cell_hashes(chunk.text(name)) * _multiplier("role", name)
+    # Without this mixing, rows that swapped a column's values would keep their checksum.
+    for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+        total ^= total >> np.uint64(32)
+        total *= np.uint64(multiplier)
+    return total ^ (total >> np.uint64(32))
+
+
+def _multiplier(kind: str, name: str) -> np.uint64:
+    return np.uint64(xxhash.xxh3_64_intdigest(f"{kind} {key(name)}".encode()) | 1)
+
+
+def _number_hashes(numbers: np.ndarray) -> np.ndarray:
+    """Every kind of NaN gets one hash, and so do both zeros."""
+    bits = (np.fmax(numbers, -np.finfo(np.float64).max) + 0.0).view(np.uint64)
+    return bits ^ (bits >> np.uint64(32))
+
+
+def _cell_hashes(text: pl.Series) -> np.ndarray:
+    """`3` and `3.0` get one hash, and so do `True` and `true`."""
+    numbers = text.cast(pl.Float64, strict=False).to_numpy()
+    hashes, is_word = _number_hashes(numbers), np.isnan(numbers)
+    if is_word.any():
+        hashes[is_word] = hashes_of(text.filter(is_word).str.to_lowercase())
+    return hashes
