@@ -80,7 +80,8 @@ def test_refusals(rowmill, plain, visits, tmp_path, monkeypatch, request, argume
 def test_the_server_recommends_and_takes_up_an_update(described, copied):
     folder = copied(described)
     app = ModelApp(ServerOptions(folder, "m", mmap=True))
-    records = [app.model.current.example, {"user": "u120"}, {"film": "0003"}]
+    assert app.model.current.example == {"user": "example"}
+    records = [{"user": "u1"}, {"user": "u120"}, {"film": "0003"}]
     answer = ask(app, {"instances": records, "parameters": {"top": 3}})
     assert answer.body == {"predictions": recipes.load(folder).score(records, top=3)}
     assert [own["basis"] for own in answer.body["predictions"]] == [
@@ -88,6 +89,16 @@ def test_the_server_recommends_and_takes_up_an_update(described, copied):
         "popularity",
         "history",
     ]
+    users = {"name": "user", "datatype": "BYTES", "shape": [1], "data": ["u120"]}
+    request = {"inputs": [users], "parameters": {"top": 3}}
+    items, scores, basis = ask(app, request, "/v2/models/m/infer").body["outputs"]
+    expected = answer.body["predictions"][1]
+    assert (items["shape"], items["data"], basis["data"]) == (
+        [1, 3],
+        expected["items"],
+        ["popularity"],
+    )
+    assert (scores["datatype"], scores["data"]) == ("FP64", pytest.approx(expected["scores"]))
     recipes.update(folder, log(50, 1, [120]))
     app.model.refresh()
     (own,) = ask(app, {"instances": records[1:2]}).body["predictions"]

@@ -24,6 +24,7 @@ from rowmill.recipes.serving.server.messages import (
     json_response,
 )
 from rowmill.recipes.serving.server.protocol_v1 import ProtocolV1
+from rowmill.recipes.serving.server.protocol_v2 import ProtocolV2
 from rowmill.recipes.serving.server.reloading import LiveModel, LoadedModel
 from rowmill.recipes.serving.server.sharing import log
 
@@ -72,7 +73,10 @@ class ModelApp:
         self.model = LiveModel(options.folder, mmap=options.mmap, scratch=options.scratch)
         self._metrics = metrics.Metrics(self.model.current.version, options.scratch)
         self.model.on_reload = self._metrics.count_reload
-        protocols = [ProtocolV1(options.name, options.max_rows)]
+        protocols: list[ProtocolV1 | ProtocolV2] = [
+            ProtocolV1(options.name, options.max_rows),
+            ProtocolV2(options.name, options.max_rows),
+        ]
         self._readers = {protocol.scoring_path: protocol.read for protocol in protocols}
         self._pages = {path: page for own in protocols for path, page in own.pages.items()}
 
