@@ -19,7 +19,7 @@ from rowmill.distributed.placement import Placement
 from rowmill.kernels.jit.memory import Scratch, array_address
 from rowmill.kernels.tables import bags as kernels
 from rowmill.ops import backend
-from rowmill.ops.gradient.grouping import Staged
+from rowmill.ops.gradient.grouping import StagedGradient
 from rowmill.ops.gradient.rows import RowValues, magnitude
 from rowmill.ops.layout import Feature, Layout, Options, table_record
 from rowmill.ops.lookup.dispatch import lookup
@@ -105,7 +105,9 @@ def _table_records(placement: Placement, stack: int) -> array:
     return records
 
 
-def stage(placement: Placement, sent: Sequence[BagGradient], sums: Sequence[RowValues]) -> Staged:
+def stage(
+    placement: Placement, sent: Sequence[BagGradient], sums: Sequence[RowValues]
+) -> StagedGradient:
     """Several ranks' bags in one stack, with their gradients, as if they had been one lookup.
 
     `sums` are gradients of rows of copied tables.
@@ -142,7 +144,7 @@ def stage(placement: Placement, sent: Sequence[BagGradient], sums: Sequence[RowV
     if len(parts) > 1:
         values = np.concatenate(parts, out=empty_bytes(sum(map(len, parts))))
     bound = sum(peaks) * count
-    return Staged(
+    return StagedGradient(
         tables=_table_records(placement, stack),
         bounds=array_address(bounds),
         entries=entries.address,

@@ -21,9 +21,9 @@ from rowmill.distributed.peers import Peers, Received, as_array
 from rowmill.distributed.placement import Placement, stable_order
 from rowmill.nn.access import TableAccess
 from rowmill.ops import backend, internals
-from rowmill.ops.gradient.deferred import Cell, DeferredGradient
-from rowmill.ops.gradient.grouping import Staged
-from rowmill.ops.gradient.rows import Dating, RowGradient, RowValues, TableSpec
+from rowmill.ops.gradient.deferred import DeferredGradient, GradientValue
+from rowmill.ops.gradient.grouping import StagedGradient
+from rowmill.ops.gradient.rows import KeyVersion, RowGradient, RowValues, TableSpec
 from rowmill.ops.state.table import state_of
 
 _UNUSED = -1  # in place of a count of rows
@@ -161,7 +161,7 @@ class Collector:
         table: TableSpec,
         lists: Sequence[RowValues | None],
         lookups: Sequence[Sequence[BagGradient | None]],
-    ) -> Iterator[Staged | RowValues]:
+    ) -> Iterator[StagedGradient | RowValues]:
         """As few as possible, since a step has to merge them."""
         sums = [own for own in lists if own and len(own.numbers)]
         all_copied = not any(own and len(own.numbers) for own in lists[::2])
@@ -195,10 +195,10 @@ class Collector:
         found, peers = state_of(weight), self._peers
         for optimizer in found.optimizers:
             optimizer._ranks = StepAgreement(peers)
-        gradient.dating = Dating.now(found.admissions)
+        gradient.key_version = KeyVersion.now(found.admissions)
         new: Tensor
         if not self._module.layout.options.sparse:
-            cell = Cell(RowGradient(gradient.table), gradient.to_dense(), everywhere=True)
+            cell = GradientValue(RowGradient(gradient.table), gradient.to_dense(), everywhere=True)
             new = DeferredGradient.wrap(cell)
         else:
             new = DeferredGradient.wrap(gradient) if found.optimizers else gradient.to_sparse()

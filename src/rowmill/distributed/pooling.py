@@ -24,7 +24,7 @@ from rowmill.ops.gradient.rows import RowValues
 from rowmill.ops.layout import Layout
 from rowmill.ops.lookup import inputs
 from rowmill.ops.lookup.flat import FlatIds, tables_of
-from rowmill.ops.state.table import pending_decay, undisturbed
+from rowmill.ops.state.table import pending_decay, retry_if_settled
 
 
 class _Holding(NamedTuple):
@@ -220,7 +220,7 @@ class Pooling:
             out = rest.detach().contiguous()
         for (holding, bags), sums in zip(self._shares, replies, strict=True):
             if sums is None:
-                undisturbed(self._pool_copies, holding, bags, weights[bags.stack], out)
+                retry_if_settled(self._pool_copies, holding, bags, weights[bags.stack], out)
             else:
                 self._run(kernels.place_sums, holding, out, bags=array_address(sums))
         parts = [] if rest is None else [rest]

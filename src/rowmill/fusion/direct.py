@@ -157,7 +157,7 @@ class Joined:
         )
         if not (is_plain and forward.accepts(layout, weights, ids, offsets, factors, batch)):
             raise ValueError("the lookup is not a plain one")
-        tidy = forward.tidy(layout, ids, offsets)
+        tidy = forward.normalise_input(layout, ids, offsets)
         if tidy[0] is not ids or tidy[1] is not offsets:
             raise ValueError("the lookup's input needs a conversion")
         decays = [None] * len(weights)

@@ -23,13 +23,15 @@ class TableAccess:
 
     @property
     def weights(self) -> list[Tensor]:
-        """One for each stack."""
+        """Return the weight of each stack."""
         module = self.module
         return module._weights() if isinstance(module, Tables) else [module._table_weight()]
 
     @property
     def layout(self) -> Layout:
-        """That of the module's lookups, and of the whole tables if they are sharded."""
+        """Return the layout of the module's lookups, which is that of the whole tables if they are
+        sharded.
+        """
         module = self.module
         if isinstance(module, Tables):
             return module._layout
@@ -39,12 +41,12 @@ class TableAccess:
 
     @property
     def tables(self) -> list[Feature]:
-        """Each as its first feature, in the order of their ids."""
+        """Return each table as its first feature, in the order of their ids."""
         return tables_of(self.layout).features
 
     @property
     def bits(self) -> int:
-        """Of quantised rows; 0 for floats."""
+        """Return the bits of a number in quantised rows, or 0 for floats."""
         return self.layout.options.bits
 
     @property
@@ -57,7 +59,7 @@ class TableAccess:
 
     @property
     def remote(self) -> Any:
-        """What answers the module's lookups once it is distributed, or None."""
+        """Return what answers the module's lookups once it is distributed, or None."""
         return self.module._remote
 
     def connect(self, remote: Any) -> None:
@@ -66,14 +68,14 @@ class TableAccess:
             self.module._attach()
 
     def was_written_on_meta(self) -> bool:
-        """Whether values were given to tables that had no memory to keep them in."""
+        """Return whether values were given to tables that had no memory to keep them in."""
         if not isinstance(self.module, Tables):
             return False
         versions = [internals.version(weight) for weight in self.weights if weight.is_meta]
         return bool(versions) and versions != self.module._untouched
 
     def origins(self) -> Sequence[Tensor | int]:
-        """For each table on the meta device, the values or the seed that it is to start from."""
+        """Return the values or the seed that each table on the meta device is to start from."""
         if isinstance(self.module, Tables):
             return list(self.module._origins.values())
         return drawing.new_seeds(1)
@@ -89,7 +91,7 @@ class TableAccess:
 
 
 def table_modules(model: torch.nn.Module) -> Iterator[tuple[str, TableAccess]]:
-    """Rowmill's modules in a model, with their names."""
+    """Return rowmill's modules in a model, with their names."""
     for name, module in model.named_modules():
         if isinstance(module, TableModule):
             yield name, TableAccess(module)

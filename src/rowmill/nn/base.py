@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,8 +16,11 @@ from rowmill.ops import backend
 from rowmill.ops.state.table import find_state, state_of, stored_rows
 
 
-def as_matrix(values: Any, name: str) -> Tensor:
-    """A 2-D tensor. It shares an array's memory where torch can, and where it may be written."""
+def as_matrix(values: Tensor | np.ndarray, name: str) -> Tensor:
+    """Return a 2-D tensor.
+
+    It shares an array's memory where torch can, and where it may be written.
+    """
     if isinstance(values, np.ndarray):
         shareable = (
             values.flags.writeable and values.dtype.isnative and min(values.strides, default=0) >= 0
@@ -46,7 +49,7 @@ def _watch_for_replication() -> None:
     register_module_module_registration_hook(_note_replication)
 
 
-class HoldsTable(torch.nn.Module):
+class TableHolder(torch.nn.Module):
     """Keeps `weight` on huge pages, and makes it known as a table's."""
 
     weight: Tensor
@@ -63,7 +66,7 @@ class HoldsTable(torch.nn.Module):
         super().register_parameter(name, None if param is None else packed_rows.parameter_of(param))
         self._adopt_weight()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = self._address()
         super()._apply(fn, recurse)
         self._adopt_weight()
@@ -84,7 +87,9 @@ class HoldsTable(torch.nn.Module):
         upgrade_table(self)
 
 
-def output_dtype_after(fn: Callable[[Tensor], Tensor], dtype: torch.dtype | None) -> Any:
-    """What a quantised table's lookups give once a module's `to` has applied `fn`."""
+def output_dtype_after(
+    fn: Callable[[Tensor], Tensor], dtype: torch.dtype | None
+) -> torch.dtype | None:
+    """Return what a quantised table's lookups give once a module's `to` has applied `fn`."""
     result = fn(torch.empty(0, dtype=dtype or torch.float32, device="cpu")).dtype
     return result if result.is_floating_point and result is not torch.float32 else None

@@ -10,11 +10,15 @@ from torch import Tensor
 from rowmill.ops import backend
 from rowmill.ops.lookup import inputs
 
+FeatureInput = Tensor | Sequence[Tensor | None]  # ids, or (ids, offsets[, sample weights])
 Flat = tuple[Tensor, Tensor | None, Tensor | None]  # ids, offsets, sample weights
 
 
 def flatten(batch: Any, features: Sequence[str], others: Sequence[str] = ()) -> Flat:
-    """The input of a lookup of `features`. A dict may also have `others`, which are ignored."""
+    """Return the input of a lookup of `features`.
+
+    A dict may also have `others`, which are ignored.
+    """
     if isinstance(batch, Mapping):
         if unknown := [name for name in batch if name not in features and name not in others]:
             raise ValueError(f"the features are {list(others or features)}, not {unknown}")
@@ -30,7 +34,7 @@ def flatten(batch: Any, features: Sequence[str], others: Sequence[str] = ()) -> 
     )
 
 
-def _check_joinable(batch: Mapping[str, Any]) -> None:
+def _check_joinable(batch: Mapping[str, FeatureInput]) -> None:
     devices = {}
     for name, given in batch.items():
         for part in given if isinstance(given, tuple | list) else (given,):
@@ -42,15 +46,20 @@ def _check_joinable(batch: Mapping[str, Any]) -> None:
 
 
 def _from_jagged(batch: Any, features: Sequence[str]) -> Flat:
-    """TorchRec's `KeyedJaggedTensor`. Modules often share one, so it may have other keys too."""
+    """Flatten TorchRec's `KeyedJaggedTensor`.
+
+    Modules often share one, so it may have other keys too.
+    """
     if hasattr(batch, "variable_stride_per_key") and batch.variable_stride_per_key():
         raise ValueError("every feature of a KeyedJaggedTensor must have the same batch size")
     flat = batch.values(), batch.offsets(), batch.weights_or_none()
     return flat if list(batch.keys()) == list(features) else reorder(batch.keys(), flat, features)
 
 
-def reorder(keys: Sequence[str], flat: Any, features: Sequence[str]) -> Flat:
-    """From flat input that has the features `keys`, that for `features`."""
+def reorder(
+    keys: Sequence[str], flat: tuple[Tensor, Tensor, Tensor | None], features: Sequence[str]
+) -> Flat:
+    """Turn flat input that has the features `keys` into that for `features`."""
     ids, offsets, weights = flat
     size, parts = (offsets.shape[0] - 1) // max(len(keys), 1), {}
     for position, key in enumerate(keys):
@@ -61,8 +70,8 @@ def reorder(keys: Sequence[str], flat: Any, features: Sequence[str]) -> Flat:
     return _from_mapping(parts, features)
 
 
-def _one_feature(name: str, given: Any) -> Flat:
-    """Flat ids, batch + 1 offsets, and sample weights or None."""
+def _one_feature(name: str, given: FeatureInput) -> Flat:
+    """Return flat ids, batch + 1 offsets, and sample weights or None."""
     parts: Any = tuple(given) if isinstance(given, tuple | list) else (given, None)
     if len(parts) not in (2, 3):
         raise ValueError(f"feature {name!r} must be ids or (ids, offsets[, weights])")
@@ -82,18 +91,15 @@ def _one_feature(name: str, given: Any) -> Flat:
     return ids, offsets.long(), weights
 
 
-def _from_mapping(batch: Mapping[str, Any], features: Sequence[str]) -> Flat:
+def _from_mapping(batch: Mapping[str, FeatureInput], features: Sequence[str]) -> Flat:
     if missing := [name for name in features if name not in batch]:
         raise ValueError(f"the batch lacks the features {missing}")
     given = [batch[name] for name in features]
-    first = given[0]
-    if all(
-        isinstance(ids, Tensor)
-        and ids.dim() == 1
-        and (ids.shape, ids.dtype) == (first.shape, first.dtype)
-        for ids in given
+    columns = [ids for ids in given if isinstance(ids, Tensor) and ids.dim() == 1]
+    if len(columns) == len(given) and all(
+        (ids.shape, ids.dtype) == (columns[0].shape, columns[0].dtype) for ids in columns
     ):
-        return torch.stack(given).t(), None, None
+        return torch.stack(columns).t(), None, None
 
     ids, offsets, weights = zip(*map(_one_feature, features, given), strict=True)
     for name, own in zip(features, offsets, strict=True):
@@ -112,7 +118,9 @@ def _from_mapping(batch: Mapping[str, Any], features: Sequence[str]) -> Flat:
 
 
 def _join_offsets(features: Sequence[str], ids: Sequence[Tensor], offsets: Tensor) -> Tensor:
-    """One list from a row of offsets for each feature. Joining would hide a wrong first or last."""
+    """Join the features' rows of offsets, and check them, since joining would hide a wrong first or
+    last.
+    """
     counts = [own.shape[0] for own in ids]
     if torch.jit.is_tracing():  # `torch.tensor` would keep the counts as constants.
         starts = torch.stack([offsets.new_full((), count) for count in (0, *counts)]).cumsum(0)

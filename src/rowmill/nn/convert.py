@@ -18,7 +18,7 @@ _OURS: dict[Any, type] = {torch.nn.Embedding: Embedding, torch.nn.EmbeddingBag: 
 
 @functools.cache
 def _converted_class(original: type) -> type:
-    """Rowmill's class for torch's; for a user's subclass, one that is both."""
+    """Return rowmill's class for torch's, or for a user's subclass one that is both."""
     if original in _OURS:
         return _OURS[original]
     ours = next(ours for theirs, ours in _OURS.items() if issubclass(original, theirs))

@@ -10,7 +10,7 @@ _BLOCK = 1 << 18  # numbers drawn from one seed
 
 
 def new_seeds(count: int) -> list[int]:
-    """From torch's generator, so that `torch.manual_seed` decides them."""
+    """Draw seeds from torch's generator, so that `torch.manual_seed` decides them."""
     seeds = torch.randint(2**32, (count,), device="cpu")
     return seeds.tolist() if backend.has_values(seeds) else [0] * count
 

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.nn.base import HoldsTable, as_matrix, output_dtype_after
+from rowmill.nn.base import TableHolder, as_matrix, output_dtype_after
 from rowmill.nn.packed_rows import plain, view_of
 from rowmill.ops import backend, internals
 from rowmill.ops.layout import Layout, Options, single_table
@@ -20,10 +21,12 @@ _FEW_IDS = 4096
 
 
 def _taking_arrays(original: Any) -> Any:
-    """Torch's `from_pretrained`, with its signature, for a tensor or a NumPy array."""
+    """Wrap torch's `from_pretrained` so that it takes a tensor or a NumPy array."""
 
     @functools.wraps(original.__func__)
-    def from_pretrained(cls: type, embeddings: Any, *args: Any, **kwargs: Any) -> Any:
+    def from_pretrained(
+        cls: type, embeddings: Tensor | np.ndarray, *args: Any, **kwargs: Any
+    ) -> Any:
         source = as_matrix(embeddings, "embeddings")
         module = original.__func__(cls, source, *args, **kwargs)
         state_of(module.weight).follow(source)
@@ -33,7 +36,7 @@ def _taking_arrays(original: Any) -> Any:
     return classmethod(from_pretrained)
 
 
-class _OneTable(HoldsTable):
+class _OneTable(TableHolder):
     embedding_dim: int
     max_norm: float | None
     norm_type: float
@@ -55,18 +58,22 @@ class _OneTable(HoldsTable):
         weight = self._parameters.get("weight")
         return self.weight if weight is None else weight
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if (weight := self._own_weight()) is not None and not keep_vars:
             state_of(weight).follow(destination[prefix + "weight"])
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, *others: Any
+    ) -> None:
         super()._load_from_state_dict(state_dict, prefix, *others)
         weight, given = self._own_weight(), state_dict.get(prefix + "weight")
         if weight is not None and isinstance(given, Tensor):
             state_of(weight).follow(given)  # which `assign=True` has made the weight's memory
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if self._bits:
             self._output_dtype = output_dtype_after(fn, self._output_dtype)
         return super()._apply(fn, recurse)
@@ -79,12 +86,15 @@ class _OneTable(HoldsTable):
 
     @classmethod
     def from_packed(
-        cls, rows: Any, bits: int, embedding_dim: int | None = None, **options: Any
+        cls, rows: Tensor | np.ndarray, bits: int, embedding_dim: int | None = None, **options: Any
     ) -> Self:
-        """A module for inference on `rows` in torch's packed layout, whose memory it shares.
+        """Return a module for inference on `rows` in torch's packed layout, whose memory it shares.
 
-        `embedding_dim` is needed only if the codes do not fill their last byte. The `weight` of a
-        quantised module is in the same layout.
+        Args:
+            rows: the packed bytes. The `weight` of a quantised module is in the same layout.
+            bits: 8, 4 or 2.
+            embedding_dim: the width, which is needed only if the codes do not fill their last byte.
+            options: other arguments of the module's constructor.
         """
         rows = plain(as_matrix(rows, "rows"))
         packed.check_bits(bits)
@@ -117,7 +127,12 @@ class _OneTable(HoldsTable):
         )
 
     def _lookup(
-        self, mode: str | None, closed: bool, ids: Tensor, offsets: Any, sample_weights: Any
+        self,
+        mode: str | None,
+        closed: bool,
+        ids: Tensor,
+        offsets: Tensor | None,
+        sample_weights: Tensor | None,
     ) -> Tensor:
         weight = self._table_weight()
         layout = self._layout(weight, mode, closed)
@@ -126,7 +141,7 @@ class _OneTable(HoldsTable):
                 layout, (weight,), ids, offsets, sample_weights, self.training
             )
         if self.max_norm is not None:
-            limit: Any = limit_norms
+            limit: Callable[..., None] = limit_norms
             if torch.compiler.is_compiling():
                 from rowmill.ops.lookup import tracing  # loads torch's compiler
 
@@ -151,7 +166,7 @@ class Embedding(_OneTable, torch.nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         if not torch.compiler.is_compiling() and self._is_quicker_in_torch(input):
             try:
-                return torch.embedding(self._parameters["weight"], input)
+                return torch.embedding(self._table_weight(), input)
             except (IndexError, RuntimeError):
                 pass  # the lookup below says what is wrong, and where
         try:
@@ -195,7 +210,9 @@ class Embedding(_OneTable, torch.nn.Embedding):
         return torch.nested.as_nested_tensor([r.view(*p.shape, rows.shape[1]) for p, r in pieces])
 
 
-def _unnest(ids: Any, offsets: Any, sample_weights: Any) -> tuple[Tensor, Tensor, Any]:
+def _unnest(
+    ids: Any, offsets: Tensor | None, sample_weights: Any
+) -> tuple[Tensor, Tensor, Tensor | None]:
     if offsets is not None:
         raise ValueError("nested ids carry their own offsets")
     if ids.layout is not torch.jagged or not ids.is_contiguous():

@@ -6,7 +6,7 @@ that `parameters()` has only the stacks, and walking a model costs nothing for e
 
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -65,19 +65,19 @@ class TableHandle(torch.nn.Module):
         return self._weight
 
     @property
-    def _parameters(self) -> Any:
+    def _parameters(self) -> dict[str, Any]:
         return _Entries({"weight": self.weight}, self._load)
 
     @_parameters.setter
-    def _parameters(self, _: Any) -> None:
+    def _parameters(self, _: object) -> None:
         pass  # as `Module.__init__` does
 
     @property
-    def _buffers(self) -> Any:
+    def _buffers(self) -> dict[str, Any]:
         return _Entries(self._key_maps.entries_of(self._name) if self._key_maps else {}, self._load)
 
     @_buffers.setter
-    def _buffers(self, _: Any) -> None:
+    def _buffers(self, _: object) -> None:
         pass
 
     def _load(self, name: str, values: Tensor) -> None:
@@ -109,10 +109,10 @@ class TableHandle(torch.nn.Module):
         else:
             super().__setattr__(name, value)
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> NoReturn:
         raise TypeError(f"table {self._name!r} is copied and pickled only with its rm.Tables")
 
-    def forward(self, *_: Any) -> NoReturn:
+    def forward(self, *_: object) -> NoReturn:
         names = f"[{self._name!r}]"
         raise TypeError(
             f"a table is looked up through its rm.Tables: tables(ids, features={names})"

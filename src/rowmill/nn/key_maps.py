@@ -5,7 +5,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ _building = threading.Lock()
 
 
 def _blank(*shape: int) -> Tensor:
-    """Zeros that take up memory only once they are written."""
+    """Return zeros that take up memory only once they are written."""
     with internals.inference_mode(False):
         return torch.from_numpy(memory.zeros(8 * math.prod(shape)).view(np.int64).reshape(shape))
 
@@ -55,14 +55,14 @@ class KeyMaps(torch.nn.Module):
 
     @functools.cached_property
     def _at_once(self) -> frozenset[tuple[str, int]]:
-        """The names and stacks of the tables in which no key waits."""
+        """Return the names and stacks of the tables in which no key waits."""
         return frozenset((table.name, table.stack) for table in self.tables if table.min_count == 1)
 
-    def _weights(self) -> list[Any]:
-        return [stack.weight for stack in self._stacks]
+    def _weights(self) -> list[Tensor]:
+        return [cast(Tensor, stack.weight) for stack in self._stacks]
 
     def _spans(self, kind: str) -> list[slice]:
-        """Each table's part of a buffer."""
+        """Return each table's part of a buffer."""
         sizes = [{"keys": t.rows, "waiting": t.max_waiting, "seed": 1}[kind] for t in self.tables]
         return list(itertools.starmap(slice, itertools.pairwise(np.cumsum([0, *sizes]).tolist())))
 
@@ -89,10 +89,10 @@ class KeyMaps(torch.nn.Module):
         with internals.inference_mode(False):
             self._register({name: blank(*shape) for name, shape in shapes.items()})
         self.seeds.copy_(torch.tensor(self.first_seeds, device="cpu"))
-        self._derived: tuple[Any, KeyMap] | None = None
+        self._derived: tuple[object, KeyMap] | None = None
 
     def _parts(self) -> dict[str, tuple[KeyedTable, str, slice]]:
-        """The table, kind and span of each entry of the `state_dict`, by its name there."""
+        """Return the table, kind and span of each entry of the `state_dict`, by its name there."""
         spans = {kind: self._spans(kind) for kind in _BUFFERS}
         return {
             f"{table.name}.{kind}": (table, kind, span)
@@ -102,7 +102,7 @@ class KeyMaps(torch.nn.Module):
         }
 
     def views(self) -> dict[str, Tensor]:
-        """Plain views of the entries."""
+        """Return plain views of the entries."""
         return {
             name: plain(getattr(self, _BUFFERS[kind]))[span]
             for name, (_, kind, span) in self._parts().items()
@@ -114,21 +114,21 @@ class KeyMaps(torch.nn.Module):
         return as_records(rows, self._keyed_rows(table, slice(None)) if kind == "keys" else ())
 
     def entries(self) -> dict[str, Tensor]:
-        """The live entries of the `state_dict`."""
+        """Return the live entries of the `state_dict`."""
         if gives_stored_rows():
             return self.views()
         return {name: self._entry(*part) for name, part in self._parts().items()}
 
     def entries_of(self, table: str) -> dict[str, Tensor]:
-        """One table's, by their kinds."""
+        """Return one table's entries, by their kinds."""
         parts = (part for part in self._parts().values() if part[0].name == table)
         return {part[1]: self._entry(*part) for part in parts}
 
     def has_keys(self) -> bool:
         return bool(self.records[:, COUNT].any() or self.waiting[:, COUNT].any())
 
-    def fault_in(self, given: Mapping[str, Any], prefix: str = "") -> str | None:
-        """What is wrong with those of the entries that are given, if anything."""
+    def fault_in(self, given: Mapping[str, object], prefix: str = "") -> str | None:
+        """Return what is wrong with those of the entries that are given, if anything."""
         for name, own in self.views().items():
             values = given.get(key := prefix + name, own)
             if not isinstance(values, Tensor) or values.dtype != torch.int64:
@@ -165,7 +165,7 @@ class KeyMaps(torch.nn.Module):
                 optimizers.look_out(weights[stack])
 
     def map(self) -> KeyMap:
-        """The indexes, which are built again after anything else has written to the buffers."""
+        """Return the indexes, which are rebuilt after anything else writes to the buffers."""
         buffers: Any = self._buffers.values()
         with internals.ignoring_subclasses():
             mark = [
@@ -193,7 +193,7 @@ class KeyMaps(torch.nn.Module):
         return KeyMap(self.tables, stored, self.seeds.numpy(), not backend.forced_portable)
 
     def learns(self, weights: Sequence[Tensor]) -> bool:
-        """Whether this call, if in training mode, counts and admits keys."""
+        """Return whether this call, if in training mode, counts and admits keys."""
         return keymap.is_learning() and any(weights[t.stack].requires_grad for t in self.tables)
 
     def _batch(self, flat: FlatIds) -> KeyBatch:
@@ -216,7 +216,7 @@ class KeyMaps(torch.nn.Module):
         sample_weights: Tensor | None,
         training: bool,
     ) -> Tensor:
-        """As `ops.lookup.dispatch.lookup`, with keys in place of rows."""
+        """Look up as `ops.lookup.dispatch.lookup` does, with keys in place of rows."""
         if internals.is_transformed() or internals.is_exporting():
             raise RuntimeError(
                 f"table {self.tables[0].name!r} has raw keys, which cannot be exported, traced or "
@@ -247,13 +247,13 @@ class KeyMaps(torch.nn.Module):
             pin.follow(out)
         return out
 
-    def _save_to_state_dict(self, *args: Any) -> None:
+    def _save_to_state_dict(self, *args: object) -> None:
         pass
 
-    def _load_from_state_dict(self, *args: Any) -> None:
+    def _load_from_state_dict(self, *args: object) -> None:
         pass
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if (meta := fn(self.seeds.clone()).is_meta) != self.seeds.is_meta:
             self.clear(meta)
         return self

@@ -4,8 +4,8 @@ Such tools blend weights row by row and then copy the buffers. A row whose key c
 would be left with the old key's average, so it takes the new key's row from the source too.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -28,7 +28,9 @@ class KeyRecords(Tensor):
     _tables: tuple[KeyedRows, ...] = ()  # none for waiting keys and seeds
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func is Tensor.copy_:
             _before_copy(*args[:2])
         elif func is internals.copy_all:
@@ -43,13 +45,13 @@ class KeyRecords(Tensor):
             # transformers assigns this to a buffer that a file lacks. Zeros mean no keys.
             return result.zero_() if func is torch.empty_like else result
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.clone()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return plain(self).__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: str | None = None) -> str:  # type: ignore[override]
         return repr(plain(self))
 
 
@@ -64,7 +66,7 @@ def plain(tensor: Tensor) -> Tensor:
         return tensor.detach()
 
 
-def _before_copy(target: Tensor, source: Any) -> None:
+def _before_copy(target: Tensor, source: object) -> None:
     if not isinstance(target, KeyRecords) or not isinstance(source, Tensor):
         return
     if source.is_floating_point():

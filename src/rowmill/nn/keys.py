@@ -3,14 +3,14 @@
 import math
 import numbers
 import operator
-from typing import Any
+from typing import SupportsIndex
 
 from rowmill.ops.keys.keymap import KeyedTable
 
 _LEAST_WAITING = 1 << 16
 
 
-def as_integer(name: str, value: Any) -> int:
+def as_integer(name: str, value: SupportsIndex) -> int:
     try:
         return operator.index(value)
     except TypeError:
@@ -20,13 +20,14 @@ def as_integer(name: str, value: Any) -> int:
 class Keys:
     """Lets a `Table` take any int64 as an id. A key without a row contributes zeros.
 
-    - `min_count`: a key gets a row in the batch that brings its occurrences in training to this.
-    - `evict`: which key a full table drops, the least recently ("lru") or least often ("lfu")
-      used. With None it raises.
-    - `std`, `seed`: a key's row starts as N(0, std^2), drawn from the key and the seed alone. The
-      default seed comes from torch's generator.
-    - `max_waiting`: a key's count is forgotten once this many others have begun to wait after it.
-      By default, the table's number of rows and at least 65,536.
+    Args:
+        min_count: a key gets a row in the batch that brings its occurrences in training to this.
+        evict: which key a full table drops, the least recently ("lru") or least often ("lfu")
+            used. With None it raises.
+        std: a key's row starts as N(0, std^2), drawn from the key and the seed alone.
+        seed: by default, it comes from torch's generator.
+        max_waiting: a key's count is forgotten once this many others have begun to wait after it.
+            By default, this is the table's number of rows and at least 65,536.
     """
 
     def __init__(
@@ -55,7 +56,9 @@ class Keys:
         if self.max_waiting is not None and (self.max_waiting < 1 or self.min_count == 1):
             raise ValueError("max_waiting must be at least 1, and needs a min_count above 1")
 
-    def _describe(self, name: str, stack: int, base: int, rows: int, padding: Any) -> KeyedTable:
+    def _describe(
+        self, name: str, stack: int, base: int, rows: int, padding: int | None
+    ) -> KeyedTable:
         waiting = (self.max_waiting or max(rows, _LEAST_WAITING)) if self.min_count > 1 else 0
         return KeyedTable(
             name=name,

@@ -5,8 +5,8 @@ operators. A range of their columns is ordinary bytes again, for code that knows
 """
 
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -50,7 +50,9 @@ _views: weakref.WeakValueDictionary[int, "PackedRows"] = weakref.WeakValueDictio
 
 
 def _refusal(name: str) -> RuntimeError:
-    """No TypeError, which an operator such as `*` would replace with one of Python's own."""
+    """The error is no TypeError, which an operator such as `*` would replace with one of Python's
+    own.
+    """
     return RuntimeError(
         f"the weight of a quantised table holds packed bytes, which {name} would take for numbers; "
         "look the rows up instead, as in table(torch.arange(rows)), or leave this table unquantised"
@@ -90,7 +92,9 @@ class PackedRows(Tensor):
     _parameter: Parameter | None = None  # of the module whose `weight` this is
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable[..., object], types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         own = next(leaf for leaf in internals.tree_leaves((args, kwargs)) if isinstance(leaf, cls))
         if func == Tensor.data.__set__ and own._parameter is not None:  # type: ignore[attr-defined]
             own._parameter.data = args[1]
@@ -100,13 +104,13 @@ class PackedRows(Tensor):
         """Loaders make a module's new weight with the class of the old one."""
         return Parameter(plain(data), requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: str | None = None) -> str:  # type: ignore[override]
         return f"PackedRows({plain(self)!r})"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.clone()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return plain(self).__reduce_ex__(protocol)
 
 
@@ -122,7 +126,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 def view_of(parameter: Parameter) -> PackedRows:
-    """What users get for a module's packed parameter: one object, as long as they hold it."""
+    """Return a packed parameter as users get it: one object, for as long as they hold it."""
     view = _views.get(id(parameter))
     if view is None:
         view = _views[id(parameter)] = _packed(parameter, parameter.shape[-1])
@@ -134,7 +138,7 @@ def view_of(parameter: Parameter) -> PackedRows:
 
 
 def parameter_of(given: Parameter) -> Parameter:
-    """The reverse, for a weight that is assigned to another module."""
+    """Return the parameter behind a weight that is assigned to another module."""
     if not isinstance(given, PackedRows):
         return given
     return Parameter(plain(given), False) if given._parameter is None else given._parameter

@@ -37,7 +37,7 @@ class FeatureSelection:
         self.layout = Layout(tuple(features), whole.options, tuple(heights))
 
     def flatten(self, ids: Any, offsets: Tensor | None, weights: Tensor | None) -> Flat:
-        """Input for `layout`. Tensors have the features as named; a dict may have more."""
+        """Return input for `layout`. Tensors have the features as named; a dict may have more."""
         if not isinstance(ids, Tensor):
             return batches.flatten(ids, self.ordered, self.known)
         if self.names == self.ordered:
@@ -53,7 +53,7 @@ class FeatureSelection:
         return ids[:, columns], None, None if weights is None else weights[:, columns]
 
     def arrange(self, out: Tensor, names: Sequence[str]) -> Tensor:
-        """The output as it was asked for, from one that has the features `names`."""
+        """Return the output as it was asked for, from one that has the features `names`."""
         if tuple(names) == self.names:
             return out
         widths = {feature.name: feature.width for feature in self.whole.features}
@@ -61,7 +61,9 @@ class FeatureSelection:
         return torch.cat([parts[name] for name in self.names], 1)
 
     def widen(self, ids: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Flat:
-        """Input for `layout` as input for the whole, in which other features' bags are empty."""
+        """Return input for `layout` as input for the whole, in which other features' bags are
+        empty.
+        """
         batch = inputs.batch_size(self.layout, ids, offsets, weights)
         if offsets is None:
             bags = batch * len(self.ordered)

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,11 +23,15 @@ def _pack_module(module: Embedding | EmbeddingBag, values: Tensor, bits: int, na
 
 
 def quantize(model: Model, bits: int = 8) -> Model:
-    """A copy of `model` for inference, whose tables hold rows of 8, 4 or 2 bits a number.
+    """Return a copy of `model` for inference, whose tables hold rows of 8, 4 or 2 bits a number.
 
     Each row has its own scale and bias. Lookups give float32, or the table's own type if other
     parameters have that too. Torch's embeddings are converted on the way. The rest is copied as it
     is, and nothing in the copy requires gradients.
+
+    Args:
+        model: any module that has embedding tables. It is left as it is.
+        bits: 8, 4 or 2.
     """
     packed.check_bits(bits)
     if not isinstance(model, torch.nn.Module):
@@ -38,7 +41,7 @@ def quantize(model: Model, bits: int = 8) -> Model:
         m for m in model.modules() if isinstance(m, torch.nn.Embedding | torch.nn.EmbeddingBag)
     ]
     tables = [param for module in holders for param in module.parameters(recurse=False)]
-    memo: dict[int, Any] = {id(param): _frozen(stored_rows(param).detach()) for param in tables}
+    memo: dict[int, object] = {id(param): _frozen(stored_rows(param).detach()) for param in tables}
     originals = {id(memo[id(param)]): param for param in tables}
     other_dtypes = {param.dtype for param in model.parameters() if id(param) not in memo}
     result = convert(copy.deepcopy(model, memo))
@@ -46,7 +49,7 @@ def quantize(model: Model, bits: int = 8) -> Model:
     def values_of(weight: Tensor) -> Tensor:
         return true_values(originals.get(id(weight), weight)).detach()
 
-    done: dict[Any, Tensor] = {}
+    done: dict[tuple[int, float | None, float], Tensor] = {}
     for name, access in table_modules(result):
         _refuse_quantised(access.bits)
         module, weight = access.module, access.weights[0]
@@ -91,6 +94,9 @@ def precompile(model: torch.nn.Module) -> None:
 
     No later lookup without gradients waits for the compiler. The kernels also go to the disk cache,
     so this can be run while building an image, on the same kind of processor.
+
+    Args:
+        model: any module with rowmill's tables.
     """
     for _, access in table_modules(model):
         module, weights = access.module, access.weights
@@ -102,7 +108,8 @@ def precompile(model: torch.nn.Module) -> None:
         forms: list[tuple[tuple[int, ...], bool]] = [((1, features), False)]
         if not isinstance(module, Embedding):
             forms += [((features,), True), ((features + 1,), True)]
-            forms += [((1, 2), False)] * isinstance(module, EmbeddingBag)
+        if isinstance(module, EmbeddingBag):
+            forms.append(((1, 2), False))
         weighted = (False,) if isinstance(module, Embedding) else (False, True)
         for (shape, jagged), dtype, weigh in itertools.product(
             forms, (torch.int64, torch.int32), weighted

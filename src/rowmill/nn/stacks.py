@@ -2,20 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from rowmill.nn import drawing
-from rowmill.nn.base import HoldsTable
+from rowmill.nn.base import TableHolder
 from rowmill.ops import backend, internals
 from rowmill.ops.layout import Feature
 from rowmill.ops.state import storages
 from rowmill.ops.state.table import gives_stored_rows, pending_decay, state_of, stored_rows
 
 
-def refuse_rewiring(*_: Any, **__: Any) -> NoReturn:
+def refuse_rewiring(*_: object, **__: object) -> NoReturn:
     raise TypeError(
         "the tables of rm.Tables share a parameter and one lookup, so none of them can be pruned, "
         "parametrized, hooked or moved as a module; write to its weight in place, or use "
@@ -23,7 +23,7 @@ def refuse_rewiring(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-class _Stack(HoldsTable, torch.nn.Embedding):
+class _Stack(TableHolder, torch.nn.Embedding):
     """The holder of that parameter. `Tables` saves and loads the tables by name.
 
     It is an `Embedding` because that is how DistributedDataParallel knows a sparse gradient.
@@ -44,10 +44,10 @@ class _Stack(HoldsTable, torch.nn.Embedding):
             refuse_rewiring()
         super().__delattr__(name)
 
-    def _save_to_state_dict(self, *args: Any) -> None:
+    def _save_to_state_dict(self, *args: object) -> None:
         pass
 
-    def _load_from_state_dict(self, *args: Any) -> None:
+    def _load_from_state_dict(self, *args: object) -> None:
         pass
 
     def reset_parameters(self) -> None:
@@ -76,11 +76,11 @@ class StackedTables:
         return slice(place.base, place.base + place.rows)
 
     def rows(self, name: str) -> Tensor:
-        """A table's true values, in place and outside autograd."""
+        """Return a table's true values, in place and outside autograd."""
         return self.weight.detach()[self.span(name)]
 
     def entries(self, keep_vars: bool) -> dict[str, Tensor]:
-        """Each table's entry in a `state_dict`."""
+        """Return each table's entry in a `state_dict`."""
         weight, spans = self.weight, {name: self.span(name) for name in self.places}
         if gives_stored_rows():
             return {name: stored_rows(weight)[span] for name, span in spans.items()}
@@ -114,7 +114,9 @@ class StackedTables:
                 self.rows(name).copy_(values)
 
     def _apart(self, values: Tensor, target: Tensor) -> Tensor | None:
-        """`values`, copied if writing other rows could change them; None if they are `target`."""
+        """Return `values`, copied if writing other rows could change them, or None if they are
+        `target`.
+        """
         values, stack = values.detach(), self.weight
         if not (backend.in_memory(values) and backend.in_memory(stack)):
             return values
@@ -143,7 +145,7 @@ class StackedTables:
         self._replace(values)
 
     @torch.no_grad()
-    def write(self, name: str, values: Any) -> None:
+    def write(self, name: str, values: Tensor) -> None:
         """Give one table new values of its own shape and type."""
         shape = (self.places[name].rows, self.weight.shape[1])
         if not isinstance(values, Tensor) or values.shape != shape:
@@ -164,7 +166,7 @@ class StackedTables:
         self.load({name: values}, assign=False)
 
     def identity(self) -> tuple[object, ...]:
-        """Changes when a view of the parameter no longer shows it."""
+        """Return a value that changes when a view of the parameter no longer shows it."""
         weight = self.weight
         with internals.ignoring_subclasses():
             memory = internals.storage_id(weight.untyped_storage()), weight.storage_offset()

@@ -1,7 +1,9 @@
 """The description of one table in `Tables`."""
 
 from collections.abc import Sequence
-from typing import Any
+
+import numpy as np
+from torch import Tensor
 
 from rowmill.nn.base import as_matrix
 from rowmill.nn.keys import Keys, as_integer
@@ -11,13 +13,16 @@ from rowmill.ops.layout import POOLINGS
 class Table:
     """A table of `rows` vectors of `dim` numbers.
 
-    - `pooling`: how a bag's rows are combined, "sum", "mean" or "max". An empty bag gives zeros.
-    - `features`: the names of the features that share the table. By default, its own name.
-    - `padding_idx`: an id that bags skip. A negative one counts from the end.
-    - `freeze`: whether training leaves the table alone.
-    - `weight`: initial values, which are copied. By default they are drawn from N(0, 1).
-    - `keys`: with `rm.Keys()`, any int64 is an id, `padding_idx` included, and `rows` is how many
-      of them the table has room for.
+    Args:
+        rows: the number of rows.
+        dim: the width of a row.
+        pooling: how a bag's rows are combined, "sum", "mean" or "max". An empty bag gives zeros.
+        features: the names of the features that share the table. By default, its own name.
+        padding_idx: an id that bags skip. A negative one counts from the end.
+        freeze: whether training leaves the table alone.
+        weight: initial values, which are copied. By default they are drawn from N(0, 1).
+        keys: with `rm.Keys()`, any int64 is an id, `padding_idx` included, and `rows` is how many
+            of them the table has room for.
     """
 
     def __init__(
@@ -29,7 +34,7 @@ class Table:
         features: Sequence[str] | None = None,
         padding_idx: int | None = None,
         freeze: bool = False,
-        weight: Any = None,
+        weight: Tensor | np.ndarray | None = None,
         keys: Keys | None = None,
     ) -> None:
         self.rows, self.dim = as_integer("rows", rows), as_integer("dim", dim)

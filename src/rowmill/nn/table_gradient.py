@@ -1,7 +1,7 @@
 """One table's rows of its stack's gradient: reading them, replacing them, and hooks on them."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from rowmill.ops import internals
 from rowmill.ops.gradient.deferred import DeferredGradient
-from rowmill.ops.gradient.delivery import Destination
+from rowmill.ops.gradient.delivery import GradientTarget
 from rowmill.ops.gradient.rows import RowGradient, TableSpec
 
 
@@ -21,7 +21,9 @@ class _SparseRows(Tensor):
     _span: slice
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable[..., object], types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0]
         copies = [leaf for leaf in internals.tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
@@ -63,7 +65,10 @@ def register_hook(
 def with_rows(
     weight: Any, whole: Tensor | None, span: slice, change: Callable[[Tensor], Tensor | None]
 ) -> Tensor:
-    """A stack's gradient with other values for some rows, or none. Sparse ones stay sparse."""
+    """Return a stack's gradient with other values for some rows, or none.
+
+    Sparse ones stay sparse.
+    """
     spec = TableSpec.of(weight)
     found: Any = RowGradient(spec) if whole is None else whole
     if isinstance(whole, DeferredGradient):
@@ -88,4 +93,4 @@ def with_rows(
         )
         parts.append((touched + span.start, new[touched].detach()))
     numbers, values = (torch.cat(column) for column in zip(*parts, strict=True))
-    return Destination(weight, spec, None, sparse=True).deliver_rows(numbers, values)
+    return GradientTarget(weight, spec, None, sparse=True).deliver_rows(numbers, values)

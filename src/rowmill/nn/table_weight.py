@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from rowmill.nn import packed_rows, table_gradient
 from rowmill.nn.stacks import StackedTables
 from rowmill.ops import internals
-from rowmill.ops.gradient.delivery import Destination
+from rowmill.ops.gradient.delivery import GradientTarget
 from rowmill.ops.gradient.rows import TableSpec
 from rowmill.ops.state import guard, storages
 from rowmill.ops.state.table import pending_decay, state_of
@@ -27,16 +27,16 @@ class _TableView(torch.autograd.Function):
     """Rows of a stack, sharing its memory. Their gradient touches those rows alone."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, span: slice) -> Tensor:
+    def forward(ctx: internals.Context, weight: Tensor, span: slice) -> Tensor:
         ctx.weight, ctx.span = weight, span
         return weight[span].detach()
 
     @staticmethod
     @internals.never_compiled
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: internals.Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         numbers = torch.arange(ctx.span.start, ctx.span.stop, device=gradient.device)
-        destination = Destination(ctx.weight, TableSpec.of(ctx.weight), None, sparse=True)
-        return destination.deliver_rows(numbers, gradient.to_dense().clone()), None
+        gradient_target = GradientTarget(ctx.weight, TableSpec.of(ctx.weight), None, sparse=True)
+        return gradient_target.deliver_rows(numbers, gradient.to_dense().clone()), None
 
 
 def table_weight(stack: StackedTables, name: str, *, lasting: bool) -> "TableWeight":
@@ -97,7 +97,9 @@ class TableWeight(Tensor):
         return Parameter(data, requires_grad)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable[..., object], types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         call = torch.compiler.disable(_call) if torch.compiler.is_dynamo_compiling() else _call
         return call(func, args, kwargs or {})
 
@@ -162,7 +164,10 @@ class TableWeight(Tensor):
 
     @property
     def grad(self) -> Tensor | None:
-        """This table's rows of the stack's gradient. Writing to them in place changes that."""
+        """Return this table's rows of the stack's gradient.
+
+        Writing to them in place changes that.
+        """
         weight = self._stack.weight
         if weight.grad is None or len(self._stack.places) == 1:
             return weight.grad
@@ -183,14 +188,14 @@ class TableWeight(Tensor):
             raise TypeError(f"a hook cannot see the gradient of distributed table {self._name!r}")
         return table_gradient.register_hook(self._stack.weight, self._stack.span(self._name), hook)
 
-    def register_post_accumulate_grad_hook(self, hook: Any) -> NoReturn:
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> NoReturn:
         self._refuse("a hook after accumulation cannot follow")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: str | None = None) -> str:  # type: ignore[override]
         return f"Table {self._name!r} containing:\n{self.detach()!r}"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.detach().clone()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return self.detach().clone().__reduce_ex__(protocol)

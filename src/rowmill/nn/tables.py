@@ -1,7 +1,7 @@
 """Many tables behind one call."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from rowmill.ops.state.table import state_of
 def _place(tables: Mapping[str, Table]) -> tuple[list[Feature], list[Table]]:
     """Give each table its stack and first row. Returns the features, and a table of each stack."""
     features: list[Feature] = []
-    stacks: dict[Any, tuple[int, int, Table]] = {}
+    stacks: dict[tuple[int, bool, bool], tuple[int, int, Table]] = {}
     for name, table in tables.items():
         if not isinstance(name, str) or not isinstance(table, Table):
             raise TypeError(f"tables must map names to rm.Table, not {name!r} to {table!r}")
@@ -62,6 +62,11 @@ class Tables(torch.nn.Module):
     grow with their number; `state_dict` has an entry "<table>.weight" for each, and for raw keys
     also "<table>.keys", "<table>.seed" and, with a `min_count`, "<table>.waiting". Those names are
     also attributes, as in `tables.user.weight`, unless a module already has one of the table's.
+
+    Args:
+        tables: an `rm.Table` for each name, in the order of the output.
+        dtype: the floating-point type of the rows.
+        device: where the rows are made. On "meta" they take no memory until they are loaded.
     """
 
     key_maps: KeyMaps | None
@@ -70,7 +75,10 @@ class Tables(torch.nn.Module):
     _output_dtype: torch.dtype | None = None  # of quantised tables' lookups, unless that is float32
 
     def __init__(
-        self, tables: Mapping[str, Table], dtype: torch.dtype = torch.float32, device: Any = None
+        self,
+        tables: Mapping[str, Table],
+        dtype: torch.dtype = torch.float32,
+        device: torch.types.Device = None,
     ) -> None:
         super().__init__()
         if not isinstance(tables, Mapping):
@@ -159,7 +167,7 @@ class Tables(torch.nn.Module):
 
     @property
     def features(self) -> list[str]:
-        """The names of the features: tables in order, and each table's features in order."""
+        """Return the names of the features: tables in order, and each table's features in order."""
         return list(self._names)
 
     def _weights(self) -> list[Tensor]:
@@ -167,7 +175,9 @@ class Tables(torch.nn.Module):
         return [stack._parameters["weight"] for stack in stacks._modules.values()]
 
     def weight(self, name: str) -> Tensor:
-        """A live [rows, dim] view of a table, which also serves names that are no attributes."""
+        """Return a live [rows, dim] view of a table, which also serves names that are no
+        attributes.
+        """
         stack = self._stack_of(name)
         if torch.compiler.is_compiling() or internals.is_transformed():
             return stack.weight[stack.span(name)]
@@ -214,7 +224,10 @@ class Tables(torch.nn.Module):
         return out if self._output_dtype is None else out.to(self._output_dtype)
 
     def split(self, out: Tensor, features: Sequence[str] | None = None) -> dict[str, Tensor]:
-        """Views of an output, by feature. `features` are those of the lookup, if it had any."""
+        """Return views of an output, by feature.
+
+        `features` are those of the lookup, if it had any.
+        """
         selection = select(self._layout, self._names if features is None else features)
         if out.dim() == 0 or out.shape[-1] != selection.layout.width:
             width = selection.layout.width
@@ -222,7 +235,9 @@ class Tables(torch.nn.Module):
         widths = [selection.widths[name] for name in selection.names]
         return dict(zip(selection.names, out.split(widths, -1), strict=True))
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         entries = [stack.entries(keep_vars) for stack in self._stacked]
         for name, table in self._tables.items():
@@ -231,7 +246,12 @@ class Tables(torch.nn.Module):
             destination[prefix + name] = values
 
     def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, metadata: Any, strict: bool, *reports: list[str]
+        self,
+        state_dict: dict[str, Tensor],
+        prefix: str,
+        metadata: dict[str, bool],
+        strict: bool,
+        *reports: list[str],
     ) -> None:
         missing, unexpected, errors = reports
         weights = {f"{prefix}{name}.weight": name for name in self._tables}
@@ -254,11 +274,11 @@ class Tables(torch.nn.Module):
             self.key_maps.load_entries({maps[key]: state_dict[key] for key in found})
         self._refresh_handles()
 
-    def _is_own(self, values: Any) -> bool:
+    def _is_own(self, values: object) -> bool:
         own = (*self.parameters(), *self.buffers())
         return isinstance(values, Tensor) and any(values.is_set_to(tensor) for tensor in own)
 
-    def _fault_in(self, state_dict: Mapping[str, Any], prefix: str) -> str | None:
+    def _fault_in(self, state_dict: Mapping[str, Tensor], prefix: str) -> str | None:
         for name, table in self._tables.items():
             keys, rows = f"{prefix}{name}.keys", f"{prefix}{name}.weight"
             if table.allows_absent and (keys in state_dict) != (rows in state_dict):
@@ -275,7 +295,7 @@ class Tables(torch.nn.Module):
                 return f"table {name!r} is {own.dtype}, and cannot load {values.dtype}"
         return None if self.key_maps is None else self.key_maps.fault_in(state_dict, prefix)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if self._layout.options.bits:
             self._output_dtype = output_dtype_after(fn, self._output_dtype)
         super()._apply(fn, recurse)
@@ -298,10 +318,12 @@ class Tables(torch.nn.Module):
 
     def __repr__(self) -> str:
         bits = self._layout.options.bits
-        lines = [
-            f"  ({name}): {table.rows} x {table.width}, {table.pooling}"
-            + ", raw keys" * table.allows_absent
-            + f", {bits} bits" * bool(bits)
-            for name, table in self._tables.items()
-        ]
+        lines = []
+        for name, table in self._tables.items():
+            facts = [f"{table.rows} x {table.width}", table.pooling]
+            if table.allows_absent:
+                facts.append("raw keys")
+            if bits:
+                facts.append(f"{bits} bits")
+            lines.append(f"  ({name}): {', '.join(facts)}")
         return "\n".join([f"{type(self).__name__}(", *lines, ")"])

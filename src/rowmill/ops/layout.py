@@ -68,7 +68,9 @@ def table_record(first: int, end: int, base: int, rows: int) -> TableRecord:
 
 
 def renumber_bounds(tables: array, step: int) -> array:
-    """The same tables, where table t's entries run from bounds[step * t] to the bound after it."""
+    """Return the same tables, where table t's entries run from bounds[step * t] to the bound after
+    it.
+    """
     result, fields = tables[:], len(TableRecord._fields)
     end = step * len(tables) // fields
     result[0::fields] = array("q", range(0, end, step))
@@ -104,14 +106,14 @@ class Layout:
 
     @functools.cached_property
     def plans(self) -> dict[Any, Any]:
-        """How to run the forms of call that have been seen."""
+        """Return how to run the forms of call that have been seen."""
         return {}
 
     @functools.cached_property
     def stacks(self) -> tuple[StackLayout, ...]:
         return _stacks(self.features, self.heights)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Layout, (self.features, self.options, self.heights)
 
 
@@ -132,5 +134,7 @@ _remembered = functools.lru_cache(maxsize=1024)(_single_table)
 
 
 def single_table(*settings: Any) -> Layout:
-    """The layout of an `Embedding` or `EmbeddingBag`, whose attributes may change at any time."""
+    """Return the layout of an `Embedding` or `EmbeddingBag`, whose attributes may change at any
+    time.
+    """
     return (_single_table if torch.compiler.is_compiling() else _remembered)(*settings)

@@ -44,12 +44,12 @@ class Adagrad(TorchNamesake):
         defaults["initial_accumulator_value"] = initial_accumulator_value
         super().__init__(params, defaults, weight_decay=weight_decay, decay=decay, **shared)
 
-    def _tallies(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
-        tallies = super()._tallies(state, group, touched)
+    def _counters(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
+        counters = super()._counters(state, group, touched)
         if group["lr_decay"]:
             steps = int(state.get("step", state.get("iter", 0)))
-            tallies["step"] = steps + 1 if touched else steps
-        return tallies
+            counters["step"] = steps + 1 if touched else steps
+        return counters
 
     def steady(self, h: Names) -> bool:
         return not h.lr_decay

@@ -75,9 +75,9 @@ class Adam(TorchNamesake):
                 f"decoupled_weight_decay={h.decoupled_weight_decay} contradicts decay={h.decay!r}"
             )
 
-    def _tallies(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
+    def _counters(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
         steps = int(state.get("step", 0))
-        return super()._tallies(state, group, touched) | {"step": steps + 1 if touched else steps}
+        return super()._counters(state, group, touched) | {"step": steps + 1 if touched else steps}
 
     def declare_state(self, h: Names) -> dict[str, str]:
         kinds = {"exp_avg": "vector", "exp_avg_sq": "scalar" if h.rowwise else "vector"}

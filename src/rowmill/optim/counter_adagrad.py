@@ -43,7 +43,7 @@ class CounterAdagrad(RowOptimizer):
     }
     _rule_decays = True
 
-    _tallies_read_rows = True
+    _counters_read_rows = True
 
     def __init__(
         self,
@@ -79,14 +79,14 @@ class CounterAdagrad(RowOptimizer):
         if h.lr_mode == "equal" and (h.adjustment != 1 or h.tail_threshold or h.tail_is_ratio):
             raise ValueError("adjustment and the tail options have no effect with lr_mode='equal'")
 
-    def _tallies(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
-        tallies = super()._tallies(state, group, touched)
+    def _counters(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
+        counters = super()._counters(state, group, touched)
         if group["lr_mode"] != "equal":
-            tallies["max_counter"] = float(state.get("max_counter", 1))
-            if tallies["iter"] % group["max_counter_every"] == 0:
+            counters["max_counter"] = float(state.get("max_counter", 1))
+            if counters["iter"] % group["max_counter_every"] == 0:
                 largest = float(state["row_counter"].max()) if "row_counter" in state else 0.0
-                tallies["max_counter"] = 1 + (self._ranks.max(largest) if self._ranks else largest)
-        return tallies
+                counters["max_counter"] = 1 + (self._ranks.max(largest) if self._ranks else largest)
+        return counters
 
     def declare_state(self, h: Names) -> dict[str, str]:
         return formulas.counter_state(h.halflife)

@@ -47,13 +47,13 @@ class SGD(TorchNamesake):
         if h.nesterov and (h.dampening or not h.momentum):
             raise ValueError("nesterov needs a momentum above 0, and no dampening")
 
-    def _tallies(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
-        tallies = super()._tallies(state, group, touched)
+    def _counters(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
+        counters = super()._counters(state, group, touched)
         if group["dampening"]:
             # Torch's state has no count, but it has a buffer once the first step is over.
             steps = int(state.get("step", 1 if "momentum_buffer" in state else 0))
-            tallies["step"] = steps + 1 if touched else steps
-        return tallies
+            counters["step"] = steps + 1 if touched else steps
+        return counters
 
     def steady(self, h: Names) -> bool:
         return not h.dampening

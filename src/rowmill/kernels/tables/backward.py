@@ -74,7 +74,7 @@ def largest_magnitude(dtype: str, values: Value, low: Value, high: Value) -> Val
 
 @kernel
 def peak(dtype: str, /, task: Task, values: Value, count: Value) -> None:
-    """Returns the float32 bits of the largest magnitude among contiguous values."""
+    """Return the float32 bits of the largest magnitude among contiguous values."""
     task.report(largest_magnitude(dtype, values, *task.share(count)))
 
 
@@ -97,7 +97,7 @@ def sample_weight_gradient(
     winners: Value,
     out: Value,
 ) -> None:
-    """For each id of a stack, the dot product of its row and its bag's gradient."""
+    """Write for each id of a stack the dot product of its row and its bag's gradient."""
     with loop(0, feature_count) as slot:
         feature = feature_at(features, slot)
         begin, end = record(bounds + feature.position * 8, 0, 2)
@@ -133,7 +133,7 @@ class _RecentRows:
         self._multiplier = select(table.bits <= self.BITS, 1 << (32 - self.BITS), 0x9E3779B1)
 
     def slot(self, row: Value, free: Value) -> tuple[Value, Value]:
-        """The row's slot, and whether it is the `free` one."""
+        """Return the row's slot, and whether it is the `free` one."""
         home = ((row * self._multiplier) & SOURCE_MASK) >> (32 - self.BITS)
         held = self._cache[home]
         new = (held >> 32) != row + 1
@@ -164,7 +164,7 @@ def condense(
     new_entries: Value,
     new_bounds: Value,
 ) -> None:
-    """As `stage`, but adds the ids' gradients up by row, and writes an entry for each sum.
+    """Stage the ids' gradients as sums by row, and write an entry for each sum.
 
     Table t's new entries run from `new_bounds[2 * t]` to `new_bounds[2 * t + 1]`.
     """

@@ -179,7 +179,7 @@ def take_gradients(
     samples: Value,
     sample_stride: Value,
 ) -> None:
-    """The way back of `place_sums`. Returns the bits of the largest magnitude."""
+    """Run the backward pass of `place_sums`. Returns the bits of the largest magnitude."""
     given, peak = dict(locals()), Reduction("smax", 0, I32)
     for _, bag, source, factor in _each_bag(rows, given):
         target = _row_of_bag(rows, bags, width, bag)
@@ -246,7 +246,7 @@ def sum_by_row(
     numbers: Value,
     sums: Value,
 ) -> None:
-    """The way back of `pool_copies`, for one task. Returns how many rows have a gradient.
+    """Run the backward pass of `pool_copies`, for one task. Returns how many rows have a gradient.
 
     They are listed in `numbers`, which needs one spare. `places` is room for an int32 a row.
     """

@@ -9,7 +9,7 @@ from rowmill.kernels.tables.rows import RowFormat
 @kernel
 def settle(
     rows: RowFormat,
-    dithers: bool,
+    rounds_randomly: bool,
     /,
     task: Task,
     weight: Value,
@@ -25,7 +25,7 @@ def settle(
     with loop(*task.share(row_count)) as row:
         with when(stamped[row] != current):
             address, factor = weight + row * row_stride, (current / stamped[row]).to(F32)
-            noise = floats.row_noise(seed, row).to(I32) if dithers else None
+            noise = floats.row_noise(seed, row).to(I32) if rounds_randomly else None
             for tile in rows.tiles(width):
                 rows.store(address, tile, rows.load(address, tile) * factor, noise)
             stamped[row] = current

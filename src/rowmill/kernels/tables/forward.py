@@ -32,8 +32,8 @@ def forward(
     offsets: Value,
     sample_weights: Value,
     out: Value,
-    # The record: an entry for each id, where each feature's ids begin, 1 / length of mean bags,
-    # and under max pooling the position of each column's winner.
+    # For the backward pass: each id's entry, where each feature's ids begin, 1 / length of mean
+    # bags, and under max pooling the position of each column's winner.
     entries: Value,
     bounds: Value,
     factors: Value,

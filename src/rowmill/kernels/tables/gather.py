@@ -74,7 +74,7 @@ class _Patch:
                     skipped = skipped if variant.reads_padding else skipped | padding
                     row, bad = select(skipped, _NO_ROW, row), bad & ~skipped
                 self.task.fail_if(bad)
-                if variant.records:
+                if variant.saves_entries:
                     prefetch(Array(arguments["entries"]).at(position + ahead), write=True)
                     Array(arguments["entries"])[position] = entry
                 prefetch(self.table.at(row), variant.rows.leading_bytes)
@@ -82,7 +82,7 @@ class _Patch:
                     prefetch(self.stamps.at(row))
                 self.rows[place.value] = row
                 place.value += across
-            if variant.records:
+            if variant.saves_entries:
                 with when(feature.mean != 0):
                     with loop(*samples) as sample:
                         Array(arguments["factors"], F32)[first + sample] = 1

@@ -120,7 +120,7 @@ def pool_fields(
             else:
                 length = as_value(1) if variant.single else field.bag_length
                 arguments["offset_count"], arguments["id_count"] = length, batch * length
-            if variant.lookup.records:
+            if variant.lookup.saves_entries:
                 arguments["entries"] = Array(entries).at(Array(bounds)[field.position])
                 arguments["bounds"] = own_bounds.address
                 arguments["factors"] = Array(factors, F32).at(field.position * batch)

@@ -64,11 +64,11 @@ class LookupVariant(NamedTuple):
     skips: bool  # some feature has a padding id, or allows ABSENT
     reads_padding: bool  # the padding row is returned, but gets no gradient
     decays: bool
-    records: bool
+    saves_entries: bool
 
 
 def padding_and_absent(feature: FeatureRecord, given: Value) -> tuple[Value, Value]:
-    """Whether an id is one of those that get no gradient."""
+    """Return whether an id is one of those that get no gradient."""
     padding = (given == feature.padding) & (feature.has_padding != 0)
     return padding, (given == ABSENT) & (feature.has_absent != 0)
 
@@ -81,7 +81,7 @@ def row_scaling(
     row: Value,
     address: Value,
 ) -> tuple[Value, Value]:
-    """The scale and bias that turn the row stored at `address` into an id's part of its bag."""
+    """Return the scale and bias that turn the row at `address` into an id's part of its bag."""
     scale, bias = as_value(1, F32), as_value(-0.0, F32)
     if variant.weighted:
         scale = Array(arguments["sample_weights"], F32)[position]
@@ -103,7 +103,7 @@ class BagInput:
         self._arguments = arguments
 
     def start(self, bag: Value) -> Value:
-        """The first position of a bag, not yet checked."""
+        """Return the first position of a bag, not yet checked."""
         if not self._variant.has_offsets:
             return bag * self._arguments["offset_count"]
         offsets = Array(self._arguments["offsets"], INDEX_TYPES[self._variant.id_size])
@@ -116,14 +116,16 @@ class BagInput:
         return Array(address, INDEX_TYPES[self._variant.id_size], arguments["id_stride"])
 
     def cost(self, feature: FeatureRecord, samples: Value) -> Value:
-        """The work in a feature's first `samples` bags: one for each bag and one for each id."""
+        """Return the work in a feature's first `samples` bags: one for each bag and one for each
+        id.
+        """
         first = feature.position * self.batch
         ids = self.start(first + samples) - self.start(first)
         self.task.fail_if(ids.outside(self.id_count + 1))
         return ids + samples
 
     def samples_within(self, feature: FeatureRecord, budget: Value) -> Value:
-        """The fewest of a feature's bags that cost at least `budget`, or all of them."""
+        """Return the fewest of a feature's bags that cost at least `budget`, or all of them."""
         low = Variable(select(budget >= self.cost(feature, self.batch), self.batch, 0))
         high = Variable(select(budget <= 0, 0, self.batch))
         with repeat(lambda: low.value < high.value):
@@ -197,7 +199,7 @@ class BagRun:
         task.fail_if(end.outside(given.id_count + 1) | begin.outside(end + 1))
         task.fail_if((self.first_bag + low == 0) & (begin != 0))
         task.fail_if((self.first_bag + high == self.arguments["bags"]) & (end != given.id_count))
-        if self.variant.records:
+        if self.variant.saves_entries:
             bounds = Array(self.arguments["bounds"])
             with when(low == 0):
                 bounds[self.feature.position] = begin
@@ -219,13 +221,17 @@ class BagRun:
             cursor.value = stop
 
     def _lookahead(self, block: list[Tile]) -> int:
-        """How many ids ahead to prefetch: enough lines in flight to cover the wait for memory."""
+        """Return how many ids ahead to prefetch: enough lines in flight to cover the wait for
+        memory.
+        """
         _, size = self.variant.rows.span(self.table.address, block)
         return max(4, min(96, 256 * LINE // size))
 
     def _staggered(self, block: list[Tile]) -> list[tuple[int, list[Tile]]]:
-        """What to prefetch of the ids ahead. A wide row's misses, all at once, would fill the
-        processor's queue, so each piece of it is asked for at another distance.
+        """Return what to prefetch of the ids ahead.
+
+        A wide row's misses, all at once, would fill the processor's queue, so each piece of it is
+        asked for at another distance.
         """
         if self.variant.rows.span(self.table.address, block)[1] <= 8 * LINE:
             return [(self._lookahead(block), block)]
@@ -259,18 +265,18 @@ class BagRun:
                     self._add_row(pool, row, position, block)
             else:
                 self._add_row(pool, row, position, block)
-            if variant.records:
+            if variant.saves_entries:
                 Array(self.arguments["entries"])[position] = entry.value
 
         with either(self.feature.mean != 0) as (mean, plain):
             with mean:
                 divisor = maximum(length.value, 1).to(F32)
                 self._write(sample, block, [value * (1 / divisor) for value in pool.values()])
-                if variant.records:
+                if variant.saves_entries:
                     Array(self.arguments["factors"], F32)[self.first_bag + sample] = 1 / divisor
             with plain:
                 self._write(sample, block, pool.values())
-        if isinstance(pool, _Maximum) and variant.records:
+        if isinstance(pool, _Maximum) and variant.saves_entries:
             for tile, winner in zip(block, pool.winners, strict=True):
                 tile.store(self.arguments["winners"] + source * self.width * 4, winner.value)
 

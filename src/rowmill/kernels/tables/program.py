@@ -34,7 +34,7 @@ class Program(NamedTuple):
 
 @functools.cache
 def vector_steps(program: Program) -> tuple[bool, ...]:
-    """For each step, whether its value is a whole row."""
+    """Return for each step whether its value is a whole row."""
     wide: list[bool] = []
     for name, *operands in program.steps:
         if name in INPUTS or name in REDUCTIONS:
@@ -74,7 +74,7 @@ class RowCode:
         return self._scalars[index]
 
     def tiles(self) -> Any:
-        """One pass over the row. An unrolled row keeps its values from pass to pass."""
+        """Make one pass over the row. An unrolled row keeps its values from pass to pass."""
         for block in self._rows.blocks(self._width):
             if not self._rows.unrolled:
                 self._tiles.clear()

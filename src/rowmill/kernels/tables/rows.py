@@ -42,7 +42,7 @@ class Tile(NamedTuple):
         return as_value(0, vector(F32, self.lanes))
 
     def load(self, row: Value, element: object = F32) -> Value:
-        """From a row of four-byte numbers."""
+        """Load from a row of four-byte numbers."""
         return load(row + self.column * 4, vector(element, self.lanes))
 
     def store(self, row: Value, value: Value) -> None:
@@ -83,7 +83,10 @@ class RowFormat(NamedTuple):
 
     @property
     def leading_bytes(self) -> int:
-        """How much of a row to prefetch. The processor's own prefetcher follows wide rows."""
+        """Return how much of a row to prefetch.
+
+        The processor's own prefetcher follows wide rows.
+        """
         trailer = (8 if self.bits == 8 else 4) if self.quantised else 0
         return -(-self.unrolled * self.bits // 8) + trailer if self.unrolled else 16 * self.bits
 
@@ -110,14 +113,14 @@ class RowFormat(NamedTuple):
             yield from block
 
     def span(self, row: Value, block: list[Tile]) -> tuple[Value, int]:
-        """The address and size of the bytes behind a block."""
+        """Return the address and size of the bytes behind a block."""
         size = -(-sum(tile.lanes for tile in block) * self.bits // 8)
         if self.quantised and self.unrolled:
             size += 8 if self.bits == 8 else 4
         return row + block[0].column * self.bits // 8, size
 
     def load(self, row: Value, tile: Tile) -> Value:
-        """A tile's values; for a quantised row, its codes."""
+        """Return a tile's values; for a quantised row, its codes."""
         address = row + tile.column * self.bits // 8
         if self.dtype == "float32":
             return tile.load(row)

@@ -160,7 +160,7 @@ class Segments:
 
 @kernel
 def count_rows(task: Task, entries: Value, count: Value, counts: Value) -> None:
-    """The number of rows that each task would take."""
+    """Write the number of rows that each task would take."""
     low, high = task.share(count)
     found = Variable(((low == 0) & (high > 0)).to(I64))
     with loop(select(low == 0, 1, low), high) as position:
@@ -215,7 +215,7 @@ def sum_squares(
     spill: Value,
     totals: Value,
 ) -> None:
-    """Each task's part of the squared norm of the gradient, as a float64."""
+    """Write each task's part of the squared norm of the gradient, as a float64."""
     segments = Segments(rows, sources, task, entries, count, gradients, scale, width, spill)
     total = Variable(0, F64)
     with segments.each() as (_, gradient):

@@ -50,7 +50,7 @@ _FIELDS = len(TableRecord._fields)
 
 
 def table_at(tables: Value, bounds: Value, index: Value) -> tuple[TableRecord, Value, Value]:
-    """A table's record, and the position and number of its entries."""
+    """Return a table's record, and the position and number of its entries."""
     table = TableRecord(*record(tables, index, _FIELDS))
     begin = Array(bounds)[table.first]
     return table, begin, Array(bounds)[table.end] - begin

@@ -37,7 +37,7 @@ class _Slots:
         return (mixed ^ (mixed >> 32)) * 0x61C8864680B583EB >> (64 - self._bits)
 
     def find(self, key: Value) -> Value:
-        """The slot that holds `key`, or the free one where it belongs."""
+        """Return the slot that holds `key`, or the free one where it belongs."""
         slot = Variable(self.home(key))
         with repeat(lambda: (self.numbers[slot.value] != 0) & (self.keys[slot.value] != key)):
             slot.value = (slot.value + 1) & ((1 << self._bits) - 1)
@@ -92,7 +92,7 @@ def number_keys(
 
 @kernel
 def gather(size: int, /, task: Task, source: Value, index: Value, count: Value, out: Value) -> None:
-    """`out = source[index]`, where `out` may be `index` itself."""
+    """Write `out = source[index]`, where `out` may be `index` itself."""
     given, (begin, end) = Array(source, INDEX_TYPES[size]), task.share(count)
     with loop(begin, end) as at:
         prefetch(given.at(Array(index)[minimum(at + _FAR_AHEAD, end - 1)]))
@@ -100,7 +100,10 @@ def gather(size: int, /, task: Task, source: Value, index: Value, count: Value, 
 
 
 def _place(key: Value, low: Value, words: Value) -> tuple[Value, Value]:
-    """A key's word of 32 marks, and its own mark. A key changed meanwhile stays in bounds."""
+    """Return a key's word of 32 marks, and its own mark.
+
+    A key changed meanwhile stays in bounds.
+    """
     return minimum((key - low) >> 5, words - 1), 1 << ((key - low) & 31)
 
 

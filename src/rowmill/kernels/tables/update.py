@@ -37,7 +37,7 @@ _INFINITY_BITS = 0x7F800000
 class UpdateVariant(NamedTuple):
     rows: RowFormat
     program: Program
-    dithers: bool  # rounds stochastically
+    rounds_randomly: bool  # rounds stochastically
     decays: bool  # rows have decay pending
 
 
@@ -87,7 +87,7 @@ class _UpdatedTable:
             prefetch(memory.at(row), size, write=True)
 
     def update(self, row: Value, gradient: Callable[[Tile], Value]) -> None:
-        rows, program, dithers, decays = self._variant
+        rows, program, rounds_randomly, decays = self._variant
         pending = (self._before / self._stamps[row]).to(F32) if decays else 1
 
         def read(name: str, number: int, tile: Tile) -> Value:
@@ -103,7 +103,7 @@ class _UpdatedTable:
         code = RowCode(program, rows, self._width, read)
         new_weight, *new_states = program.results
         states = list(zip(program.kinds, self._states, new_states, strict=True))
-        noise = floats.row_noise(self._seed, row).to(I32) if dithers else None
+        noise = floats.row_noise(self._seed, row).to(I32) if rounds_randomly else None
         for tile in code.tiles():
             weight = code.on_tile(new_weight, tile)
             vectors = [(s, code.on_tile(new, tile)) for kind, s, new in states if kind == "vector"]
@@ -162,7 +162,7 @@ def update_tables(
     places: Value,
     constants: Value,
 ) -> None:
-    """As `update_rows`, for entries that were sorted table by table and name separate weights.
+    """Update the rows of separate tables, whose entries were sorted table by table.
 
     `places` lists the address of each table's own places, or 0 for a table that is to be skipped.
     """
@@ -203,7 +203,10 @@ def _dense_shares(
         size = dense.row_count * dense.width
         begin, end = maximum(low - passed.value, 0), minimum(high - passed.value, size)
         with when(begin < end):
-            yield dense, *((bound + dense.width - 1) // dense.width for bound in (begin, end))
+            first_row, end_row = (
+                (bound + dense.width - 1) // dense.width for bound in (begin, end)
+            )
+            yield dense, first_row, end_row
         passed.value += size
 
 
@@ -233,7 +236,7 @@ def update_dense(
 def check_finite(
     task: Task, records: Value, record_count: Value, total: Value, gradients: Value
 ) -> None:
-    """Returns 1 if any of some parameters' float32 gradients holds an infinity or NaN."""
+    """Return 1 if any of the parameters' float32 gradients holds an infinity or NaN."""
     with _dense_shares(task, records, record_count, total) as (dense, first, end):
         values = Array(gradients)[dense.gradient]
         largest = largest_magnitude("float32", values, first * dense.width, end * dense.width)

@@ -6,7 +6,7 @@ registered with its dispatcher. Only calls that would have raised are affected.
 
 import functools
 import threading
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -17,7 +17,11 @@ _registering = threading.Lock()
 
 
 def _norm(
-    sparse: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+    sparse: Tensor,
+    ord: float = 2,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     values = sparse.coalesce()._values()
     if ord <= 0 or dim or keepdim:
@@ -27,7 +31,7 @@ def _norm(
     )
 
 
-def _clamp(sparse: Tensor, min: Any = None, max: Any = None) -> Tensor:
+def _clamp(sparse: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
     if (min is not None and min > 0) or (max is not None and max < 0):
         raise NotImplementedError("a sparse tensor can only be clamped to a range that holds zero")
     if not sparse.is_coalesced():
@@ -36,7 +40,7 @@ def _clamp(sparse: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return sparse
 
 
-_KERNELS: dict[str, Any] = {
+_KERNELS: dict[str, Callable[..., Tensor]] = {
     "linalg_vector_norm": _norm,
     "clamp_": _clamp,
     "clamp_min_": _clamp,

@@ -12,9 +12,9 @@ from torch import Tensor
 from rowmill.ops import internals
 from rowmill.ops.gradient import coo
 from rowmill.ops.gradient.deferred import DeferredGradient, membership
-from rowmill.ops.gradient.grouping import Staged
+from rowmill.ops.gradient.grouping import StagedGradient
 from rowmill.ops.gradient.joined import JoinedGradient, JoinedPart, JoinedTables
-from rowmill.ops.gradient.rows import Dating, RowGradient, RowValues, TableSpec
+from rowmill.ops.gradient.rows import KeyVersion, RowGradient, RowValues, TableSpec
 from rowmill.ops.layout import StackLayout
 from rowmill.ops.state.table import find_state, state_of
 
@@ -22,32 +22,32 @@ _gradient_of = operator.attrgetter("grad")
 _requires_grad = operator.attrgetter("requires_grad")
 
 
-class Destination:
+class GradientTarget:
     """A weight that will get a gradient from a lookup. It is made in the forward pass."""
 
-    __slots__ = ("_dating", "_sparse", "_state", "table")
+    __slots__ = ("_key_version", "_sparse", "_state", "table")
 
     def __init__(
         self, weight: Tensor, table: TableSpec, stack: StackLayout | None, sparse: bool
     ) -> None:
-        self.table, self._sparse, self._dating = table, sparse, None
+        self.table, self._sparse, self._key_version = table, sparse, None
         self._state = state = find_state(weight)
         if state is None:
             return
         if stack is not None and stack.is_whole:
             state.stack = stack
         if state.admissions is not None:
-            self._dating = Dating.now(state.admissions)
+            self._key_version = KeyVersion.now(state.admissions)
         if (ddp := internals.running_ddp()) is not None:  # it may be older than any table
             state.replicas.add(ddp)
 
-    def deliver(self, part: Staged | RowValues | None) -> Tensor:
+    def deliver(self, part: StagedGradient | RowValues | None) -> Tensor:
         return self.deliver_all(() if part is None else ((part, 1.0),))
 
-    def deliver_all(self, parts: tuple[tuple[Staged | RowValues, float], ...]) -> Tensor:
+    def deliver_all(self, parts: tuple[tuple[StagedGradient | RowValues, float], ...]) -> Tensor:
         """Return the sum of some parts, each times its factor, as the weight takes it."""
         state = self._state
-        gradient = RowGradient(self.table, parts, 1.0, self._dating)
+        gradient = RowGradient(self.table, parts, 1.0, self._key_version)
         # DistributedDataParallel can only reduce torch's own tensors.
         if state is not None and state.optimizers and self._sparse and not state.replicas:
             return DeferredGradient.wrap(gradient)
@@ -55,8 +55,8 @@ class Destination:
             return gradient.for_current_keys().to_dense()
         coo.allow_clipping()
         result = gradient.for_current_keys().to_sparse()
-        if self._dating is not None:
-            self._dating.admissions.handed_out.append(weakref.ref(result))
+        if self._key_version is not None:
+            self._key_version.admissions.handed_out.append(weakref.ref(result))
         return result
 
     def deliver_rows(self, numbers: Tensor, values: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ class Destination:
         )
 
 
-class JoinedDestination:
+class JoinedTarget:
     """Weights that get their gradients from one joined lookup.
 
     Handing each a deferred gradient through autograd costs more than the kernels spend on a small
@@ -103,8 +103,8 @@ class JoinedDestination:
         results: list[Tensor | None] = [None] * len(self._weights)
         for number in left:
             spec, record = self._tables.specs[number], self._tables.records[number]
-            destination = Destination(self._weights[number], spec, None, self._sparse)
-            results[number] = destination.deliver(part.within(record))
+            gradient_target = GradientTarget(self._weights[number], spec, None, self._sparse)
+            results[number] = gradient_target.deliver(part.within(record))
         return results
 
     def _may_assign(self) -> bool:

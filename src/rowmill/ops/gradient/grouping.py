@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ _ONE = backend.float64_bits(1.0)
 _DIRECT = segments.Sources(linked=False, masked=False)
 
 
-class Staged(NamedTuple):
+class StagedGradient(NamedTuple):
     """The gradient of one lookup in one stack, as addresses that `owners` keep alive."""
 
     tables: array
@@ -30,7 +30,7 @@ class Staged(NamedTuple):
     most: int  # at least the number of entries
     gradients: int
     bound: float  # on any row's summed gradient; not finite if a value is not
-    owners: Any
+    owners: object
     weights: int = 0
     winners: int = 0
     skips: bool = False  # some entries get no gradient
@@ -41,7 +41,7 @@ class Staged(NamedTuple):
 
 
 def peak(values: Tensor) -> float:
-    """The largest magnitude in a contiguous tensor; NaN if it holds one."""
+    """Return the largest magnitude in a contiguous tensor; NaN if it holds one."""
     kernel, count = backward.peak(backend.DTYPE_NAMES[values.dtype]), values.numel()
     return backend.from_float32_bits(kernel(task_count(count // 16), values.data_ptr(), count))
 
@@ -50,12 +50,12 @@ def _one_table(rows: int) -> array:
     return array("q", table_record(0, 1, 0, rows))
 
 
-def stage_rows(rows: Tensor, values: Tensor, table_rows: int) -> Staged:
+def stage_rows(rows: Tensor, values: Tensor, table_rows: int) -> StagedGradient:
     """Stage a gradient that is given as checked row numbers and their values."""
     entries = (rows << 32) | torch.arange(len(rows))
     values = values.float().contiguous()
     bounds = array("q", (0, len(rows)))
-    return Staged(
+    return StagedGradient(
         tables=_one_table(table_rows),
         bounds=address_of(bounds),
         entries=entries.data_ptr(),
@@ -66,7 +66,7 @@ def stage_rows(rows: Tensor, values: Tensor, table_rows: int) -> Staged:
     )
 
 
-class Walk(NamedTuple):
+class SegmentArguments(NamedTuple):
     """The first arguments of every kernel that walks the sorted entries row by row."""
 
     entries: int
@@ -77,10 +77,12 @@ class Walk(NamedTuple):
     spill: int
 
 
-class Grouped:
+class SortedGradient:
     """The entries of some staged gradients, sorted by row."""
 
-    def __init__(self, parts: Sequence[tuple[Staged, float]], shape: tuple[int, int]) -> None:
+    def __init__(
+        self, parts: Sequence[tuple[StagedGradient, float]], shape: tuple[int, int]
+    ) -> None:
         self.shape = shape
         self._owners: list[object] = [parts]
         (part, factor), most = parts[0], parts[0][0].most
@@ -97,7 +99,7 @@ class Grouped:
         self.lines = self.count * (1 + shape[1] // 16)
 
     def _merge(
-        self, parts: Sequence[tuple[Staged, float]], most: int
+        self, parts: Sequence[tuple[StagedGradient, float]], most: int
     ) -> tuple[array, array, Scratch]:
         first = parts[0][0].tables
         if all(part.tables == first for part, _ in parts):
@@ -134,14 +136,16 @@ class Grouped:
         self._owners.append(links)
         return tables, bounds, entries
 
-    def walk(self, tasks: int, scale: float) -> Walk:
+    def segment_arguments(self, tasks: int, scale: float) -> SegmentArguments:
         """The arguments hold for as long as this object lives."""
         width, spill = self.shape[1], 0
         if width > MAX_UNROLLED:
             self._owners.append(memory := Scratch(4 * tasks * width))
             spill = memory.address
         bits = _ONE if scale == 1 else backend.float64_bits(scale)
-        return Walk(self._entries.address, self.count, self._gradients, bits, width, spill)
+        return SegmentArguments(
+            self._entries.address, self.count, self._gradients, bits, width, spill
+        )
 
     def _write_sums(
         self, scale: float, tasks: int, values: Tensor, counts: int = 0, row_numbers: int = 0
@@ -149,7 +153,7 @@ class Grouped:
         rows = RowFormat.of(backend.DTYPE_NAMES[values.dtype], self.shape[1])
         segments.write_sums(rows, self.sources, counts != 0)(
             tasks,
-            *self.walk(tasks, scale),
+            *self.segment_arguments(tasks, scale),
             values=values.data_ptr(),
             counts=counts,
             row_numbers=row_numbers,
@@ -176,5 +180,5 @@ class Grouped:
         tasks = min(1 + self.lines // 8000, 256)
         totals = np.empty(tasks)
         kernel = segments.sum_squares(RowFormat.of("float32", self.shape[1]), self.sources)
-        kernel(tasks, *self.walk(tasks, scale), totals=totals.ctypes.data)
+        kernel(tasks, *self.segment_arguments(tasks, scale), totals=totals.ctypes.data)
         return math.sqrt(totals.sum())

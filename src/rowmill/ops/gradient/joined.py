@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rowmill.kernels.tables.sort import TableRecord
-from rowmill.ops.gradient.grouping import Grouped, Staged
+from rowmill.ops.gradient.grouping import SortedGradient, StagedGradient
 from rowmill.ops.gradient.rows import RowGradient, TableSpec
 
 
@@ -21,10 +21,10 @@ class JoinedTables:
 class JoinedPart(NamedTuple):
     """One backward pass's gradient for all the tables, and the bounds that it points to."""
 
-    staged: Staged
+    staged: StagedGradient
     bounds: array
 
-    def within(self, record: TableRecord) -> Staged:
+    def within(self, record: TableRecord) -> StagedGradient:
         """Return the part that belongs to one table, or to some of its fields."""
         count = self.bounds[record.end] - self.bounds[record.first]
         return self.staged._replace(tables=array("q", record), most=count)
@@ -43,7 +43,7 @@ class JoinedGradient:
         parts = tuple((part.within(record), 1.0) for part in self.parts)
         return RowGradient(self.tables.specs[number], parts)
 
-    def grouped(self) -> Grouped | None:
+    def grouped(self) -> SortedGradient | None:
         """Return the entries sorted by table and row, or None unless one launch can apply them."""
         # The parts agree on their tables, so rows of the same number in different ones stay apart.
         whole = RowGradient(self.tables.specs[0], tuple((p.staged, 1.0) for p in self.parts))

@@ -11,7 +11,7 @@ from rowmill.kernels.jit.launch import address_of, task_count
 from rowmill.kernels.keys.rows import find_admitted_since
 from rowmill.kernels.tables.lookup import MAX_ENTRIES, MAX_ROWS
 from rowmill.ops import backend
-from rowmill.ops.gradient.grouping import Grouped, Staged, peak, stage_rows
+from rowmill.ops.gradient.grouping import SortedGradient, StagedGradient, peak, stage_rows
 from rowmill.ops.state.admissions import Admissions
 
 _SURELY_FINITE = 1e37
@@ -34,45 +34,49 @@ class TableSpec(NamedTuple):
         return cls((weight.shape[0], weight.shape[1]), weight.dtype, weight.device)
 
 
-class Dating(NamedTuple):
+class KeyVersion(NamedTuple):
     """When a gradient of a table with raw keys was made. It means the keys of that time."""
 
     admissions: Admissions
     clock: int
 
     @classmethod
-    def now(cls, admissions: Admissions | None) -> "Dating | None":
+    def now(cls, admissions: Admissions | None) -> "KeyVersion | None":
         return None if admissions is None else cls(admissions, admissions.clock)
 
 
 class RowGradient:
     """`scale * sum(factor * part)`. It never changes; operations give new ones that share parts."""
 
-    __slots__ = ("_grouped", "dating", "parts", "scale", "table")
+    __slots__ = ("_grouped", "key_version", "parts", "scale", "table")
 
     def __init__(
         self,
         table: TableSpec,
-        parts: tuple[tuple[Staged | RowValues, float], ...] = (),
+        parts: tuple[tuple[StagedGradient | RowValues, float], ...] = (),
         scale: float = 1.0,
-        dating: Dating | None = None,
+        key_version: KeyVersion | None = None,
     ) -> None:
-        self.table, self.parts, self.scale, self.dating = table, parts, scale, dating
-        self._grouped: Grouped | None = None
+        self.table, self.parts, self.scale, self.key_version = table, parts, scale, key_version
+        self._grouped: SortedGradient | None = None
 
     @classmethod
     def of_rows(
-        cls, table: TableSpec, numbers: Tensor, values: Tensor, dating: Dating | None = None
+        cls,
+        table: TableSpec,
+        numbers: Tensor,
+        values: Tensor,
+        key_version: KeyVersion | None = None,
     ) -> "RowGradient":
-        """Takes over `numbers` and `values`, which nobody may change afterwards."""
+        """Take over `numbers` and `values`, which nobody may change afterwards."""
         if len(numbers) == 0:
             return cls(table)
         part = RowValues(numbers, values.to(backend.compute_dtype(table.dtype)))
-        return cls(table, ((part, 1.0),), 1.0, dating)
+        return cls(table, ((part, 1.0),), 1.0, key_version)
 
     @classmethod
     def of_sparse(cls, table: TableSpec, sparse: Tensor) -> "RowGradient":
-        """From a COO tensor, whose memory it shares."""
+        """Return the gradient in a COO tensor, whose memory it shares."""
         if sparse.layout is not torch.sparse_coo or sparse.sparse_dim() != 1:
             sparse = sparse.to_dense().to_sparse(1)
         numbers, values = sparse._indices()[0], sparse._values().detach()
@@ -84,40 +88,44 @@ class RowGradient:
         return cls.of_rows(table, numbers, values.reshape(len(numbers), table.shape[1]))
 
     def times(self, factor: float) -> "RowGradient":
-        result = RowGradient(self.table, self.parts, self.scale * factor, self.dating)
+        result = RowGradient(self.table, self.parts, self.scale * factor, self.key_version)
         result._grouped = self._grouped
         return result
 
     def plus(self, other: "RowGradient") -> "RowGradient":
         parts = [(part, f * term.scale) for term in (self, other) for part, f in term.parts]
-        return RowGradient(self.table, tuple(parts), 1.0, self.dating or other.dating)
+        return RowGradient(self.table, tuple(parts), 1.0, self.key_version or other.key_version)
 
     def for_current_keys(self) -> "RowGradient":
-        """Without the rows that have gone to other keys since this gradient was made."""
-        if (dating := self.dating) is None or dating.clock == dating.admissions.clock:
+        """Return a gradient without the rows that have gone to other keys since this gradient was
+        made.
+        """
+        if (
+            key_version := self.key_version
+        ) is None or key_version.clock == key_version.admissions.clock:
             return self
-        admitted, now = dating.admissions.admitted, Dating.now(dating.admissions)
-        if not any(_names_later_rows(part, admitted, dating.clock) for part, _ in self.parts):
+        admitted, now = key_version.admissions.admitted, KeyVersion.now(key_version.admissions)
+        if not any(_names_later_rows(part, admitted, key_version.clock) for part, _ in self.parts):
             result = RowGradient(self.table, self.parts, self.scale, now)
             result._grouped = self._grouped
             return result
         numbers, values = self.coalesce()
-        kept = torch.from_numpy(admitted[numbers.numpy(force=True)] <= dating.clock)
+        kept = torch.from_numpy(admitted[numbers.numpy(force=True)] <= key_version.clock)
         return RowGradient.of_rows(self.table, numbers[kept], values[kept], now)
 
-    def grouped(self) -> Grouped | None:
-        """The entries sorted by row, or None if the kernels cannot take this gradient."""
+    def grouped(self) -> SortedGradient | None:
+        """Return the entries sorted by row, or None if the kernels cannot take this gradient."""
         parts, shape = self.parts, self.table.shape
         if self._grouped is not None or not parts:
             return self._grouped
-        if len(parts) == 1 and type(parts[0][0]) is Staged:
-            self._grouped = Grouped(parts, shape)  # type: ignore[arg-type]
+        if len(parts) == 1 and type(parts[0][0]) is StagedGradient:
+            self._grouped = SortedGradient(parts, shape)  # type: ignore[arg-type]
         elif self._suits_kernels():
             staged = [
-                (part if isinstance(part, Staged) else stage_rows(*part, shape[0]), factor)
+                (part if isinstance(part, StagedGradient) else stage_rows(*part, shape[0]), factor)
                 for part, factor in parts
             ]
-            self._grouped = Grouped(staged, shape)
+            self._grouped = SortedGradient(staged, shape)
         return self._grouped
 
     def _suits_kernels(self) -> bool:
@@ -132,7 +140,7 @@ class RowGradient:
         return small and self.table.dtype in backend.DTYPE_NAMES
 
     def coalesce(self, dtype: torch.dtype | None = None) -> RowValues:
-        """The touched rows in ascending order, and new memory with their summed gradients."""
+        """Return the touched rows in order, and their summed gradients in new memory."""
         shape, own_dtype, device = self.table
         dtype = dtype or backend.compute_dtype(own_dtype)
         if (grouped := self.grouped()) is not None:
@@ -140,7 +148,7 @@ class RowGradient:
         numbers = [torch.empty(0, dtype=torch.int64, device=device)]
         values = [torch.empty(0, shape[1], dtype=backend.compute_dtype(own_dtype), device=device)]
         for part, factor in self.parts:
-            if isinstance(part, Staged):
+            if isinstance(part, StagedGradient):
                 part = RowGradient(self.table, ((part, 1.0),)).coalesce()
             numbers.append(part.numbers)
             values.append(part.values * factor)
@@ -163,22 +171,26 @@ class RowGradient:
         return values.new_zeros(self.table.shape).index_copy_(0, numbers, values)
 
     def norm(self, order: float) -> Tensor:
-        """A norm of positive order, which the untouched rows do not enter."""
+        """Return a norm of positive order, which the untouched rows do not enter."""
         if order == 2 and (grouped := self.grouped()) is not None:
             return torch.scalar_tensor(grouped.norm(self.scale), dtype=torch.float32, device="cpu")
         values = self.coalesce().values
         return torch.linalg.vector_norm(values, order) if len(values) else values.new_zeros(())
 
     def is_surely_finite(self) -> bool:
-        """Whether the parts' magnitudes alone show that every sum is finite."""
+        """Return whether the parts' magnitudes alone show that every sum is finite."""
         bound = 0.0
         for part, factor in self.parts:
-            size = part.bound if isinstance(part, Staged) else magnitude(part.values) * len(part[0])
+            size = (
+                part.bound
+                if isinstance(part, StagedGradient)
+                else magnitude(part.values) * len(part[0])
+            )
             bound += size * abs(factor)
         return bound * (1 + abs(self.scale)) < _SURELY_FINITE
 
     def first_nonfinite(self) -> tuple[int, int, float] | None:
-        """The row, column and value of the first sum that is not finite."""
+        """Return the row, column and value of the first sum that is not finite."""
         if self.is_surely_finite():
             return None
         numbers, values = self.coalesce()
@@ -186,7 +198,7 @@ class RowGradient:
         return None if found is None else (int(numbers[found[0]]), *found[1:])
 
 
-def _names_later_rows(part: Staged | RowValues, admitted: np.ndarray, clock: int) -> bool:
+def _names_later_rows(part: StagedGradient | RowValues, admitted: np.ndarray, clock: int) -> bool:
     if isinstance(part, RowValues):
         return bool((admitted[part.numbers.numpy(force=True)] > clock).any())
     found = find_admitted_since()(
@@ -202,14 +214,14 @@ def _names_later_rows(part: Staged | RowValues, admitted: np.ndarray, clock: int
 
 
 def magnitude(values: Tensor) -> float:
-    """The largest magnitude in a tensor; NaN if it holds one."""
+    """Return the largest magnitude in a tensor; NaN if it holds one."""
     if backend.suits_kernels(values) and values.is_contiguous():
         return peak(values)
     return float(values.abs().max()) if values.numel() else 0.0
 
 
 def first_nonfinite(values: Tensor, shape: Sequence[int]) -> tuple[int, int, float] | None:
-    """The row, column and value of the first one, with `values` seen as rows of this shape."""
+    """Return the row, column and value of the first NaN or infinity, in rows of this shape."""
     if magnitude(values) < float("inf"):
         return None
     rows = values.reshape(shape)

@@ -17,7 +17,7 @@ def lookup(
     sample_weights: Tensor | None,
     training: bool,
 ) -> Tensor:
-    """As `eager.run`, also under `torch.compile` and `torch.export`."""
+    """Look up as `eager.run` does, also under `torch.compile` and `torch.export`."""
     if training and layout.options.bits and torch.is_grad_enabled():
         raise RuntimeError(
             f"table {layout.features[0].table!r} is quantised and cannot be trained; "

@@ -1,7 +1,6 @@
 """A lookup outside `torch.compile`: on the kernels where they can run it, else portably."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,11 +54,16 @@ def run(
     decays = list(map(table.pending_decay, weights))
     if not any(decays):
         return _run(layout, weights, decays, ids, offsets, sample_weights, transformed)
-    return table.undisturbed(_run_decaying, layout, weights, ids, offsets, sample_weights)
+    return table.retry_if_settled(_run_decaying, layout, weights, ids, offsets, sample_weights)
 
 
-def _run_decaying(layout: Layout, weights: Sequence[Tensor], *given: Any) -> Tensor:
-    ids, offsets, sample_weights = given
+def _run_decaying(
+    layout: Layout,
+    weights: Sequence[Tensor],
+    ids: Tensor,
+    offsets: Tensor | None,
+    sample_weights: Tensor | None,
+) -> Tensor:
     decays = list(map(table.pending_decay, weights))
     return _run(layout, weights, decays, ids, offsets, sample_weights, False)
 
@@ -84,25 +88,25 @@ def _run(
     if plan is None:
         batch = inputs.batch_size(layout, ids, offsets, sample_weights)
         check_weights(layout, weights)
-        records = needs_gradient(weights, sample_weights)
+        trains = needs_gradient(weights, sample_weights)
         call = (ids, offsets, sample_weights, batch)
         if (
             form is None
-            or (records and layout.options.bits)
+            or (trains and layout.options.bits)
             or not forward.accepts(layout, list(map(table.stored_rows, weights)), *call)
         ):
             static = transformed or not backend.has_values(ids)
             return portable.lookup(layout, weights, decays, *call, static)
-        ids, offsets = forward.tidy(layout, ids, offsets)
+        ids, offsets = forward.normalise_input(layout, ids, offsets)
         weighted = sample_weights is not None
-        plan = forward.LookupPlan(layout, weights, decays, ids, offsets, weighted, records, batch)
+        plan = forward.LookupPlan(layout, weights, decays, ids, offsets, weighted, trains, batch)
         # A sparse tensor reports strides of zero, and must not find a plan.
         strided = any(ids.stride()) and (offsets is None or any(offsets.stride()))
         if strided and ids is call[0] and offsets is call[1]:
             if len(layout.plans) >= _MAX_PLANS:
                 layout.plans.clear()
             layout.plans[form] = plan
-    if plan.records:
+    if plan.needs_gradient:
         return apply_lookup((plan, decays, ids, offsets), sample_weights, *weights)
     return plan.run(weights, decays, ids, offsets, sample_weights, None)
 

@@ -9,7 +9,7 @@ A graph cannot raise by itself, so bad input becomes a row that no table has.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from rowmill.ops.lookup.maximum import pool_maximum
 
 
 def is_wanted() -> bool:
-    """Whether a graph is being recorded, which may be given to an exporter now or later."""
+    """Return whether a graph is being recorded, which may be given to an exporter now or later."""
     return internals.is_exporting() or torch.jit.is_tracing()
 
 
@@ -65,15 +65,18 @@ class ExportedCall:
         if max(paddings) >= 0 and not layout.options.reads_padding:
             self.used = self.ids != self._by_id(paddings)
 
-    def _by_id(self, by_feature: list[int]) -> Any:
-        """A value for each feature, as one for each id."""
+    def _by_id(self, by_feature: list[int]) -> Tensor | int:
+        """Turn a value for each feature into one for each id."""
         if len(set(by_feature)) == 1:
             return by_feature[0]
         values = torch.tensor(by_feature, device=self.ids.device)
         return values if self.positions is None else values.index_select(0, self.positions)
 
     def output(self, weights: Sequence[Tensor], read: Callable[[int, Tensor], Tensor]) -> Tensor:
-        """[batch, width]. `read(stack, rows)` gives the rows of a stack that is not quantised."""
+        """Return [batch, width].
+
+        `read(stack, rows)` gives the rows of a stack that is not quantised.
+        """
         bits, pooled = self.layout.options.bits, []
         for number, weight in enumerate(weights):
             stack = _StackFeatures(self.layout, number)
@@ -94,8 +97,10 @@ class ExportedCall:
             out = pooled[0].flatten(1)
         return out if bits else out.to(weights[0].dtype)
 
-    def _select(self, stack: _StackFeatures) -> tuple[Tensor, Any, Any]:
-        """A stack's rows, which of them count, and their sample weights. The last two may be None.
+    def _select(self, stack: _StackFeatures) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Return a stack's rows, which of them count, and their sample weights.
+
+        The last two may be None.
 
         From a grid of ids it takes the stack's columns. Of flat ids it takes all, since the graph's
         shapes must not depend on values, and those of other stacks do not count.
@@ -103,7 +108,7 @@ class ExportedCall:
         rows, used, factors = self.rows, self.used, self.sample_weights
         several = len(stack.features) < len(self.layout.features)
         if several and self.bags is not None:
-            own = self._by_id([f.stack for f in self.layout.features]) == stack.number
+            own = cast(Tensor, self._by_id([f.stack for f in self.layout.features])) == stack.number
             rows, used = rows * own.long(), own if used is None else used & own
         rows = rows.masked_fill(self.bad, stack.rows)
         if used is not None and factors is not None:
@@ -117,7 +122,7 @@ class ExportedCall:
         return rows, used, factors
 
     def _pool_grid(self, stack: _StackFeatures, vectors: Tensor, used: Tensor | None) -> Tensor:
-        """[batch, features, width] from ids without offsets. It needs no scatter."""
+        """Return [batch, features, width] from ids without offsets. It needs no scatter."""
         pooling, unused = stack.features[0].pooling, None if used is None else ~used[..., None]
         if len(self.layout.features) > 1 or self.layout.options.reads_padding:  # one id a bag
             return vectors if unused is None else vectors.masked_fill(unused, 0)
@@ -133,7 +138,7 @@ class ExportedCall:
         return torch.cat([vectors, floor], 1).max(1, keepdim=True)[0].masked_fill(lengths == 0, 0)
 
     def _pool_flat(self, stack: _StackFeatures, vectors: Tensor, used: Tensor | None) -> Tensor:
-        """[batch, features, width] from ids with offsets."""
+        """Return [batch, features, width] from ids with offsets."""
         assert self.bags is not None
         sources, count = self.bags, len(stack.features)
         if count < len(self.layout.features):  # Number the bags within the stack.
@@ -158,7 +163,7 @@ class ExportedCall:
 
 
 def _sum_by_index(values: Tensor, index: Tensor, size: int) -> Tensor:
-    """`index_add` into `size` rows of zeros.
+    """Add by index into `size` rows of zeros.
 
     Below opset 16, where ONNX cannot add at repeated indices, the exporter refuses
     `scatter_reduce`. It would take `scatter_add`, and get it wrong.
@@ -169,14 +174,14 @@ def _sum_by_index(values: Tensor, index: Tensor, size: int) -> Tensor:
 
 
 def _bag_numbers(offsets: Tensor, count: int, bags: int) -> Tensor:
-    """The bag of each of `count` ids, found by counting the bags that have begun before it."""
+    """Return the bag of each of `count` ids, by counting the bags that begin before it."""
     starts = offsets.long().clamp(min=0).minimum(offsets.new_full((), count).long())
     begun = _sum_by_index(torch.ones_like(starts), starts, count + 1).cumsum(0)[:-1]
     return (begun - 1).minimum(starts.new_full((), bags - 1)).clamp(min=0)
 
 
 def _unpack(packed: Tensor, width: int, bits: int) -> Tensor:
-    """As `packed.unpack`, by arithmetic on the bytes."""
+    """Unpack as `packed.unpack` does, by arithmetic on the bytes."""
     end, size = (width * bits + 7) // 8, 4 if bits == 8 else 2
     data = packed.long()
     scale, bias = (
@@ -192,7 +197,7 @@ def _unpack(packed: Tensor, width: int, bits: int) -> Tensor:
 
 
 def _floats(data: Tensor, size: int) -> Tensor:
-    """The float32 or float16 whose little-endian bytes each row holds, exactly."""
+    """Return the float32 or float16 whose little-endian bytes each row holds, exactly."""
     fraction_bits, exponents = (23, 256) if size == 4 else (10, 32)
     word = (data * torch.tensor([256**place for place in range(size)], device=data.device)).sum(1)
     head, fraction = word // 2**fraction_bits, word % 2**fraction_bits  # head: sign and exponent

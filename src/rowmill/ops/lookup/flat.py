@@ -94,7 +94,10 @@ class FlatIds:
         raise ValueError("the ids or offsets changed while they were being looked up")
 
     def closed_offsets(self) -> np.ndarray:
-        """Where each bag starts in `values`, and where the last ends. It may be the caller's."""
+        """Return where each bag starts in `values`, and where the last ends.
+
+        It may be the caller's.
+        """
         layout, _, _, batch = self._call
         if self._offsets is None:
             bags = batch * len(layout.features)
@@ -103,7 +106,7 @@ class FlatIds:
         return offsets if layout.options.closed else np.append(offsets, len(self.values))
 
     def shaped(self, values: np.ndarray) -> Tensor:
-        """Other values in the form of the ids."""
+        """Return other values in the form of the ids."""
         layout, ids, _, batch = self._call
         flat, features = torch.from_numpy(values), len(layout.features)
         flat = flat if ids.is_cpu else flat.to(ids.device)

@@ -6,7 +6,6 @@ So all that follows from the form of a call is worked out once, as a `LookupPlan
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +19,7 @@ from rowmill.ops import backend, internals
 from rowmill.ops.gradient.rows import TableSpec
 from rowmill.ops.layout import Layout, StackLayout
 from rowmill.ops.lookup import inputs
-from rowmill.ops.lookup.record import Record
+from rowmill.ops.lookup.saved import SavedLookup
 from rowmill.ops.lookup.staging import Stager
 from rowmill.ops.state.decay import PendingDecay
 from rowmill.ops.unique import number_values
@@ -45,8 +44,10 @@ def accepts(
     )
 
 
-def tidy(layout: Layout, ids: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The input as the kernels take it. The usual forms come back as they are."""
+def normalise_input(
+    layout: Layout, ids: Tensor, offsets: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Return the input as the kernels take it. The usual forms come back as they are."""
     if offsets is None:
         has_bags = len(layout.features) == 1 and ids.shape[1] > 1
         return ids.contiguous() if has_bags else ids, None
@@ -79,7 +80,7 @@ class LookupPlan:
     """How to run every call whose tensors have the types, shapes and strides of these.
 
     With offsets, the number of ids may differ from call to call. The input has been checked by
-    `inputs.batch_size`, is `tidy`, and is one that `accepts` accepts.
+    `inputs.batch_size`, has passed `normalise_input`, and is one that `accepts` accepts.
     """
 
     def __init__(
@@ -90,10 +91,10 @@ class LookupPlan:
         ids: Tensor,
         offsets: Tensor | None,
         weighted: bool,
-        records: bool,
+        needs_gradient: bool,
         batch: int,
     ) -> None:
-        self.layout, self.batch, self.records = layout, batch, records
+        self.layout, self.batch, self.needs_gradient = layout, batch, needs_gradient
         self.features, options = len(layout.features), layout.options
         self.bags, size = self.features * batch, ids.element_size()
         self.dtype = torch.float32 if options.bits else weights[0].dtype
@@ -105,7 +106,9 @@ class LookupPlan:
         else:
             down, across = ids.stride()
             id_stride, feature_shift, offset_count = down * size, (across - down * batch) * size, 1
-        self.stagers = [Stager(stack, batch, self.dtype) for stack in layout.stacks if records]
+        self.stagers = [
+            Stager(stack, batch, self.dtype) for stack in layout.stacks if needs_gradient
+        ]
         # It has the form of an output and no memory: `empty_like` is the quickest way to make one.
         self._like = torch.empty((), dtype=self.dtype, device=backend.CPU).expand(
             batch, layout.width
@@ -124,7 +127,7 @@ class LookupPlan:
                 skips=stack.skips,
                 reads_padding=options.reads_padding and stack.skips,
                 decays=pending is not None,
-                records=records,
+                saves_entries=needs_gradient,
             )
             fixed = {
                 "features": address_of(stack.feature_records),
@@ -151,23 +154,25 @@ class LookupPlan:
         offsets: int,
         factors: int,
         out: int,
-        record: Record | None = None,
+        saved: SavedLookup | None = None,
         id_count: int | None = None,
     ) -> list[Launch]:
-        """A launch for each stack, which fails on bad input. The keywords are mostly addresses.
+        """Return a launch for each stack, which fails on bad input.
+
+        The keywords are mostly addresses.
 
         `single` is quicker. It needs as many ids as bags, and also fails unless each bag has one.
         A caller that fills in the number of ids later gives a stand-in as `id_count`.
         """
         entries = bounds = means = 0
-        if record is not None:
-            entries, bounds, means = record.entries, record.bounds, record.factors
+        if saved is not None:
+            entries, bounds, means = saved.entries, saved.bounds, saved.factors
         launches = []
         for number, launcher in enumerate(self._launchers):
             stack, decay, winners = launcher.stack, decays[number], 0
-            if stack.maximum and record is not None:
-                record.winners[stack] = Scratch(4 * len(stack.positions) * self.batch * stack.width)
-                winners = record.winners[stack].address
+            if stack.maximum and saved is not None:
+                saved.winners[stack] = Scratch(4 * len(stack.positions) * self.batch * stack.width)
+                winners = saved.winners[stack].address
             launch = (launcher.single if single else launcher.pooled)(
                 task_count((count // self.features + self.batch) * launcher.lines),
                 weight=(weights[number] if decay is None else decay.stored).data_ptr(),
@@ -193,12 +198,12 @@ class LookupPlan:
         ids: Tensor,
         offsets: Tensor | None,
         sample_weights: Tensor | None,
-        record: Record | None,
+        saved: SavedLookup | None,
     ) -> Tensor:
         count = ids.numel()
         if sample_weights is not None:
             sample_weights = inputs.by_feature(self.layout, sample_weights.detach())
-            sample_weights = sample_weights.to(torch.float32, copy=self.records).contiguous()
+            sample_weights = sample_weights.to(torch.float32, copy=self.needs_gradient).contiguous()
         out = torch.empty_like(self._like)
         if self._large:
             backend.use_huge_pages(out, populated=False)
@@ -214,7 +219,7 @@ class LookupPlan:
                 offsets=0 if offsets is None else offsets.data_ptr(),
                 factors=0 if sample_weights is None else sample_weights.data_ptr(),
                 out=out.data_ptr(),
-                record=record,
+                saved=saved,
             )
             if not run(b"".join(launches)):
                 break
@@ -222,22 +227,22 @@ class LookupPlan:
             inputs.check_values(self.layout, ids, offsets, self.batch)
             raise ValueError("the ids or offsets changed while they were being looked up")
 
-        if record is not None:
-            record.sample_weights = sample_weights
+        if saved is not None:
+            saved.sample_weights = sample_weights
             if self.layout.options.by_frequency:
                 _, inverse, counts = number_values(ids.reshape(-1))
-                record.shares = counts.float().reciprocal_()[inverse]
+                saved.shares = counts.float().reciprocal_()[inverse]
         return out
 
 
 def form_of(
     weights: Sequence[Tensor],
     decays: Sequence[PendingDecay | None],
-    ids: Any,
-    offsets: Any,
-    sample_weights: Any,
-) -> tuple[Any, ...]:
-    """All that a plan depends on. It raises if the input is not made of ordinary tensors."""
+    ids: Tensor,
+    offsets: Tensor | None,
+    sample_weights: Tensor | None,
+) -> tuple[object, ...]:
+    """Return all that a plan depends on. It raises if the input is not made of ordinary tensors."""
     form = [torch.is_grad_enabled(), type(ids), ids.dtype, ids.is_cpu, ids.stride()]
     if offsets is None:
         form.append(ids.shape)

@@ -47,7 +47,7 @@ def check_sample_weights(ids: Tensor, sample_weights: object) -> None:
 def batch_size(
     layout: Layout, ids: Tensor, offsets: Tensor | None, sample_weights: Tensor | None
 ) -> int:
-    """The number of samples, after checking all that can be checked without reading values."""
+    """Return the number of samples, after all the checks that need not read any values."""
     for name, value in (("ids", ids), ("offsets", offsets), ("sample weights", sample_weights)):
         check_dense(name, value)
     check_integers("ids", ids)
@@ -75,12 +75,12 @@ def batch_size(
 
 
 def by_feature(layout: Layout, values: Tensor) -> Tensor:
-    """Ids or sample weights, flat and feature by feature."""
+    """Return ids or sample weights, flat and feature by feature."""
     return (values.t() if len(layout.features) > 1 else values).reshape(-1)
 
 
 def bag_numbers(layout: Layout, ids: Tensor, offsets: Tensor | None, batch: int) -> Tensor:
-    """For each flat id, its feature's position times the batch size, plus its sample."""
+    """Return for each flat id its feature's position times the batch size, plus its sample."""
     positions = torch.arange(ids.numel(), device=ids.device)
     if offsets is not None:
         bags = torch.searchsorted(offsets.long().contiguous(), positions, right=True) - 1
@@ -89,7 +89,7 @@ def bag_numbers(layout: Layout, ids: Tensor, offsets: Tensor | None, batch: int)
 
 
 def bad_offsets(layout: Layout, ids: Tensor, offsets: Tensor, batch: int) -> Tensor:
-    """A flag for each offset that does not start at 0, decreases, or misses the end."""
+    """Return a flag for each offset that does not start at 0, decreases, or misses the end."""
     count, place = ids.shape[0], torch.arange(offsets.shape[0], device=offsets.device)
     bad = (offsets > count) | (offsets < offsets.roll(1, 0)) & (place > 0)
     bad = bad | (place == 0) & (offsets != 0)
@@ -100,7 +100,7 @@ def bad_offsets(layout: Layout, ids: Tensor, offsets: Tensor, batch: int) -> Ten
     return bad
 
 
-class Classified:
+class ClassifiedIds:
     """For each flat id: its feature's position, whether it is padding or absent, and its row."""
 
     def __init__(self, layout: Layout, ids: Tensor, positions: Tensor) -> None:
@@ -147,7 +147,7 @@ def check_values(
     if ids.numel() == 0:
         return
     flat, positions = by_feature(layout, ids), bag_numbers(layout, ids, offsets, batch) // batch
-    if (bad := Classified(layout, flat, positions).bad).any():
+    if (bad := ClassifiedIds(layout, flat, positions).bad).any():
         at = int(bad.nonzero()[0])
         feature = layout.features[int(positions[at])]
         place: object = at

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def pool_maximum(vectors: Tensor, sources: Tensor, used: Tensor, bags: int) -> Tensor:
-    """Each column's largest value, from the earliest id that has it."""
+    """Return each column's largest value, from the earliest id that has it."""
     count, width = vectors.shape
     index, values = sources[:, None].expand(-1, width), vectors.detach()
     values = values.masked_fill(~used[:, None], float("-inf"))

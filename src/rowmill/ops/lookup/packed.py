@@ -35,7 +35,7 @@ def row_bytes(width: int, bits: int) -> int:
 
 
 def width_of(packed: Tensor, bits: int) -> int:
-    """The width of rows whose last byte of codes is full."""
+    """Return the width of rows whose last byte of codes is full."""
     return (packed.shape[1] - (8 if bits == 8 else 4)) * 8 // bits
 
 
@@ -69,7 +69,7 @@ def _pack_into(out: Tensor, table: Tensor, bits: int, name: str) -> None:
 
 
 def unpack(packed: Tensor, width: int, bits: int) -> Tensor:
-    """Float32 rows from packed ones."""
+    """Return float32 rows from packed ones."""
     end, size = _code_bytes(width, bits), 4 if bits == 8 else 2
     trailer = packed[:, end : end + 2 * size].clone(memory_format=torch.contiguous_format)
     scale, bias = trailer.view(torch.float32 if bits == 8 else torch.float16).float().unbind(1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rowmill.ops import backend, internals
-from rowmill.ops.gradient.delivery import Destination
+from rowmill.ops.gradient.delivery import GradientTarget
 from rowmill.ops.gradient.rows import TableSpec
 from rowmill.ops.layout import Layout
 from rowmill.ops.lookup import exportable, inputs, packed
@@ -21,21 +21,26 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, weight: Tensor, rows: Tensor, trained: Tensor, by_frequency: bool, to: Destination
+        ctx: internals.Context,
+        weight: Tensor,
+        rows: Tensor,
+        trained: Tensor,
+        by_frequency: bool,
+        to: GradientTarget,
     ) -> Tensor:
         ctx.save_for_backward(rows, trained)
-        ctx.by_frequency, ctx.destination = by_frequency, to
+        ctx.by_frequency, ctx.gradient_target = by_frequency, to
         return read_rows(weight, rows, pending_decay(weight))
 
     @staticmethod
     @internals.never_compiled
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: internals.Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, trained = ctx.saved_tensors
         rows, gradient = rows[trained], gradient[trained]
         if ctx.by_frequency:
             _, inverse, counts = rows.unique(return_inverse=True, return_counts=True)
             gradient = gradient / counts[inverse][:, None]
-        return ctx.destination.deliver_rows(rows, gradient), None, None, None, None
+        return ctx.gradient_target.deliver_rows(rows, gradient), None, None, None, None
 
 
 def read_rows(weight: Tensor, rows: Tensor, pending: PendingDecay | None, **options: Any) -> Tensor:
@@ -46,8 +51,10 @@ def read_rows(weight: Tensor, rows: Tensor, pending: PendingDecay | None, **opti
     return torch.nn.functional.embedding(rows, weight, **options).to(dtype)
 
 
-def _read_as_torch(layout: Layout, weight: Tensor, rows: Tensor, pending: Any) -> Tensor:
-    """`read_rows`, with torch's own dense gradient."""
+def _read_as_torch(
+    layout: Layout, weight: Tensor, rows: Tensor, pending: PendingDecay | None
+) -> Tensor:
+    """Read rows with torch's own dense gradient."""
     options = layout.options
     padding = layout.features[0].padding if options.reads_padding else None
     return read_rows(
@@ -70,7 +77,9 @@ class _PortableCall:
         self.layout, self.batch, self.static = layout, batch, static
         self.bags = inputs.bag_numbers(layout, ids, offsets, batch)
         self.positions = self.bags // self.bags.new_full((), batch).clamp(min=1)
-        self.ids = inputs.Classified(layout, inputs.by_feature(layout, ids).long(), self.positions)
+        self.ids = inputs.ClassifiedIds(
+            layout, inputs.by_feature(layout, ids).long(), self.positions
+        )
         self.sample_weights = None
         if sample_weights is not None:
             self.sample_weights = inputs.by_feature(layout, sample_weights)
@@ -79,7 +88,9 @@ class _PortableCall:
         if static and offsets is not None:
             self.bad = self.bad | inputs.bad_offsets(layout, ids, offsets, batch).any()
 
-    def _vectors(self, number: int, weight: Tensor, pending: Any, own: Any) -> Tensor:
+    def _vectors(
+        self, number: int, weight: Tensor, pending: PendingDecay | None, own: Tensor | slice
+    ) -> Tensor:
         options = self.layout.options
         rows = torch.where(self.ids.stack == number, self.ids.rows, 0)
         rows = rows.masked_fill(self.bad, weight.shape[0])[own]
@@ -89,13 +100,13 @@ class _PortableCall:
         if self.static or not (weight.requires_grad and torch.is_grad_enabled()):
             return _read_as_torch(self.layout, weight, rows, pending)
         trained = ~(self.ids.padding | self.ids.absent)[own]
-        destination = Destination(
+        gradient_target = GradientTarget(
             weight, TableSpec.of(weight), self.layout.stacks[number], options.sparse
         )
-        return _Gather.apply(weight, rows, trained, options.by_frequency, destination)
+        return _Gather.apply(weight, rows, trained, options.by_frequency, gradient_target)
 
     def pool(self, number: int, weight: Tensor, pending: PendingDecay | None) -> Tensor:
-        """One stack's output, as [its features, batch, width]."""
+        """Return one stack's output, as [its features, batch, width]."""
         features = [f for f in self.layout.features if f.stack == number]
         counted = self.ids.stack == number
         own = slice(None) if self.static else counted

@@ -11,10 +11,10 @@ from rowmill.kernels.jit.memory import Scratch
 from rowmill.kernels.tables import backward as kernels
 from rowmill.kernels.tables.rows import RowFormat
 from rowmill.ops import backend
-from rowmill.ops.gradient.grouping import Staged
+from rowmill.ops.gradient.grouping import StagedGradient
 from rowmill.ops.gradient.rows import magnitude
 from rowmill.ops.layout import StackLayout
-from rowmill.ops.lookup.record import Record
+from rowmill.ops.lookup.saved import SavedLookup
 
 # A copy of the gradient that is smaller than this stays in the cache, and is the quicker way.
 _CONDENSE_FROM_BYTES = 1 << 20
@@ -46,33 +46,35 @@ class Stager:
         feature_count = len(self._stack.positions)
         return kernels.stage(self._rows).bind(feature_count=feature_count, **self._fixed)
 
-    def copy(self, record: Record, gradient: Tensor, factors: Tensor | None) -> Staged:
+    def copy(self, saved: SavedLookup, gradient: Tensor, factors: Tensor | None) -> StagedGradient:
         """Keep each bag's gradient."""
         stack, copy = self._stack, Scratch(self._size)
         launch = self._copy(
             task_count(self._lines),
             gradient=gradient.data_ptr(),
             gradient_stride=gradient.stride(0) * self._item_size,
-            factors=record.factors,
+            factors=saved.factors,
             staged=copy.address,
         )
-        bound = backend.from_float32_bits(run(launch)) * record.count
-        return Staged(
+        bound = backend.from_float32_bits(run(launch)) * saved.count
+        return StagedGradient(
             tables=stack.table_records,
-            bounds=record.bounds,
-            entries=record.entries,
-            most=record.count,
+            bounds=saved.bounds,
+            entries=saved.entries,
+            most=saved.count,
             gradients=copy.address,
             bound=bound if factors is None else bound * magnitude(factors),
-            owners=(record, copy, factors),
+            owners=(saved, copy, factors),
             weights=0 if factors is None else factors.data_ptr(),
-            winners=record.winners[stack].address if stack.maximum else 0,
+            winners=saved.winners[stack].address if stack.maximum else 0,
             skips=stack.skips,
         )
 
-    def condense(self, record: Record, gradient: Tensor, factors: Tensor | None) -> Staged:
+    def condense(
+        self, saved: SavedLookup, gradient: Tensor, factors: Tensor | None
+    ) -> StagedGradient:
         """Keep partial sums by row, of which there are far fewer than bags when ids repeat."""
-        stack, count, tables = self._stack, record.count, self._stack.table_count
+        stack, count, tables = self._stack, saved.count, self._stack.table_count
         sums, notes = Scratch(4 * count * stack.width), Scratch(8 * count + 16 * tables)
         bounds = notes.address + 8 * count
         peak = kernels.condense(self._rows, factors is not None, stack.skips)(
@@ -81,16 +83,16 @@ class Stager:
             table_count=tables,
             gradient=gradient.data_ptr(),
             gradient_stride=gradient.stride(0) * self._item_size,
-            entries=record.entries,
-            bounds=record.bounds,
-            factors=record.factors,
+            entries=saved.entries,
+            bounds=saved.bounds,
+            factors=saved.factors,
             sample_weights=0 if factors is None else factors.data_ptr(),
             sums=sums.address,
             new_entries=notes.address,
             new_bounds=bounds,
             **self._fixed,
         )
-        return Staged(
+        return StagedGradient(
             tables=stack.paired_records,
             bounds=bounds,
             entries=notes.address,

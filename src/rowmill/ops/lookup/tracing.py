@@ -9,7 +9,6 @@
 import ast
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,7 +33,7 @@ def _original(weight: Tensor) -> Tensor:
 
 
 def _unguarded(weight: Tensor) -> Tensor:
-    """An alias whose uses the compiler can trace. Our operators see to its pending decay."""
+    """Return an alias whose uses the compiler can trace. Our operators see to its pending decay."""
     if type(weight) is not guard.DecayingParameter:
         return weight
     with torch._C.DisableTorchFunctionSubclass():  # the compiler knows it only by this name
@@ -47,12 +46,12 @@ def _settle_shaped(*shape: int) -> None:
 
 
 @torch.compiler.assume_constant_result
-def _written(*values: Any) -> str:
+def _written(*values: object) -> str:
     return repr(values)
 
 
 def _describe(layout: Layout) -> str:
-    """In plain tuples: the compiler empties a named one that was made while it traced."""
+    """Use plain tuples, since the compiler empties a named one that was made while it traced."""
     features = tuple([(*feature,) for feature in layout.features])
     return _written(features, (*layout.options,), layout.heights)
 
@@ -97,7 +96,7 @@ def _(gradient: Tensor, like: Tensor) -> Tensor:
     return torch.empty_like(like)
 
 
-def _refuse_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+def _refuse_backward(ctx: internals.Context, gradient: Tensor) -> tuple[object, ...]:
     for_weights = [_no_gradient(gradient, w) if w.requires_grad else None for w in ctx.weights]
     return None, for_weights, None, None, None, None
 
@@ -136,7 +135,7 @@ def _leaves_graph(layout: Layout, weights: Sequence[Tensor], training: bool) -> 
 def _checked(
     layout: Layout, weights: Sequence[Tensor], ids: Tensor, offsets: Tensor | None, batch: int
 ) -> Tensor:
-    """Ids for plain torch operations, which read the weights as they are stored."""
+    """Return ids for plain torch operations, which read the weights as they are stored."""
     if internals.is_exporting():
         for weight in weights:
             _settle_shaped(*map(int, weight.shape))
@@ -165,12 +164,20 @@ def lookup(
     return portable.lookup(layout, weights, decays, ids, offsets, sample_weights, batch, True)
 
 
-def _limit_inside(layout: Layout, weight: Tensor, ids: Tensor, offsets: Any, *others: Any) -> None:
+def _limit_inside(
+    layout: Layout,
+    weight: Tensor,
+    ids: Tensor,
+    offsets: Tensor | None,
+    sample_weights: Tensor | None,
+    limit: float,
+    order: float,
+) -> None:
     weight = _unguarded(weight)
     ids = _checked(layout, [weight], ids, offsets, inputs.batch_size(layout, ids, offsets, None))
-    eager.limit_norms(layout, weight, ids, offsets, *others)
+    eager.limit_norms(layout, weight, ids, offsets, sample_weights, limit, order)
 
 
 def norm_limiter(layout: Layout, weight: Tensor, training: bool) -> Callable[..., None]:
-    """What stands for `limit_norms`."""
+    """Return what stands for `limit_norms`."""
     return _limit_outside if _leaves_graph(layout, [weight], training) else _limit_inside

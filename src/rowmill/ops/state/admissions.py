@@ -73,7 +73,7 @@ class Admissions:
         commit.note(self.stepped_states.__setitem__, id(optimizer), (state, _versions(state)))
 
     def is_as_stepped(self, optimizer: Any, state: dict[str, Any]) -> bool:
-        """Whether an optimizer's state is what its last step left, with no load since."""
+        """Return whether an optimizer's state is what its last step left, with no load since."""
         stepped, versions = self.stepped_states.get(id(optimizer), (None, None))
         return stepped is state and versions == _versions(state)
 

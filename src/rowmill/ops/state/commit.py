@@ -38,11 +38,11 @@ class Commit:
         self._calls.append((function, *arguments))
 
     def note(self, *call: Any) -> None:
-        """As `call`, for a write that no kernel reads or makes: launches may pass it."""
+        """Add a call whose write no kernel reads or makes, so that launches may pass it."""
         self._calls.append(call)
 
     def note_each(self, function: Callable[..., object], /, *arguments: Iterable[Any]) -> None:
-        """As `note`, for each call that `map` would make."""
+        """Add, as `note` does, each call that `map` would make."""
         self._calls.append((_exhaust, map(function, *arguments)))
 
     def update(self, owner: object, /, **attributes: object) -> None:

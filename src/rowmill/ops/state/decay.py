@@ -32,21 +32,21 @@ class PendingDecay:
 
     @functools.cached_property
     def form(self) -> tuple[object, ...]:
-        """That of the stored rows, which cannot change while decay is pending."""
+        """Return the form of the stored rows, which cannot change while decay is pending."""
         return self.stored.dtype, self.stored.device, self.stored.shape, self.stored.stride()
 
     def factors(self, rows: Tensor | slice, dtype: torch.dtype) -> Tensor:
-        """What the stored values of these rows are to be multiplied by, as a column."""
+        """Return what the stored values of these rows are to be multiplied by, as a column."""
         stamps = self.stamps[rows]
         return (torch.full_like(stamps, self.product) / stamps).to(dtype)[:, None]
 
     def true_rows(self, rows: Tensor | slice) -> Tensor:
-        """In float32 or wider."""
+        """Return some rows with their decay applied, in float32 or wider."""
         dtype = backend.compute_dtype(self.stored.dtype)
         return self.stored[rows].to(dtype) * self.factors(rows, dtype)
 
     def true_values(self) -> Tensor:
-        """A copy of the whole table, rounded to nearest."""
+        """Return a copy of the whole table, rounded to nearest."""
         result = torch.empty_like(self.stored, memory_format=torch.contiguous_format)
         for rows in chunks(self.stored):
             result[rows] = self.true_rows(rows)
@@ -86,7 +86,7 @@ class DecayStep(NamedTuple):
 
 
 def new_stamps(like: Tensor, product: float) -> Tensor:
-    """Stamps that say that every row of `like` is up to date."""
+    """Return stamps that say that every row of `like` is up to date."""
     with internals.inference_mode(False):
         stamps = torch.empty(len(like), dtype=torch.float64, device=like.device)
     backend.use_huge_pages(stamps, populated=False)

@@ -6,8 +6,8 @@ ordinary class back, and then runs as usual. So no reader or writer meets a stal
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -16,10 +16,10 @@ from torch.nn import Parameter
 from rowmill.ops import internals
 from rowmill.ops.state import tripwire
 
-OWNER = "_rowmill_state"  # the attribute of a guarded tensor that names its `Settles`
+OWNER = "_rowmill_state"  # the attribute of a guarded tensor that names its `DecayOwner`
 
 
-class Settles(Protocol):
+class DecayOwner(Protocol):
     def settle(self) -> None: ...
 
     def follow(self, alias: Tensor) -> None: ...
@@ -49,7 +49,7 @@ _VALUELESS = DESCRIBING | {
 }
 
 
-def settle_among(tensors: Iterable[Any]) -> list[Settles]:
+def settle_among(tensors: Iterable[Any]) -> list[DecayOwner]:
     """Settle those that are guarded, and return their owners."""
     owners = [vars(tensor).get(OWNER) for tensor in tensors if isinstance(tensor, _Decaying)]
     for owner in filter(None, owners):
@@ -58,7 +58,7 @@ def settle_among(tensors: Iterable[Any]) -> list[Settles]:
 
 
 def plain_tensors(result: Any) -> list[Tensor]:
-    """Those that an operation has returned."""
+    """Return the plain tensors that an operation has returned."""
     parts = result if isinstance(result, tuple) else [result]
     return [part for part in parts if type(part) is Tensor]
 
@@ -78,7 +78,9 @@ def _as_edge(weight: Tensor) -> Any:
 
 class _Decaying(Tensor):
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable[..., object], types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func in _VALUELESS:
             with internals.ignoring_subclasses():
@@ -95,17 +97,17 @@ class _Decaying(Tensor):
 
     # These look at the class before they call anything that would settle it.
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> Any:
         settle_among([self])
         return self.__deepcopy__(memo)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         settle_among([self])
         return self.__reduce_ex__(protocol)
 
 
 def is_becoming_parameter() -> bool:
-    """Whether the `detach` that asks was called by `Parameter(tensor)`.
+    """Return whether the `detach` that asks was called by `Parameter(tensor)`.
 
     That insists on getting the tensor's own class back, and takes the result for the parameter.
     """

@@ -31,7 +31,7 @@ def _root(storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
 
 
 def _on_slice(like: Tensor, root: torch.UntypedStorage) -> Tensor:
-    """The elements of `like`, which lie in `root`, on a storage that holds just them."""
+    """Return the elements of `like`, which lie in `root`, on a storage that holds just them."""
     span = 1 + sum((size - 1) * by for size, by in zip(like.shape, like.stride(), strict=True))
     start = like.data_ptr() - root.data_ptr()
     storage = root[start : start + span * like.element_size()]
@@ -41,7 +41,7 @@ def _on_slice(like: Tensor, root: torch.UntypedStorage) -> Tensor:
 
 
 def hide_root(tensor: Tensor) -> torch.UntypedStorage | None:
-    """The storage that parts of `tensor` can safely be cut from, or None.
+    """Return the storage that parts of `tensor` can safely be cut from, or None.
 
     Before torch 2.13 there is one only if no other tensor is on its storage.
     """
@@ -69,7 +69,9 @@ def hide_root(tensor: Tensor) -> torch.UntypedStorage | None:
 
 
 def separate_rows(tensor: Tensor, first: int, end: int) -> Tensor:
-    """Rows of `tensor` on a storage of their own: live if that is safe, and otherwise a copy."""
+    """Return rows of `tensor` on a storage of their own: live if that is safe, and otherwise a
+    copy.
+    """
     if (first, end) == (0, len(tensor)):
         return tensor.detach()
     root, rows = hide_root(tensor), tensor.detach()[first:end].detach()
@@ -81,7 +83,7 @@ def separate_rows(tensor: Tensor, first: int, end: int) -> Tensor:
 
 
 def sharing(tensor: Tensor, candidates: Iterable[Tensor]) -> list[Tensor]:
-    """Those of the candidates that share the memory of `tensor`."""
+    """Return those of the candidates that share the memory of `tensor`."""
 
     def family(member: Tensor) -> int:
         storage = member.untyped_storage()
@@ -93,7 +95,9 @@ def sharing(tensor: Tensor, candidates: Iterable[Tensor]) -> list[Tensor]:
 
 
 def has_other_users(tensors: Iterable[Tensor]) -> bool:
-    """Whether any tensor beside these, which are distinct and share memory, uses that memory."""
+    """Return whether any tensor beside these, which are distinct and share memory, uses that
+    memory.
+    """
     storages: dict[int, torch.UntypedStorage] = {}
     users = collections.Counter[int]()
     for tensor in tensors:

@@ -38,7 +38,7 @@ if hasattr(os, "register_at_fork"):
 class TableState:
     """The state of one parameter. Only tables use more of it than `optimizers`."""
 
-    settles = 0  # how many have begun in this process
+    settle_count = 0  # how often any table has begun to be settled in this process
 
     def __init__(self, weight: Tensor) -> None:
         self._weight = weakref.ref(weight)
@@ -69,7 +69,9 @@ class TableState:
             return [weight, *storages.sharing(weight, others)]
 
     def aliases_within(self, rows: Tensor) -> list[Tensor]:
-        """The plain tensors that are being followed and lie in these rows of a settled weight."""
+        """Return the plain tensors that are being followed and lie in these rows of a settled
+        weight.
+        """
         return [
             alias
             for alias in list(self._aliases.values())
@@ -79,7 +81,9 @@ class TableState:
         ]
 
     def can_defer(self) -> bool:
-        """Whether decay may stay pending: whether all that can read the rows would be guarded."""
+        """Return whether decay may stay pending: whether all that can read the rows would be
+        guarded.
+        """
         weight = self._weight()
         if self.decay is not None:
             return self._lasting
@@ -102,7 +106,9 @@ class TableState:
     def new_decay(
         self, stamps: Tensor | None = None, product: float = 1.0, seed: int | None = None
     ) -> PendingDecay:
-        """A record on the weight's rows as they are, which `plan_decay` can put in force."""
+        """Return pending decay on the weight's rows as they are, which `plan_decay` can put in
+        force.
+        """
         weight = self._weight()
         assert weight is not None
         stamps = new_stamps(weight, product) if stamps is None else stamps
@@ -151,7 +157,7 @@ class TableState:
         unseen = internals.ignoring_dispatch_modes if traced else contextlib.nullcontext
         with decay_lock, internals.ignoring_torch_functions(), internals.ignoring_transforms():
             if (decay := self.decay) is not None:
-                TableState.settles += 1
+                TableState.settle_count += 1
                 with unseen():
                     decay.write_out()
                     self.discard_decay()
@@ -173,7 +179,7 @@ class TableState:
             commit.run()
 
     def weight_behind(self, alias: Tensor) -> Tensor | None:
-        """The weight, if `alias` is all of it."""
+        """Return the weight, if `alias` is all of it."""
         with internals.ignoring_subclasses():
             weight = self._weight()
             if weight is None or weight.shape != alias.shape:
@@ -203,13 +209,16 @@ def pending_decay(weight: Tensor) -> PendingDecay | None:
 
 
 def stored_rows(weight: Tensor) -> Tensor:
-    """The weight as it lies in memory, to be read without settling it."""
+    """Return the weight as it lies in memory, to be read without settling it."""
     state = _states.get(id(weight))
     return weight if state is None or (decay := state.decay) is None else decay.stored
 
 
 def true_values(weight: Tensor) -> Tensor:
-    """The weight itself if nothing is pending; otherwise a decayed copy. Nothing is settled."""
+    """Return the weight itself if nothing is pending; otherwise a decayed copy.
+
+    Nothing is settled.
+    """
     decay = pending_decay(weight)
     return weight if decay is None else decay.true_values()
 
@@ -253,11 +262,11 @@ def settle_shaped(shape: tuple[int, ...]) -> None:
             state.settle()
 
 
-def undisturbed(read: Callable[..., Result], *arguments: Any) -> Result:
+def retry_if_settled(read: Callable[..., Result], *arguments: Any) -> Result:
     """Run a reader of stored rows and stamps, again if another thread settled meanwhile."""
     while True:
         with decay_lock:
-            before = TableState.settles
+            before = TableState.settle_count
         result = read(*arguments)
-        if TableState.settles == before:
+        if TableState.settle_count == before:
             return result

@@ -63,7 +63,7 @@ def install_by_name() -> object:
 
 
 def wired(tensor: Tensor) -> Tensor:
-    """An alias with the key, to become the tensor's `data`."""
+    """Return an alias with the key, to become the tensor's `data`."""
     with internals.inference_mode(tensor.is_inference()):
         return internals.with_spare_key(tensor)
 

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from rowmill.migrations.engine import upgrade_optimizer, upgrade_parameter_state
 from rowmill.ops import internals
@@ -21,19 +22,19 @@ from rowmill.ops.state.table import state_of, stored_rows
 from rowmill.ops.zero import zero_grad
 from rowmill.optim.engine import options
 from rowmill.optim.engine import state as states
-from rowmill.optim.engine.recording import Recorder, hyperparameters
 from rowmill.optim.engine.repeat import RepeatedStep, UnusualStepError
-from rowmill.optim.engine.stepping import StepCommit, Stepper, Turn, row_shape
+from rowmill.optim.engine.stepping import StepCommit, Stepper, StepSettings, row_shape
+from rowmill.optim.engine.tracing import RuleTracer, hyperparameters
 from rowmill.optim.engine.update import all_finite, is_plain
 
 Row = Any  # a whole row, or one number that belongs to it; see `RowOptimizer.rule`
 Names = SimpleNamespace
 Group = dict[str, Any]
 
-# For each group its recorder, and each of its parameters with its gradient.
-Gradients = list[tuple[Recorder, list[tuple[Stepper, RowGradient | Tensor | None]]]]
+# For each group its tracer, and each of its parameters with its gradient.
+Gradients = list[tuple[RuleTracer, list[tuple[Stepper, RowGradient | Tensor | None]]]]
 
-_UNCHECKED = Recorder({}, {})
+_UNCHECKED = RuleTracer({}, {})
 _STEPS_BETWEEN_TRIES = 16  # to prepare a step for repeating, which costs as much as a few steps
 
 # Torch wraps these so that its compiler skips them, and the wrappers take seconds to import it.
@@ -61,14 +62,14 @@ class RowOptimizer(torch.optim.Optimizer):
     _limits: ClassVar[Mapping[str, options.Limit]] = {}
     _rule_decays: ClassVar[bool] = False  # the rule sees to all weight decay but the exact kind
     _vector_is_one_row: ClassVar[bool] = False
-    _tallies_read_rows: ClassVar[bool] = False  # and not only their own last values
+    _counters_read_rows: ClassVar[bool] = False  # and not only their own last values
     _ranks: Any = None  # set once it trains a distributed table
     _repeated: RepeatedStep | None = None
     _ordinary_steps = 0
 
     def __init__(
         self,
-        params: Any,
+        params: ParamsT,
         defaults: Mapping[str, Any],
         *,
         weight_decay: float = 0.0,
@@ -89,7 +90,7 @@ class RowOptimizer(torch.optim.Optimizer):
         if "lr" not in defaults:
             raise ValueError(f"the defaults of {type(self).__name__} must include 'lr'")
         self.skipped_steps = 0
-        self._recorders: dict[int, Recorder] = {}
+        self._tracers: dict[int, RuleTracer] = {}
         self._steppers: dict[int, Stepper] = {}
         super().__init__(params, shared | dict(defaults))
 
@@ -127,11 +128,14 @@ class RowOptimizer(torch.optim.Optimizer):
         return g
 
     def _decay_rate(self, h: Names) -> float:
-        """The part of a row that "touched" and "exact" decay take in this step."""
+        """Return the part of a row that "touched" and "exact" decay take in this step."""
         return h.lr * h.weight_decay
 
-    def _tallies(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
-        """New values of the numbers that a whole parameter keeps. The rule finds them in `h`."""
+    def _counters(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
+        """Return new values of the numbers that a whole parameter keeps.
+
+        The rule finds them in `h`.
+        """
         return {"iter": int(state.get("iter", 0)) + 1}
 
     # Parameters and their state.
@@ -168,7 +172,7 @@ class RowOptimizer(torch.optim.Optimizer):
         if not had:
             del self.defaults["differentiable"]  # which torch adds, and which is not honoured here
         upgrade_optimizer(self)
-        self._recorders, self._steppers, self._repeated = {}, {}, None
+        self._tracers, self._steppers, self._repeated = {}, {}, None
         for param, _ in self._params():
             self._claim(param)
 
@@ -194,13 +198,13 @@ class RowOptimizer(torch.optim.Optimizer):
         return kinds
 
     def _allocate_state(self, param: Tensor, group: Group) -> dict[str, Tensor]:
-        """Fresh per-row state for a parameter, in the layout that a step is quickest on."""
+        """Return fresh per-row state for a parameter, in the layout that a step is quickest on."""
         kinds = self._kinds(hyperparameters(group))
         return states.allocate(stored_rows(param), self._rows(param), kinds)
 
     @internals.never_compiled
     def state_dict(self) -> dict[str, Any]:
-        """All that a resumed run needs beside the model's own `state_dict`."""
+        """Return all that a resumed run needs beside the model's own `state_dict`."""
         result = _state_dict(self)
         for key in (key for group in result["param_groups"] for key in group["params"]):
             if key in result["state"]:
@@ -212,7 +216,7 @@ class RowOptimizer(torch.optim.Optimizer):
         """Unlike torch's, this keeps the state's own types, and changes nothing if it fails."""
         loaded: dict[Tensor, dict[str, Any]] = {}
 
-        def take_state(_: Any, given: dict[str, Any]) -> dict[str, Any]:
+        def take_state(_: object, given: dict[str, Any]) -> dict[str, Any]:
             groups = [self.defaults | group for group in given["param_groups"]]
             if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
                 raise ValueError("the saved parameter groups differ from this optimizer's")
@@ -225,7 +229,7 @@ class RowOptimizer(torch.optim.Optimizer):
                         loaded[param] = states.load(saved, stored_rows(param), rows, kinds)
             return {"state": {}, "param_groups": groups}
 
-        def put_state(_: Any) -> None:
+        def put_state(_: object) -> None:
             self.state.update(loaded)
 
         # As the innermost hooks, these leave the user's own hooks seeing the whole state.
@@ -256,7 +260,7 @@ class RowOptimizer(torch.optim.Optimizer):
         self._repeated = None
         for param, group in self._params():
             state, settings = self.state[param], hyperparameters(group)
-            for name, value in self._tallies(state, vars(settings), touched=False).items():
+            for name, value in self._counters(state, vars(settings), touched=False).items():
                 state.setdefault(name, 0 if name == "iter" else value)
             if param.requires_grad:
                 states.bind(state, stored_rows(param), self._rows(param), self._kinds(settings))
@@ -271,7 +275,8 @@ class RowOptimizer(torch.optim.Optimizer):
         # Torch's wrapper for hooks and the profiler costs as much as a small step, so it is only
         # entered when they are in use. It is already around any subclass's own `step`.
         if internals.is_observed(self, search_hook) and type(self).step is RowOptimizer.step:
-            return self.profile_hook_step(RowOptimizer._step)(self, *[closure] * bool(closure))
+            observed = self.profile_hook_step(RowOptimizer._step)
+            return observed(self) if closure is None else observed(self, closure)
         return self._step(closure)
 
     step.hooked = True  # type: ignore[attr-defined]
@@ -299,12 +304,12 @@ class RowOptimizer(torch.optim.Optimizer):
         return loss
 
     def _finite_gradients(self) -> Gradients | None:
-        """Every parameter's gradient, or None if one is not finite and the step is skipped."""
+        """Return all the gradients, or None if one is not finite and the step is skipped."""
         gradients: Gradients = []
         plain: list[Tensor] = []  # the usual dense gradients, which one launch checks
         faulty = False
         for number, group in enumerate(self.param_groups):
-            gradients.append((self._recorder(number, group), own := []))
+            gradients.append((self._tracer(number, group), own := []))
             checked = group["nonfinite"] != "ignore"
             for param in group["params"]:
                 stepper = self._steppers.get(id(param))
@@ -331,8 +336,8 @@ class RowOptimizer(torch.optim.Optimizer):
     def _plan(self, gradients: Gradients) -> StepCommit:
         commit, position, changed = StepCommit(), 0, []
         new_states: dict[Tensor, dict[str, Any]] = {}
-        for recorder, own in gradients:
-            settings, turn = recorder.options, None
+        for tracer, own in gradients:
+            settings, shared = tracer.options, None
             for stepper, gradient in own:
                 position += 1
                 param, table = stepper.param, stepper.table
@@ -340,51 +345,55 @@ class RowOptimizer(torch.optim.Optimizer):
                     continue
                 if (state := self.state.get(param)) is None:
                     state = new_states[param] = {}
-                tallies = self._tallies(state, settings, gradient is not None)
-                if turn is None or tallies != turn.tallies:
-                    kept = self._kept(settings | tallies) if settings["decay"] == "exact" else 1
-                    turn = Turn(settings, recorder.kinds, tallies, kept)
-                if turn.tape is None and gradient is not None:
-                    turn.tape = recorder.tape(self, tallies)
-                    turn.constants = array("d", turn.tape.constants)
-                if changes := stepper.plan(commit, gradient, state, turn, position):
+                counters = self._counters(state, settings, gradient is not None)
+                if shared is None or counters != shared.counters:
+                    kept = (
+                        self._decay_factor(settings | counters)
+                        if settings["decay"] == "exact"
+                        else 1
+                    )
+                    shared = StepSettings(settings, tracer.kinds, counters, kept)
+                if shared.tape is None and gradient is not None:
+                    shared.tape = tracer.tape(self, counters)
+                    shared.constants = array("d", shared.tape.constants)
+                if changes := stepper.plan(commit, gradient, state, shared, position):
                     changed.append(param)
                 if type(state.get("iter", 0)) is Tensor:  # in shared memory
-                    for name, value in tallies.items():
+                    for name, value in counters.items():
                         commit.note(state.setdefault(name, torch.tensor(value)).fill_, value)
                 else:
-                    commit.note(state.update, tallies)
+                    commit.note(state.update, counters)
                 if table.admissions is not None:
-                    version = internals.version(param) + changes
+                    version = internals.version(param) + (1 if changes else 0)
                     table.admissions.note_step(commit, self, state, version)
         if new_states:
             commit.note(self.state.update, new_states)
         commit.note(internals.increment_versions, changed)
         return commit
 
-    def _kept(self, settings: Group) -> float:
-        """What exact decay leaves of a row in this step."""
+    def _decay_factor(self, settings: Group) -> float:
+        """Return what exact decay leaves of a row in this step."""
         if (rate := self._decay_rate(Names(**settings))) >= 1:
             raise ValueError(f"exact decay needs lr * weight_decay below 1, not {rate}")
         return 1 - rate
 
-    def _recorder(self, number: int, group: Group) -> Recorder:
-        """Schedulers and users edit groups. A change is checked, and gets a new recorder."""
-        recorder = self._recorders.get(number, _UNCHECKED)
-        last, kinds = recorder.group, recorder.kinds
+    def _tracer(self, number: int, group: Group) -> RuleTracer:
+        """Schedulers and users edit groups. A change is checked, and gets a new tracer."""
+        tracer = self._tracers.get(number, _UNCHECKED)
+        last, kinds = tracer.group, tracer.kinds
         if len(last) == len(group) and all(map(operator.is_, last.values(), group.values())):
-            return recorder
+            return tracer
         changed = {key: value for key, value in group.items() if last.get(key, last) is not value}
         if "lr" in changed:
             changed["lr"] = options.rounded(group)["lr"]
         options.check(type(self).__name__, changed, self.defaults, self._limits)
-        recorder = Recorder(group, kinds)
-        h = Names(**recorder.options)
+        tracer = RuleTracer(group, kinds)
+        h = Names(**tracer.options)
         self._check_group(h)
         if list((declared := self._kinds(h)).items()) != list(kinds.items()):
-            recorder.kinds = dict(declared)
-        self._recorders[number] = recorder
-        return recorder
+            tracer.kinds = dict(declared)
+        self._tracers[number] = tracer
+        return tracer
 
     def _describe_nonfinite(
         self, param: Tensor, number: int, row: int, column: int, value: float

@@ -8,7 +8,10 @@ _TINY = 1e-30
 
 
 def root(v: Row, h: Names) -> Row:
-    """sqrt(v) + eps. It stays above zero with `eps=0` too, so that a zero gradient gives no NaN."""
+    """Return sqrt(v) + eps.
+
+    It stays above zero with `eps=0` too, so that a zero gradient gives no NaN.
+    """
     return v.sqrt() + max(h.eps, _TINY)
 
 
@@ -19,7 +22,9 @@ def rowwise_rate(g: Row, state: Names, h: Names) -> Row:
 
 
 def steps_since_touch(state: Names, h: Names) -> Row:
-    """The steps since `state.prev_iter`, or 1 for a new row; then set `prev_iter` to this step."""
+    """Return the steps since `state.prev_iter`, or 1 for a new row; then set `prev_iter` to this
+    step.
+    """
     # Under Hogwild, another process may have stamped the row with this step or a later one.
     gap = torch.where(
         (state.prev_iter == 0) | (state.prev_iter >= h.iter), 1, h.iter - state.prev_iter
@@ -29,7 +34,7 @@ def steps_since_touch(state: Names, h: Names) -> Row:
 
 
 def counter_state(halflife: float | None) -> dict[str, str]:
-    """The state of the counting rules. A count that fades is no longer an integer."""
+    """Return the state of the counting rules. A count that fades is no longer an integer."""
     return {"sum": "scalar", "prev_iter": "count", "row_counter": "scalar" if halflife else "count"}
 
 

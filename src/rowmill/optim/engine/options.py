@@ -10,11 +10,11 @@ from torch import Tensor
 Limit = tuple[Callable[[Any], bool], str]
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)
 
 
-def one_of(*choices: Any) -> Limit:
+def one_of(*choices: object) -> Limit:
     return (lambda value: value in choices), f"one of {', '.join(map(repr, choices))}"
 
 
@@ -58,7 +58,9 @@ _FOREIGN = frozenset(
 
 
 def rounded(group: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The group, with a rate of 0 where a schedule down to 0 has ended a rounding error below."""
+    """Return the group, with a rate of 0 where a schedule down to 0 has ended a rounding error
+    below.
+    """
     lr, initial = group.get("lr"), group.get("initial_lr")
     if _is_number(lr) and _is_number(initial) and -1e-6 * initial <= lr < 0:  # type: ignore[operator]
         return {**group, "lr": 0.0}

@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,7 +74,7 @@ def plan_update(
     for tensor in (weight, *states):
         _check_writable(tensor)
     dtype = backend.compute_dtype(weight.dtype)
-    touched: Any = slice(None)
+    touched: Tensor | slice = slice(None)
     if isinstance(gradient, RowGradient):
         touched, values = gradient.coalesce()
         numbers = touched

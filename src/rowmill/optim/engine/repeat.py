@@ -7,8 +7,9 @@ native call compares them all with what that step found.
 import itertools
 import operator
 from array import array
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -20,15 +21,15 @@ from rowmill.kernels.tables import update as kernels
 from rowmill.kernels.tables.segments import Sources
 from rowmill.ops import backend, internals
 from rowmill.ops.gradient.deferred import DeferredGradient, membership
-from rowmill.ops.gradient.grouping import Grouped
+from rowmill.ops.gradient.grouping import SortedGradient
 from rowmill.ops.gradient.joined import JoinedGradient, JoinedTables
 from rowmill.ops.gradient.rows import RowGradient
 from rowmill.ops.rounding import HALF_DTYPES
 from rowmill.ops.state.admissions import Admissions
 from rowmill.ops.state.commit import Commit
-from rowmill.optim.engine.recording import Recorder
 from rowmill.optim.engine.stepping import Stepper
 from rowmill.optim.engine.symbols import Tape
+from rowmill.optim.engine.tracing import HasRule, RuleTracer
 from rowmill.optim.engine.update import DenseBatch, Updater, is_plain
 
 # What is passed to the check: the groups, the optimizer's state, and then each gradient.
@@ -38,6 +39,24 @@ _gradient_of = operator.attrgetter("grad")
 
 class UnusualStepError(Exception):
     """The step has a part that only an ordinary one sees to, such as exact decay."""
+
+
+class _Stepping(HasRule, Protocol):
+    """What a repeated step needs of its `RowOptimizer`."""
+
+    _counters_read_rows: ClassVar[bool]
+    _ranks: Any
+    _steppers: dict[int, Stepper]
+    param_groups: list[dict[str, Any]]
+    state: defaultdict[Tensor, Any]
+
+    def _params(self) -> Iterator[tuple[Tensor, dict[str, Any]]]: ...
+
+    def _tracer(self, number: int, group: dict[str, Any]) -> RuleTracer: ...
+
+    def _counters(
+        self, state: dict[str, Any], group: dict[str, Any], touched: bool
+    ) -> dict[str, Any]: ...
 
 
 class _JoinedUpdate(NamedTuple):
@@ -52,15 +71,15 @@ class _JoinedUpdate(NamedTuple):
 class _SparseWork(NamedTuple):
     """A group's sparse gradients, checked and sorted."""
 
-    single: list[tuple[Updater, Grouped, float]]
-    joined: list[tuple[_JoinedUpdate, Grouped]]
+    single: list[tuple[Updater, SortedGradient, float]]
+    joined: list[tuple[_JoinedUpdate, SortedGradient]]
 
 
 class _GroupStep:
     """A parameter group's part in the step. A *place* is a gradient's, among those passed."""
 
-    def __init__(self, number: int, group: dict[str, Any], recorder: Recorder) -> None:
-        self.number, self.group, self.kinds = number, group, recorder.kinds
+    def __init__(self, number: int, group: dict[str, Any], tracer: RuleTracer) -> None:
+        self.number, self.group, self.kinds = number, group, tracer.kinds
         self.dense: list[tuple[int, Updater]] = []
         self.sparse_places: list[int] = []
         self.sparse_updaters: list[Updater] = []
@@ -118,7 +137,7 @@ class _GroupStep:
     def _choose_kernels(self, tape: Tape) -> None:
         members: dict[kernels.UpdateVariant, list[tuple[int, tuple[int, int], int]]] = {}
         for place, updater in self.dense:
-            variant = updater.variant(tape, dithers=False, decays=False, dense=True)
+            variant = updater.variant(tape, rounds_randomly=False, decays=False, dense=True)
             members.setdefault(variant, []).append((place, updater.shape, updater.places))
         self._dense_batches = [
             (kernels.update_dense(variant), DenseBatch(own)) for variant, own in members.items()
@@ -135,12 +154,14 @@ class _GroupStep:
         for update, grouped in work.joined:
             key = update.updater.shape[1], grouped.sources
             if key not in self._joined_kernels:
-                variant = update.updater.variant(tape, dithers=False, decays=False, dense=False)
+                variant = update.updater.variant(
+                    tape, rounds_randomly=False, decays=False, dense=False
+                )
                 self._joined_kernels[key] = kernels.update_tables(variant, grouped.sources)
             tasks = task_count(2 * grouped.lines)
             launch = self._joined_kernels[key].prepare(
                 tasks,
-                *grouped.walk(tasks, 1.0),
+                *grouped.segment_arguments(tasks, 1.0),
                 tables=address_of(grouped.tables),
                 table_count=len(update.places),
                 bounds=grouped.bounds,
@@ -151,27 +172,27 @@ class _GroupStep:
         for kernel, batch in self._dense_batches:
             commit.launch(batch.update(kernel, addresses, constants), (addresses, constants))
 
-    def next_tallies(self, optimizer: Any, options: dict[str, Any]) -> dict[str, Any] | None:
-        """Return the tallies after this step, which all parameters with a gradient must share."""
+    def next_counters(self, optimizer: _Stepping, options: dict[str, Any]) -> dict[str, Any] | None:
+        """Return the counters after this step, which all parameters with a gradient must share."""
         if not self.states:
             return None
-        tallies = optimizer._tallies(self.states[0], options, True)
+        counters = optimizer._counters(self.states[0], options, True)
         try:
-            if optimizer._tallies_read_rows:
-                found = [optimizer._tallies(state, options, True) for state in self.states]
+            if optimizer._counters_read_rows:
+                found = [optimizer._counters(state, options, True) for state in self.states]
             else:
-                found = list(map(operator.itemgetter(*tallies), self.states))
+                found = list(map(operator.itemgetter(*counters), self.states))
         except KeyError:
             raise UnusualStepError from None
         if found.count(found[0]) != len(found):
             raise UnusualStepError
-        return tallies
+        return counters
 
 
 class RepeatedStep:
     """Made straight after an ordinary step. It keeps no reference to its `RowOptimizer`."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: _Stepping) -> None:
         if optimizer._ranks is not None or not (backend.kernels_allowed() and can_read_tensors()):
             raise UnusualStepError
         self._params = [param for param, _ in optimizer._params()]
@@ -182,15 +203,13 @@ class RepeatedStep:
             *backend.KERNEL_PROBES,
             (Probe.RESULT, operator.call, torch.get_num_threads),
         ]
-        self._found: list[Any] = []
+        self._found: list[object] = []
         given, places = self._given(optimizer), itertools.count(_FIRST_GRADIENT)
         self._probes += (Probe.LENGTH, _GROUPS, None), (Probe.LENGTH, _STATES, None)
         for number, group in enumerate(optimizer.param_groups):
             if group["decay"] == "exact":
                 raise UnusualStepError
-            self._groups.append(
-                own := _GroupStep(number, group, optimizer._recorder(number, group))
-            )
+            self._groups.append(own := _GroupStep(number, group, optimizer._tracer(number, group)))
             self._watch_item(_GROUPS, number, group)
             self._watch_item(group, "params", params := group["params"])
             self._probes.append((Probe.LENGTH, params, None))
@@ -202,15 +221,20 @@ class RepeatedStep:
         self._all_dense = DenseBatch((place, own.shape, 0) for place, own in dense)
         self._compare = Checks(self._probes, self._found, given).compare
 
-    def _given(self, optimizer: Any) -> tuple[Any, ...]:
+    def _given(self, optimizer: _Stepping) -> tuple[Any, ...]:
         return optimizer.param_groups, optimizer.state, *map(_gradient_of, self._params)
 
-    def _watch_item(self, holder: Any, key: Any, item: Any) -> None:
+    def _watch_item(self, holder: object, key: object, item: object) -> None:
         self._probes.append((Probe.ITEM, holder, key))
         self._found.append(item)
 
     def _add(
-        self, group: _GroupStep, stepper: Stepper, state: Any, gradient: Any, place: Argument
+        self,
+        group: _GroupStep,
+        stepper: Stepper,
+        state: dict[str, Any] | None,
+        gradient: Tensor | None,
+        place: Argument,
     ) -> None:
         param, table, updater = stepper.param, stepper.table, stepper.updater
         for name in ("decay", "admissions"):
@@ -250,7 +274,7 @@ class RepeatedStep:
         else:
             raise UnusualStepError
 
-    def run(self, optimizer: Any) -> bool:
+    def run(self, optimizer: _Stepping) -> bool:
         """Make the step, or change nothing and return False."""
         given = self._given(optimizer)
         if (found := self._compare(given)) is None:
@@ -261,26 +285,26 @@ class RepeatedStep:
 
         prepared = []
         for group in self._groups:
-            recorder = optimizer._recorder(group.number, group.group)
-            if recorder.kinds is not group.kinds or recorder.options["decay"] == "exact":
+            tracer = optimizer._tracer(group.number, group.group)
+            if tracer.kinds is not group.kinds or tracer.options["decay"] == "exact":
                 return False
             try:
-                work, tallies = (
+                work, counters = (
                     group.sparse_work(given),
-                    group.next_tallies(optimizer, recorder.options),
+                    group.next_counters(optimizer, tracer.options),
                 )
             except UnusualStepError:
                 return False
-            prepared.append((group, recorder, work, tallies))
+            prepared.append((group, tracer, work, counters))
 
         # From here on the step is made or raises, so that a rule is never run twice for it.
         commit = Commit()
-        for group, recorder, work, tallies in prepared:
+        for group, tracer, work, counters in prepared:
             for state in group.idle_states:
-                commit.note(state.update, optimizer._tallies(state, recorder.options, False))
-            if tallies is not None:
-                group.plan(commit, recorder.tape(optimizer, tallies), work, addresses)
-                commit.note_each(dict.update, group.states, itertools.repeat(tallies))
+                commit.note(state.update, optimizer._counters(state, tracer.options, False))
+            if counters is not None:
+                group.plan(commit, tracer.tape(optimizer, counters), work, addresses)
+                commit.note_each(dict.update, group.states, itertools.repeat(counters))
         for admissions, param, state in self._keyed:
             admissions.note_step(commit, optimizer, state, internals.version(param) + 1)
         commit.note(internals.increment_versions, self._changed)

@@ -16,14 +16,17 @@ _CLOCKS = ("iter", "step")
 RESERVED = ("iter",)
 
 
-def _form(param: Tensor, rows: int, kind: str) -> tuple[Any, torch.dtype]:
+def _form(param: Tensor, rows: int, kind: str) -> tuple[tuple[int, ...], torch.dtype]:
     if kind == "count":
         return (rows,), torch.int64
     return param.shape if kind == "vector" else (rows,), backend.compute_dtype(param.dtype)
 
 
 def allocate(param: Tensor, rows: int, kinds: Mapping[str, str]) -> dict[str, Tensor]:
-    """Zeros for each state. On the CPU a row's scalars lie side by side, for one cache miss."""
+    """Return zeros for each state.
+
+    On the CPU a row's scalars lie side by side, for one cache miss.
+    """
     forms = {name: _form(param, rows, kind) for name, kind in kinds.items()}
     if not backend.in_memory(param) or param.dtype not in backend.DTYPE_NAMES:
         return {name: param.new_zeros(shape, dtype=dtype) for name, (shape, dtype) in forms.items()}
@@ -40,7 +43,7 @@ def allocate(param: Tensor, rows: int, kinds: Mapping[str, str]) -> dict[str, Te
     return {name: result[name] for name in kinds}
 
 
-def _check_shape(name: str, value: Any, shape: Any) -> None:
+def _check_shape(name: str, value: object, shape: tuple[int, ...]) -> None:
     if not isinstance(value, Tensor) or value.shape != shape:
         found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
         raise ValueError(
@@ -59,7 +62,7 @@ def bind(state: dict[str, Any], param: Tensor, rows: int, kinds: Mapping[str, st
             state[name] = state[name].to(param.device, dtype)
 
 
-def _as_tensor(value: Any) -> Any:
+def _as_tensor(value: object) -> object:
     if isinstance(value, int | float):
         dtype = torch.int64 if isinstance(value, int) else torch.float64
         return torch.tensor(value, dtype=dtype, device=backend.CPU)
@@ -75,14 +78,14 @@ def share(state: dict[str, Any]) -> None:
 
 
 def save(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A parameter's state as tensors."""
+    """Return a parameter's state as tensors."""
     return {name: _as_tensor(value) for name, value in state.items()}
 
 
 def load(
     given: Mapping[str, Any], param: Tensor, rows: int, kinds: Mapping[str, str]
 ) -> dict[str, Any]:
-    """A copy of saved state in the layout and types that a step wants."""
+    """Return a copy of saved state in the layout and types that a step wants."""
     saved, state = dict(given), {}
     for name in saved.keys() - kinds.keys():
         value = saved[name]

@@ -1,6 +1,7 @@
 """One parameter's part in an optimizer's steps."""
 
 import math
+from array import array
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +18,12 @@ from rowmill.ops.state.decay import SMALLEST_PRODUCT, DecayStep, PendingDecay
 from rowmill.ops.state.table import TableState, decay_lock, state_of
 from rowmill.optim.engine import portable
 from rowmill.optim.engine import state as states
+from rowmill.optim.engine.symbols import Tape
 from rowmill.optim.engine.update import Updater
 
 
 def row_shape(param: Tensor, vector_is_one_row: bool) -> tuple[int, int]:
-    """A parameter's rows and their width."""
+    """Return a parameter's rows and their width."""
     shape = param.shape
     if len(shape) == 0 or (len(shape) == 1 and vector_is_one_row):
         return 1, param.numel()
@@ -29,15 +31,15 @@ def row_shape(param: Tensor, vector_is_one_row: bool) -> tuple[int, int]:
 
 
 @dataclass(slots=True)
-class Turn:
-    """What a step is for the parameters of a group that have taken the same steps before."""
+class StepSettings:
+    """Holds what one step is for those parameters of a group whose counters agree."""
 
     options: dict[str, Any]
     kinds: dict[str, str]
-    tallies: dict[str, Any]
-    kept: float  # what exact decay leaves of a row
-    tape: Any = None  # recorded once a parameter has a gradient
-    constants: Any = None  # a copy of the tape's
+    counters: dict[str, Any]
+    decay_factor: float  # what exact decay leaves of a row
+    tape: Tape | None = None  # traced once a parameter has a gradient
+    constants: array | None = None  # a copy of the tape's
 
 
 class StepCommit(Commit):
@@ -77,7 +79,7 @@ class Stepper:
         return row_shape(self.param, self._vector_is_one_row)
 
     def read(self) -> RowGradient | Tensor | None:
-        """The parameter's gradient: some rows, a tensor that touches them all, or None."""
+        """Return the parameter's gradient: some rows, a tensor that touches them all, or None."""
         if (decay := self.table.decay) is None:
             param, gradient = self.param, self.param.grad
         else:  # a guarded tensor's attributes are slow to read
@@ -107,36 +109,38 @@ class Stepper:
         commit: StepCommit,
         gradient: RowGradient | Tensor | None,
         state: dict[str, Any],
-        turn: Turn,
+        shared: StepSettings,
         position: int,
     ) -> bool:
-        """Returns whether the parameter will change. `position` numbers it, from 1."""
-        table, options, seed, decay = self.table, turn.options, None, None
+        """Return whether the parameter will change. `position` numbers it, from 1."""
+        table, options, seed, decay = self.table, shared.options, None, None
         weight = self.param if (pending := table.decay) is None else pending.stored
         if weight.dtype in HALF_DTYPES and options["stochastic_rounding"]:
-            seed = row_noise(row_noise(options["seed"] % 2**32, position), turn.tallies["iter"])
+            seed = row_noise(row_noise(options["seed"] % 2**32, position), shared.counters["iter"])
         # A dense gradient touches every row, and then the rule sees to the decay.
         decays = options["decay"] == "exact" and not isinstance(gradient, Tensor)
         if pending is not None and not (decays and pending.product > SMALLEST_PRODUCT):
             table.settle()
             weight, pending = self.param, None
-        if decays and (turn.kept != 1 or pending is not None):
+        if decays and (shared.decay_factor != 1 or pending is not None):
             if weight.dim() != 2:
                 if gradient is not None:
                     raise ValueError("exact decay with a sparse gradient needs a 2-D parameter")
-                portable.plan_shrinking(commit, weight, self._shape(), turn.kept, seed)
+                portable.plan_shrinking(commit, weight, self._shape(), shared.decay_factor, seed)
                 return True
-            decay = self._plan_decay(commit, turn.kept, seed)
+            decay = self._plan_decay(commit, shared.decay_factor, seed)
             weight = decay.pending.stored
 
         if gradient is None or (isinstance(gradient, RowGradient) and not gradient.parts):
             return decay is not None
         updater = self.updater
-        if updater is None or not updater.still_fits(weight, state, turn.kinds):
+        if updater is None or not updater.still_fits(weight, state, shared.kinds):
             shape = self._shape()
-            states.bind(state, weight, shape[0], turn.kinds)
-            updater = self.updater = Updater(weight, shape, state, turn.kinds)
-        updater.plan(commit, weight, gradient, turn.tape, turn.constants, seed, decay)
+            states.bind(state, weight, shape[0], shared.kinds)
+            updater = self.updater = Updater(weight, shape, state, shared.kinds)
+        assert shared.tape is not None
+        assert shared.constants is not None
+        updater.plan(commit, weight, gradient, shared.tape, shared.constants, seed, decay)
         return True
 
     def _plan_decay(self, commit: StepCommit, kept: float, seed: int | None) -> DecayStep:

@@ -1,13 +1,13 @@
 """The values that an optimizer's rule computes with. They record what is done to them.
 
 A rule runs on real hyperparameters and these stand-ins for a row, so it may branch on its
-settings. Its record is a `Program`, which either path carries out.
+settings. Its trace is a `Program`, which either path carries out.
 """
 
 import math
 import numbers
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
 
@@ -35,7 +35,7 @@ class Tape:
         return symbol
 
     def number(self, value: Any) -> "Symbol":
-        """Any operand as a symbol of this tape."""
+        """Return any operand as a symbol of this tape."""
         kind = type(value)
         if kind is Symbol:
             if value.tape is not self:
@@ -55,7 +55,7 @@ _new = object.__new__
 
 def _binary(name: str, reflected: bool = False, condition: bool = False) -> Callable[..., Any]:
     # This runs for most operations of every step, so it does its usual cases without calls.
-    def apply(self: "_Recorded", other: Any) -> Any:
+    def apply(self: "_Expression", other: Any) -> Any:
         tape = self.tape
         steps = tape.steps
         if type(self) is not Symbol:
@@ -89,14 +89,14 @@ def _reduction(name: str) -> Callable[..., "Symbol"]:
     return apply
 
 
-def _refusal(message: str) -> Callable[..., Any]:
-    def refuse(*args: Any, **kwargs: Any) -> Any:
+def _refusal(message: str) -> Callable[..., NoReturn]:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise RuleError(message)
 
     return refuse
 
 
-def _where(condition: "Condition", input: Any, other: Any) -> "Symbol":
+def _where(condition: "Condition", input: "Operand", other: "Operand") -> "Symbol":
     if type(condition) is not Condition:
         raise RuleError("torch.where needs a comparison of a row or its state first")
     tape = condition.tape
@@ -105,7 +105,7 @@ def _where(condition: "Condition", input: Any, other: Any) -> "Symbol":
     return tape.add(("where", condition.index, then.index, otherwise.index), wide)
 
 
-class _Recorded:
+class _Expression:
     __slots__ = ("index", "tape", "wide")
     tape: Tape
     index: int
@@ -130,40 +130,42 @@ class _Recorded:
     __array_priority__ = 1000  # so that `numpy_number * row` comes here
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable[..., object], types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func is torch.where:
             return _where(*args, **(kwargs or {}))
         name = func.__name__.removeprefix("linalg_").removeprefix("vector_")
-        first = next((value for value in args if isinstance(value, _Recorded)), None)
+        first = next((value for value in args if isinstance(value, _Expression)), None)
         if first is None or name not in _TORCH_NAMES:
             raise RuleError(f"torch.{func.__name__} is not available; {_AVAILABLE}")
         method = getattr(first.tape.number(args[0]), _TORCH_NAMES[name])
         return method(*args[1:], **(kwargs or {}))
 
 
-class Condition(_Recorded):
+class Condition(_Expression):
     """The result of a comparison. In arithmetic it is 0 or 1."""
 
     __slots__ = ()
 
-    def _join(self, name: str, other: Any) -> "Condition":
+    def _join(self, name: str, other: object) -> "Condition":
         if type(other) is not Condition:
             raise RuleError("`&` and `|` join comparisons of a row or its state")
         if other.tape is not self.tape:
             raise RuleError(_KEPT)
         return self.tape.add((name, self.index, other.index), self.wide or other.wide, Condition)
 
-    def __and__(self, other: Any) -> "Condition":
+    def __and__(self, other: object) -> "Condition":
         return self._join("and_", other)
 
-    def __or__(self, other: Any) -> "Condition":
+    def __or__(self, other: object) -> "Condition":
         return self._join("or_", other)
 
     def __invert__(self) -> "Condition":
         return self.tape.add(("invert", self.index), self.wide, Condition)
 
 
-class Symbol(_Recorded):
+class Symbol(_Expression):
     """A row, or one number that belongs to it. The methods mean what a tensor's do."""
 
     __slots__ = ()
@@ -187,35 +189,36 @@ class Symbol(_Recorded):
         return (self > 0) - (self < 0)
 
     def norm(
-        self, p: Any = 2, dim: int | None = None, keepdim: bool = True, **others: Any
+        self, p: float | str = 2, dim: int | None = None, keepdim: bool = True, **others: object
     ) -> "Symbol":
         if p not in (2, "fro") or any(value not in (None, 2) for value in others.values()):
             raise RuleError("norm() is the 2-norm; build others from .abs(), .sum() and .amax()")
         return self.square().sum(-1 if dim is None else dim).sqrt()
 
-    def clamp(self, min: Any = None, max: Any = None) -> "Symbol":
+    def clamp(self, min: "Operand | None" = None, max: "Operand | None" = None) -> "Symbol":
         result = self if min is None else self.maximum(min)
         return result if max is None else result.minimum(max)
 
-    def where(self, condition: Condition, other: Any) -> "Symbol":
+    def where(self, condition: Condition, other: "Operand") -> "Symbol":
         return _where(condition, self, other)
 
-    def pow(self, exponent: Any) -> "Symbol":
+    def pow(self, exponent: "Operand") -> "Symbol":
         if isinstance(exponent, numbers.Real) and exponent in _POWERS:
             return _POWERS[exponent](self)  # type: ignore[index]
         return self._pow(exponent)
 
     __pow__ = pow
 
-    def __rpow__(self, base: Any) -> "Symbol":
+    def __rpow__(self, base: float) -> "Symbol":
         return (self * math.log2(base)).exp2() if base > 0 else self._rpow(base)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
         raise RuleError(f"a row has no .{name}; {_AVAILABLE}")
 
 
+Operand = _Expression | float
 _POWERS: dict[float, Callable[[Symbol], Symbol]] = {
     1: lambda x: x,
     2: Symbol.square,

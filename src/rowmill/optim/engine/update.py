@@ -14,7 +14,7 @@ from rowmill.kernels.tables.program import Program
 from rowmill.kernels.tables.rows import RowFormat
 from rowmill.kernels.tables.segments import Sources
 from rowmill.ops import backend
-from rowmill.ops.gradient.grouping import Grouped
+from rowmill.ops.gradient.grouping import SortedGradient
 from rowmill.ops.gradient.rows import RowGradient
 from rowmill.ops.state.commit import Commit
 from rowmill.ops.state.decay import DecayStep
@@ -23,7 +23,9 @@ from rowmill.optim.engine.symbols import Tape
 
 
 def _row_stride(tensor: Tensor, width: int) -> int | None:
-    """The bytes from row to row, if each row is contiguous in memory and apart from the others."""
+    """Return the bytes from row to row, if each row is contiguous in memory and apart from the
+    others.
+    """
     if not backend.in_memory(tensor):
         return None
     if tensor.is_contiguous():
@@ -33,8 +35,8 @@ def _row_stride(tensor: Tensor, width: int) -> int | None:
     return strides[0] * tensor.element_size() if rows_apart and len(tensor) > 1 else None
 
 
-def _forms(tensors: Sequence[Tensor]) -> list[Any]:
-    forms: list[Any] = []
+def _forms(tensors: Sequence[Tensor]) -> list[object]:
+    forms: list[object] = []
     for tensor in tensors:
         forms += tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
     return forms
@@ -91,7 +93,7 @@ class Updater:
         self,
         weight: Tensor,
         shape: tuple[int, int],
-        state: Mapping[str, Any],
+        state: Mapping[str, Tensor],
         kinds: dict[str, str],
     ) -> None:
         self._dtype, self.shape, self._kinds = weight.dtype, shape, kinds
@@ -108,7 +110,9 @@ class Updater:
         self._dense = DenseBatch([(0, shape, self.places)])
         self._choice: object = None  # what chose the last kernel
 
-    def still_fits(self, weight: Tensor, state: Mapping[str, Any], kinds: dict[str, str]) -> bool:
+    def still_fits(
+        self, weight: Tensor, state: Mapping[str, Tensor], kinds: dict[str, str]
+    ) -> bool:
         return (
             kinds is self._kinds
             and all(map(operator.is_, map(state.get, kinds), self._states))
@@ -117,21 +121,23 @@ class Updater:
         )
 
     def variant(
-        self, tape: Tape, dithers: bool, decays: bool, dense: bool
+        self, tape: Tape, rounds_randomly: bool, decays: bool, dense: bool
     ) -> kernels.UpdateVariant:
         name, width = backend.DTYPE_NAMES[self._dtype], self.shape[1]
         # Dense layers come in many widths, and all but the narrowest share one kernel.
         rows = RowFormat(name, 0) if dense and width > 1 else RowFormat.of(name, width)
-        return kernels.UpdateVariant(rows, self._program(tape), dithers, decays)
+        return kernels.UpdateVariant(rows, self._program(tape), rounds_randomly, decays)
 
     def _program(self, tape: Tape) -> Program:
         return Program(tuple(tape.steps), tuple(self._kinds.values()), tuple(tape.results))
 
-    def _kernel(self, tape: Tape, dithers: bool, decays: bool, sources: Sources | None) -> Kernel:
+    def _kernel(
+        self, tape: Tape, rounds_randomly: bool, decays: bool, sources: Sources | None
+    ) -> Kernel:
         """`sources` is None for a dense gradient."""
-        choice = (tape.steps, tape.results, dithers, decays, sources)
+        choice = (tape.steps, tape.results, rounds_randomly, decays, sources)
         if choice != self._choice:
-            variant = self.variant(tape, dithers, decays, sources is None)
+            variant = self.variant(tape, rounds_randomly, decays, sources is None)
             if sources is None:
                 self._chosen = kernels.update_dense(variant)
             else:
@@ -142,7 +148,7 @@ class Updater:
     def plan_rows(
         self,
         commit: Commit,
-        grouped: Grouped,
+        grouped: SortedGradient,
         scale: float,
         tape: Tape,
         constants: array,
@@ -152,7 +158,7 @@ class Updater:
         tasks = task_count(2 * grouped.lines)
         launch = self._kernel(tape, seed is not None, decay is not None, grouped.sources).prepare(
             tasks,
-            *grouped.walk(tasks, scale),
+            *grouped.segment_arguments(tasks, scale),
             places=self.places,
             constants=address_of(constants),
             seed=seed or 0,

@@ -1,55 +1,59 @@
 """The operations on a deferred gradient that cost only its touched rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rowmill.ops import internals
-from rowmill.ops.gradient.deferred.tensor import HANDLERS, Cell, DeferredGradient
+from rowmill.ops.gradient.deferred.tensor import HANDLERS, DeferredGradient, GradientValue
 from rowmill.ops.gradient.rows import RowGradient, TableSpec
 
 aten = torch.ops.aten
+Handler = Callable[..., object]
 
 
-def _handles(*operations: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _handles(*operations: object) -> Callable[[Handler], Handler]:
     """A handler that returns NotImplemented leaves the operation to the dense fallback."""
 
-    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
+    def register(handler: Handler) -> Handler:
         HANDLERS.update(dict.fromkeys(operations, handler))
         return handler
 
     return register
 
 
-def _rows(value: Any) -> RowGradient | None:
-    sparse = isinstance(value, DeferredGradient) and value._cell.dense is None
-    return value._cell.rows if sparse else None
+def _rows(value: object) -> RowGradient | None:
+    if isinstance(value, DeferredGradient) and value._cell.dense is None:
+        return value._cell.rows
+    return None
 
 
-def _number(value: Any, like: TableSpec) -> float | None:
-    """An operand that scales the whole gradient, and changes neither its shape nor its type."""
+def _number(value: object, like: TableSpec) -> float | None:
+    """Return the operand as a number, if it would keep the gradient's shape and type."""
     if type(value) is Tensor and value.numel() == 1 and value.dim() <= 2 and not value.is_sparse:
         value = value.item() if value.dim() == 0 or value.dtype == like.dtype else None
     return value if isinstance(value, int | float) else None
 
 
-def _transforms(new: Any, in_place: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _transforms(
+    new: Sequence[object], in_place: Sequence[object]
+) -> Callable[[Callable[..., RowGradient | None]], Handler]:
     """Register a function from rows to rows, or to None, for an operation's two forms."""
 
-    def register(transform: Callable[..., RowGradient | None]) -> Callable[..., Any]:
-        def apply(gradient: Any, *args: Any, **kwargs: Any) -> RowGradient | None:
+    def register(transform: Callable[..., RowGradient | None]) -> Handler:
+        def apply(gradient: DeferredGradient, *args: Any, **kwargs: Any) -> RowGradient | None:
             rows = _rows(gradient)
             return None if rows is None else transform(rows, *args, **kwargs)
 
         @_handles(*new)
-        def create(gradient: Any, *args: Any, **kwargs: Any) -> Any:
+        def create(gradient: DeferredGradient, *args: object, **kwargs: object) -> object:
             rows = apply(gradient, *args, **kwargs)
             return NotImplemented if rows is None else gradient.derive(rows)
 
         @_handles(*in_place)
-        def change(gradient: Any, *args: Any, **kwargs: Any) -> Any:
+        def change(gradient: DeferredGradient, *args: object, **kwargs: object) -> object:
             if (rows := apply(gradient, *args, **kwargs)) is None:
                 return NotImplemented
             gradient._cell.rows = rows
@@ -67,14 +71,19 @@ def _alias(gradient: DeferredGradient) -> Tensor:
 
 
 @_handles(aten.clone.default)
-def _clone(gradient: DeferredGradient, memory_format: Any = None) -> Tensor:
+def _clone(gradient: DeferredGradient, memory_format: torch.memory_format | None = None) -> Tensor:
     cell = gradient._cell
     dense = None if cell.dense is None else cell.dense.clone()
-    return gradient.derive(Cell(cell.rows, dense, cell.everywhere))
+    return gradient.derive(GradientValue(cell.rows, dense, cell.everywhere))
 
 
 @_handles(aten._to_copy.default)
-def _convert(gradient: DeferredGradient, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+def _convert(
+    gradient: DeferredGradient,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
+) -> object:
     rows, dtype = gradient.resolve(), dtype or gradient.dtype
     if not isinstance(rows, RowGradient) or not dtype.is_floating_point:
         return NotImplemented
@@ -82,7 +91,7 @@ def _convert(gradient: DeferredGradient, dtype: Any = None, device: Any = None, 
         return torch.empty(gradient.shape, dtype=dtype, device=device)
     numbers, values = (part.to(device) for part in rows.coalesce())
     table = TableSpec(rows.table.shape, dtype, values.device)
-    return gradient.derive(RowGradient.of_rows(table, numbers, values, rows.dating))
+    return gradient.derive(RowGradient.of_rows(table, numbers, values, rows.key_version))
 
 
 @_handles(aten.zero_.default)
@@ -92,12 +101,12 @@ def _zero(gradient: DeferredGradient) -> Tensor:
 
 
 @_transforms((aten.mul.Tensor, aten.mul.Scalar), (aten.mul_.Tensor, aten.mul_.Scalar))
-def _multiply(rows: RowGradient, other: Any) -> RowGradient | None:
+def _multiply(rows: RowGradient, other: object) -> RowGradient | None:
     return None if (factor := _number(other, rows.table)) is None else rows.times(factor)
 
 
 @_transforms((aten.div.Tensor, aten.div.Scalar), (aten.div_.Tensor, aten.div_.Scalar))
-def _divide(rows: RowGradient, other: Any) -> RowGradient | None:
+def _divide(rows: RowGradient, other: object) -> RowGradient | None:
     return rows.times(1 / divisor) if (divisor := _number(other, rows.table)) else None
 
 
@@ -108,11 +117,13 @@ def _negate(rows: RowGradient) -> RowGradient:
 
 def _map_values(rows: RowGradient, change: Callable[[Tensor], Tensor]) -> RowGradient:
     numbers, values = rows.coalesce()
-    return RowGradient.of_rows(rows.table, numbers, change(values), rows.dating)
+    return RowGradient.of_rows(rows.table, numbers, change(values), rows.key_version)
 
 
 @_transforms((aten.clamp.default,), (aten.clamp_.default,))
-def _clamp(rows: RowGradient, min: Any = None, max: Any = None) -> RowGradient | None:
+def _clamp(
+    rows: RowGradient, min: float | None = None, max: float | None = None
+) -> RowGradient | None:
     keeps_zero = (min is None or min <= 0) and (max is None or max >= 0)
     return _map_values(rows, lambda values: values.clamp_(min, max)) if keeps_zero else None
 
@@ -128,8 +139,8 @@ def _nan_to_num(rows: RowGradient, *args: Any, **kwargs: Any) -> RowGradient:
     return _map_values(rows, lambda values: values.nan_to_num_(*args, **kwargs))
 
 
-def _addend(value: Any, like: Tensor) -> RowGradient | None:
-    """Another gradient of the same table, if it touches only some rows."""
+def _addend(value: object, like: Tensor) -> RowGradient | None:
+    """Return another gradient of the same table, if it touches only some rows."""
     if not isinstance(value, Tensor) or TableSpec.of(like) != (
         value.shape,
         value.dtype,
@@ -143,7 +154,7 @@ def _addend(value: Any, like: Tensor) -> RowGradient | None:
 
 
 @_handles(aten.add_.Tensor)
-def _accumulate(target: Tensor, other: Any, alpha: float = 1) -> Any:
+def _accumulate(target: Tensor, other: object, alpha: float = 1) -> object:
     rows = _addend(other, target) if target.dim() == 2 and not target.is_sparse else None
     if isinstance(target, DeferredGradient):
         cell = target._cell
@@ -160,7 +171,7 @@ def _accumulate(target: Tensor, other: Any, alpha: float = 1) -> Any:
 
 
 @_handles(aten.add.Tensor)
-def _add(left: Any, right: Any, alpha: float = 1) -> Any:
+def _add(left: DeferredGradient | Tensor, right: DeferredGradient, alpha: float = 1) -> object:
     like = left if isinstance(left, DeferredGradient) else right
     first, second = _addend(left, like), _addend(right, like)
     if first is None or second is None:
@@ -169,19 +180,23 @@ def _add(left: Any, right: Any, alpha: float = 1) -> Any:
 
 
 @_handles(aten.sub_.Tensor)
-def _take_away(target: Tensor, other: Any, alpha: float = 1) -> Any:
+def _take_away(target: Tensor, other: object, alpha: float = 1) -> object:
     return _accumulate(target, other, -alpha)
 
 
 @_handles(aten.sub.Tensor)
-def _subtract(left: Any, right: Any, alpha: float = 1) -> Any:
+def _subtract(left: DeferredGradient | Tensor, right: DeferredGradient, alpha: float = 1) -> object:
     return _add(left, right, -alpha)
 
 
 @_handles(aten.linalg_vector_norm.default)
 def _norm(
-    gradient: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
-) -> Any:
+    gradient: DeferredGradient,
+    ord: float = 2,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> object:
     rows = _rows(gradient)
     whole = not dim or sorted(axis % 2 for axis in dim) == [0, 1]
     if ord <= 0 or keepdim or not whole:
@@ -192,14 +207,14 @@ def _norm(
 
 
 @_handles(aten._to_sparse.sparse_dim)
-def _to_sparse(gradient: Tensor, sparse_dim: int) -> Any:
+def _to_sparse(gradient: Tensor, sparse_dim: int) -> object:
     rows = _rows(gradient)
     return NotImplemented if rows is None or sparse_dim != 1 else rows.to_sparse()
 
 
 @_handles(aten._amp_foreach_non_finite_check_and_unscale_.default)
 def _unscale(gradients: list[Tensor], found: Tensor, inverse_scale: Tensor) -> None:
-    """Serves `GradScaler.unscale_`, which sets `found` if any gradient has overflowed."""
+    """Serve `GradScaler.unscale_`, which sets `found` if any gradient has overflowed."""
     dense = []
     for gradient in gradients:
         if (rows := _rows(gradient)) is None:
@@ -226,8 +241,8 @@ def _zero_all(tensors: list[Tensor]) -> None:
     internals.increment_versions(tensors)
 
 
-def _one_by_one(single: Callable[..., Any], returns: bool = False) -> Callable[..., Any]:
-    def handler(tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+def _one_by_one(single: Handler, returns: bool = False) -> Handler:
+    def handler(tensors: list[Tensor], *args: object, **kwargs: object) -> object:
         results = [single(tensor, *args, **kwargs) for tensor in tensors]
         if returns:
             return results

@@ -5,9 +5,10 @@ import functools
 import itertools
 import operator
 import weakref
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, SupportsIndex
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,20 +17,20 @@ from rowmill.ops.gradient.joined import JoinedGradient
 from rowmill.ops.gradient.rows import RowGradient, TableSpec
 
 _DETACH, _inferring = torch.ops.aten.detach.default, torch.is_inference_mode_enabled
-HANDLERS: dict[Any, Callable[..., Any]] = {}
+HANDLERS: dict[object, Callable[..., object]] = {}
 
 
 class OtherRanks(Protocol):
     """The ranks that hold the rest of a sharded table. All must make these calls together."""
 
     def norm(self, own: RowGradient | Tensor, order: float) -> Tensor:
-        """The norm of the whole table's gradient, given this rank's part."""
+        """Return the norm of the whole table's gradient, given this rank's part."""
 
     def share_overflow(self, found: Tensor) -> None:
         """Set `GradScaler`'s flag on every rank if it is set on any."""
 
 
-class Cell:
+class GradientValue:
     """The value that a gradient and its detached aliases share."""
 
     __slots__ = ("_rows", "dense", "everywhere", "ranks")
@@ -42,7 +43,7 @@ class Cell:
 
     @property
     def rows(self) -> RowGradient:
-        if self._rows.dating is not None:
+        if self._rows.key_version is not None:
             self._rows = self._rows.for_current_keys()
         return self._rows
 
@@ -82,12 +83,12 @@ class DeferredGradient(Tensor):
     _member: tuple[JoinedGradient, int] | tuple[None, None] = (None, None)
 
     @functools.cached_property
-    def _cell(self) -> Cell:
+    def _cell(self) -> GradientValue:
         """`wrap` assigns this. A member gets it here, and is independent from then on."""
         joined, number = self._member
         assert joined is not None
         assert number is not None
-        cell = self._cell = Cell(joined.of_table(number))
+        cell = self._cell = GradientValue(joined.of_table(number))
         del self._member
         return cell
 
@@ -100,8 +101,8 @@ class DeferredGradient(Tensor):
         return members
 
     @staticmethod
-    def wrap(value: RowGradient | Cell) -> "DeferredGradient":
-        cell = value if isinstance(value, Cell) else Cell(value)
+    def wrap(value: RowGradient | GradientValue) -> "DeferredGradient":
+        cell = value if isinstance(value, GradientValue) else GradientValue(value)
         shape, dtype, device = cell._rows.table
         result = internals.make_wrapper_subclass(
             DeferredGradient, shape, dtype=dtype, device=device
@@ -109,14 +110,16 @@ class DeferredGradient(Tensor):
         result._cell = cell
         return result
 
-    def derive(self, value: RowGradient | Cell) -> "DeferredGradient":
-        """A new gradient that was computed from this one, and so is spread over the same ranks."""
+    def derive(self, value: RowGradient | GradientValue) -> "DeferredGradient":
+        """Return a new gradient that was computed from this one, and so is spread over the same
+        ranks.
+        """
         result = self.wrap(value)
         result._cell.ranks = self._cell.ranks
         return result
 
     def resolve(self) -> RowGradient | Tensor:
-        """What an optimizer is to apply: some rows, or a dense tensor that touches all."""
+        """Return what an optimizer is to apply: some rows, or a dense tensor that touches all."""
         cell = self._cell
         if cell.dense is None:
             return cell.rows
@@ -130,7 +133,11 @@ class DeferredGradient(Tensor):
     @classmethod
     @internals.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+        cls,
+        func: Any,
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: Any = None,
     ) -> Any:
         if func is _DETACH and not _inferring():  # autograd does this to all that it stores
             return cls.wrap(args[0]._cell)
@@ -157,17 +164,19 @@ class DeferredGradient(Tensor):
                 raise ValueError(f"a table's gradient must be [rows, dim], not {list(new.shape)}")
             table, new = TableSpec.of(new), new.detach()
             if new.layout is torch.strided:
-                new = self.wrap(Cell(RowGradient(table), new.contiguous(), everywhere=True))
+                new = self.wrap(
+                    GradientValue(RowGradient(table), new.contiguous(), everywhere=True)
+                )
             else:
                 new = self.wrap(RowGradient.of_sparse(table, new.clone()))
         internals.set_data(self, new)
         new._cell.ranks = new._cell.ranks or self._cell.ranks
         self._cell = new._cell
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> np.ndarray:
         return self._cell.expanded(keep=True).numpy(force=force)
 
-    def tolist(self) -> Any:
+    def tolist(self) -> list[list[float]]:
         return self._cell.expanded(keep=False).tolist()
 
     def data_ptr(self) -> int:
@@ -179,20 +188,22 @@ class DeferredGradient(Tensor):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self._cell.expanded(keep=True).__dlpack__(*args, **kwargs)
 
-    def to_dense(self, dtype: Any = None, *, masked_grad: Any = None) -> Tensor:
+    def to_dense(
+        self, dtype: torch.dtype | None = None, *, masked_grad: bool | None = None
+    ) -> Tensor:
         return self._cell.expanded(keep=False).to(dtype or self.dtype)
 
     def _snapshot(self) -> Tensor:
         value = self.resolve()
         return value.to_sparse() if isinstance(value, RowGradient) else value
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.clone()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return copy.copy(self._snapshot()).__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: str | None = None) -> str:  # type: ignore[override]
         return f"DeferredGradient({self._snapshot()!r})"
 
 
@@ -202,14 +213,14 @@ _new_member = functools.partial(
 membership = operator.attrgetter("_member")
 
 
-def _keeping_ranks(source: Any, result: Tensor) -> Tensor:
+def _keeping_ranks(source: object, result: Tensor) -> Tensor:
     """A scaled or clamped copy of a shard's gradient is a shard's gradient, even if dense."""
     if not isinstance(source, DeferredGradient) or source._cell.ranks is None:
         return result
     table = source._cell.rows.table
     if type(result) is not Tensor or (result.shape, result.dtype) != (table.shape, table.dtype):
         return result
-    return source.derive(Cell(RowGradient(table), result.contiguous(), everywhere=True))
+    return source.derive(GradientValue(RowGradient(table), result.contiguous(), everywhere=True))
 
 
 def _run_densely(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -217,7 +228,7 @@ def _run_densely(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     if torch.Tag.inplace_view in func.tags and isinstance(args[0], DeferredGradient):
         raise RuntimeError(f"a deferred gradient keeps its shape and memory, so not {func}")
     wrappers: dict[int, Tensor] = {}
-    written: list[tuple[Cell, Tensor]] = []
+    written: list[tuple[GradientValue, Tensor]] = []
 
     def unwrap(value: Any, argument: Any) -> Any:
         def expand(gradient: DeferredGradient) -> Tensor:

@@ -14,8 +14,8 @@ from rowmill.kernels.tables.backward import stage
 from rowmill.kernels.tables.lookup import NO_ENTRY, SOURCE_MASK, FeatureRecord
 from rowmill.kernels.tables.rows import RowFormat
 from rowmill.ops import backend, internals
-from rowmill.ops.gradient.delivery import Destination, JoinedDestination
-from rowmill.ops.gradient.grouping import Staged
+from rowmill.ops.gradient.delivery import GradientTarget, JoinedTarget
+from rowmill.ops.gradient.grouping import StagedGradient
 from rowmill.ops.gradient.joined import JoinedPart, JoinedTables
 from rowmill.ops.gradient.rows import TableSpec
 from rowmill.ops.layout import table_record
@@ -74,7 +74,7 @@ class _StagedTables:
         self._width = fields[numbers[0]].table.width
         self._sparse = fields[numbers[0]].layout.options.sparse
         self._skips = any(fields[number].table.padding is not None for number in numbers)
-        self.destination = JoinedDestination(self.weights, self._joined, self._sparse)
+        self.gradient_target = JoinedTarget(self.weights, self._joined, self._sparse)
 
         self._features: dict[int, array] = {}  # of each output, for the staging kernel
         for number in by_output:
@@ -107,7 +107,7 @@ class _StagedTables:
             target += 4 * count * batch * width
         records, bounds = self._joined.records, saved.bounds
         entry_count = bounds[records[-1].end] - bounds[records[0].first]
-        staged = Staged(
+        staged = StagedGradient(
             tables=self._joined.words,
             bounds=address_of(bounds),
             entries=saved.entries,
@@ -119,28 +119,28 @@ class _StagedTables:
         )
         return JoinedPart(staged, bounds)
 
-    def _destinations(self) -> Iterator[Destination]:
+    def _gradient_targets(self) -> Iterator[GradientTarget]:
         for weight, spec in zip(self.weights, self._joined.specs, strict=True):
-            yield Destination(weight, spec, None, self._sparse)
+            yield GradientTarget(weight, spec, None, self._sparse)
 
     def on_kernels(self, saved: SavedIds, gradients: OutputGradients) -> Sequence[Tensor | None]:
         """Return what autograd is to be given for each weight."""
         part = self._stage(saved, gradients)
         if all(gradients[output] is not None for output in self._features):
-            return self.destination.deliver(part)
+            return self.gradient_target.deliver(part)
         # A table gets no gradient from a field whose output the loss does not depend on.
         results: list[Tensor | None] = []
-        for own, destination in zip(self._tables, self._destinations(), strict=True):
+        for own, gradient_target in zip(self._tables, self._gradient_targets(), strict=True):
             used = [place.position for field, place in own if gradients[field.output] is not None]
-            records = [table_record(p, p + 1, 0, destination.table.shape[0]) for p in used]
+            records = [table_record(p, p + 1, 0, gradient_target.table.shape[0]) for p in used]
             parts = tuple((part.within(record), 1.0) for record in records)
-            results.append(destination.deliver_all(parts) if parts else None)
+            results.append(gradient_target.deliver_all(parts) if parts else None)
         return results
 
     def differentiably(self, saved: SavedIds, gradients: OutputGradients) -> list[Tensor | None]:
         """Do the same in torch operations, for `create_graph`."""
         results: list[Tensor | None] = []
-        for own, destination in zip(self._tables, self._destinations(), strict=True):
+        for own, gradient_target in zip(self._tables, self._gradient_targets(), strict=True):
             rows, values = [], []
             for field, place in own:
                 if (gradient := gradients[field.output]) is None:
@@ -153,7 +153,7 @@ class _StagedTables:
                 rows.append((entries >> 32) & SOURCE_MASK)
                 values.append(bags[(entries & SOURCE_MASK) - place.slot * saved.batch])
             results.append(
-                destination.deliver_rows(torch.cat(rows), torch.cat(values)) if rows else None
+                gradient_target.deliver_rows(torch.cat(rows), torch.cat(values)) if rows else None
             )
         return results
 
@@ -224,5 +224,5 @@ def attach(
     """Return the outputs as autograd's results of a lookup in the trained weights."""
     if (ddp := internals.running_ddp()) is not None:
         for group in backward.groups:
-            group.destination.note_replication(ddp)
+            group.gradient_target.note_replication(ddp)
     return _apply((backward, saved, outputs), *backward.weights)

@@ -67,7 +67,7 @@ def _locate(field: LookupField, sources: Sequence[Tensor]) -> _IdLocation:
     )
 
 
-def _variant(field: LookupField, ids: Tensor, records: bool) -> FieldVariant:
+def _variant(field: LookupField, ids: Tensor, trains: bool) -> FieldVariant:
     options, is_padded = field.layout.options, field.table.padding is not None
     lookup = LookupVariant(
         rows=RowFormat.of(f"uint{options.bits}" if options.bits else "float32", field.table.width),
@@ -78,7 +78,7 @@ def _variant(field: LookupField, ids: Tensor, records: bool) -> FieldVariant:
         skips=is_padded,
         reads_padding=is_padded and options.reads_padding,
         decays=False,
-        records=records,
+        saves_entries=trains,
     )
     return FieldVariant(lookup, ids.is_floating_point(), field.element is not None)
 

@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -14,14 +14,29 @@ from rowmill.optim.engine.symbols import RuleError, Tape
 _FIXED = frozenset({float, int, bool, str, type(None)})
 
 
-def _plain(value: Any) -> Any:
-    """Python's number for torch's or NumPy's, whose arithmetic may be narrower."""
-    single = isinstance(value, np.generic) or (isinstance(value, Tensor) and value.numel() == 1)
-    return value.item() if single else value
+class HasRule(Protocol):
+    """What tracing needs of a `RowOptimizer`."""
+
+    _rule_decays: ClassVar[bool]
+
+    def rule(self, w: Any, g: Any, state: SimpleNamespace, h: SimpleNamespace) -> Any: ...
+
+    def steady(self, h: SimpleNamespace) -> bool: ...
+
+    def _gradient(self, g: Any, h: SimpleNamespace) -> Any: ...
+
+    def _decay_rate(self, h: SimpleNamespace) -> float: ...
 
 
-def _is_fixed(value: Any) -> bool:
-    """Whether a value cannot change in place."""
+def _plain(value: object) -> object:
+    """Return Python's number for torch's or NumPy's, whose arithmetic may be narrower."""
+    if isinstance(value, np.generic) or (isinstance(value, Tensor) and value.numel() == 1):
+        return value.item()
+    return value
+
+
+def _is_fixed(value: object) -> bool:
+    """Return whether a value cannot change in place."""
     if isinstance(value, tuple):
         return all(map(_is_fixed, value))
     return type(value) in _FIXED or isinstance(value, np.generic)
@@ -31,7 +46,7 @@ def hyperparameters(group: Mapping[str, Any]) -> SimpleNamespace:
     return SimpleNamespace(**{name: _plain(value) for name, value in group.items()})
 
 
-class Recorder:
+class RuleTracer:
     """Gives each step's tape, for as long as a group's options stay what they are.
 
     A rule runs at every step, because it may read anything. A steady one runs once, with the clock
@@ -45,27 +60,27 @@ class Recorder:
                 self.options[name] = _plain(value)
                 if not _is_fixed(group[name]):
                     self.group[name] = ...  # so that every step finds it changed
-        self._code: Any = ...  # of the rule whose tape is kept
+        self._code: object = ...  # of the rule whose tape is kept
         self._tape = Tape()
 
-    def tape(self, optimizer: Any, tallies: dict[str, Any]) -> Tape:
+    def tape(self, optimizer: HasRule, counters: dict[str, Any]) -> Tape:
         if (code := getattr(optimizer.rule, "__code__", None)) is not self._code:
-            h, tape = SimpleNamespace(**self.options | tallies), Tape()
+            h, tape = SimpleNamespace(**self.options | counters), Tape()
             if code is None or not _is_steady(optimizer, h):
-                return _record(tape, optimizer, self.kinds, h)
+                return _trace(tape, optimizer, self.kinds, h)
             h.iter = tape.number(0)
-            self._tape, self._code = _record(tape, optimizer, self.kinds, h), code
-        self._tape.constants[0] = tallies["iter"]
+            self._tape, self._code = _trace(tape, optimizer, self.kinds, h), code
+        self._tape.constants[0] = counters["iter"]
         return self._tape
 
 
-def _is_steady(optimizer: Any, h: SimpleNamespace) -> bool:
+def _is_steady(optimizer: HasRule, h: SimpleNamespace) -> bool:
     """A class vouches only for the rule that it defines itself, not for a subclass's."""
     owner = next(kind for kind in (optimizer, *type(optimizer).__mro__) if "rule" in vars(kind))
     return "steady" in vars(owner) and optimizer.steady(h)
 
 
-def _record(tape: Tape, optimizer: Any, kinds: Mapping[str, str], h: SimpleNamespace) -> Tape:
+def _trace(tape: Tape, optimizer: HasRule, kinds: Mapping[str, str], h: SimpleNamespace) -> Tape:
     state = SimpleNamespace()
     w, g = tape.add(("weight", 0), True), tape.add(("gradient", 0), True)
     for number, (name, kind) in enumerate(kinds.items()):

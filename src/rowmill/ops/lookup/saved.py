@@ -7,7 +7,7 @@ from rowmill.kernels.jit.memory import Scratch
 from rowmill.ops.layout import StackLayout
 
 
-class Record:
+class SavedLookup:
     """All that a backward pass needs of the input, in memory that the caller cannot refill."""
 
     sample_weights: Tensor | None = None
