@@ -16,7 +16,7 @@ from torch import Tensor
 from rowmill.ops import internals
 from rowmill.ops.layout import Feature, Layout, Options
 from rowmill.ops.lookup import eager, inputs, portable
-from rowmill.ops.state import guard, table
+from rowmill.ops.state import guard, table, tripwire
 
 _REASON = "rowmill's sparse gradients cannot be part of a graph; for inference, call eval()"
 _run_outside = torch.compiler.disable(eager.run, reason=_REASON)
@@ -121,6 +121,9 @@ def _checked_ids(
 @_checked_ids.register_fake
 def _(layout: str, weights: object, ids: Tensor, offsets: object, batch: int) -> Tensor:
     return ids.new_empty(ids.shape)
+
+
+tripwire.install_by_name(("rowmill",))  # these are given weights whose decay is pending
 
 
 def _leaves_graph(layout: Layout, weights: Sequence[Tensor], training: bool) -> bool:

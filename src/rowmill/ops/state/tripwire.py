@@ -42,24 +42,25 @@ def install(settle: Callable[[Tensor], None]) -> object:
     return everything, aten  # the registrations last as long as these
 
 
+@internals.never_compiled
+def _tripped_by_name(name: str, /, *args: object, **kwargs: object) -> object:
+    return _handlers[0](internals.operator_named(name), *args, **kwargs)
+
+
 @functools.cache
-def install_by_name() -> object:
-    """Repeat the registration for each operator, which takes a moment.
+def install_by_name(spaces: tuple[str, ...] = ("aten", "prims")) -> object:
+    """Repeat the registration for each operator in some namespaces, which takes a moment.
 
     Under a dispatch mode torch cannot call a fallback that is written in Python, and a compiled
     graph's first run is under one.
     """
-
-    @internals.never_compiled
-    def tripped(name: str, /, *args: Any, **kwargs: Any) -> Any:
-        return _handlers[0](internals.operator_named(name), *args, **kwargs)
-
-    library = functools.cache(lambda space: torch.library.Library(space, "IMPL"))
+    libraries = {space: torch.library.Library(space, "IMPL") for space in spaces}
     for name in internals.operator_names():
         space, _, own = name.partition("::")
-        if space in ("aten", "prims", "rowmill") and own not in _VALUELESS.split():
-            library(space).impl(own, functools.partial(tripped, name), internals.SPARE_KEY)
-    return library
+        if space in spaces and own not in _VALUELESS.split():
+            handler = functools.partial(_tripped_by_name, name)
+            libraries[space].impl(own, handler, internals.SPARE_KEY)
+    return libraries
 
 
 def wired(tensor: Tensor) -> Tensor:
