@@ -1,3 +1,10 @@
+import contextlib
+import itertools
+import json
+import os
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -25,7 +32,7 @@ def test_what_is_written_reads_back_to_the_bit(tmp_path, format, data):
     tokens = data.draw(st.lists(token, min_size=1, max_size=5, unique=True))
     floats = st.floats(width=32, allow_nan=False, allow_infinity=False)
     weights = data.draw(arrays("f4", (len(tokens), data.draw(st.integers(1, 4))), elements=floats))
-    path = tmp_path / data.draw(st.sampled_from(["v", "v.gz", "v.zip"]))
+    path = Path(tempfile.mkdtemp(dir=tmp_path), data.draw(st.sampled_from(["v", "v.gz", "v.zip"])))
     rm.write_vectors(path, tokens, weights, format)
     vectors = rm.read_vectors(path)
     assert vectors.tokens == tokens
@@ -119,3 +126,50 @@ def test_pending_decay_is_written_out(tmp_path):
     optimizer.step()
     rm.write_vectors(tmp_path / "v", ["a", "b"], table.weight)
     assert rm.read_vectors(tmp_path / "v").weights.tolist() == [[0.25], [0.75]]
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("name", ["v.npy", "v.safetensors.gz"])
+@pytest.mark.parametrize("killed", [True, False])
+def test_tokens_keep_their_vectors_whenever_a_write_stops(tmp_path, monkeypatch, name, killed):
+    """After a kill nothing more reaches the disk. After an error, clearing up does."""
+    path, found = tmp_path / name, []
+    old, new = {"cat": 1.0, "dog": 2.0}, {"dog": 3.0, "cat": 4.0}
+
+    def write(vectors):
+        rm.write_vectors(path, list(vectors), torch.tensor([*vectors.values()])[:, None])
+
+    def stopping(function, calls, stop_at):
+        def stop_or_call(*args, **kwargs):
+            if (count := next(calls)) == stop_at or (killed and count > stop_at):
+                raise Killed
+            return function(*args, **kwargs)
+
+        return stop_or_call
+
+    for stop_at in range(12):
+        write(old)
+        assert len(list(tmp_path.glob("v.*"))) == 2
+        with monkeypatch.context() as patch, contextlib.suppress(Killed):
+            calls = itertools.count()
+            for function in ("replace", "unlink", "fsync"):
+                patch.setattr(os, function, stopping(getattr(os, function), calls, stop_at))
+            write(new)
+        vectors = rm.read_vectors(path)
+        found.append(dict(zip(vectors.tokens, vectors.weights[:, 0].tolist(), strict=True)))
+        for listing in tmp_path.glob("*.tokens.json"):  # what another program would read
+            assert json.loads(listing.read_text()) == vectors.tokens
+    changed_at = found.index(new)
+    assert found == [old] * changed_at + [new] * (12 - changed_at)
+    assert changed_at > 0
+
+
+def test_a_compressed_copy_may_not_change_the_tokens_that_it_shares(tmp_path):
+    for name in ("v.npy", "v.npy.gz"):
+        rm.write_vectors(tmp_path / name, ["a", "b"], torch.eye(2))
+    with pytest.raises(FileExistsError, match="also holds the tokens"):
+        rm.write_vectors(tmp_path / "v.npy.gz", ["b", "a"], torch.eye(2))
+    assert rm.read_vectors(tmp_path / "v.npy").tokens == ["a", "b"]

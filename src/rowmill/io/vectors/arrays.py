@@ -1,5 +1,6 @@
 """A matrix in a `.npy` or safetensors file, with its tokens in a list of their own."""
 
+import os
 import tokenize
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -28,9 +29,15 @@ def token_file(path: Path, suffix: str = ".json") -> Path:
     return path.with_name(f"{path.name}.tokens{suffix}")
 
 
+def parked_tokens(path: Path, matrix: os.stat_result) -> Path:
+    """Return where the tokens of one version of the matrix lie while it is being replaced."""
+    return token_file(path, f".rowmill-{matrix.st_ino}-{matrix.st_size}.json")
+
+
 def find_tokens(path: Path) -> Path:
     places = [token_file(path, suffix) for suffix in (".json", ".txt")]
-    if found := next((place for place in places if place.exists()), None):
+    parked = parked_tokens(path, path.stat())  # Only a write that was killed leaves these.
+    if found := next((place for place in (parked, *places) if place.exists()), None):
         return found
     raise ValueError(
         f"{path} holds numbers but no tokens: pass tokens=, as a list or a file, "

@@ -2,13 +2,14 @@
 
 import codecs
 import contextlib
+import glob
 import gzip
 import json
 import os
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, BinaryIO, cast
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ from rowmill.io import disk, tensorfile
 from rowmill.io.vectors import arrays, detect, text
 from rowmill.io.vectors.source import BLOCK_BYTES, decode
 from rowmill.io.vectors.tokens import in_order
+
+Matrix = torch.Tensor | np.ndarray
 
 _FORMATS = ("word2vec", "word2vec-binary", "glove", "fasttext", "npy", "safetensors")
 _ARRAYS = ("npy", "safetensors")  # whose tokens go into a second file
@@ -40,6 +43,9 @@ def write_vectors(
     """Write one float32 vector for each token. An existing file is replaced only on success.
 
     Args:
+        path: the file to write.
+        tokens: the rows' tokens in order, or a mapping from each token to its row.
+        weights: a matrix with one row for each token.
         format: "word2vec" (text), "word2vec-binary", "glove", "fasttext", "npy" or "safetensors".
             The default follows the suffix: `.bin`, `.vec`, `.npy`, `.safetensors`, and otherwise
             word2vec text. A further `.gz` or `.zip` compresses. "npy" and "safetensors" put the
@@ -51,20 +57,60 @@ def write_vectors(
         raise ValueError(f"format must be one of {', '.join(_FORMATS)}, not {format!r}")
     names = in_order(tokens, "tokens")
     matrix = _matrix(weights, names)
-    with contextlib.ExitStack() as stack:
-        if format in _ARRAYS:
-            listing = stack.enter_context(disk.replacing(arrays.token_file(path)))
-            listing.write(json.dumps(names).encode())
-            listing.flush()
-            write = _write_array
-        else:
-            write = _write_records
-        with disk.replacing(path) as file, _compressing(file, path, inner.name) as stream:
-            write(stream, names, matrix, format)
+    if format in _ARRAYS:
+        replacing, write = _replacing_with_tokens(path, names), _write_array
+    else:
+        replacing, write = disk.replacing(path), _write_labelled_rows
+    with replacing as file, _compressing(file, path, inner.name) as stream:
+        write(stream, names, matrix, format)
+
+
+@contextlib.contextmanager
+def _replacing_with_tokens(path: Path, tokens: list[str]) -> Iterator[BinaryIO]:
+    """Replace a matrix and its token file, so that a kill leaves no mixed pair.
+
+    Two files cannot be renamed at once. So while the matrix is renamed, the old and the new tokens
+    are both parked, each under a name that says which matrix it belongs to.
+    """
+    _refuse_shared_tokens(path, tokens)
+    listing = arrays.token_file(path)
+    try:
+        with disk.replacing(path) as file:
+            yield file
+            file.flush()
+            _unpark_tokens(path)
+            if listing.exists() and path.exists():
+                os.replace(listing.resolve(), arrays.parked_tokens(path, path.stat()))
+            with disk.replacing(arrays.parked_tokens(path, os.fstat(file.fileno()))) as parked:
+                parked.write(json.dumps(tokens).encode())
+    finally:
+        _unpark_tokens(path)
+
+
+def _unpark_tokens(path: Path) -> None:
+    """Put the tokens of the matrix that is now at `path` in their place, and remove any others."""
+    if path.exists() and (own := arrays.parked_tokens(path, path.stat())).exists():
+        os.replace(own, arrays.token_file(path).resolve())
+        disk.sync_folder(path.parent)
+    for other in path.parent.glob(
+        glob.escape(arrays.token_file(path, ".rowmill-").name) + "*.json"
+    ):
+        other.unlink()
+
+
+def _refuse_shared_tokens(path: Path, tokens: list[str]) -> None:
+    """A matrix and its compressed copies have one token file."""
+    listing = arrays.token_file(path)
+    for other in (Path(f"{_unpacked(path)}{suffix}") for suffix in ("", ".gz", ".zip")):
+        is_shared = other != path and other.is_file() and listing.exists()
+        if is_shared and arrays.read_tokens(listing) != tokens:
+            raise FileExistsError(
+                f"{listing} also holds the tokens of {other}, which differ; choose another name"
+            )
 
 
 def files_written(path: Path) -> list[Path]:
-    """What `write_vectors` replaces, in the format of the suffix."""
+    """Return the files that `write_vectors` replaces, in the format of the suffix."""
     return [path, arrays.token_file(path)] if _format_of(path) in _ARRAYS else [path]
 
 
@@ -76,7 +122,7 @@ def _format_of(path: Path) -> str:
     return _BY_SUFFIX.get(_unpacked(path).suffix.lower(), "word2vec")
 
 
-def _matrix(weights: Any, tokens: list[str]) -> Any:
+def _matrix(weights: Matrix, tokens: list[str]) -> Matrix:
     if isinstance(weights, torch.Tensor):
         real = not weights.is_complex()
     else:
@@ -96,20 +142,20 @@ def _matrix(weights: Any, tokens: list[str]) -> Any:
     return weights
 
 
-def _compressing(file: Any, path: Path, member: str) -> Any:
-    if path.suffix.lower() == ".gz":
-        return gzip.GzipFile(member, "wb", 6, file, mtime=0)
-    return _zipping(file, member) if path.suffix.lower() == ".zip" else contextlib.nullcontext(file)
-
-
 @contextlib.contextmanager
-def _zipping(file: Any, member: str) -> Iterator[Any]:
-    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-        with archive.open(member, "w", force_zip64=True) as stream:
-            yield stream
+def _compressing(file: BinaryIO, path: Path, member: str) -> Iterator[IO[bytes]]:
+    if path.suffix.lower() == ".gz":
+        with gzip.GzipFile(member, "wb", 6, file, mtime=0) as packed:
+            yield cast(IO[bytes], packed)
+    elif path.suffix.lower() == ".zip":
+        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+            with archive.open(member, "w", force_zip64=True) as stream:
+                yield stream
+    else:
+        yield file
 
 
-def _blocks(matrix: Any) -> Iterator[tuple[int, np.ndarray]]:
+def _blocks(matrix: Matrix) -> Iterator[tuple[int, np.ndarray]]:
     step = max(1, BLOCK_BYTES // (4 * matrix.shape[1]))
     for start in range(0, len(matrix), step):
         block = matrix[start : start + step]
@@ -124,7 +170,7 @@ def _blocks(matrix: Any) -> Iterator[tuple[int, np.ndarray]]:
         yield start, block
 
 
-def _write_array(stream: Any, tokens: list[str], matrix: Any, format: str) -> None:
+def _write_array(stream: IO[bytes], tokens: list[str], matrix: Matrix, format: str) -> None:
     shape = tuple(matrix.shape)
     if format == "npy":
         header = {"descr": "<f4", "fortran_order": False, "shape": shape}
@@ -135,7 +181,7 @@ def _write_array(stream: Any, tokens: list[str], matrix: Any, format: str) -> No
         stream.write(block.tobytes())
 
 
-def _write_records(stream: Any, tokens: list[str], matrix: Any, format: str) -> None:
+def _write_labelled_rows(stream: IO[bytes], tokens: list[str], matrix: Matrix, format: str) -> None:
     binary = format == "word2vec-binary"
     if format != "glove":
         stream.write(b"%d %d\n" % tuple(matrix.shape))
@@ -151,7 +197,7 @@ def _write_records(stream: Any, tokens: list[str], matrix: Any, format: str) -> 
 
 
 def _label(token: str, position: int, binary: bool) -> bytes:
-    """The token and the separator after it, if they will read back as this token."""
+    """Return the token and the separator after it, if they will read back as this token."""
     try:
         data = token.encode("utf-8", "surrogateescape")
     except UnicodeEncodeError:
@@ -170,7 +216,7 @@ def _label(token: str, position: int, binary: bool) -> bytes:
 
 
 def _spelled(block: np.ndarray) -> list[bytes]:
-    """Each row in the fewest digits that read back exactly."""
+    """Return each row in the fewest digits that read back exactly."""
     if fork.forked or (np.abs(block) == _MISREAD).any():  # Polars' threads do not survive a fork.
         return [b" ".join(b"%.8e" % value for value in row) for row in block.tolist()]
     import polars as pl
