@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rowmill as rm
+from rowmill.ops import internals
 from tests.state.twins import interrupted
 
 pytestmark = pytest.mark.usefixtures("path")
@@ -83,3 +84,17 @@ def test_an_admission_that_evicts():
         return training(min_count=2, max_waiting=4, evict="lfu")
 
     whole_or_nothing(build, lambda model, _: model(keys), train_on)
+
+
+def test_overrides_come_back_when_an_interrupt_skips_the_end_of_a_block():
+    """This is what Python 3.14 does when Ctrl-C comes just after `__enter__`."""
+    switch = internals._ExitsWhenDropped(torch._C.DisableTorchFunctionSubclass().__exit__)
+    switch.__enter__()
+    assert not torch._C._is_torch_function_enabled()
+    del switch
+    assert torch._C._is_torch_function_enabled()
+    with internals._ExitsWhenDropped(torch._C.DisableTorchFunctionSubclass().__exit__):
+        with internals.ignoring_subclasses():
+            pass
+        assert not torch._C._is_torch_function_enabled()
+    assert torch._C._is_torch_function_enabled()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import Parameter
+from torch.utils.dlpack import to_dlpack as export_capsule
 
 import rowmill as rm
 from rowmill.ops import internals
@@ -102,6 +103,7 @@ def assigned_as_data(weight):
         torch.tensor,
         torch.Tensor,
         assigned_as_data,
+        lambda w: torch.from_dlpack(export_capsule(w)),
         lambda w: torch.as_tensor(w, dtype=torch.float64),
         lambda w: torch.jit.trace(torch.neg, torch.ones(8, 4))(w).neg(),
     ],
@@ -116,6 +118,17 @@ def test_native_code_gets_the_true_values(read, source):
     assert pending_decay(given["weight"]) is not None
     close(read(given[source])[:8], torch.full((8, 4), 0.95**2))
     assert not any(map(internals.has_spare_key, given.values()))
+
+
+@pytest.mark.parametrize("source", ["weight", "entry"])
+def test_a_tensor_that_was_shared_through_dlpack_follows_further_steps(source):
+    module, optimizer = table()
+    if source == "weight":
+        shared = torch.from_dlpack(export_capsule(module.weight))
+    else:
+        shared = np.from_dlpack(module.state_dict()["weight"])
+    idle(module, optimizer, 3)
+    assert shared[5].tolist() == pytest.approx([0.95**3] * 4)
 
 
 def test_an_alias_that_cannot_be_guarded_is_kept_up_to_date_with_one_warning():

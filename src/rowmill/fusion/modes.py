@@ -5,12 +5,14 @@ import operator
 import torch
 
 from rowmill.kernels.jit.checks import Probe
+from rowmill.kernels.jit.interfaces import can_read_tensors
 from rowmill.ops import backend, internals
 
 
 def kernels_can_run() -> bool:
     return (
         backend.kernels_allowed()
+        and can_read_tensors()
         and not internals.is_transformed()
         and not torch.is_autocast_enabled("cpu")
         and not internals.in_function_mode()

@@ -26,7 +26,7 @@ from rowmill.ops.state import storages
 from rowmill.ops.state.table import admissions_of, gives_stored_rows, state_of, stored_rows
 
 _BUFFERS = {"keys": "records", "waiting": "waiting", "seed": "seeds"}  # by their entries' names
-_building = threading.Lock()
+_building = threading.RLock()
 
 
 def _blank(*shape: int) -> Tensor:

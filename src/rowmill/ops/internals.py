@@ -1,67 +1,172 @@
-"""The private names of torch's that rowmill relies on, so that a new torch is checked here."""
+"""The private names of torch's that rowmill relies on. Check this file after upgrading torch.
 
+Any release of torch may drop one. So each is looked up when the engine is first used, with a
+fallback that is slower and gives the same results. A name that can have no fallback raises an error
+when it is called, so that only the feature that needs it is lost.
+"""
+
+import contextlib
+import datetime
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any, TypeVar
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
-from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
-from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
-from torch.optim import optimizer as _optimizers
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.nn.parallel import DistributedDataParallel
 
-__all__ = ["FakeTensor", "tree_leaves", "tree_map_only"]
+Function = TypeVar("Function", bound=Callable[..., object])
+Switch = Callable[[], AbstractContextManager[object]]
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-_C: Any = torch._C
+
+def _find(name: str, fallback: object = ...) -> Any:
+    """Return the object that is named as "module:attribute", or else the fallback."""
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise RuntimeError(
+            f"this feature needs {name.replace(':', '.')}, which torch {torch.__version__} lacks; "
+            "upgrade rowmill, or install an earlier torch"
+        )
+
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return refuse if fallback is ... else fallback
+
+
+def _has(*names: str) -> bool:
+    return all(_find(name, None) is not None for name in names)
+
+
+# Context managers.
+
+
+class _ExitsWhenDropped(functools.partial[object]):
+    """Wraps the `__exit__` of a native context manager, and also calls it on being freed.
+
+    From Python 3.14 on, Ctrl-C can come between `__enter__` and the block, and `__exit__` is then
+    skipped. No method here is written in Python, where Ctrl-C could come again.
+    """
+
+    __enter__ = property(operator.attrgetter("func.__self__.__enter__"))
+    __exit__ = __del__ = functools.partial.__call__
+
+
+def _interruptible(switch: Switch) -> Callable[[], Any]:
+    """Make up for the destructor that torch's other native context managers have."""
+    if sys.version_info < (3, 14):
+        return switch
+    return lambda: _ExitsWhenDropped(switch().__exit__)
+
+
+_no_functions = _find("torch._C:DisableTorchFunction", None)
+_no_subclasses = _find("torch._C:DisableTorchFunctionSubclass", _no_functions)
+ignoring_subclasses = _interruptible(_no_subclasses)
+ignoring_torch_functions = _interruptible(_no_functions or _no_subclasses)
+ignoring_dispatch_modes = _find(
+    "torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext
+)
+below_autograd = _find("torch._C:_AutoDispatchBelowAutograd", torch.no_grad)
+# Ctrl-C can come inside `torch.inference_mode`, which would then restore stale dispatch keys later.
+inference_mode = _find("torch._C:_InferenceMode", torch.inference_mode)
+
 
 # Tensors and their memory.
 
-increment_versions = _C._increment_version
-make_subclass = Tensor._make_subclass
-make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
-no_torch_function = _C._disabled_torch_function_impl
-set_data = _C.TensorBase.data.__set__  # for a subclass that has its own `data`
-unscale_gradients = torch._amp_foreach_non_finite_check_and_unscale_  # as `GradScaler` does
-zero_all = torch._foreach_zero_
-copy_all = torch._foreach_copy_
-has_kernel = _C._dispatch_has_kernel_for_dispatch_key
-swap_contents = _C._swap_tensor_impl  # of two tensor objects, which keep their identities
-any_requires_grad = _C._any_requires_grad
-# Context managers.
-ignoring_subclasses = _C.DisableTorchFunctionSubclass
-ignoring_torch_functions = _C.DisableTorchFunction
-ignoring_dispatch_modes = _disable_current_modes
-below_autograd = _C._AutoDispatchBelowAutograd
-# Ctrl-C can come inside `torch.inference_mode`, which would then restore stale dispatch keys later.
-inference_mode = _C._InferenceMode
 
-# Gives two storages each other's memory. Older versions of torch lack it.
-swap_memory: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
-slice_storage = _C.StorageBase.__getitem__
+def _call_plainly(
+    cls: type,
+    func: Callable[..., object],
+    types: object,
+    args: Iterable[object] = (),
+    kwargs: Mapping[str, object] | None = None,
+) -> object:
+    with ignoring_subclasses():
+        return func(*args, **kwargs or {})
 
-# A dispatch key that torch leaves unused, and that comes before autograd's.
+
+FakeTensor = _find("torch._subclasses:FakeTensor", type("FakeTensor", (), {}))
+tree_leaves = _find("torch.utils._pytree:tree_leaves")
+tree_map_only = _find("torch.utils._pytree:tree_map_only")
+increment_versions = _find("torch._C:_increment_version", torch.autograd.graph.increment_version)
+make_subclass = _find("torch:Tensor._make_subclass", lambda kind, t: t.detach().as_subclass(kind))
+make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")
+CAN_WRAP = _has("torch:Tensor._make_wrapper_subclass")  # If not, a sparse gradient is a COO tensor.
+no_torch_function = _find("torch._C:_disabled_torch_function_impl", classmethod(_call_plainly))
+set_data = _find("torch:Tensor.data.__set__")  # for a subclass that has its own `data`
+unscale_gradients = _find("torch:_amp_foreach_non_finite_check_and_unscale_")  # `GradScaler`'s
+zero_all = _find("torch:_foreach_zero_", lambda tensors: list(map(Tensor.zero_, tensors)))
+copy_all = _find("torch:_foreach_copy_")
+has_kernel = _find("torch._C:_dispatch_has_kernel_for_dispatch_key", lambda name, key: False)
+swap_contents = _find("torch._C:_swap_tensor_impl")  # of two tensors, which keep their identities
+any_requires_grad = _find("torch._C:_any_requires_grad", lambda t: any(x.requires_grad for x in t))
+# This gives two storages each other's memory. Torch has it from 2.13 on.
+swap_memory = _find("torch:UntypedStorage._swap_data_ptr_", None)
+slice_storage = _find("torch._C:StorageBase.__getitem__")
+_use_count = _find("torch._C:_storage_Use_Count", lambda storage: sys.maxsize)
+
+
+def private_operator(name: str) -> object:
+    """Return an operator of ATen's for a subclass to handle, or None if torch lacks it."""
+    return _find(f"torch:ops.aten.{name}.default", None)
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """Return how many tensors, and slices of the storage, use it."""
+    return _use_count(storage._cdata) - 1  # less the Python object itself
+
+
+def version(tensor: Tensor) -> int:
+    """Return a number that rises with each write that autograd knows of."""
+    return tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+# Dispatch keys.
+
+_parse_key = _find("torch._C:_dispatch_key_parse", lambda name: None)
+_key_set = _find("torch._C:DispatchKeySet", None)
+_exclude_keys = _find("torch._C:_ExcludeDispatchKeyGuard", None)
+_keys_of = _find("torch._C:_dispatch_keys", None)
+_no_dispatch = _find("torch._C:_DisableTorchDispatch", None)
+operator_names = _find("torch._C:_dispatch_get_all_op_names")  # such as "aten::add.Tensor"
+operator_named = _find("torch._library.utils:lookup_op")
+
+# This is a dispatch key that torch leaves unused, and that comes before autograd's.
 SPARE_KEY = "TESTING_ONLY_GenericWrapper"
-_spare_key = _C._dispatch_key_parse(SPARE_KEY)
-_spare_keys = _C.DispatchKeySet(_spare_key)
-ignoring_spare_key = functools.partial(_C._ExcludeDispatchKeyGuard, _spare_keys)
-
-
-# Within this, `torch.func` and `jit.trace` see nothing, and the spare key has no effect.
-_TRANSFORMS = ("Tracer", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode")
-_transform_keys = (_C.DispatchKeySet(_C._dispatch_key_parse(name)) for name in _TRANSFORMS)
-ignoring_transforms = functools.partial(
-    _C._ExcludeDispatchKeyGuard, functools.reduce(operator.or_, _transform_keys, _spare_keys)
+_spare_key = _parse_key(SPARE_KEY)
+# If not, nothing can guard a weight, and exact decay writes every row at every step.
+HAS_SPARE_KEY = (
+    CAN_WRAP
+    and None not in (_spare_key, _key_set, _exclude_keys, _keys_of, _no_dispatch)
+    and _has("torch._C:_dispatch_get_all_op_names", "torch._library.utils:lookup_op")
 )
 
 
-operator_names = _C._dispatch_get_all_op_names  # such as "aten::add.Tensor"
-operator_named = torch._library.utils.lookup_op
+def _ignoring_keys(*names: str) -> Switch:
+    if not HAS_SPARE_KEY:
+        return contextlib.nullcontext
+    sets = [_key_set(key) for key in map(_parse_key, names) if key is not None]
+    return functools.partial(_exclude_keys, functools.reduce(operator.or_, sets))
+
+
+ignoring_spare_key = _ignoring_keys(SPARE_KEY)
+# Within this, `torch.func` and `jit.trace` see nothing either.
+ignoring_transforms = _ignoring_keys(
+    SPARE_KEY, "Tracer", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"
+)
 
 
 class _KeyCarrier(Tensor):
@@ -70,67 +175,56 @@ class _KeyCarrier(Tensor):
     __torch_function__ = no_torch_function
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+    def __torch_dispatch__(cls, *_: object, **__: object) -> object:  # type: ignore[override]
         return NotImplemented
 
 
 def has_spare_key(tensor: Tensor) -> bool:
-    return _C._dispatch_keys(tensor).has(_spare_key)
+    return HAS_SPARE_KEY and _keys_of(tensor).has(_spare_key)
 
 
 def with_spare_key(tensor: Tensor) -> Tensor:
-    """A plain alias of a tensor that carries the spare key."""
-    form: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
-    carrier = make_wrapper_subclass(_KeyCarrier, (0,), _extra_dispatch_keys=_spare_keys, **form)
-    result = torch.empty(0, **form)
-    with _C._DisableTorchDispatch(), ignoring_spare_key():
+    """Return a plain alias of a tensor that carries the spare key."""
+    dtype, device = tensor.dtype, tensor.device
+    carrier = make_wrapper_subclass(
+        _KeyCarrier, (0,), dtype=dtype, device=device, _extra_dispatch_keys=_key_set(_spare_key)
+    )
+    result = torch.empty(0, dtype=dtype, device=device)
+    with _no_dispatch(), ignoring_spare_key():
         place = tensor.storage_offset(), tensor.shape, tensor.stride()
         set_data(result, carrier.set_(tensor.untyped_storage(), *place))
     return result
 
 
-def storage_id(storage: torch.UntypedStorage) -> int:
-    return storage._cdata
+# Modes of running. A mode that cannot be detected counts as on, which leads to plain torch.
 
-
-def storage_users(storage: torch.UntypedStorage) -> int:
-    """How many tensors, and slices of the storage, use it."""
-    return _C._storage_Use_Count(storage._cdata) - 1  # less the Python object itself
-
-
-def version(tensor: Tensor) -> int:
-    """A number that rises with each write that autograd knows of."""
-    return tensor._version
-
-
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
-
-
-# Modes of running.
-
-dispatch_modes = _C._len_torch_dispatch_stack
-in_function_mode = _C._is_torch_function_mode_enabled
-is_tracing = _C._is_tracing  # under `jit.trace`
-_has_transforms = _C._are_functorch_transforms_active
+dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", lambda: 1)
+in_function_mode = _find("torch._C:_is_torch_function_mode_enabled", lambda: True)
+is_tracing = _find("torch._C:_is_tracing", _find("torch.jit:is_tracing", lambda: False))
+_innermost_transform = _find("torch._C:_functorch.peek_interpreter_stack")
+_has_transforms = _find(
+    "torch._C:_are_functorch_transforms_active", lambda: _innermost_transform() is not None
+)
+_forward_level = functools.partial(vars(forward_ad).get, "_current_level", -1)
+# These are what `is_transformed` asks, as functions that native checks can call.
+TRANSFORM_QUESTIONS = _has_transforms, is_tracing, _forward_level
+_has_forward_gradients = _find("torch._C:_is_fwd_grad_enabled", lambda: True)
 
 
 def is_transformed() -> bool:
-    """Whether `torch.func`, forward-mode AD or `jit.trace` needs ordinary torch operations."""
-    return _has_transforms() or is_tracing() or forward_ad._current_level >= 0
-
-
-# What that asks, as functions that run no Python.
-_forward_level = functools.partial(vars(forward_ad).get, "_current_level")
-TRANSFORM_QUESTIONS = _has_transforms, is_tracing, _forward_level
+    """Return whether `torch.func`, forward-mode AD or `jit.trace` needs ordinary operations."""
+    return _has_transforms() or is_tracing() or getattr(forward_ad, "_current_level", -1) >= 0
 
 
 def is_inside_autograd_function() -> bool:
     """An autograd function's forward runs without forward-mode gradients, unlike `no_grad`."""
-    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (_has_forward_gradients() or torch.is_inference_mode_enabled())
 
 
 # The compiler.
+
+outside_graphs = _find("torch:_disable_dynamo", torch.compiler.disable)  # It loads when called.
+_compile_context = _find("torch._guards:CompileContext.try_get", torch.compiler.is_compiling)
 
 
 def never_compiled(function: Function) -> Function:
@@ -138,48 +232,69 @@ def never_compiled(function: Function) -> Function:
 
     Unlike `torch.compiler.disable`, this costs a call nothing and does not load the compiler.
     """
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    frames = _find("torch._C:_dynamo.eval_frame", None)
+    try:
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except (AttributeError, TypeError):
+        return outside_graphs(function)
     return function
 
 
-outside_graphs = torch._disable_dynamo  # a decorator, which loads the compiler at the first call
-
-
 def is_exporting() -> bool:
-    """As `torch.compiler.is_exporting`, which the compiler of torch 2.10 and 2.11 takes as True."""
+    """The compiler of torch 2.10 and 2.11 takes `torch.compiler.is_exporting` itself as True."""
     return torch.compiler.is_exporting()
+
+
+def is_compiler_at_work() -> bool:
+    """Return whether `torch.compile` is at work in this thread, for code that it does not trace."""
+    return bool(_compile_context())
+
+
+def compiles_one_graph() -> bool:
+    tracer = _find("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx", object)()
+    return getattr(tracer, "one_graph", False)
 
 
 # This is `torch.compiler.assume_constant_result`, without loading the compiler: it then calls the
 # function for real, rather than tracing it.
 is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def is_compiler_at_work() -> bool:
-    """Whether `torch.compile` is at work in this thread, for code that it does not trace."""
-    return torch._guards.CompileContext.try_get() is not None
-
-
-def compiles_one_graph() -> bool:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return InstructionTranslator.current_tx().one_graph
-
-
 compiles_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 # Autograd's engine.
 
 Context = Any  # an autograd function's `ctx`, which takes attributes of every name
-keeps_graph = _C._autograd._get_current_graph_task_keep_graph
-next_node_number = (
-    _C._autograd._get_sequence_nr
-)  # nodes are numbered as the forward pass makes them
-
-
+keeps_graph = _find("torch._C:_autograd._get_current_graph_task_keep_graph", lambda: True)
 # Whether the running pass is a plain `backward()`, which adds to the gradient of every leaf.
-accumulates_everywhere = torch.autograd._is_checkpoint_valid
+accumulates_everywhere = _find("torch.autograd:_is_checkpoint_valid", lambda: False)
+# This takes a function, which is called when the running backward pass has ended.
+after_backward = _find("torch.autograd:Variable._execution_engine.queue_callback")
+# This gives the number of the backward pass that this thread is in, or -1.
+backward_pass = _find(
+    "torch._C:_current_graph_task_id", lambda: -1 if _current_node() is None else 0
+)
+_current_node = _find("torch._C:_current_autograd_node")
+_next_node_number = _find("torch._C:_autograd._get_sequence_nr", None)
+_saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", None)
+
+
+def place_in_graph() -> tuple[int, object]:
+    """Return the number that the next node will get, and the innermost hooks for saved tensors.
+
+    Each checkpointed block has hooks of its own.
+    """
+    if _next_node_number is None or _saved_tensor_hooks is None:
+        return 0, None
+    return _next_node_number(), _saved_tensor_hooks(True)
+
+
+def running_node() -> tuple[int, bool]:
+    """Return the number of the backward pass's node, and whether it is written in Python."""
+    if _next_node_number is None or _saved_tensor_hooks is None:
+        raise RuntimeError(f"raw keys cannot be recomputed under torch {torch.__version__}")
+    if (node := _current_node()) is None:
+        return _next_node_number(), False
+    return node._sequence_nr(), isinstance(node, torch.autograd.function.FunctionCtx)
 
 
 def hooks_ever_registered() -> int:
@@ -194,68 +309,45 @@ def has_gradient_hooks(leaf: Tensor) -> bool:
     # A node shows its hooks only through the handle of another.
     with node.register_prehook(id) as before, node.register_hook(id) as after:
         on_node = any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (before, after))
-    return on_node or bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Call this when the running backward pass has ended."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def backward_pass() -> int:
-    """The number of the backward pass that this thread is in, or -1."""
-    return _C._current_graph_task_id()
-
-
-def running_node() -> tuple[int, bool]:
-    """The number of the node that a backward pass is in, and whether it is written in Python."""
-    node = _C._current_autograd_node()
-    if node is None:
-        return next_node_number(), False
-    return node._sequence_nr(), isinstance(node, _C._FunctionBase)
-
-
-def saved_tensor_hooks() -> object:
-    """The innermost hooks for saved tensors, or None. Each checkpointed block has its own."""
-    return _C._autograd._top_saved_tensors_default_hooks(True)
+    on_leaf = ("_backward_hooks", "_post_accumulate_grad_hooks")
+    return on_node or any(getattr(leaf, hooks, True) for hooks in on_leaf)
 
 
 def direct_apply(function: Any) -> Callable[..., Any]:
-    """An autograd function's `apply` without the Python wrappers, whose only job is torch.func."""
+    """Return an autograd function's `apply` without the wrappers, whose only job is torch.func."""
+    if not hasattr(function, "_backward_cls"):
+        return function.apply
     function._backward_cls.apply = function.backward
     return super(torch.autograd.Function, function).apply
 
 
 # Optimizers and DistributedDataParallel.
 
-_pre_hooks, _post_hooks = (
-    _optimizers._global_optimizer_pre_hooks,
-    _optimizers._global_optimizer_post_hooks,
-)
-
-
-_is_profiling = torch.autograd._profiler_enabled
+_pre_hooks = _find("torch.optim.optimizer:_global_optimizer_pre_hooks", {"unknown": None})
+_post_hooks = _find("torch.optim.optimizer:_global_optimizer_post_hooks", True)
+_is_profiling = _find("torch.autograd:_profiler_enabled", lambda: True)
+find_tensors = _find("torch.nn.parallel.distributed:_find_tensors")  # in a model's output
 
 
 def is_observed(optimizer: torch.optim.Optimizer, ignored_hook: object) -> bool:
-    """Whether the profiler or any hook, but that global one, wants to see this optimizer's step."""
+    """Return whether the profiler or any hook, but that global one, wants to see a step."""
     return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
+        getattr(optimizer, "_optimizer_step_pre_hooks", True)
+        or getattr(optimizer, "_optimizer_step_post_hooks", True)
         or (_pre_hooks and any(hook is not ignored_hook for hook in list(_pre_hooks.values())))
         or _post_hooks
         or _is_profiling()
     )
 
 
-find_tensors = _find_tensors  # in a model's output, as DistributedDataParallel does
-
-
-def default_group_timeout() -> Any:
+def default_group_timeout() -> datetime.timedelta | None:
     world: Any = torch.distributed.group.WORLD
-    return world._get_backend(torch.device("cpu")).options._timeout
+    try:
+        return world._get_backend(torch.device("cpu")).options._timeout
+    except AttributeError:
+        return None
 
 
-def running_ddp() -> Any:
-    """The DistributedDataParallel whose forward is running, or None."""
-    return DistributedDataParallel._active_ddp_module
+def running_ddp() -> DistributedDataParallel | None:
+    """Return the DistributedDataParallel whose forward is running."""
+    return getattr(DistributedDataParallel, "_active_ddp_module", None)

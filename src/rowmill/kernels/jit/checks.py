@@ -8,6 +8,7 @@ calls of the C interfaces of Python and torch, made while holding the interprete
 import ctypes
 import enum
 import functools
+import itertools
 import sys
 from array import array
 from collections import OrderedDict
@@ -37,6 +38,7 @@ from rowmill.kernels.jit.interfaces import (
     TYPE_AT,
     Interfaces,
     builtin,
+    can_read_tensors,
     handle_of,
     table,
 )
@@ -215,6 +217,8 @@ class Checks:
     def __init__(
         self, probes: Sequence[tuple[Probe, Any, Any]], found: Any, arguments: tuple = ()
     ) -> None:
+        if not can_read_tensors():  # Then nothing may hold, and this probe never does.
+            probes = [(Probe.RESULT, next, itertools.chain([True], itertools.repeat(False)))]
         self.probes, self.found, words = probes, found, _words_of(probes)
         size = count = len(words) // 3
         for kind, first, _ in probes:

@@ -2,9 +2,9 @@
 
 import ctypes
 import functools
+import sys
 from array import array
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,20 +31,14 @@ BYTES_AT = bytes.__basicsize__ - 1
 _ONE_ARGUMENT = 8  # CPython's METH_O
 
 
-@functools.cache
-def _torch_libraries() -> list[Path]:
-    return list(Path(torch.__file__).parent.glob("lib/*torch_cpu.*"))
-
-
 def find_in_torch(name: str) -> int:
-    """The address of a function of PyTorch's stable C interface, or 0."""
-    for library in _torch_libraries():
-        try:
-            function = getattr(ctypes.CDLL(str(library)), name)
-        except (OSError, AttributeError):
-            continue
-        return ctypes.cast(function, ctypes.c_void_p).value or 0
-    return 0
+    """Return the address of a function of PyTorch's stable C interface, or 0 if it is missing."""
+    # Except on Windows, the loader also searches the libraries that a library has linked.
+    library = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
+    try:
+        return ctypes.cast(getattr(ctypes.CDLL(library), name), ctypes.c_void_p).value or 0
+    except (OSError, AttributeError):
+        return 0
 
 
 @functools.cache
@@ -60,8 +54,18 @@ def table() -> int:
     return _addresses().buffer_info()[0]
 
 
+@functools.cache
+def _handle_offset() -> int:
+    """Return where in its Python object a tensor has its pointer, or 0 if that is not known."""
+    example = torch.Tensor()
+    words = (ctypes.c_size_t * (torch.Tensor.__basicsize__ // 8)).from_address(id(example))
+    return next((8 * at for at, word in enumerate(words) if word == example._cdata), 0)
+
+
+@functools.cache
 def can_read_tensors() -> bool:
-    return all(_addresses())
+    """Return whether emitted code may ask torch about a tensor."""
+    return all(_addresses()) and _handle_offset() > 0
 
 
 class Interfaces:
@@ -78,10 +82,8 @@ class Interfaces:
 
 
 def handle_of(tensor: Value) -> Value:
-    """A tensor as torch's C interface takes it: the place of the pointer in its Python object."""
-    example = torch.Tensor()
-    words = (ctypes.c_size_t * (torch.Tensor.__basicsize__ // 8)).from_address(id(example))
-    return tensor + 8 * list(words).index(example._cdata)
+    """Return a tensor as torch's C interface takes it."""
+    return tensor + _handle_offset()
 
 
 def builtin(emit: Callable[[Interfaces, Value, Value], None]) -> Callable[..., Callable[..., Any]]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rowmill.ops import internals
 
-_registering = threading.Lock()
+_registering = threading.RLock()
 
 
 def _norm(

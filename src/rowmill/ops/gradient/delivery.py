@@ -49,7 +49,8 @@ class GradientTarget:
         state = self._state
         gradient = RowGradient(self.table, parts, 1.0, self._key_version)
         # DistributedDataParallel can only reduce torch's own tensors.
-        if state is not None and state.optimizers and self._sparse and not state.replicas:
+        is_ours = state is not None and state.optimizers and not state.replicas
+        if is_ours and self._sparse and internals.CAN_WRAP:
             return DeferredGradient.wrap(gradient)
         if not self._sparse:
             return gradient.for_current_keys().to_dense()
@@ -108,7 +109,9 @@ class JoinedTarget:
         return results
 
     def _may_assign(self) -> bool:
-        if not (self._sparse and all(self._optimizers)) or any(self._replicas):
+        if not (self._sparse and internals.CAN_WRAP and all(self._optimizers)) or any(
+            self._replicas
+        ):
             return False
         if not internals.accumulates_everywhere() or torch.is_anomaly_enabled():
             return False

@@ -65,7 +65,8 @@ class KeyMap:
                     f"table {table.name!r} has raw keys, so one process can hold at most "
                     f"{MAX_ROWS} of its rows"
                 )
-        self._tables, self._seeds, self._lock = tables, seeds, threading.Lock()
+        self._tables, self._seeds = tables, seeds
+        self._lock = threading.RLock()  # From Python 3.14 on, Ctrl-C can skip a lock's release.
         self._records = [
             Records(rows, ring, table.base, table.min_count, table.padding, table.evict)
             for table, (rows, ring) in zip(tables, stored, strict=True)

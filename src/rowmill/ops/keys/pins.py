@@ -55,7 +55,7 @@ class PinnedLookup(Pin):
         self._weights = weights
         self.batch: KeyBatch | None = batch
         # Where it lies in the graph, by which activation checkpointing's second run finds it.
-        self.next_node, self.block = internals.next_node_number(), internals.saved_tensor_hooks()
+        self.next_node, self.block = internals.place_in_graph()
         self.has_graph, self.replayed_in = True, (-1, -1)
         for weight in weights:
             admissions_of(weight).lookups.add(self)

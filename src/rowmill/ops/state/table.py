@@ -89,6 +89,8 @@ class TableState:
             return self._lasting
         if weight is None or not self.is_table or type(weight) not in guard.GUARDED:
             return False
+        if not internals.HAS_SPARE_KEY:
+            return False
         if weight.is_cpu and weight.is_shared():  # other processes know nothing of our stamps
             return False
         with internals.ignoring_subclasses():
@@ -122,7 +124,9 @@ class TableState:
         """
         weight = self._weight()
         assert weight is not None
-        tripwire.install(_settle_sharing)
+        if lasting:
+            tripwire.install(_settle_sharing)
+            tripwire.wrap_dlpack()
         with internals.ignoring_subclasses():
             for tensor in self._known_tensors(weight):
                 if lasting and tensor.is_cpu:
@@ -141,7 +145,8 @@ class TableState:
         """
         weight, commit = self._weight(), Commit()
         assert weight is not None
-        lasting = (unshared and not weight.is_shared()) or self.can_defer()
+        is_private = unshared and not weight.is_shared()
+        lasting = (is_private and internals.HAS_SPARE_KEY) or self.can_defer()
         self.plan_decay(commit, self.new_decay(stamps, product, seed), lasting)
         with internals.ignoring_subclasses():
             commit.run()

@@ -5,7 +5,9 @@ dispatch key, so that any operation on it comes here first.
 """
 
 import functools
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -61,6 +63,34 @@ def install_by_name(spaces: tuple[str, ...] = ("aten", "prims")) -> object:
             handler = functools.partial(_tripped_by_name, name)
             libraries[space].impl(own, handler, internals.SPARE_KEY)
     return libraries
+
+
+@functools.cache
+def wrap_dlpack() -> None:
+    """Have `to_dlpack` export a fresh alias of its tensor, under every name that modules gave it.
+
+    It reads a tensor's memory without asking the tensor's class or the dispatcher. Making the alias
+    applies the pending decay, and while the alias lives, steps leave none pending.
+    """
+
+    def wrapped(export: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(export)
+        def to_dlpack(data: Tensor, **options: object) -> object:
+            # A table follows the first alias as one of its own, and does not know the second.
+            return export(data.detach().detach() if isinstance(data, Tensor) else data, **options)
+
+        return to_dlpack
+
+    exports = (getattr(torch._C, name, None) for name in ("_to_dlpack", "_to_dlpack_versioned"))
+    wrappers = {id(export): wrapped(export) for export in exports if export is not None}
+    for module in list(sys.modules.values()):
+        # Unlike `vars`, this does not set off the import of a lazy module.
+        names = (
+            object.__getattribute__(module, "__dict__") if isinstance(module, ModuleType) else {}
+        )
+        for name, value in list(names.items()):
+            if id(value) in wrappers:
+                names[name] = wrappers[id(value)]
 
 
 def wired(tensor: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from rowmill.ops import internals
 from rowmill.ops.gradient.rows import RowGradient
 from rowmill.ops.keys.optimizers import search_hook, stop_looking
 from rowmill.ops.state.table import state_of, stored_rows
+from rowmill.ops.state.tripwire import wrap_dlpack
 from rowmill.ops.zero import zero_grad
 from rowmill.optim.engine import options
 from rowmill.optim.engine import state as states
@@ -165,6 +166,8 @@ class RowOptimizer(torch.optim.Optimizer):
             raise
         for param in param_group["params"]:
             self._claim(param)
+        if param_group["decay"] == "exact":
+            wrap_dlpack()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         had = "differentiable" in state.get("defaults", self.__dict__.get("defaults", {}))

@@ -26,7 +26,7 @@ def _handles(*operations: object) -> Callable[[Handler], Handler]:
 
 def _rows(value: object) -> RowGradient | None:
     if isinstance(value, DeferredGradient) and value._cell.dense is None:
-        return value._cell.rows
+        return value._cell.rows if value.is_floating_point() else None
     return None
 
 
@@ -147,6 +147,8 @@ def _addend(value: object, like: Tensor) -> RowGradient | None:
         value.device,
     ):
         return None
+    if not like.is_floating_point():
+        return None
     if isinstance(value, DeferredGradient):
         rows = value.resolve()
         return rows if isinstance(rows, RowGradient) else None
@@ -206,13 +208,29 @@ def _norm(
     return NotImplemented if rows is None else rows.norm(ord).to(dtype or gradient.dtype)
 
 
+@_handles(aten.isnan.default)
+def _find_nans(gradient: DeferredGradient) -> object:
+    """Anomaly detection asks this of every gradient. The usual answer is a mask with no rows."""
+    rows = _rows(gradient)
+    if rows is None or not torch.is_anomaly_enabled() or rows.first_nonfinite():
+        return NotImplemented
+    return gradient.wrap(RowGradient(rows.table._replace(dtype=torch.bool)))
+
+
+@_handles(internals.private_operator("_is_any_true"))
+def _is_any_true(mask: DeferredGradient) -> object:
+    if mask._cell.dense is not None or mask._cell.rows.parts:
+        return NotImplemented
+    return torch.zeros((), dtype=torch.bool, device=mask.device)
+
+
 @_handles(aten._to_sparse.sparse_dim)
 def _to_sparse(gradient: Tensor, sparse_dim: int) -> object:
     rows = _rows(gradient)
     return NotImplemented if rows is None or sparse_dim != 1 else rows.to_sparse()
 
 
-@_handles(aten._amp_foreach_non_finite_check_and_unscale_.default)
+@_handles(internals.private_operator("_amp_foreach_non_finite_check_and_unscale_"))
 def _unscale(gradients: list[Tensor], found: Tensor, inverse_scale: Tensor) -> None:
     """Serve `GradScaler.unscale_`, which sets `found` if any gradient has overflowed."""
     dense = []
