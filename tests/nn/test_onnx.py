@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning",
     "ignore::FutureWarning",
     "ignore::UserWarning",
-    "ignore::torch.jit.TracerWarning",
+    "ignore:.*trace",
 )
 onnxruntime.set_default_logger_severity(4)
 ROWS, PADDING = 6, 2
@@ -36,6 +36,8 @@ def export(model, inputs, dynamo, fixed=(), **options):
     """A function that runs the exported model. All axes may vary but the `fixed` inputs' second."""
     names = [f"input{n}" for n in range(len(inputs))]
     axes = [range(1 if n in fixed else x.dim()) for n, x in enumerate(inputs)]
+    if not dynamo and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
     if dynamo:
         shapes = [dict.fromkeys(own, torch.export.Dim.DYNAMIC) for own in axes]
         program = torch.onnx.export(

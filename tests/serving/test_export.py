@@ -59,7 +59,8 @@ def run(path, frame, model):
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "derived", "quantised"])
-def test_onnx_runtime_gives_what_predict_does(shaken, tmp_path, kind):
+def test_onnx_runtime_gives_what_predict_does(shaken, tmp_path, monkeypatch, kind):
+    monkeypatch.delattr(torch.jit, "trace", raising=False)  # as in torch 2.16
     model = shaken("classes").quantize(4) if kind == "quantised" else shaken(kind)
     frame = log(200, seed=1, users=40).cast({"level": pl.Float64, "user": pl.String})
     rng = np.random.default_rng(0)
@@ -68,6 +69,7 @@ def test_onnx_runtime_gives_what_predict_does(shaken, tmp_path, kind):
         frame = frame.with_columns(frame[name].scatter(places, odd * 4))
     onnx_file.export_onnx(model, path := tmp_path / "model.onnx")
     onnx.checker.check_model(path, full_check=True)
+    assert b".py" not in b"".join(node.SerializeToString() for node in onnx.load(path).graph.node)
     answers, chances = run(path, frame, model)
     assert_same(answers, expected := model.predict(frame))
     empty = frame[:1].with_columns(note=pl.lit(""))

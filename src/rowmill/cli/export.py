@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -37,22 +37,21 @@ def export(
     is_inside = target.exists() and target.resolve().is_relative_to(model.resolve())
     if is_inside and target.suffix in (".parquet", ".safetensors", ".json"):
         raise ValueError(f"--out {target} may be a part of the model; write elsewhere")
-    if onnx and not importlib.util.find_spec("onnx"):
-        raise ValueError("--onnx needs another package: pip install 'rowmill[onnx]'")
+    if onnx and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
+        raise ValueError("--onnx needs more packages: pip install 'rowmill[onnx]'")
     predictor = recipes.load(model, mmap=sys.platform != "win32")
     if onnx and predictor.description.schema.label.kind == "retrieval":
         raise ValueError(f"{model} ranks items, and has no ONNX form; export its --vectors")
-    result: dict[str, Any]
     if vectors is None:
         from rowmill.recipes.serving.export.onnx_file import export_onnx
 
-        result = export_onnx(predictor, target)
-        what = f"which gives {', '.join(result['outputs'])}"
+        names = export_onnx(predictor, target)
+        result, what = dict[str, object](names), f"which gives {', '.join(names['outputs'])}"
     else:
         from rowmill.recipes.serving.export.vectors import export_vectors
 
-        result = {"vectors": export_vectors(predictor, vectors, target)}
-        what = f"with {result['vectors']:,} vectors"
+        count = export_vectors(predictor, vectors, target)
+        result, what = {"vectors": count}, f"with {count:,} vectors"
     if as_json:
         print_json({"out": str(target), **result})
     else:

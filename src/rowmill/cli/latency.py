@@ -1,7 +1,7 @@
 """`rowmill latency`: how long a saved model takes to answer."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -12,7 +12,7 @@ from rowmill.cli.output import JsonFlag, print_json
 from rowmill.cli.tune import check_target
 
 
-def _several(help: str) -> Any:
+def _several(help: str) -> object:
     return typer.Option(help=help, metavar="A,B,...")
 
 
@@ -63,7 +63,7 @@ def latency(
     if as_json:
         print_json({"score": whole, "results": report.results})
     else:
-        times = ", ".join(f"{name} {whole[f'{name}_ms']:.3f}" for name in ("mean", "p50", "p99"))
+        times = "mean {mean_ms:.3f}, p50 {p50_ms:.3f}, p99 {p99_ms:.3f}".format_map(whole)
         print(f"{report}\nOne record through `score`, from raw values to its answer: {times}.")
     for target, write in ((csv, report.write_csv), (plot, report.plot)):
         if target:

@@ -22,7 +22,9 @@ from rowmill.ops.lookup.maximum import pool_maximum
 
 def is_wanted() -> bool:
     """Return whether a graph is being recorded, which may be given to an exporter now or later."""
-    return internals.is_exporting() or torch.jit.is_tracing()
+    if internals.is_exporting():
+        return True
+    return not torch.compiler.is_compiling() and internals.is_tracing()
 
 
 class _StackFeatures:

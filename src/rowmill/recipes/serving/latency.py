@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import nn
 
 import rowmill as rm
 from rowmill.nn.access import table_modules
-from rowmill.recipes.serving.latency_report import LatencyReport, summarize
+from rowmill.recipes.serving.latency_report import LatencyReport, Timing, summarize
 
 _BITS = {"int8": 8, "int4": 4, "int2": 2}
 _FLOATS = {
@@ -29,7 +28,7 @@ _TURN, _REWARM = 200, 20
 
 def latency(
     model: nn.Module,
-    inputs: Callable[[int], Any],
+    inputs: Callable[[int], object],
     *,
     batch_sizes: Sequence[int] = (1, 4, 64),
     precisions: Sequence[str] | None = None,
@@ -39,13 +38,19 @@ def latency(
 ) -> LatencyReport:
     """Time `iterations` requests, one after another, for each combination of the settings.
 
-    `inputs(batch_size)` returns one request: the model's argument, or a tuple of its arguments.
-    It should return new values each time, because a repeated request finds its rows in the cache.
-    Its own time does not count.
-
-    `precisions` defaults to the model as it is. "bf16" runs it under autocast, and "int8", "int4"
-    and "int2" run a copy with quantised tables. `threads` defaults to torch's current count.
     The model runs in evaluation mode without gradients, and is left as it was.
+
+    Args:
+        model: object module on the CPU.
+        inputs: A function from a batch size to one request: the model's argument, or a tuple of
+            them. It should return new values each time, because a repeated request finds its rows
+            in the cache. Its own time does not count.
+        batch_sizes: The numbers of samples in a request.
+        precisions: By default the model runs as it is. "bf16" runs it under autocast, and "int8",
+            "int4" and "int2" run a copy with quantised tables.
+        threads: The thread counts. The default is torch's current one.
+        iterations: The number of timed requests for each combination.
+        warmup: The number of untimed requests before them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -60,7 +65,7 @@ def latency(
     settings = list(itertools.product(precisions, threads, batch_sizes))
     seconds = np.empty((len(settings), iterations))
     with _evaluating(model):
-        served = {name: _serve(model, name, stored) for name in precisions}
+        served = {name: _at_precision(model, name, stored) for name in precisions}
         for first in range(0, iterations, _TURN):
             untimed = min(warmup, _REWARM) if first else warmup
             for (precision, count, size), row in zip(settings, seconds, strict=True):
@@ -79,9 +84,11 @@ def latency(
 
 
 def time_records(
-    score: Callable[[Any], Any], records: Sequence[Any], warmup: int
-) -> dict[str, Any]:
-    """The figures of whole requests, one for each of the records after the first `warmup`."""
+    score: Callable[[Mapping[str, object]], object],
+    records: Sequence[Mapping[str, object]],
+    warmup: int,
+) -> Timing:
+    """Time a call of `score` for each of the records after the first `warmup`."""
     seconds = np.empty(len(records))
     score(records[0])  # The first call builds what the others use.
     for number, record in enumerate(records):
@@ -91,7 +98,7 @@ def time_records(
     return summarize(seconds[warmup:], 1)
 
 
-def _serve(model: nn.Module, precision: str, stored: str) -> nn.Module:
+def _at_precision(model: nn.Module, precision: str, stored: str) -> nn.Module:
     if precision in _BITS and precision != stored:
         model = rm.quantize(model, _BITS[precision])
     rm.precompile(model)
@@ -99,7 +106,7 @@ def _serve(model: nn.Module, precision: str, stored: str) -> nn.Module:
 
 
 def _stored_precision(model: nn.Module) -> str:
-    """That of the model's quantised tables, or else that of its largest weight."""
+    """Name the precision of the model's quantised tables, or else of its largest weight."""
     for tensor in itertools.chain(model.parameters(), model.buffers()):
         if tensor.device.type != "cpu":
             raise ValueError(f"latency is measured on the CPU, and the model is on {tensor.device}")
@@ -144,9 +151,9 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _draw(inputs: Callable[[int], Any], batch_size: int, count: int) -> list[tuple[Any, ...]]:
-    """A request for each call; or as many as fit the memory budget, which outgrows the caches."""
-    requests: list[tuple[Any, ...]] = []
+def _draw(inputs: Callable[[int], object], batch_size: int, count: int) -> list[tuple[object, ...]]:
+    """Make a request for each call, up to a memory budget that outgrows the caches."""
+    requests: list[tuple[object, ...]] = []
     size = 0
     while len(requests) < count and size < _INPUT_BYTES:
         request = inputs(batch_size)
@@ -155,7 +162,7 @@ def _draw(inputs: Callable[[int], Any], batch_size: int, count: int) -> list[tup
     return requests
 
 
-def _bytes(value: Any) -> int:
+def _bytes(value: object) -> int:
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list | tuple):
@@ -165,7 +172,7 @@ def _bytes(value: Any) -> int:
     return getattr(value, "nbytes", 0)
 
 
-def _time(model: nn.Module, requests: list[tuple[Any, ...]], count: int) -> np.ndarray:
+def _time(model: nn.Module, requests: list[tuple[object, ...]], count: int) -> np.ndarray:
     seconds = np.empty(count)
     # Not inference mode: whatever a model caches there can never be trained with afterwards.
     with torch.no_grad():

@@ -5,22 +5,45 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
-_PERCENTILES = (50, 90, 95, 99)
+_STATISTICS = ("mean_ms", "std_ms", "p50_ms", "p90_ms", "p95_ms", "p99_ms", "max_ms")
 
 
-def summarize(seconds: np.ndarray, batch_size: int) -> dict[str, Any]:
+class Timing(TypedDict):
+    """Times are in milliseconds a request, and `throughput` is in samples a second."""
+
+    iterations: int
+    mean_ms: float
+    std_ms: float
+    p50_ms: float
+    p90_ms: float
+    p95_ms: float
+    p99_ms: float
+    max_ms: float
+    throughput: float
+
+
+class LatencyResult(Timing):
+    precision: str
+    threads: int
+    batch_size: int
+
+
+def summarize(seconds: np.ndarray, batch_size: int) -> Timing:
     """Each percentile is a time that was measured: the least that this share stayed within."""
     ms = seconds * 1e3
-    levels = np.percentile(ms, _PERCENTILES, method="inverted_cdf")
+    p50, p90, p95, p99 = np.percentile(ms, (50, 90, 95, 99), method="inverted_cdf").tolist()
     return {
         "iterations": len(ms),
         "mean_ms": float(ms.mean()),
         "std_ms": float(ms.std()),
-        **{f"p{p}_ms": float(level) for p, level in zip(_PERCENTILES, levels, strict=True)},
+        "p50_ms": p50,
+        "p90_ms": p90,
+        "p95_ms": p95,
+        "p99_ms": p99,
         "max_ms": float(ms.max()),
         "throughput": batch_size / float(seconds.mean()),
     }
@@ -28,21 +51,17 @@ def summarize(seconds: np.ndarray, batch_size: int) -> dict[str, Any]:
 
 @dataclass(frozen=True, repr=False)
 class LatencyReport:
-    """`results` has a dict for each precision, thread count and batch size. Print it for a table.
+    """This has a result for each precision, thread count and batch size. Print it for a table."""
 
-    Times are in milliseconds a request, and `throughput` is in samples a second.
-    """
-
-    results: list[dict[str, Any]]
+    results: list[LatencyResult]
 
     def __repr__(self) -> str:
-        times = [name for name in self.results[0] if name.endswith("_ms")]
-        rows = [["precision", "threads", "batch", *(name[:-3] for name in times), "samples/s"]]
-        for r in self.results:
-            setting = [r["precision"], str(r["threads"]), str(r["batch_size"])]
-            rows.append(
-                [*setting, *(f"{r[name]:.3f}" for name in times), f"{r['throughput']:,.0f}"]
-            )
+        titles = [name.removesuffix("_ms") for name in _STATISTICS]
+        rows = [["precision", "threads", "batch", *titles, "samples/s"]]
+        for result in self.results:
+            setting = [result["precision"], str(result["threads"]), str(result["batch_size"])]
+            times = [f"{result.get(name):.3f}" for name in _STATISTICS]
+            rows.append([*setting, *times, f"{result['throughput']:,.0f}"])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ("  ".join(map(str.rjust, row, widths)) for row in rows)
         return "\n".join([*lines, "Times are in milliseconds a request."])
@@ -63,17 +82,14 @@ class LatencyReport:
         check_plot_path(Path(path))
         figure = Figure(figsize=(10, 4), layout="constrained")
         times, rates = figure.subplots(1, 2)
-        series: dict[str, list[dict[str, Any]]] = {}
+        series: dict[str, list[LatencyResult]] = {}
         for r in sorted(self.results, key=lambda r: r["batch_size"]):
             series.setdefault(f"{r['precision']}, {r['threads']} thread(s)", []).append(r)
         for label, points in series.items():
-            sizes, p50, p99, throughput = (
-                [r[name] for r in points]
-                for name in ("batch_size", "p50_ms", "p99_ms", "throughput")
-            )
-            (line,) = times.plot(sizes, p50, "o-")
-            times.plot(sizes, p99, "^:", color=line.get_color())
-            rates.plot(sizes, throughput, "o-", label=label)
+            sizes = [r["batch_size"] for r in points]
+            (line,) = times.plot(sizes, [r["p50_ms"] for r in points], "o-")
+            times.plot(sizes, [r["p99_ms"] for r in points], "^:", color=line.get_color())
+            rates.plot(sizes, [r["throughput"] for r in points], "o-", label=label)
         for axes, title in (
             (times, "p50 (solid) and p99 (dotted), ms"),
             (rates, "samples a second"),

@@ -1,10 +1,11 @@
 """An ONNX graph under construction, one operator a call."""
 
 import itertools
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
 OPSETS = {"": 20, "ai.onnx.ml": 3}
@@ -27,21 +28,24 @@ class OnnxBuilder:
             self.graph.input.append(helper.make_tensor_value_info(name, kind, shape))
         return name
 
-    def output(self, name: str, value: str, kind: int, shape: list[Any]) -> None:
+    def output(self, name: str, value: str, kind: int, shape: Sequence[str | int]) -> None:
         """A column may have the name of an output, which then ends in an underscore."""
         while any(known.name == name for known in self.graph.input):
             name += "_"
         self.graph.node.append(helper.make_node("Identity", [value], [name]))
         self.graph.output.append(helper.make_tensor_value_info(name, kind, shape))
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: ArrayLike) -> str:
         self.graph.initializer.append(numpy_helper.from_array(np.asarray(value), self._fresh()))
         return self.graph.initializer[-1].name
 
-    def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        """The name of the result. An input that is not a name becomes a constant."""
+    def __call__(self, operator: str, *inputs: ArrayLike, **attributes: object) -> str:
+        """Add an operator, and return its result's name.
+
+        An input that is not a name becomes a constant.
+        """
         names = [given if isinstance(given, str) else self.constant(given) for given in inputs]
-        self.graph.node.append(helper.make_node(operator, names, [self._fresh()], **attributes))
+        self.graph.node.append(helper.make_node(operator, names, [self._fresh()], **attributes))  # type: ignore[arg-type]
         return self.graph.node[-1].output[0]
 
     def append(self, other: onnx.GraphProto, given: str) -> dict[str, onnx.ValueInfoProto]:

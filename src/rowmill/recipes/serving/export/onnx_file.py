@@ -3,20 +3,16 @@
 The encoding and the lookups are written out here. torch exports the dense layers and the task.
 """
 
-import io
 import itertools
 import json
 import re
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 import onnx
-import torch
 from onnx import TensorProto
-from torch import Tensor, nn
 
 from rowmill.io import disk
 from rowmill.recipes.data.features import dates
@@ -25,7 +21,8 @@ from rowmill.recipes.data.features.pairs import PairFeature
 from rowmill.recipes.data.features.values import NULLS
 from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.models.base import TableModel
-from rowmill.recipes.serving.export.builder import OPSETS, OnnxBuilder
+from rowmill.recipes.serving.export.builder import OnnxBuilder
+from rowmill.recipes.serving.export.dense_layers import exported_head
 from rowmill.recipes.serving.export.vectors import table_of
 from rowmill.recipes.serving.predictor import Predictor
 from rowmill.recipes.tasks.records.index import TokenIndex, stand_ins
@@ -36,20 +33,6 @@ _PADDING = -1  # in place of a row
 _FLOAT, _DOUBLE, _INT64 = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64
 
 
-class _Head(nn.Module):
-    """From the features' vectors and then the numbers' ranks, side by side, to the estimates."""
-
-    def __init__(self, model: Predictor) -> None:
-        super().__init__()
-        self.task = model.description.schema.label
-        self.network = cast(TableModel, model.module)
-        self.width = self.network.width
-
-    def forward(self, inputs: Tensor) -> dict[str, Tensor]:
-        outputs = self.network.head(inputs[:, self.width :], inputs[:, : self.width])
-        return self.task.estimates(outputs)
-
-
 def export_onnx(model: Predictor, path: Path) -> dict[str, list[str]]:
     """Write the file, and return the names of its `inputs` and `outputs`."""
     schema, module = model.description.schema, cast(TableModel, model.module)
@@ -57,9 +40,9 @@ def export_onnx(model: Predictor, path: Path) -> dict[str, list[str]]:
     _check_size(tables)
     op = OnnxBuilder([feature.column.name for feature in schema.features])
     inputs = _head_input(op, model)
-    for name, output in op.append(_exported_head(model), inputs).items():
+    for name, output in op.append(exported_head(model), inputs).items():
         value, form = output.name, output.type.tensor_type
-        shape = ["rows", *[schema.label.outputs] * (len(form.shape.dim) - 1)]
+        shape = ["rows", *(dim.dim_value for dim in form.shape.dim[1:])]
         if name == "label":
             names = np.array(model.classes, object)
             op.output(name, op("Gather", names, value), TensorProto.STRING, shape)
@@ -107,25 +90,6 @@ def _check_size(size: int) -> None:
             f"the tables and their tokens take {size / 1e9:.1f} GB in float32, and an ONNX file "
             "holds 2.1 GB; train with a higher --min-count or a lower --dim"
         )
-
-
-def _exported_head(model: Predictor) -> onnx.GraphProto:
-    head, stored = _Head(model).eval(), io.BytesIO()
-    example = torch.zeros(2, head.width + len(model.description.schema.numbers))
-    # This exporter calls itself deprecated, but needs no further package and takes no seconds.
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        names = list(head(example))
-        torch.onnx.export(
-            head,
-            (example,),
-            stored,  # type: ignore[arg-type]
-            input_names=["inputs"],
-            output_names=names,
-            dynamic_axes={name: {0: "rows"} for name in ("inputs", *names)},
-            opset_version=OPSETS[""],
-            dynamo=False,
-        )
-    return onnx.load_from_string(stored.getvalue()).graph
 
 
 def _rank_and_range(op: OnnxBuilder, feature: NumberFeature) -> tuple[str, str]:

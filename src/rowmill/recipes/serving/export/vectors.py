@@ -25,7 +25,7 @@ def table_of(model: Predictor, name: str) -> torch.Tensor:
 
 
 def export_vectors(model: Predictor, column: str, path: Path) -> int:
-    """Returns how many there are. The rows of rare and of empty values have no token to go by."""
+    """Write the vectors of all but rare and empty values, and return how many there are."""
     ranks = isinstance(model.description.schema.label, Retrieval)
     if ranks and (found := Recommender(model.description, model.module).vectors(column)):
         rm.write_vectors(path, *found)
