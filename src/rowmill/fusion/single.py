@@ -7,7 +7,7 @@ from rowmill.fusion.graph import Contracted, Multiplied, Reduced
 from rowmill.fusion.schedule import Schedule, padded
 from rowmill.fusion.terms import FormulaBuilder
 from rowmill.kernels.dense import formulas, products
-from rowmill.kernels.dense.formulas import Reduction
+from rowmill.kernels.dense.formulas import TermUse
 from rowmill.kernels.dense.tiles import Geometry
 
 
@@ -21,7 +21,7 @@ class SingleSchedule(Schedule):
         return padded(index, self.geometry.lanes)
 
     def _evaluate(
-        self, formula: FormulaBuilder, reduction: Reduction, count: int, lines: int, length: int
+        self, formula: FormulaBuilder, use: TermUse, count: int, lines: int, length: int
     ) -> np.ndarray:
         lanes = self.geometry.lanes
         rows, runs = self._code.new_rows(count, lanes), count if length else -(-count // lanes)
@@ -29,11 +29,11 @@ class SingleSchedule(Schedule):
         fields = formulas.VectorTerms(
             table, formula.settings(), runs, lines, length, FirstRow(rows)
         )
-        self._code.add(formulas.evaluate_one(self.geometry, formula.formula(), reduction), fields)
+        self._code.add(formulas.evaluate_one(self.geometry, formula.formula(), use), fields)
         return rows
 
     def _store(self, formula: FormulaBuilder, count: int) -> np.ndarray:
-        return self._evaluate(formula, Reduction.NONE, count, 1, 0)
+        return self._evaluate(formula, TermUse.STORE, count, 1, 0)
 
     def _reduce(self, node: Reduced) -> np.ndarray:
         """The vectors lie along the terms of a result, or across several results."""
@@ -46,8 +46,8 @@ class SingleSchedule(Schedule):
             index = padded(terms.T, lanes).reshape(length, -1, lanes).swapaxes(0, 1)
             lines, length = length, 0
         formula = self._formula(node.sources[0], index.reshape(-1))
-        reduction = Reduction.MAXIMUM if node.maximum else Reduction.SUM
-        return self._evaluate(formula, reduction, node.size, lines, length)
+        use = TermUse.MAXIMUM if node.maximum else TermUse.SUM
+        return self._evaluate(formula, use, node.size, lines, length)
 
     def _multiply(self, node: Multiplied) -> np.ndarray:
         (source, parameter), window, outputs = node.sources, node.window, node.shape[-1]
@@ -116,6 +116,7 @@ class SingleSchedule(Schedule):
             positions=positions,
             outputs=outputs,
             depth=depth,
+            depth_at_once=products.depth_at_once(strides[1]),
             output_stride=strides[0],
             steps=TermTable([RowList(blocks[:, 0]), np.arange(len(blocks)) % depth * strides[1]]),
             target=FirstRow(rows),

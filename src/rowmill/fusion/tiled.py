@@ -11,11 +11,12 @@ from rowmill.fusion.graph import BatchTotal, Contracted, Multiplied, Node, Reduc
 from rowmill.fusion.schedule import Location, Phase, Schedule, padded, whole_lines
 from rowmill.fusion.terms import FormulaBuilder, Operand
 from rowmill.kernels.dense import formulas, halves, moves, products
-from rowmill.kernels.dense.formulas import Origin, Reduction
+from rowmill.kernels.dense.formulas import Origin, TermUse
 from rowmill.kernels.dense.tiles import SAMPLES_PER_UNIT, ZERO_ROW, Geometry
 
 _CACHED_WEIGHTS = 1 << 17  # numbers. More than these are read for several units at a time.
 _CACHED_TILES = 1 << 19  # bytes
+_MANY_OUTPUTS = 32  # of a product, which reads its rows so often that their order matters
 _OUTER_POSITIONS = 8  # that an outer product adds up in registers, at most
 _OUTER_WIDTH = 2048  # numbers of one sample that it reads from the spare memory, if it can choose
 
@@ -99,21 +100,21 @@ class TiledSchedule(Schedule):
     def _padded(self, index: np.ndarray) -> np.ndarray:
         return index
 
-    def _evaluate(self, formula: FormulaBuilder, reduction: Reduction, *others: Field) -> None:
-        fields = formulas.Terms(TermTable(formula.columns()), formula.settings(), *others)
-        self._code.add(formulas.evaluate(self.geometry, formula.formula(), reduction), fields)
+    def _evaluate(self, formula: FormulaBuilder, use: TermUse, *others: Field) -> None:
+        fields = formulas.RowTerms(TermTable(formula.columns()), formula.settings(), *others)
+        self._code.add(formulas.evaluate(self.geometry, formula.formula(), use), fields)
 
     def _store(self, formula: FormulaBuilder, count: int) -> np.ndarray:
         rows = self._code.new_rows(count)
-        self._evaluate(formula, Reduction.NONE, count, 0, 0, FirstRow(rows))
+        self._evaluate(formula, TermUse.STORE, count, 0, 0, FirstRow(rows))
         return rows
 
     def _reduce(self, node: Reduced) -> np.ndarray:
         formula = self._formula(node.sources[0], np.argsort(node.groups, kind="stable"))
         ends = np.cumsum(np.bincount(node.groups, minlength=node.size))
         rows = self._code.new_rows(node.size)
-        reduction = Reduction.MAXIMUM if node.maximum else Reduction.SUM
-        self._evaluate(formula, reduction, node.size, ends, 0, FirstRow(rows))
+        use = TermUse.MAXIMUM if node.maximum else TermUse.SUM
+        self._evaluate(formula, use, node.size, ends, 0, FirstRow(rows))
         return rows
 
     def _in_pairs(self, given: np.ndarray) -> np.ndarray:
@@ -127,6 +128,8 @@ class TiledSchedule(Schedule):
     def _multiply(self, node: Multiplied) -> np.ndarray:
         (source, parameter), window = node.sources, node.window
         given = self.rows(source).reshape(-1, source.shape[-1])
+        if node.shape[-1] >= _MANY_OUTPUTS and (self._code.stride_of(given) or 1) % 8 == 0:
+            given = self._copy(given)  # rows that lie so far apart would share a few cache sets
         slot, offset, pitch = self._locations[parameter].slot, window.offset, window.pitch
         paired = self._paired if pitch == window.columns else None
         if paired is not None:
@@ -141,6 +144,7 @@ class TiledSchedule(Schedule):
             positions=positions,
             outputs=node.shape[-1],
             depth=depth,
+            depth_at_once=products.depth_at_once(depth_stride),
             output_stride=output_stride,
             steps=TermTable([RowList(given.reshape(-1)), along]),
             target=FirstRow(rows),
@@ -174,7 +178,7 @@ class TiledSchedule(Schedule):
             formula = self._formula(node.sources[0], np.argsort(node.groups, kind="stable"))
             places, counts = np.unique(node.groups, return_counts=True)
             fields = len(places), np.cumsum(counts), 4 * places, self.sums[key].start
-            self._evaluate(formula, Reduction.BATCH_SUM, *fields)
+            self._evaluate(formula, TermUse.BATCH_SUM, *fields)
             self.work += 8 * len(node.groups)
 
     def _outer_sum(self, node: OuterSum) -> None:

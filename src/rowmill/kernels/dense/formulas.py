@@ -45,20 +45,20 @@ class Origin(enum.Enum):
     NOISE = enum.auto()  # no setting; a number that, with the sample, picks a value in [0, 1)
 
 
-class Reduction(enum.Enum):
+class TermUse(enum.Enum):
     """What becomes of the terms. A *run* of terms gives one result."""
 
-    NONE = enum.auto()  # a row for each term
+    STORE = enum.auto()  # a row for each term
     SUM = enum.auto()  # a row for each run
     MAXIMUM = enum.auto()  # likewise
     BATCH_SUM = enum.auto()  # a run is summed over the samples too, and added to the task's sums
 
     @property
     def identity(self) -> float:
-        return -math.inf if self is Reduction.MAXIMUM else 0
+        return -math.inf if self is TermUse.MAXIMUM else 0
 
     def combine(self, total: Value, term: Value) -> Value:
-        return maximum(total, term) if self is Reduction.MAXIMUM else total + term
+        return maximum(total, term) if self is TermUse.MAXIMUM else total + term
 
 
 class Formula(NamedTuple):
@@ -133,7 +133,7 @@ class _Evaluator:
         return evaluate
 
 
-class Terms(NamedTuple):
+class RowTerms(NamedTuple):
     table: Any
     settings: Any  # an int64 for each operand
     count: Any  # of results
@@ -144,18 +144,18 @@ class Terms(NamedTuple):
 
 @routine
 def evaluate(
-    geometry: Geometry, formula: Formula, reduction: Reduction, /, group: Group, fields: Terms
+    geometry: Geometry, formula: Formula, use: TermUse, /, group: Group, fields: RowTerms
 ) -> None:
     evaluator = _Evaluator(geometry, formula, group, fields.table, fields.settings)
     ends, begin = Array(fields.ends, I32), Variable(0)
 
     def reduced(value_of: Callable[[Value], Value], end: Value) -> Value:
-        total = Variable(reduction.identity, geometry.row)
+        total = Variable(use.identity, geometry.row)
         with loop(begin.value, end) as term:
-            total.value = reduction.combine(total.value, value_of(term))
+            total.value = use.combine(total.value, value_of(term))
         return total.value
 
-    if reduction is Reduction.BATCH_SUM:
+    if use is TermUse.BATCH_SUM:
         with loop(0, fields.count) as run:
             total, end = Variable(0, geometry.row), ends[run]
             with loop(0, group.tiles) as tile:
@@ -171,7 +171,7 @@ def evaluate(
         value_of, begin.value = evaluator.on(tile), 0
         rows = Array(group.tile(tile) + fields.target, stride=geometry.row_bytes)
         with loop(0, fields.count) as row:
-            if reduction is Reduction.NONE:
+            if use is TermUse.STORE:
                 store(rows.at(row), value_of(row))
             else:
                 end = ends[row]
@@ -192,24 +192,24 @@ class VectorTerms(NamedTuple):
 
 @routine
 def evaluate_one(
-    geometry: Geometry, formula: Formula, reduction: Reduction, /, group: Group, fields: VectorTerms
+    geometry: Geometry, formula: Formula, use: TermUse, /, group: Group, fields: VectorTerms
 ) -> None:
     """`evaluate` for a tile of one sample. The last vector may pass the end of the results."""
     value_of = _Evaluator(geometry, formula, group, fields.table, fields.settings).on(as_value(0))
     results, lanes = Array(group.work + fields.target, F32), geometry.lanes
     with loop(0, fields.count) as run:
-        if reduction is Reduction.NONE:
+        if use is TermUse.STORE:
             store(results.at(run * lanes), value_of(run))
             return
-        total = Variable(reduction.identity, geometry.vector)
+        total = Variable(use.identity, geometry.vector)
         length = select(fields.length == 0, fields.lines * lanes, fields.length)
         with loop(0, fields.lines) as line:
             is_term = constants(I32, range(lanes)) < (length - line * lanes).to(I32)
-            term = select(is_term, value_of(run * fields.lines + line), reduction.identity)
-            total.value = reduction.combine(total.value, term)
+            term = select(is_term, value_of(run * fields.lines + line), use.identity)
+            total.value = use.combine(total.value, term)
         with either(fields.length == 0) as (several, one):
             with several:
                 store(results.at(run * lanes), total.value)
             with one:
-                how = "fadd" if reduction is Reduction.SUM else "fmax"
+                how = "fadd" if use is TermUse.SUM else "fmax"
                 results[run] = across_lanes(how, total.value)

@@ -21,6 +21,8 @@ from rowmill.kernels.jit.code import (
 
 _LN2_HIGH = 0.693359375  # has so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+# Those of the second to sixth powers, fitted by least squares for |x| <= log(2) / 2.
+_EXP_TERMS = (0.499999886, 0.166665184, 0.0416695342, 0.00836892448, 0.00137513886)
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -31,17 +33,33 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def exp(x: Value) -> Value:
-    bounded = minimum(maximum(x, -104), 89)
+def _split_exp(x: Value) -> tuple[Value, Value]:
+    """A number near 2, and an int32 `n`, such that their product with 2 ** (n - 1) is `exp(x)`."""
     shifter = 1.5 * 2.0**23  # adding it rounds to an integer, which lands in the low bits
-    shifted = bounded * (1 / math.log(2)) + shifter
+    shifted = x * (1 / math.log(2)) + shifter
     whole = shifted - shifter
-    rest = bounded - whole * _LN2_HIGH - whole * _LN2_LOW
-    result = _polynomial(rest, [1 / math.factorial(power) for power in range(8)])
+    rest = x - whole * _LN2_HIGH - whole * _LN2_LOW
+    # The terms are paired, because one long chain would leave the processor waiting.
+    square, (second, third, fourth, fifth, sixth) = rest * rest, [2 * c for c in _EXP_TERMS]
+    higher = (square * sixth + (rest * fifth + fourth)) * square + (rest * third + second)
+    near_two = higher * square + (rest * 2 + 2)
+    return near_two, shifted.view(I32) - as_value(shifter, F32).view(I32)
+
+
+def exp(x: Value) -> Value:
+    near_two, exponent = _split_exp(minimum(maximum(x, -105), 89))
     # Two factors, because the whole power of two may be too large or small for a float.
-    biased = shifted.view(I32) - as_value(shifter, F32).view(I32) + 254
+    biased = exponent + 253
     half = biased >> 1
-    return result * (half << 23).view(F32) * ((biased - half) << 23).view(F32)
+    # Masked scores are common, and some processors are slow to underflow to their zeros.
+    scale = select(x < -104, 0, (half << 23).view(F32))
+    return near_two * scale * ((biased - half) << 23).view(F32)
+
+
+def _exp_plus_one(x: Value) -> Value:
+    """Very small powers are lost in the sum, so this needs no care for them."""
+    near_two, exponent = _split_exp(minimum(maximum(x, -80), 89))
+    return near_two * ((exponent + 126) << 23).view(F32) + 1
 
 
 def log(x: Value) -> Value:
@@ -63,13 +81,13 @@ def log1p(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    return 1 / (1 + exp(0 - x))
+    return 1 / _exp_plus_one(0 - x)
 
 
 def tanh(x: Value) -> Value:
     size = intrinsic("fabs", x)
     series = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
-    return select(size < 0.25, series, intrinsic("copysign", 1 - 2 / (exp(size * 2) + 1), x))
+    return select(size < 0.25, series, intrinsic("copysign", 1 - 2 / _exp_plus_one(size * 2), x))
 
 
 def erf(x: Value) -> Value:

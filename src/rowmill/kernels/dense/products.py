@@ -20,6 +20,7 @@ from rowmill.kernels.jit.code import (
     load,
     loop,
     minimum,
+    prefetch,
     select,
     store,
     when,
@@ -28,9 +29,11 @@ from rowmill.kernels.jit.code import (
 DOWN = 6  # rows of a block of registers
 PADDING = 7  # rows after a product's results, which its last block may overwrite
 OWN_TILE = -1  # as a slot: the weights are a single sample's own values
-_DEPTH_AT_ONCE = (
-    512  # so many rows of a group's tiles stay in the cache while all outputs read them
-)
+
+
+def depth_at_once(depth_stride: int) -> int:
+    """Weights that lie far apart fall in few cache sets and on many pages, so fewer are taken."""
+    return 512 if depth_stride < 2048 else 48
 
 
 class _Block:
@@ -73,6 +76,7 @@ class Product(NamedTuple):
     positions: Any
     outputs: Any
     depth: Any
+    depth_at_once: Any  # so many k go through all outputs, while their rows stay in the cache
     output_stride: Any  # of the weight, in bytes
     steps: Any  # a table with a line for each p and k: its row, and k's distance in the weight
     target: Any
@@ -89,14 +93,14 @@ def multiply(geometry: Geometry, halves: bool, /, group: Group, fields: Product)
     memory = select(is_own, group.work, group.tensor(select(is_own, 0, fields.slot)))
     with (
         loop(0, fields.positions) as position,
-        loop(0, fields.depth, _DEPTH_AT_ONCE) as done,
+        loop(0, fields.depth, fields.depth_at_once) as done,
         loop(0, fields.outputs, DOWN) as first,
     ):
         weight = memory + row_table(fields.starts)[position]
         outputs = [minimum(first + down, fields.outputs - 1) for down in range(DOWN)]
         weights = [weight + output * fields.output_stride for output in outputs]
         begin = position * fields.depth + done
-        end = begin + minimum(fields.depth - done, _DEPTH_AT_ONCE)
+        end = begin + minimum(fields.depth - done, fields.depth_at_once)
         corner = fields.target + (position * fields.outputs + first) * (2 * size)
         for tile, tiles in _runs(group.tiles, (2, 1) if geometry.across == 4 else (1,)):
             starts = [group.tile(tile + n) + half for n in range(tiles) for half in (0, size)]
@@ -247,6 +251,9 @@ def add_outer(geometry: Geometry, halves: bool, /, group: Group, fields: Outer) 
     for column, across in _runs(fields.vectors, (4, 2, 1) if geometry.across == 4 else (2, 1)):
         with loop(0, fields.count, DOWN) as first:
             block = _Block(geometry, across, halves)
+            corner = group.sums + fields.start + first * stride + column * size
+            for down in range(DOWN):
+                prefetch(corner + down * stride, across * size, write=True)
             with loop(0, fields.positions) as position, loop(0, group.tiles) as tile:
                 rows = row_table(fields.rows + (position * fields.count + first) * 4)
                 numbers = [group.tile(tile) + rows[down] for down in range(DOWN)]
@@ -259,7 +266,6 @@ def add_outer(geometry: Geometry, halves: bool, /, group: Group, fields: Outer) 
                 with loop(0, (samples + (per_step - 1)) // per_step) as step:
                     vectors = [spare.at(step) + n * size for n in range(across)]
                     block.add([at + step * 4 for at in numbers], vectors)
-            corner = group.sums + fields.start + first * stride + column * size
             targets = {
                 total: corner + down * stride + n * size
                 for down, sums in enumerate(block.sums)
