@@ -48,7 +48,7 @@ class Twins:
 
     def join(self):
         assert JoinedLookup.is_possible(self.fields)
-        self.joined = JoinedLookup(self.fields, [(54,), (3, 16)])
+        self.joined = JoinedLookup(self.fields, [(54,), (3, 16)], {0: (5,)})
 
     def sources(self, batch=6):
         columns = torch.randint(ROWS, (batch, 5)).to(self.dtype)
@@ -239,6 +239,15 @@ def test_hooks_see_the_gradient(hook):
     _owner = rm.optim.SGD(twins.weights)
     twins.backward()
     _held = [hook(modules[1].weight) for modules in (twins.ours, twins.theirs)]
+    twins.backward()
+    twins.check_gradients()
+
+
+def test_hooks_are_searched_for_only_after_one_was_registered(monkeypatch):
+    twins = Twins()
+    _owner = rm.optim.SGD(twins.weights)
+    twins.backward()
+    monkeypatch.delattr("rowmill.ops.internals.has_gradient_hooks")
     twins.backward()
     twins.check_gradients()
 

@@ -11,6 +11,7 @@ import functools
 import operator
 import pkgutil
 import sys
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn, TypeVar
@@ -297,17 +298,24 @@ def running_node() -> tuple[int, bool]:
     return node._sequence_nr(), isinstance(node, torch.autograd.function.FunctionCtx)
 
 
+_probing = threading.Lock()
+_probe_hooks = 0  # how many `has_gradient_hooks` has registered
+
+
 def hooks_ever_registered() -> int:
-    """Return how many hooks of any kind Python code has registered in this process."""
-    return torch.utils.hooks.RemovableHandle.next_id
+    """Return how many hooks of any kind the program has registered in this process."""
+    with _probing:
+        return torch.utils.hooks.RemovableHandle.next_id - _probe_hooks
 
 
 def has_gradient_hooks(leaf: Tensor) -> bool:
     """Return whether a hook on a leaf, or on its accumulating node, would see its gradient."""
+    global _probe_hooks
     with torch.enable_grad():
         node = torch.autograd.graph.get_gradient_edge(leaf).node
     # A node shows its hooks only through the handle of another.
-    with node.register_prehook(id) as before, node.register_hook(id) as after:
+    with _probing, node.register_prehook(id) as before, node.register_hook(id) as after:
+        _probe_hooks += 2
         on_node = any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (before, after))
     on_leaf = ("_backward_hooks", "_post_accumulate_grad_hooks")
     return on_node or any(getattr(leaf, hooks, True) for hooks in on_leaf)

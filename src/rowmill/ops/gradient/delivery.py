@@ -109,18 +109,17 @@ class JoinedTarget:
         return results
 
     def _may_assign(self) -> bool:
-        if not (self._sparse and internals.CAN_WRAP and all(self._optimizers)) or any(
-            self._replicas
-        ):
+        is_owned = all(self._optimizers) and not any(self._replicas)
+        if not (is_owned and self._sparse and internals.CAN_WRAP):
             return False
         if not internals.accumulates_everywhere() or torch.is_anomaly_enabled():
             return False
         if not all(map(_requires_grad, self._weights)):  # one was frozen after the forward pass
             return False
-        if self._unhooked_at != internals.hooks_ever_registered():
+        if self._unhooked_at != (hook_count := internals.hooks_ever_registered()):
             if any(map(internals.has_gradient_hooks, self._weights)):
                 return False
-            self._unhooked_at = internals.hooks_ever_registered()
+            self._unhooked_at = hook_count
         return True
 
     def _assign(self, part: JoinedPart) -> list[int]:

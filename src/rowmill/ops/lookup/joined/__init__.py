@@ -5,6 +5,7 @@ pass one for each width, and a rowmill optimizer's step takes the result as one 
 """
 
 from rowmill.ops.lookup.joined.fields import LookupField
-from rowmill.ops.lookup.joined.lookup import JoinedLookup
+from rowmill.ops.lookup.joined.lookup import JoinedLookup, suits_joining
+from rowmill.ops.lookup.joined.plan import ID_DTYPES
 
-__all__ = ["JoinedLookup", "LookupField"]
+__all__ = ["ID_DTYPES", "JoinedLookup", "LookupField", "suits_joining"]

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from rowmill.kernels.jit.checks import Checks, Probe
 from rowmill.kernels.jit.interfaces import can_read_tensors
 from rowmill.kernels.tables.lookup import MAX_ENTRIES, MAX_ROWS
 from rowmill.ops import backend, internals
+from rowmill.ops.layout import Layout
 from rowmill.ops.lookup import eager
 from rowmill.ops.lookup.joined.backward import JoinedBackward, SavedIds, attach
 from rowmill.ops.lookup.joined.fields import LookupField
@@ -24,22 +25,21 @@ _describe = operator.attrgetter("__class__", "dtype", "is_cpu")
 _shape_of = operator.attrgetter("shape")
 
 
-def can_join(field: LookupField) -> bool:
-    """Return whether the joined kernels can read a field's table as it is now."""
-    weight, options = field.weight, field.layout.options
+def suits_joining(weight: Tensor, layout: Layout) -> bool:
+    """Return whether the joined kernels can make a single table's lookup in this weight."""
+    table, options = layout.features[0], layout.options
     if not backend.is_table(weight, packed=options.bits > 0):  # nor is one with decay pending
         return False
     try:
-        eager.check_weights(field.layout, [weight])
+        eager.check_weights(layout, [weight])
     except (ValueError, TypeError):
         return False
     return (
         (options.bits > 0 or weight.dtype == torch.float32)
-        and 0 < field.table.rows <= MAX_ROWS
-        and field.table.pooling != "max"
+        and 0 < table.rows <= MAX_ROWS
+        and table.pooling != "max"
         and not options.by_frequency
         and weight.is_leaf
-        and state_of(weight).admissions is None
     )
 
 
@@ -49,15 +49,21 @@ class JoinedLookup:
     Those watch the weights and the modes of running, the gradient mode among them.
 
     Args:
-        fields: what is looked up. Every field must be one that `can_join` accepts.
+        fields: what is looked up. `is_possible` must accept them.
         shapes: the shape of a sample in each output. The fields cover all of it.
+        source_shapes: the shape of a sample that some sources must have, by their numbers.
     """
 
-    def __init__(self, fields: Sequence[LookupField], shapes: Sequence[tuple[int, ...]]) -> None:
-        self._fields, self._shapes = fields, shapes
+    def __init__(
+        self,
+        fields: Sequence[LookupField],
+        shapes: Sequence[tuple[int, ...]],
+        source_shapes: Mapping[int, tuple[int, ...]],
+    ) -> None:
+        self._fields, self._shapes, self._source_shapes = fields, shapes, source_shapes
+        # These number the sources that offsets divide, and those whose shape gives the batch size.
         self.flat = list(dict.fromkeys(f.source for f in fields if f.offsets is not None))
-        used = {number for field in fields for number in (field.source, field.offsets)}
-        self._shaped = [n for n in used - set(self.flat) if n is not None]
+        self.shaped = list({f.source if f.offsets is None else f.offsets for f in fields})
         self._plans: dict[tuple[object, ...], JoinedPlan | None] = {}
         self._backward = JoinedBackward(fields, len(shapes))
         self.needs_gradient = bool(self._backward.weights)
@@ -75,7 +81,10 @@ class JoinedLookup:
         """Return whether a joined lookup of these fields can be made now."""
         if internals.is_transformed() or not (backend.kernels_allowed() and can_read_tensors()):
             return False
-        return all(map(can_join, fields))
+        return all(
+            suits_joining(field.weight, field.layout) and state_of(field.weight).admissions is None
+            for field in fields
+        )
 
     def plan(self, sources: Sequence[Tensor]) -> JoinedPlan | None:
         """Return the plan for these sources, or None if the kernels cannot read them."""
@@ -84,11 +93,13 @@ class JoinedLookup:
                 *map(_describe, sources),
                 *map(Tensor.stride, sources),
                 *map(Tensor.is_neg, sources),
-                *map(_shape_of, map(sources.__getitem__, self._shaped)),
+                *map(_shape_of, map(sources.__getitem__, self.shaped)),
             )
         except (AttributeError, TypeError, RuntimeError):  # they are not ordinary tensors
             return None
         if (plan := self._plans.get(key)) is None:
+            if any(sources[n].shape[1:] != shape for n, shape in self._source_shapes.items()):
+                return None
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             with contextlib.suppress(UnplannableError):
