@@ -52,6 +52,7 @@ def data():
 def path(request, monkeypatch):
     """Runs a test on the kernels and again on plain torch operations."""
     monkeypatch.setattr("rowmill.ops.backend.forced_portable", request.param == "portable")
+    monkeypatch.setattr("rowmill.kernels.jit.availability.is_portable", request.param == "portable")
     return request.param
 
 

@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rowmill.migrations.values import Version1Rules
 from rowmill.recipes.data.features.columns import Column
-from rowmill.recipes.data.features.fitted import NumberFeature, Ranker
 from rowmill.recipes.data.features.inference import infer_kind
 from rowmill.recipes.data.features.numbering import hashes_of
+from rowmill.recipes.data.features.numeric import NumberFeature, Ranker
 from rowmill.recipes.data.features.vocabulary import RARE, Tally, Vocabulary
 from rowmill.recipes.tasks.classification import ClassSurvey
 from rowmill.recipes.tasks.supervised import holdout
@@ -68,7 +69,11 @@ def test_kinds_are_inferred(name, values, kind):
 @pytest.mark.parametrize(
     ("column", "cells", "expected"),
     [
-        (Column("c", "categorical"), ["007", "7.0", "7.5", ""], [["007"], ["7"], ["7.5"], [""]]),
+        (
+            Column("c", "categorical", rules=Version1Rules()),
+            ["007", "7.0", "7.5", ""],
+            [["007"], ["7"], ["7.5"], [""]],
+        ),
         (Column("c", "bag"), ["a| b c", "", "|a|"], [["a", "b c"], [], ["a"]]),
         (Column("c", "bag", ","), ["['a', 'b']", "[]"], [["a", "b"], []]),
         (

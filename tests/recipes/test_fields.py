@@ -28,12 +28,13 @@ def read(path, monkeypatch, from_bytes):
         parts = chunks(path, ["a", "b"], ["n"])
     except ValueError as error:
         return str(error), []
-    columns = [Column(name, "categorical", by_value=True) for name in "ab"]
+    columns = [Column(name, "categorical") for name in "ab"]
     found = []
     for chunk in parts:
         for name, (tokens, _, hashes) in zip("ab", hashed_spellings(columns, chunk), strict=True):
-            assert tokens.gather(np.arange(len(chunk))).to_list() == chunk.text(name).to_list()
-            assert (hashes == hashes_of(chunk.text(name))).all()
+            written = tokens.gather(np.arange(len(chunk)))
+            assert written.str.strip_chars().to_list() == chunk.text(name).to_list()
+            assert (hashes == hashes_of(written)).all()
         found += zip(chunk.lines, *map(chunk.text, "ab"), map(str, chunk.numbers[0]), strict=True)
     return found, [isinstance(chunk.cells, FieldCells) for chunk in parts]
 
@@ -73,7 +74,7 @@ def test_rows_that_are_no_data_are_noticed(tmp_path, monkeypatch, from_bytes):
 def test_hashes_are_the_same_without_the_kernels(monkeypatch, tokens):
     native = hashes_of(tokens := pl.Series(tokens, dtype=pl.String))
     with monkeypatch.context() as patch:
-        patch.setattr(backend, "forced_portable", True)
+        patch.setattr("rowmill.kernels.jit.availability.is_portable", True)
         assert hashes_of(tokens).tolist() == native.tolist()
 
 

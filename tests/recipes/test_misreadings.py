@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from rowmill import recipes
 from rowmill.recipes.data import limits
-from rowmill.recipes.data.features.lists import items_in, items_of
-from rowmill.recipes.data.features.values import identities
+from rowmill.recipes.data.values.identity import identities
+from rowmill.recipes.data.values.lists import items_in, items_of
 from tests.recipes.support import chunks, texts
 
 

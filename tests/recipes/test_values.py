@@ -9,10 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rowmill.recipes.data.features import lists, values
+from rowmill.migrations.values import Version1Rules
 from rowmill.recipes.data.features.columns import Column
-from rowmill.recipes.data.features.fitted import TokenFeature
+from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.data.features.vocabulary import Vocabulary
+from rowmill.recipes.data.values import identity as values
+from rowmill.recipes.data.values import lists
 from tests.recipes.support import tokens_of
 
 SAME = {
@@ -55,9 +57,7 @@ def test_a_column_gets_what_plain_python_gives_each_value(random, known, day_fir
 def found(tokens, spellings, **column):
     """The token whose row each spelling gets."""
     entries = pl.DataFrame({"token": [None, *tokens], "count": 2})
-    feature = TokenFeature(
-        Column("c", "categorical", **{"by_value": True} | column), Vocabulary(entries)
-    )
+    feature = TokenFeature(Column("c", "categorical", **column), Vocabulary(entries))
     return entries["token"].gather(feature.rows(pl.Series(spellings))).to_list()
 
 
@@ -66,7 +66,29 @@ def test_a_like_spelling_stands_in_only_where_it_can_mean_nothing_else():
     assert found(["007", "7", "08", "008"], ["007", "7.0", "8"]) == ["007", "7", None]
     assert found(["", "1.5", "true"], ["NA", "1,50", "1"]) == ["", "1.5", "true"]
     assert found(["09:05:00"], ["9:05 AM", "09:05:00.000", "9:05 PM"]) == [*["09:05:00"] * 2, None]
-    assert found(["0444", "100000"], ["444", "1e+05"], by_value=False) == [None, None]
+    assert found(["0444", "100000"], ["444", "1e+05"], rules=Version1Rules()) == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("known", "new", "added"),
+    [
+        (["7", "8"], ["7", "007"], ["007"]),
+        (["7", "8"], ["8", "007"], ["007"]),
+        (["007", "008"], ["7", "008"], ["7"]),
+        (["007", "008", "100"], ["7", "8.0", "100"], []),
+        (["7", "8"], ["7.0", " 8", "9", "9.0"], ["9"]),
+    ],
+)
+def test_an_update_tells_look_alikes_apart_where_the_rows_show_it(known, new, added):
+    def counts(tokens):
+        return pl.DataFrame({"token": tokens, "count": [2] * len(tokens)})
+
+    feature = TokenFeature.fit(Column("c", "categorical"), counts(known), pl.lit(True))
+    grown, rows = feature.grown(counts(new), lambda unknown: np.ones(len(unknown), bool))
+    assert grown.vocabulary.tokens[len(known) :].to_list() == added
+    assert rows.all()
+    assert rows.tolist() == grown.rows(pl.Series(new)).tolist()
+    assert grown.counts.sum() == 2 * (len(known) + len(new))
 
 
 def test_the_order_of_day_and_month_is_shown_by_other_dates_or_by_training():
@@ -77,7 +99,7 @@ def test_the_order_of_day_and_month_is_shown_by_other_dates_or_by_training():
 
 
 def test_durations_and_instants_do_not_depend_on_their_unit():
-    column = Column("c", "categorical", by_value=True)
+    column = Column("c", "categorical")
     for value, kind, expected in [
         (datetime.timedelta(minutes=1), pl.Duration, "60"),
         (datetime.datetime(2024, 3, 25, 13, 5), pl.Datetime, "2024-03-25 13:05:00"),
@@ -93,7 +115,7 @@ ITEMS = st.text("ab ,|'\"\\é😀[\n", max_size=4).map("x{}y".format)
 @settings(max_examples=15)
 @given(st.lists(st.lists(ITEMS, max_size=30), min_size=1, max_size=4))
 def test_a_printed_list_has_the_items_of_the_stored_one(rows):
-    column = Column("c", "bag", lists.MARKS, by_value=True)
+    column = Column("c", "bag", lists.MARKS)
     assert tokens_of(column, pl.Series(rows, dtype=pl.List(pl.String))) == rows
     for printed in (repr, json.dumps, lambda row: repr(tuple(row)), lambda row: str(np.array(row))):
         assert tokens_of(column, list(map(printed, rows))) == rows
@@ -112,14 +134,12 @@ def test_a_printed_list_has_the_items_of_the_stored_one(rows):
     ],
 )
 def test_lists_of_ids_in_any_usual_form(cells):
-    column = Column("c", "bag", lists.choose_marks(pl.Series(cells)), by_value=True)
+    column = Column("c", "bag", lists.choose_marks(pl.Series(cells)))
     assert tokens_of(column, cells) == [["1", "20"], ["3"], []]
 
 
 def test_a_mark_inside_trainings_items_never_splits_and_any_other_does():
-    column = Column(
-        "c", "bag", lists.choose_marks(pl.Series([["Film Noir", "a,b"]])), by_value=True
-    )
+    column = Column("c", "bag", lists.choose_marks(pl.Series([["Film Noir", "a,b"]])))
     expected = [["Film Noir"], ["a,b", "c"], ["a,b"]]
     assert tokens_of(column, ["Film Noir", "a,b;c", "a,b"]) == expected
     with pytest.raises(ValueError, match=r"row 2: a list was printed with '\.\.\.'"):

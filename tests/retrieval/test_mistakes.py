@@ -73,12 +73,14 @@ def test_any_collection_holds_ids_and_any_integer_is_a_number_of_items(plain):
     assert model.score({"user": "u1"}, top=np.int32(3)) == model.score({"user": "u1"}, top=3)
 
 
-def test_baskets_are_not_taken_for_ids(train, visits, caplog):
+def test_baskets_are_not_taken_for_ids(train, visits):
     baskets = visits.group_by("user", "year").agg("film")
     with pytest.raises(ValueError, match="'film' holds lists"):
         train(baskets)
-    train(baskets.with_columns(film=pl.format("[{}]", pl.col("film").list.join(", "))), epochs=1)
-    assert "'film' seems to hold lists" in caplog.text
+    for form, mark in (("[{}]", ", "), ("{}", " "), ("{}", "|")):
+        joined = baskets.with_columns(film=pl.format(form, pl.col("film").list.join(mark)))
+        with pytest.raises(ValueError, match="'film' holds lists, such as"):
+            train(joined)
 
 
 def test_options_that_would_do_nothing_are_refused(train, plain, visits):

@@ -10,7 +10,7 @@ import torch
 
 import rowmill as rm
 from rowmill import recipes
-from rowmill.recipes.data.features.words import words_in
+from rowmill.recipes.data.values.words import words_in
 from rowmill.recipes.serving.export import onnx_file, vectors
 from tests.serving.conftest import KINDS
 from tests.serving.support import assert_same, log
@@ -88,6 +88,22 @@ def test_onnx_knows_dates_as_training_and_libraries_write_them(shaken, tmp_path)
     recipes.train(frame, label="y", categorical=list(columns), out=tmp_path / "model", epochs=1)
     onnx_file.export_onnx(model := shaken(tmp_path / "model"), path := tmp_path / "m.onnx")
     assert_same(run(path, frame, model)[0], model.predict(frame))
+
+
+def test_onnx_knows_every_spelling_that_training_or_an_update_saw(shaken, tmp_path):
+    first = ["2024-03-21 13:00", "22.03.2024", "1e+05", '="007"', " a", "b\xa0c", "e\u0301", "5"]
+    later = ["21 Mar 2024 1:00 PM", "2e+05", "a\u2003", "2024-03-22 00:00:00+00"]
+    truths = ["tRue", "fALSE"]
+    frames = [
+        pl.DataFrame({"x": own * 8, "z": truths * 4 * len(own), "y": [0, 1] * 4 * len(own)})
+        for own in (first, later)
+    ]
+    frames[0].write_csv(log := tmp_path / "log.csv")
+    recipes.train(log, label="y", categorical=["x", "z"], out=tmp_path / "model", epochs=1)
+    recipes.update(tmp_path / "model", frames[1])
+    onnx_file.export_onnx(model := shaken(tmp_path / "model"), path := tmp_path / "m.onnx")
+    assert model.description.schema.tokens[0].rows(pl.Series(first + later)).all()
+    assert_same(run(path, frame := pl.concat(frames), model)[0], model.predict(frame))
 
 
 def test_a_version_1_model_as_onnx(tmp_path, rowmill):

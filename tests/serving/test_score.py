@@ -18,8 +18,8 @@ import torch
 
 from rowmill import recipes
 from rowmill.ops import backend
-from rowmill.recipes.data.features import values
-from rowmill.recipes.data.reading.chunk import cleaned_text
+from rowmill.recipes.data.values.identity import identity, likeness
+from rowmill.recipes.data.values.rules import ValueRules
 from rowmill.recipes.serving.latency_requests import Requests
 from tests.serving.conftest import KINDS
 from tests.serving.support import assert_same, log, odd_records
@@ -51,7 +51,9 @@ def test_a_version_1_model_keeps_its_own_encoding(shaken):
     for record in records:
         for feature in model.description.schema.tokens:
             text = record[feature.column.name] or ""
-            forms = [text, f"{text}.0", text.lstrip("0"), text.split("|"), text.upper(), None]
+            forms = [text, f"{text}.0", text.lstrip("0"), text.upper(), None]
+            if feature.column.kind == "bag":
+                forms.append(text.split("|"))
             record[feature.column.name] = forms[rng.integers(len(forms))]
     assert_same(model.score(records), model.predict(records))
 
@@ -85,19 +87,19 @@ def test_a_value_is_not_taken_for_its_printed_form(shaken):
     assert_same(model.predict(records).to_dicts(), expected)
 
 
-def test_the_kernel_settles_only_values_without_another_spelling(shaken):
+def test_the_kernel_encodes_only_values_without_another_spelling(shaken):
     model, rng = shaken("binary"), np.random.default_rng(0)
     model.score(RECORD)
-    (space,), settled = model._scorer._idle, 0
+    (space,), encoded = model._scorer._idle, 0
     known = [f"{number:04}" for number in range(12)]
     pieces = [*"0017eE.-+:/, _aT\t", "2024", "Mar", "FALSE", "None", "é", "00:00", "abc"]
     for _ in range(20_000):
         text = "".join(pieces[n] for n in rng.integers(len(pieces), size=rng.integers(1, 7)))
         if not space.encode(RECORD | {"movie": text, "paid": "true"}):
-            settled += 1
-            assert text in known or values.likeness(values.identity(text)) == text
-            assert cleaned_text(text) == text
-    assert settled > 1000
+            encoded += 1
+            assert text in known or likeness(identity(text)) == text
+            assert ValueRules().cleaned(text) == text
+    assert encoded > 1000
 
 
 @pytest.mark.parametrize("kind", ["binary", "classes"])

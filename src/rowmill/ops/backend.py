@@ -1,15 +1,13 @@
 """Which tensors the compiled kernels may touch. Everything else takes the portable path."""
 
 import operator
-import os
 import struct
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rowmill.kernels.jit import memory
+from rowmill.kernels.jit import availability, launch, memory
 from rowmill.kernels.jit.checks import Probe
 from rowmill.ops import internals
 
@@ -17,15 +15,8 @@ DTYPE_NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float
 CPU = torch.device("cpu")
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
-forced_portable = os.environ.get("ROWMILL_PORTABLE", "") not in ("", "0")
-if not forced_portable and not memory.can_become_executable():
-    forced_portable = True
-    warnings.warn(
-        "this process may not make memory executable (as under systemd's MemoryDenyWriteExecute or "
-        "SELinux), so rowmill runs on plain torch operations, more slowly; set ROWMILL_PORTABLE=1 "
-        "to choose that without a warning",
-        stacklevel=1,
-    )
+forced_portable = availability.is_portable
+launch.connect_torch()
 
 # MKL picks its vector functions at their first use. If two threads come first together, one of them
 # can get a square root that is good to only four digits. So this thread comes first, alone.

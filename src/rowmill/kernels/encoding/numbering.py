@@ -1,4 +1,4 @@
-"""Numbers for 64-bit hashes. `recipes.features.numbering.Numbering` has the readable twin."""
+"""Numbers for 64-bit hashes. `recipes.data.features.numbering` has the readable twin."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Numbers to their ranks and ranges. `recipes.features.fitted.NumberFeature` is its plain twin."""
+"""Numbers to their ranks and ranges. `recipes.data.features.numeric` has the plain twin."""
 
 from rowmill.kernels.jit.code import (
     F32,

@@ -1,4 +1,8 @@
-"""Calling the C interfaces of Python and torch from emitted code, and emitting built-ins."""
+"""Calling the C interfaces of Python and torch from emitted code, and emitting built-ins.
+
+Data is read by kernels before torch is loaded, so this does not import it. `ops.backend` does, and
+then calls `launch.connect_torch`.
+"""
 
 import ctypes
 import functools
@@ -6,8 +10,6 @@ import sys
 from array import array
 from collections.abc import Callable, Iterable
 from typing import Any
-
-import torch
 
 from rowmill.kernels.jit import compiler
 from rowmill.kernels.jit.code import I64, Array, Operand, Value, call
@@ -34,7 +36,7 @@ _ONE_ARGUMENT = 8  # CPython's METH_O
 def find_in_torch(name: str) -> int:
     """Return the address of a function of PyTorch's stable C interface, or 0 if it is missing."""
     # Except on Windows, the loader also searches the libraries that a library has linked.
-    library = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
+    library = "torch_cpu.dll" if sys.platform == "win32" else sys.modules["torch._C"].__file__
     try:
         return ctypes.cast(getattr(ctypes.CDLL(library), name), ctypes.c_void_p).value or 0
     except (OSError, AttributeError):
@@ -45,8 +47,14 @@ def find_in_torch(name: str) -> int:
 def _addresses() -> array:
     """They change from process to process, so they cannot be part of the cached code."""
     python = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p) for name in _PYTHON]
-    found = [find_in_torch(f"aoti_torch_get_{name}") for name in _TORCH]
+    found = [0] * len(_TORCH)  # until `connect_torch`
     return array("q", [*(function.value or 0 for function in python), *found, *map(id, _OBJECTS)])
+
+
+def connect_torch() -> None:
+    """Find the functions that read tensors. Code that is already emitted sees them too."""
+    for name in _TORCH:
+        _addresses()[_NAMES.index(name)] = find_in_torch(f"aoti_torch_get_{name}")
 
 
 def table() -> int:
@@ -57,8 +65,8 @@ def table() -> int:
 @functools.cache
 def _handle_offset() -> int:
     """Return where in its Python object a tensor has its pointer, or 0 if that is not known."""
-    example = torch.Tensor()
-    words = (ctypes.c_size_t * (torch.Tensor.__basicsize__ // 8)).from_address(id(example))
+    example = sys.modules["torch"].Tensor()
+    words = (ctypes.c_size_t * (type(example).__basicsize__ // 8)).from_address(id(example))
     return next((8 * at for at, word in enumerate(words) if word == example._cdata), 0)
 
 

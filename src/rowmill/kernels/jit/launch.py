@@ -7,15 +7,14 @@ import functools
 import inspect
 import os
 import struct
+import sys
 import types
 from array import array
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
-
 from rowmill.cpu import fork
-from rowmill.kernels.jit import compiler
+from rowmill.kernels.jit import compiler, interfaces
 from rowmill.kernels.jit.code import (
     I32,
     I64,
@@ -34,7 +33,7 @@ from rowmill.kernels.jit.code import (
     repeat,
     when,
 )
-from rowmill.kernels.jit.interfaces import BYTES_AT, LENGTH_AT, Interfaces, builtin, find_in_torch
+from rowmill.kernels.jit.interfaces import BYTES_AT, LENGTH_AT, Interfaces, builtin
 
 # A launch is int64s: the kernel's address, the number of tasks, the number of arguments, and those.
 Launch = bytes
@@ -49,16 +48,23 @@ _LINES_PER_TASK = 3000
 _TASKS_PER_THREAD = 8
 
 
-# Torch's `parallel_for` and its count of threads. Without them, as after a fork, all is serial.
-_pool = array("q", map(find_in_torch, ("torch_parallel_for", "torch_get_num_threads")))
-if fork.forked or not all(_pool):
-    _pool[0] = 0
+# Torch's `parallel_for` and its count of threads. Without them, as before torch is loaded or after
+# a fork, all is serial.
+_pool = array("q", [0, 0])
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=functools.partial(_pool.__setitem__, 0, 0))
 
 
+def connect_torch() -> None:
+    """Let kernels use torch's threads and read its tensors. Those that read data need neither."""
+    interfaces.connect_torch()
+    _pool[1] = interfaces.find_in_torch("torch_get_num_threads")
+    if _pool[1] and not fork.forked:
+        _pool[0] = interfaces.find_in_torch("torch_parallel_for")
+
+
 def threads() -> int:
-    return torch.get_num_threads() if _pool[0] else 1
+    return sys.modules["torch"].get_num_threads() if _pool[0] else 1
 
 
 def task_count(lines: int) -> int:

@@ -1,7 +1,7 @@
 """One record, a Python dict, to its numbers and table rows.
 
-This settles only the usual values, and lists the columns that it leaves to
-`recipes.records.encoder`, which defines the result for all of them.
+This encodes only the usual values, and lists the columns that it leaves to Python.
+`recipes.data.values` defines the result for all of them.
 """
 
 import enum
@@ -34,8 +34,9 @@ class Handling(enum.IntEnum):
 
     NOTHING = 0
     NUMBER = 1
-    KNOWN_TOKEN = 2  # look its value up
-    ANY_TOKEN = 3  # also give row 0 to a value that is not there and has no other spelling
+    TYPED_NUMBER = 2  # leave text, whose point may mark thousands
+    KNOWN_TOKEN = 3  # look its value up
+    ANY_TOKEN = 4  # also give row 0 to a value that is not there and has no other spelling
 
 
 class ColumnPlan(NamedTuple):
@@ -59,10 +60,11 @@ class RecordJob(NamedTuple):
     runner: Any  # which is given `launches` if no column is left
     launches: Any
     size: Any
+    longest: Any  # in bytes; a longer text is left, to be refused
 
 
 def _has_no_other_spelling(text: Utf8) -> Value:
-    """True only where `recipes.features.values` would change nothing, and nothing is trimmed."""
+    """Return true only where cleaning and `recipes.data.values.identity` change nothing."""
 
     def kind(byte: Value) -> Value:
         is_letter = ~((byte | 32) - ord("a")).outside(26) | (byte == ord("_"))
@@ -99,10 +101,11 @@ def _encode_record(python: Interpreter, address: Value, given: Value) -> Value:
         value, done = python.call("PyDict_GetItem", given, column.name), Variable(0)
         is_hashed[position] = 0
         with when((value != 0) & (column.handling != Handling.NOTHING), likely=True):
-            with either(column.handling == Handling.NUMBER) as (number, token):
+            with either(column.handling < Handling.KNOWN_TOKEN) as (number, token):
                 with number:
                     known, Array(job.numbers, F64)[position] = python.number(value)
-                    done.value = known.to(I64)
+                    is_typed_only = column.handling == Handling.TYPED_NUMBER
+                    done.value = (known & ~(is_typed_only & python.has_type(value, str))).to(I64)
                 with token:
                     text = python.text(value)
                     with when(text.start != 0, likely=True):
@@ -121,7 +124,8 @@ def _encode_record(python: Interpreter, address: Value, given: Value) -> Value:
                 value, is_new = python.call("PyDict_GetItem", given, column.name), Variable(0)
                 with when((value != 0) & (column.handling == Handling.ANY_TOKEN)):
                     text = python.text(value)
-                    is_new.value = (_has_no_other_spelling(text) & (text.start != 0)).to(I64)
+                    is_plain = _has_no_other_spelling(text) & (text.size <= job.longest)
+                    is_new.value = (is_plain & (text.start != 0)).to(I64)
                 with when(is_new.value == 0):
                     leave(position)
 
@@ -142,7 +146,7 @@ def _enter_tokens(
 
 
 def _find_token(python: Interpreter, slots: Value, room: Value, token: Value) -> Value:
-    """A token's row, or 0."""
+    """Return a token's row, or 0."""
     text = python.text(token)
     row = HashIndex(slots, room, as_value(0)).get(text.hash())
     return select(text.start == 0, 0, maximum(row, 0))

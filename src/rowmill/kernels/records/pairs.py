@@ -1,4 +1,4 @@
-"""The rows of one record's pairs of columns. `recipes.features.pairs` has the definition."""
+"""The rows of one record's pairs of columns, as `recipes.data.features.pairs` defines them."""
 
 from typing import Any, NamedTuple
 

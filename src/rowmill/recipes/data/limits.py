@@ -5,6 +5,7 @@ CHUNK_BYTES = 8 << 20
 MAX_COLUMNS = 5_000
 MAX_CLASSES = 10_000
 MAX_LINE_BYTES = 4 << 20
+MAX_VALUE_BYTES = 4 << 20
 
 # Counts of rare values that a model folder keeps for later updates, at 16 bytes each in memory.
 MAX_WAITING = 4_000_000

@@ -10,9 +10,16 @@ from collections.abc import Iterable, Sequence
 TYPE_SUFFIX = re.compile(r":(token_seq|token|float_seq|float)$")
 
 
-@functools.lru_cache(maxsize=1 << 14)
+LONGEST_NAME = 200  # A longer one is matched only as it is.
+
+
 def key(name: str) -> str:
     """What spellings of one column share: `User ID`, `user-id ` and `user_id` are the same."""
+    return _folded(name) if len(name) <= LONGEST_NAME else name
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _folded(name: str) -> str:
     folded = unicodedata.normalize("NFKC", name).casefold().replace("\ufeff", "")
     return re.sub(r"[\s_-]+", "_", TYPE_SUFFIX.sub("", folded.strip()))
 
@@ -22,7 +29,8 @@ def find(name: str, names: Sequence[str], origin: str) -> str:
     spellings = {key(other): other for other in names if other}
     if key(name) in spellings:
         return spellings[key(name)]
-    close = difflib.get_close_matches(key(name), spellings, n=1, cutoff=0.75)
+    short = [other for other in spellings if len(other) <= LONGEST_NAME]
+    close = difflib.get_close_matches(key(name), short, n=1, cutoff=0.75)
     hint = f" (is it {shown(spellings[close[0]])}?)" if close else ""
     raise ValueError(
         f"{origin}: no column {shown(name)}{hint}; the columns are {listed(spellings.values())}"
@@ -35,6 +43,6 @@ def shown(value: str) -> str:
 
 
 def listed(values: Iterable[str], most: int = 12) -> str:
-    values = list(values)
+    values = list(dict.fromkeys(values))
     more = f" and {len(values) - most:,} more" if len(values) > most else ""
     return ", ".join(map(shown, values[:most])) + more

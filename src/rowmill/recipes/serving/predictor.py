@@ -45,7 +45,7 @@ def scorer_for(
     """What answers records. One that `serves` has the module to itself, and is strict."""
     if isinstance(description.schema.label, Retrieval):
         return Recommender(description, module, strict=serves)
-    return RecordScorer(description.schema, module, strict=serves, is_ours=serves)
+    return RecordScorer(description.schema, module, is_ours=serves)
 
 
 @dataclass
@@ -211,5 +211,5 @@ class Predictor:
         yield pl.DataFrame(schema=dict.fromkeys(keep, pl.String) | dict(empty.schema))
         scorer = scoring.Scorer(self.module)
         for chunk, rows in encoded(schema, source.chunks(selection), monitor, labelled=False):
-            kept = [chunk.text(name).alias(name) for name in keep]
+            kept = [chunk.kept(name).alias(name) for name in keep]
             yield pl.DataFrame([*kept, *schema.label.predictions(scorer(rows, chunk.done), top)])

@@ -5,8 +5,8 @@ from typing import Any
 
 import polars as pl
 
-from rowmill.recipes.data.features import lists
 from rowmill.recipes.data.names import shown
+from rowmill.recipes.data.values import lists
 from rowmill.recipes.monitor import log
 from rowmill.recipes.tasks.base import LearningTask, TaskSurvey
 from rowmill.recipes.tasks.classification import Classification, ClassSurvey

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rowmill.recipes.data.features.lists import PRINTED
 from rowmill.recipes.data.features.rows import Targets
 from rowmill.recipes.data.limits import MAX_CLASSES
 from rowmill.recipes.data.names import listed, shown
 from rowmill.recipes.data.reading.chunk import Chunk
-from rowmill.recipes.data.reading.numbers import MISSING, is_number
+from rowmill.recipes.data.values.lists import PRINTED
+from rowmill.recipes.data.values.numbers import MISSING, is_number
 from rowmill.recipes.monitor import log
 from rowmill.recipes.tasks.base import LearningTask, likeliest, ranked, sigmoid
 from rowmill.recipes.tasks.metrics import BinaryScores, Scores

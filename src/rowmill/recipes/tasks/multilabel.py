@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rowmill.recipes.data.features import lists
 from rowmill.recipes.data.features.rows import Ragged, Targets
 from rowmill.recipes.data.limits import MAX_CLASSES
 from rowmill.recipes.data.names import shown
@@ -96,7 +95,7 @@ def _pairs(targets: Targets) -> tuple[np.ndarray, np.ndarray]:
 
 def _numbered(chunk: Chunk, name: str, marks: str, numbers: dict[str, int]) -> Targets:
     """Each row's distinct labels by their `numbers`, to which new ones are added."""
-    items, rows = lists.items_of(chunk.cells[name], marks, chunk.where)
+    items, rows = chunk.items(name, marks)
     distinct = items.unique(maintain_order=True)
     found = {item: numbers.setdefault(canonical(item), len(numbers)) for item in distinct}
     ids = items.replace_strict(found, return_dtype=pl.Int64).to_numpy() if found else rows

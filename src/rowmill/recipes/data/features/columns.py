@@ -1,24 +1,22 @@
 """The kinds of column, and how each turns its cells into tokens."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.data.features import lists, words
 from rowmill.recipes.data.features.numbering import hashes_of_each
-from rowmill.recipes.data.reading.chunk import Chunk, as_text, in_seconds
-from rowmill.recipes.data.reading.fields import FieldCells, FieldColumn
+from rowmill.recipes.data.reading.chunk import Chunk, Selection
+from rowmill.recipes.data.reading.fields import FieldColumn
+from rowmill.recipes.data.values import words
+from rowmill.recipes.data.values.rules import ValueRules
 
 Kind = Literal["numeric", "categorical", "bag", "text"]
 # A model's features stand in this order, and by name within a kind.
 KINDS: tuple[Kind, ...] = ("numeric", "categorical", "bag", "text")
-# What a version 1 model takes off a bag's items, and off a category.
-_AROUND_ITEMS, _POINT_ZERO = " \t\n'\"", r"^(-?[0-9]+)\.0$"
 
 
 class Spellings(NamedTuple):
@@ -38,17 +36,17 @@ class HashedSpellings(NamedTuple):
 
 @dataclass(frozen=True)
 class Column:
-    """A column's definition. The defaults are those of a model in a version 1 folder."""
+    """How a model reads one column. All its columns have the same `rules`."""
 
     name: str
     kind: Kind
     separator: str = "|"  # the marks that may join a bag's items; a cell's first one counts
     bigrams: bool = False  # whether a text's pairs of words are tokens too
     caseless: bool = False  # whether a categorical column's values are read in lower case
-    by_value: bool = False  # whether tokens are identities (see `values`), and not spellings
     day_first: bool | None = None  # how training's dates showed that 01/02/2024 is read
     compounds: tuple[str, ...] = ()  # a pretrained file's tokens that stay whole in a text
     is_twin: bool = False  # whether this is the numeric reading of a column that is categorical too
+    rules: ValueRules = field(default_factory=ValueRules)
 
     @property
     def table(self) -> str:
@@ -61,66 +59,62 @@ class Column:
 
     @property
     def has_identities(self) -> bool:
-        return self.by_value and self.kind != "text"
+        return self.rules.has_identities and self.kind != "text"
 
     @cached_property
     def _compounds(self) -> frozenset[str]:
         return frozenset(self.compounds)
 
-    def spellings(self, chunk: Chunk) -> Spellings:
-        if not self.is_pooled:
-            return Spellings(self._categories(chunk))
+    def spellings_in(self, value: object) -> list[str]:
+        """Return the tokens of one value, as it spells them. A category has exactly one."""
+        rules = self.rules
+        if self.kind == "bag":
+            return rules.items(value, self.separator)
         if self.kind == "text":
-            tokens, rows = words.words_of(chunk.text(self.name), self._compounds)
-            tokens, rows = words.with_bigrams(tokens, rows) if self.bigrams else (tokens, rows)
-        elif self.by_value:
-            tokens, rows = lists.items_of(chunk.cells[self.name], self.separator, chunk.where)
+            return words.words_in(rules.cleaned(rules.text(value)), self._compounds, self.bigrams)
+        return [rules.category(rules.text(value), self.caseless)]
+
+    def spellings(self, chunk: Chunk) -> Spellings:
+        """Return `spellings_in` for a chunk's rows."""
+        if not self.is_pooled:
+            return Spellings(self.cleaned(chunk.as_written(self.name)))
+        if self.kind == "bag":
+            tokens, rows = chunk.items(self.name, self.separator)
         else:
-            cells = chunk.text(self.name).str.strip_chars("[]")
-            tokens, rows = lists.flat(cells.str.split(self.separator))
-            tokens = tokens.str.strip_chars(_AROUND_ITEMS)
-            present = (tokens != "").to_numpy()
-            tokens, rows = tokens.filter(present), rows[present]
+            tokens, rows = words.words_of(chunk.text(self.name), self._compounds)
+            if self.bigrams:
+                tokens, rows = words.with_bigrams(tokens, rows)
         return Spellings(tokens, np.bincount(rows, minlength=len(chunk)))
 
-    def spellings_in(self, cell: str) -> list[str]:
-        """`spellings` for one cell of text, without Polars."""
-        if self.kind == "text":
-            return words.words_in(cell, self._compounds, self.bigrams)
-        if self.kind == "bag" and self.by_value:
-            return lists.items_in(cell, self.separator)
-        if self.kind == "bag":
-            items = (item.strip(_AROUND_ITEMS) for item in cell.strip("[]").split(self.separator))
-            return list(filter(None, items))
-        if self.caseless:
-            return [cell.lower()]
-        return [cell if self.by_value else re.sub(_POINT_ZERO, r"\1", cell)]
-
-    def _categories(self, chunk: Chunk) -> pl.Series:
-        cells = (
-            as_text(in_seconds(chunk.cells[self.name])) if self.by_value else chunk.text(self.name)
-        )
-        if self.caseless:
-            return cells.str.to_lowercase()
-        if self.by_value or not cells.str.ends_with(".0").any():
-            return cells
-        return cells.str.replace(_POINT_ZERO, "${1}")
+    def cleaned(self, spellings: pl.Series) -> pl.Series:
+        """Return the spellings from `hashed_spellings` as the method `spellings` gives them."""
+        return spellings if self.is_pooled else self.rules.categories(spellings, self.caseless)
 
 
 def hashed_spellings(columns: Sequence[Column], chunk: Chunk) -> list[HashedSpellings]:
-    """For columns that are not numeric."""
-    found: dict[int, HashedSpellings] = {}
-    if isinstance(cells := chunk.cells, FieldCells):
-        as_they_are = {
-            number: cells.positions[column.name]
-            for number, column in enumerate(columns)
-            if column.kind == "categorical" and column.by_value and not column.caseless
-        }
-        each = cells.fields.hashes(list(as_they_are.values()))
-        for (number, position), hashes in zip(as_they_are.items(), each, strict=True):
-            found[number] = HashedSpellings(FieldColumn(cells.fields, position), None, hashes)
-    spelled = {n: column.spellings(chunk) for n, column in enumerate(columns) if n not in found}
-    others = hashes_of_each([own.tokens for own in spelled.values()])
-    for (number, own), hashes in zip(spelled.items(), others, strict=True):
-        found[number] = HashedSpellings(*own, hashes)
-    return [found[number] for number in range(len(columns))]
+    """Hash the tokens of columns that are not numeric.
+
+    Categories are hashed as they are written. A `TokenFeature` cleans those that it does not know.
+    """
+    found: dict[str, HashedSpellings] = {}
+    categories = [column.name for column in columns if not column.is_pooled]
+    for name, (tokens, hashes) in zip(categories, chunk.hashed_in_place(categories), strict=False):
+        found[name] = HashedSpellings(tokens, None, hashes)
+    others = [column for column in columns if column.name not in found]
+    spelled = [
+        c.spellings(chunk) if c.is_pooled else Spellings(chunk.as_written(c.name)) for c in others
+    ]
+    hashed = hashes_of_each([own.tokens for own in spelled])
+    for column, own, hashes in zip(others, spelled, hashed, strict=True):
+        found[column.name] = HashedSpellings(*own, hashes)
+    return [found[column.name] for column in columns]
+
+
+def selection_of(columns: Sequence[Column], others: Sequence[str]) -> Selection:
+    """Return what to read for a model's columns, and for `others` such as the label."""
+    return Selection(
+        cells=list(dict.fromkeys([*others, *(c.name for c in columns if c.kind != "numeric")])),
+        numbers=[column.name for column in columns if column.kind == "numeric"],
+        single={column.name for column in columns if column.kind != "bag"},
+        rules=columns[0].rules,
+    )

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.data.features import dates
-from rowmill.recipes.data.features.fitted import NumberFeature, TokenFeature
+from rowmill.recipes.data.features.numeric import NumberFeature
 from rowmill.recipes.data.features.rows import EncodedRows
 from rowmill.recipes.data.features.schema import Schema
+from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.data.names import shown
 from rowmill.recipes.data.reading.chunk import Chunk
-from rowmill.recipes.data.reading.fields import FieldCells
+from rowmill.recipes.data.values import dates
 from rowmill.recipes.monitor import log
 
 _ENOUGH_ROWS = 20
@@ -60,7 +60,7 @@ class DriftWatch:
         ):
             if feature.column.name in self._warned:
                 continue
-            if all(_is_empty(chunk, feature.column.name) for chunk in chunks):
+            if all(chunk.is_empty(feature.column.name) for chunk in chunks):
                 if _is_seldom_empty(feature):
                     self._warn(chunks[0], 0, feature, "is empty, and had values in training")
             elif usual and share.max() > 0.9:
@@ -108,13 +108,6 @@ class DriftWatch:
         if (name := feature.column.name) not in self._warned:
             self._warned.add(name)
             log.warning(f"{chunk.where(row)} onward: the column {shown(name)} {problem}")
-
-
-def _is_empty(chunk: Chunk, name: str) -> bool:
-    if isinstance(chunk.cells, FieldCells):
-        return chunk.cells.fields.is_empty(chunk.cells.positions[name])
-    cells = chunk.cells[name]
-    return (cells.dtype == pl.List or cells[0] in ("", None)) and (chunk.text(name) == "").all()
 
 
 def _is_seldom_empty(feature: TokenFeature) -> bool:

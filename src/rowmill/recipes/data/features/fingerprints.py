@@ -14,9 +14,13 @@ import polars as pl
 import xxhash
 
 from rowmill.recipes.data import limits
-from rowmill.recipes.data.features.columns import Column, HashedSpellings, hashed_spellings
+from rowmill.recipes.data.features.columns import (
+    Column,
+    HashedSpellings,
+    hashed_spellings,
+    selection_of,
+)
 from rowmill.recipes.data.features.numbering import hashes_of
-from rowmill.recipes.data.features.schema import selection_of
 from rowmill.recipes.data.names import key
 from rowmill.recipes.data.reading.chunk import Chunk
 from rowmill.recipes.data.reading.dataset import Dataset
@@ -112,6 +116,8 @@ def fingerprints_of(
     tokens = [column for column in columns if column.kind != "numeric"]
     for column, own in zip(tokens, spelled, strict=True):
         hashes = own.hashes
+        if column.caseless:
+            hashes = hashes_of(column.cleaned(chunk.as_written(column.name)))
         if own.lengths is not None:
             running = np.append(np.uint64(0), hashes.cumsum())
             hashes = np.diff(running[np.append(0, own.lengths.cumsum())])

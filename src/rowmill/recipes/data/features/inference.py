@@ -7,19 +7,22 @@ from typing import Literal
 
 import polars as pl
 
-from rowmill.recipes.data.features import lists
 from rowmill.recipes.data.features.columns import KINDS, Column, Kind
 from rowmill.recipes.data.features.integers import meaning_of
 from rowmill.recipes.data.names import TYPE_SUFFIX, find, key, shown
-from rowmill.recipes.data.reading.chunk import Selection, as_text, in_seconds
+from rowmill.recipes.data.reading.chunk import Selection
 from rowmill.recipes.data.reading.dataset import Dataset
-from rowmill.recipes.data.reading.numbers import is_missing, is_number
+from rowmill.recipes.data.values import dates, lists
+from rowmill.recipes.data.values.numbers import evident_mark, is_missing, is_number
+from rowmill.recipes.data.values.rules import ValueRules
+from rowmill.recipes.data.values.series import flat
 from rowmill.recipes.monitor import log
 from rowmill.recipes.settings import CRITEO_COLUMNS, ReadOptions, TrainOptions
 
 _SAMPLE_ROWS = 50_000
 _SAMPLE_CELLS = 1_000_000
 _SAMPLE_BYTES = 64 << 20
+_RULES = ValueRules()
 
 # What pandas and R call the row numbers that they store, and what they may call them.
 _INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0(\.\d+)?|\.\.\.1")
@@ -30,7 +33,7 @@ _DECLARED = {"token": "categorical", "token_seq": "bag", "float": "numeric", "fl
 def choose_columns(
     source: Dataset, label: str, settings: TrainOptions, reading: ReadOptions
 ) -> tuple[list[Column], pl.Series]:
-    """Every column that the model will use, in the order of its features; and the first labels."""
+    """Return the model's columns, in the order of its features, and the first labels."""
     stated = _declared_kinds(source, reading) | _stated_kinds(source, label, settings)
     left_out = ("label", "ignore", "weight", "time")
     names = [name for name in source.names if stated.get(name) not in left_out]
@@ -38,7 +41,7 @@ def choose_columns(
     labels = sample.pop(label)
     for name, cells in sample.items():
         kind = next((kind for kind in KINDS if kind == stated.get(name)), None)
-        if kind is None and name in _MAYBE_INDEX and _counts_rows(as_text(cells)):
+        if kind is None and name in _MAYBE_INDEX and _counts_rows(_RULES.texts(cells)):
             log.warning(f"the column {shown(name)} only numbers the rows, and is left out")
         else:
             columns += _readings(cells, kind, settings.bigrams, source.separator)
@@ -47,14 +50,26 @@ def choose_columns(
     for option in ("bigrams", "vectors"):
         if getattr(settings, option) and all(column.kind != "text" for column in columns):
             raise ValueError(f"--{option} needs a text column; name one with --text")
+    numbers = [labels, *(sample[column.name] for column in columns if column.kind == "numeric")]
+    rules = ValueRules(
+        decimal=reading.decimal, doubts_points=not reading.decimal and _have_commas(numbers)
+    )
+    columns = [replace(column, rules=rules) for column in columns]
     return sorted(columns, key=lambda column: (KINDS.index(column.kind), key(column.name))), labels
+
+
+def _have_commas(columns: Sequence[pl.Series]) -> bool:
+    """Return whether any of these columns shows that its decimal mark is the comma."""
+    texts = (cells for cells in columns if cells.dtype == pl.String)
+    with_commas = (cells for cells in texts if cells.str.contains(r",|\..*\.").any())
+    return any(evident_mark(cells) == "," for cells in with_commas)
 
 
 def _readings(
     cells: pl.Series, stated: Kind | None, bigrams: bool, separator: str | None
 ) -> list[Column]:
-    """The column as the model reads it: in one way, or as both an id and a quantity."""
-    name, values = cells.name, as_text(cells)
+    """Return the column as the model reads it: in one way, or as both an id and a quantity."""
+    name, values = cells.name, _RULES.texts(cells)
     values = values.filter(values != "")
     found = stated or ("bag" if cells.dtype == pl.List else infer_kind(name, values, separator))
     kind: Kind = "categorical" if found == "both" else found
@@ -64,13 +79,12 @@ def _readings(
         separator=lists.choose_marks(cells) if kind == "bag" else "|",
         bigrams=bigrams and kind == "text",
         caseless=kind == "categorical" and _are_truths(values),
-        by_value=True,
     )
     return [column, replace(column, kind="numeric", is_twin=True)] if found == "both" else [column]
 
 
 def _declared_kinds(source: Dataset, reading: ReadOptions) -> dict[str, str]:
-    """What the format or the header says."""
+    """Return the kinds that the format or the header gives."""
     if reading.format == "criteo":
         counts, ids = CRITEO_COLUMNS[1:14], CRITEO_COLUMNS[14:]
         return dict.fromkeys(counts, "numeric") | dict.fromkeys(ids, "categorical")
@@ -103,12 +117,12 @@ def _stated_kinds(source: Dataset, label: str, settings: TrainOptions) -> dict[s
 
 
 def _sample(source: Dataset, names: Sequence[str]) -> dict[str, pl.Series]:
-    """The first rows: as lists where every file has lists, and otherwise as text."""
+    """Return the first rows: as lists where every file has lists, and otherwise as text."""
     wanted, rows, size = min(_SAMPLE_ROWS, _SAMPLE_CELLS // max(len(names), 1)), 0, 0.0
     parts: dict[str, list[pl.Series]] = {name: [] for name in names}
     for chunk in source.chunks(Selection(names)):
         for name, own in parts.items():
-            own.append(cells := in_seconds(chunk.cells[name].head(wanted - rows)))
+            own.append(cells := chunk.cells[name].head(wanted - rows))
             size += cells.estimated_size()
         if (rows := rows + len(chunk)) >= wanted or size > _SAMPLE_BYTES:
             break
@@ -116,14 +130,14 @@ def _sample(source: Dataset, names: Sequence[str]) -> dict[str, pl.Series]:
         raise ValueError(f"{source} has no rows of data")
     for own in parts.values():
         are_lists = all(cells.dtype == pl.List for cells in own)
-        own[:] = (cells.cast(pl.List(pl.String)) if are_lists else as_text(cells) for cells in own)
+        own[:] = map(_RULES.text_lists if are_lists else _RULES.texts, own)
     return {name: pl.concat(own).alias(name) for name, own in parts.items()}
 
 
 def infer_kind(
     name: str, values: pl.Series, separator: str | None = None
 ) -> Kind | Literal["both"]:
-    """The kind of a column with these values, none of them empty, in a file with `separator`."""
+    """Return the kind of a column with these values, none empty, in a file with `separator`."""
     plain = values.cast(pl.Float64, strict=False)
     if not plain.has_nulls() and plain.is_finite().all() and (plain != plain.floor()).any():
         return "numeric"  # The tests below would take long over thousands of such columns.
@@ -147,6 +161,8 @@ def infer_kind(
     printed = distinct.str.contains(lists.PRINTED).all() and not distinct.str.contains('":').any()
     if printed or any(_items_recur(distinct, mark) for mark in "^;,\x01\x02"):
         return "bag"
+    if _are_ids_joined_by(distinct, " "):
+        return "bag"
     if len(distinct) > 50 and distinct.str.contains(r"^\W?\s?-?[0-9][0-9.,]*\s?\D{0,3}$").all():
         log.warning(
             f"the column {shown(name)} has numbers with units, such as {shown(values[0])}, and is "
@@ -155,7 +171,53 @@ def infer_kind(
         return "categorical"
     words += _mean_count(distinct, r"[\p{Han}\p{Hiragana}\p{Thai}]") / 2
     is_varied = len(distinct) >= min(1000, len(values) / 10)
-    return "text" if words >= 3.5 and is_varied else "categorical"
+    if words >= 3.5 and is_varied:
+        return "text"
+    return "bag" if _items_recur(distinct, " ") and _items_mix(distinct, " ") else "categorical"
+
+
+def refuse_lists_of_ids(name: str, ids: pl.Series, *, one_row_each: bool) -> None:
+    """Refuse a log's column of items if its cells are lists that were printed or joined.
+
+    Args:
+        name: The column's name.
+        ids: Its distinct values.
+        one_row_each: Almost every user has a single row, as in a file with a line for each user.
+    """
+    ids = ids.head(_SAMPLE_ROWS)
+    found = ids.filter(ids.str.contains(lists.PRINTED) & ids.str.contains(r"^[^(].*[, ]"))
+    if len(found) <= len(ids) / 2:
+        marks = (mark for mark in lists.MARKS if _items_mix(ids, mark))
+        mark = next((m for m in marks if one_row_each or _are_ids_joined_by(ids, m)), None)
+        if mark is None:
+            return
+        found = ids.filter(ids.str.contains(mark, literal=True))
+    raise ValueError(
+        f"the column {shown(name)} holds lists, such as {shown(found[0])}; give each id its own "
+        "row, or name the column with --categorical if each of these is one id"
+    )
+
+
+def _items_mix(distinct: pl.Series, mark: str) -> bool:
+    """Return whether values have parts, joined by `mark`, that stand first here and later there.
+
+    A list's items do. The parts of a name, a date or a postcode keep their places.
+    """
+    joined = distinct.filter(distinct.str.contains(mark, literal=True))
+    if len(joined) < max(0.2 * len(distinct), 5):
+        return False
+    parts = joined.str.split(mark)
+    later = flat(parts.list.slice(1))[0].str.strip_chars().unique()
+    return parts.list.first().is_in(later.implode()).sum() > len(joined) / 2
+
+
+def _are_ids_joined_by(distinct: pl.Series, mark: str) -> bool:
+    """Return whether these are lists, of several lengths, of items that each have a digit."""
+    if not _items_mix(distinct, mark) or distinct.str.contains(dates.MAY_BE_DATE).any():
+        return False
+    parts = distinct.str.split(mark)
+    are_ids = flat(parts)[0].str.contains(r"^ ?[\w-]*[0-9][\w-]*$").all()
+    return are_ids and parts.list.len().n_unique() >= 3
 
 
 def _numbers_among(distinct: pl.Series) -> pl.Series:
@@ -170,7 +232,7 @@ def _numbers_among(distinct: pl.Series) -> pl.Series:
 def _are_joined_ids(
     name: str, distinct: pl.Series, numbers: pl.Series, separator: str | None
 ) -> bool:
-    """Whether these are lists of whole numbers, where 7,31 may also be a decimal."""
+    """Return whether these are lists of whole numbers. 7,31 may also be a decimal."""
     if not distinct.str.contains(r"^[0-9]+(?:(?:[,;^] ?| )[0-9]+)*$").all():
         return False
     if len(numbers) < 0.95 * len(distinct):
@@ -191,10 +253,10 @@ def _are_joined_ids(
 
 
 def _items_recur(distinct: pl.Series, mark: str) -> bool:
-    """Whether the values are many combinations, joined by `mark`, of far fewer short items."""
+    """Return whether these are many combinations, joined by `mark`, of far fewer short items."""
     if distinct.str.contains(mark, literal=True).sum() < 0.2 * len(distinct):
         return False
-    items = lists.flat(distinct.str.split(mark))[0].str.strip_chars().unique()
+    items = flat(distinct.str.split(mark))[0].str.strip_chars().unique()
     return len(items) <= len(distinct) / 2 and _mean_count(items, r"\S+") < 3
 
 

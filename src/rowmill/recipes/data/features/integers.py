@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.data.features.values import identities
 from rowmill.recipes.data.names import key
+from rowmill.recipes.data.values.identity import identities
 
 Meaning = Literal["ids", "quantities", "either"]
 
@@ -23,7 +23,7 @@ _FEW = 32  # So few values each get a range of their own, even when they are rea
 
 
 def meaning_of(name: str, cells: pl.Series) -> Meaning:
-    """For a sample of a column's cells, all of them numbers."""
+    """Judge a column by its name and a sample of its cells, all of them numbers."""
     tally = cells.alias("token").value_counts()
     spellings = tally["token"]
     tally = tally.with_columns(token=identities(spellings)).group_by("token").sum()
@@ -55,7 +55,7 @@ def _names_ids(name: str) -> bool:
 
 
 def _roughness(values: np.ndarray, counts: np.ndarray) -> float:
-    """How much more each value's count differs from the next number's than chance would explain.
+    """Measure how much more each value's count differs from the next's than chance explains.
 
     Neighbouring amounts are about as common as each other, which gives about 1. Ids are not. Each
     term is capped, so that one spike, at zero for instance, does not decide.

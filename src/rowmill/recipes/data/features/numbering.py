@@ -10,16 +10,15 @@ import numpy as np
 import polars as pl
 
 from rowmill.kernels.encoding import numbering as kernels
-from rowmill.kernels.jit import memory
+from rowmill.kernels.jit import availability, memory
 from rowmill.kernels.keys.index import MAX_ROWS, SLOT_SIZE, slot_count
-from rowmill.ops import backend
 from rowmill.recipes.data.reading.fields import Fields
 
 _PIECE_BYTES = 64 << 20
 
 
 def hashes_of(tokens: pl.Series) -> np.ndarray:
-    """The same as `Fields.hashes` gives for these texts."""
+    """Return what `Fields.hashes` gives for these texts."""
     if not len(tokens):
         return np.empty(0, np.uint64)
     tokens = tokens.fill_null("") if tokens.has_nulls() else tokens
@@ -31,7 +30,7 @@ def hashes_of(tokens: pl.Series) -> np.ndarray:
 
 
 def hashes_of_each(columns: Sequence[pl.Series]) -> list[np.ndarray]:
-    """`hashes_of` for several columns in one call, which is much quicker than one for each."""
+    """Hash several columns in one call, which is much quicker than a call for each."""
     if not columns:
         return []
     return np.split(
@@ -43,7 +42,7 @@ class Numbering:
     """Gives each distinct hash the next number, from 0. Any number of threads may `find`."""
 
     def __init__(self) -> None:
-        self._portable: dict[int, int] | None = None if backend.kernels_allowed() else {}
+        self._portable: dict[int, int] | None = {} if availability.is_portable else None
         self._count = self._room = 0
         self._keys = [np.empty(0, np.uint64)]
         self._slots = memory.zeros(slot_count(0) * SLOT_SIZE)
@@ -57,7 +56,7 @@ class Numbering:
         return self._slots.ctypes.data, self._room
 
     def find(self, hashes: np.ndarray) -> np.ndarray:
-        """Each hash's number as int32, or -1."""
+        """Return each hash's number as int32, or -1."""
         hashes = np.ascontiguousarray(hashes, np.uint64)
         if self._portable is not None:
             return np.array([self._portable.get(key, -1) for key in hashes.tolist()], np.int32)
@@ -66,7 +65,7 @@ class Numbering:
         return out
 
     def enter(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each hash's number, and where each of the new ones first stands."""
+        """Return each hash's number, and where each of the new ones first stands."""
         hashes, known = np.ascontiguousarray(hashes, np.uint64), self._count
         if known + len(hashes) > MAX_ROWS // 2:
             raise ValueError(f"a column has more than {MAX_ROWS // 2:,} different values")

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowmill.recipes.data.features.columns import Column, hashed_spellings
-from rowmill.recipes.data.features.fitted import NumberFeature, Ranker, TokenFeature
+from rowmill.recipes.data.features.columns import hashed_spellings, selection_of
+from rowmill.recipes.data.features.numeric import NumberFeature, Ranker
 from rowmill.recipes.data.features.pairs import PairFeature
 from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Targets
+from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.data.reading.chunk import Chunk, Selection
 from rowmill.recipes.tasks.base import LearningTask
 from rowmill.recipes.tasks.quantities import weights_of
@@ -92,12 +93,3 @@ class Schema:
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
-
-
-def selection_of(columns: Sequence[Column], others: Sequence[str]) -> Selection:
-    """What to read for these columns, and for `others` such as the label."""
-    return Selection(
-        cells=list(dict.fromkeys([*others, *(c.name for c in columns if c.kind != "numeric")])),
-        numbers=[column.name for column in columns if column.kind == "numeric"],
-        raw_durations=not all(column.by_value for column in columns),
-    )

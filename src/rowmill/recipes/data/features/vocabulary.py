@@ -5,9 +5,9 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.data.features import values
 from rowmill.recipes.data.features.numbering import Numbering, hashes_of
 from rowmill.recipes.data.reading.fields import FieldColumn, column_of
+from rowmill.recipes.data.values.identity import likenesses
 
 RARE = 0  # the row that rare and unseen values share
 _MOST_LINE_BYTES = 1 << 20
@@ -23,7 +23,7 @@ class Tally:
         self._counts = np.zeros(0, np.int64)
 
     def add(self, spellings: pl.Series | FieldColumn, hashes: np.ndarray) -> np.ndarray:
-        """The ids of these spellings, whose `hashes_of` the caller has worked out, in few bytes."""
+        """Count these spellings, whose `hashes_of` is given, and return their narrow ids."""
         ids, firsts = self._numbering.enter(hashes)
         if len(firsts) and isinstance(spellings, FieldColumn):
             self._lines += spellings.lines(firsts)
@@ -51,7 +51,7 @@ class Tally:
         np.subtract.at(self._counts, ids, 1)
 
     def counts(self) -> pl.DataFrame:
-        """The spelling and the count of each id, in order."""
+        """Return the spelling and the count of each id, in order."""
         self._take_lines()
         tokens = pl.concat(self._spellings, rechunk=True)
         return pl.DataFrame({"token": tokens, "count": self._counts[: len(tokens)]})
@@ -62,16 +62,19 @@ class Vocabulary:
 
     Row `RARE` has no token, and counts all that was too rare for a row of its own. `of` puts the
     commonest first, but nothing relies on that order, so rows may be appended.
+
+    Args:
+        entries: Each row's `token` and `count`.
+        spellings: The other ways in which training wrote these tokens. Only an export needs them,
+            because it cannot work out a spelling's token.
     """
 
-    def __init__(self, entries: pl.DataFrame) -> None:
+    def __init__(self, entries: pl.DataFrame, spellings: pl.Series | None = None) -> None:
         self.entries = entries
+        self.spellings = pl.Series(dtype=pl.String) if spellings is None else spellings
 
-    def __reduce__(self) -> tuple[type, tuple[pl.DataFrame]]:
-        return Vocabulary, (self.entries,)
-
-    def __setstate__(self, state: dict[str, pl.DataFrame]) -> None:
-        self.entries = state["entries"]  # earlier releases pickled their index too
+    def __reduce__(self) -> tuple[type, tuple[pl.DataFrame, pl.Series]]:
+        return Vocabulary, (self.entries, self.spellings)
 
     @classmethod
     def of(cls, counts: pl.DataFrame, keep: pl.Expr) -> "Vocabulary":
@@ -92,7 +95,7 @@ class Vocabulary:
         return self.entries["count"].to_numpy()
 
     def rows(self, tokens: pl.Series) -> np.ndarray:
-        """The row of exactly each token."""
+        """Return the row of exactly each token."""
         return self.rows_of_hashes(hashes_of(tokens))
 
     def rows_of_hashes(self, hashes: np.ndarray) -> np.ndarray:
@@ -101,14 +104,14 @@ class Vocabulary:
         return rows
 
     def rows_of_alike(self, hashes: np.ndarray) -> np.ndarray:
-        """The row of the one token that has each hashed likeness and is spelled otherwise."""
+        """Return the row of the one token with each hashed likeness that is spelled otherwise."""
         index, rows = self._stand_ins
         return rows[index.find(hashes)]
 
     @cached_property
     def respelled(self) -> pl.DataFrame:
         """The `row`, `token` and `likeness` of the tokens that are not their own likeness."""
-        table = pl.DataFrame({"token": self.tokens, "likeness": values.likenesses(self.tokens)})
+        table = pl.DataFrame({"token": self.tokens, "likeness": likenesses(self.tokens)})
         return table.with_row_index("row", 1).filter(pl.col("token") != pl.col("likeness"))
 
     @cached_property

@@ -1,6 +1,5 @@
 """What every kind of input is turned into: some rows, as typed columns."""
 
-import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -8,26 +7,41 @@ from typing import Protocol
 import numpy as np
 import polars as pl
 
+from rowmill.recipes.data.reading.fields import FieldCells, FieldColumn
 from rowmill.recipes.data.reading.numbers import NumberReader
-
-BLANKS = " \t\n\r\x00\x0b\x0c\xa0\u2007\u200b\u202f\u3000\ufeff"
+from rowmill.recipes.data.values.numbers import widened
+from rowmill.recipes.data.values.rules import ValueRules
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The columns to read. One may be wanted in both ways."""
+    """The columns to read, and the rules to read them by. A column may be wanted in both ways."""
 
     cells: Sequence[str]  # as they are stored
     numbers: Sequence[str] = ()  # as float64
-    raw_durations: bool = False  # whether a duration counts its own unit, and not seconds
+    single: Collection[str] = ()  # those of `cells` that take one value, and never a list
+    rules: ValueRules = field(default_factory=ValueRules)
+
+    @property
+    def only_numbers(self) -> set[str]:
+        """The columns that a parser may turn into numbers by itself."""
+        return set() if self.rules.may_group_with_points else set(self.numbers) - set(self.cells)
+
+
+class CleanedCells(dict[str, pl.Series]):
+    """A chunk's columns. `originals` has those of text or Python objects as they were before."""
+
+    def __init__(self, cells: Mapping[str, pl.Series], originals: Mapping[str, pl.Series]) -> None:
+        super().__init__(cells)
+        self.originals = originals
 
 
 @dataclass(frozen=True)
 class Chunk:
     """Some rows of one file or frame.
 
-    A column of `cells` has the type that it was stored with. Text is trimmed, in Unicode's composed
-    form, and never null.
+    A column of `cells` has the type that it was stored with. By the time that a `Dataset` yields
+    the chunk, bytes and Python's objects have become text, and text is cleaned and never null.
     """
 
     cells: Mapping[str, pl.Series]
@@ -39,6 +53,10 @@ class Chunk:
     numbers: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
     batch: int = 0  # the place, in all the input, of the `Deferred` that made this chunk
     part: int = 0  # the place of its file or frame among those of the input
+    rules: ValueRules = field(default_factory=ValueRules)
+    is_clean: bool = False  # whether its text is known to need no cleaning
+    # JSON comes as text. This gives a column with its types, slowly, for where they matter.
+    json_values: Callable[[str], pl.Series] | None = None
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -47,20 +65,86 @@ class Chunk:
         return f"{self.origin} {self.lines[row]}"
 
     def take(self, rows: np.ndarray) -> "Chunk":
-        """The rows at these positions, which keep their line numbers."""
-        cells = {name: own.gather(rows) for name, own in self.cells.items()}
+        """Return a chunk of the rows at these positions."""
+        originals = self.cells.originals if isinstance(self.cells, CleanedCells) else {}
+        cells = CleanedCells(
+            {name: own.gather(rows) for name, own in self.cells.items()},
+            {name: own.gather(rows) for name, own in originals.items()},
+        )
         return replace(self, cells=cells, lines=self.lines[rows], numbers=self.numbers[:, rows])
 
     def text(self, name: str) -> pl.Series:
-        """A column as its CSV would have it."""
+        """Return a column as its CSV would have it."""
         cells = self.cells[name]
-        text = as_text(cells)
-        if self.number_reader.decimal == "," and cells.dtype.is_numeric():
+        text = self.rules.texts(cells)
+        if (self.number_reader.decimal or self.rules.decimal) == "," and cells.dtype.is_numeric():
             return text.str.replace(".", ",", literal=True)
         return text
 
+    def as_written(self, name: str) -> pl.Series:
+        """Return a column as text that is not cleaned. A duration is a number."""
+        cells = self._original(name)
+        if cells.dtype == pl.Object:
+            cells = self.cells[name]
+        return self.rules.texts(self.rules.durations_as_numbers(cells))
 
-# Parses some rows when it is called. Ranks share the reading by each calling only some of these.
+    def kept(self, name: str) -> pl.Series:
+        """Return a column for a results file, where it must still match the user's own data."""
+        cells = self._original(name)
+        if cells.dtype != pl.String:
+            return self.text(name)
+        return cells.fill_null("").str.strip_chars(self.rules.blanks)
+
+    def items(self, name: str, marks: str) -> tuple[pl.Series, np.ndarray]:
+        """Return all the items of a column of lists, and the row that each is from."""
+        return self.rules.items_of(self.cells[name], marks, self.where)
+
+    def hashed_in_place(self, names: Sequence[str]) -> list[tuple[FieldColumn, np.ndarray]]:
+        """Return these columns and their cells' hashes if they lie in the file's text, or none."""
+        if not isinstance(self.cells, FieldCells):
+            return []
+        fields, positions = self.cells.fields, [self.cells.positions[name] for name in names]
+        columns = [FieldColumn(fields, position) for position in positions]
+        return list(zip(columns, fields.hashes(positions), strict=True))
+
+    def is_empty(self, name: str) -> bool:
+        """Return whether every cell of a column is."""
+        if isinstance(self.cells, FieldCells):
+            return self.cells.fields.is_empty(self.cells.positions[name])
+        cells = self.cells[name]
+        return (cells.dtype == pl.List or cells[0] in ("", None)) and (self.text(name) == "").all()
+
+    def read_numbers(self, names: Sequence[str]) -> np.ndarray:
+        """Return these columns as float64 [columns, rows], with NaN for what is missing."""
+        numbers = np.empty((len(names), len(self)))
+        parsed = self.cells.numbers if isinstance(self.cells, FieldCells) else {}
+        texts: dict[int, pl.Series] = {}
+        for place, name in enumerate(names):
+            if name in parsed:
+                numbers[place] = parsed[name]
+            elif (cells := self.rules.durations_as_numbers(self.cells[name])).dtype.is_numeric():
+                numbers[place] = widened(cells).to_numpy()
+            else:
+                numbers[place], text = np.nan, self.rules.texts(cells).alias(name)
+                if (values := self._original(name)).dtype == pl.Object:
+                    # A number among texts is not subject to their decimal mark.
+                    typed = pl.Series([not isinstance(v, str | bytes) for v in values.to_list()])
+                    stored = text.set(~typed, "").cast(pl.Float64, strict=False)
+                    numbers[place], text = stored.to_numpy(), text.set(stored.is_not_null(), "")
+                texts[place] = text
+        if texts:
+            read = self.number_reader.read(pl.DataFrame([*texts.values()]), self.rules, self.where)
+            for place, column in zip(texts, read, strict=True):
+                np.copyto(numbers[place], column.to_numpy(), where=np.isnan(numbers[place]))
+        return numbers
+
+    def _original(self, name: str) -> pl.Series:
+        if isinstance(self.cells, CleanedCells) and name in self.cells.originals:
+            return self.cells.originals[name]
+        return self.cells[name]
+
+
+# This parses some rows when it is called. Ranks share the reading by each calling only some.
 Deferred = Callable[[], list[Chunk]]
 
 
@@ -75,46 +159,7 @@ class InputPart(Protocol):
     def deferred(
         self, spellings: Mapping[str, str], numeric: Collection[str]
     ) -> Iterator[Deferred]:
-        """Chunks with a column for each key of `spellings`, whose value is the part's own name.
+        """Yield chunks with a column for each key of `spellings`, whose value is its own name here.
 
         The columns `numeric` are needed as numbers only, and may come as such.
         """
-
-
-def as_text(cells: pl.Series) -> pl.Series:
-    kind = cells.dtype
-    if kind == pl.String:
-        return cells
-    if isinstance(kind, pl.List):
-        return cleaned(cells.cast(pl.List(pl.String)).list.join("|"))
-    if kind == pl.Binary:
-        return cells.bin.encode("hex").fill_null("")
-    if kind.is_float():
-        cells = cells.fill_nan(None)
-    return (cells.to_physical() if kind == pl.Duration else cells).cast(pl.String).fill_null("")
-
-
-def in_seconds(cells: pl.Series) -> pl.Series:
-    """Durations as numbers that do not depend on their unit. Any other column stays as it is."""
-    if not isinstance(cells.dtype, pl.Duration):
-        return cells
-    ticks = {"ms": 10**3, "us": 10**6, "ns": 10**9}[cells.dtype.time_unit]
-    return pl.Series(cells.name, cells.to_physical().to_numpy() / ticks, nan_to_null=True)
-
-
-def cleaned_columns(frame: pl.DataFrame) -> dict[str, pl.Series]:
-    """With text as a chunk holds it. All columns go together, as a query has a fixed cost."""
-    text = pl.col(pl.String)
-    frame = frame.with_columns(text.fill_null("").str.strip_chars(BLANKS))
-    is_ascii = frame.select(text.str.len_bytes().sum() == text.str.len_chars().sum())
-    others = {column.name for column in is_ascii if not column.item()}
-    return {c.name: c.str.normalize("NFC") if c.name in others else c for c in frame}
-
-
-def cleaned(cells: pl.Series) -> pl.Series:
-    return cleaned_columns(cells.to_frame())[cells.name]
-
-
-def cleaned_text(text: str) -> str:
-    """`cleaned` for one text."""
-    return unicodedata.normalize("NFC", text.strip(BLANKS))

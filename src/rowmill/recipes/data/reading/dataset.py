@@ -17,16 +17,9 @@ from rowmill.recipes.data.limits import MAX_COLUMNS
 from rowmill.recipes.data.names import find, key, shown
 from rowmill.recipes.data.reading import layout, lines
 from rowmill.recipes.data.reading.blocks import TextFile
-from rowmill.recipes.data.reading.chunk import (
-    Chunk,
-    InputPart,
-    Selection,
-    as_text,
-    cleaned,
-    in_seconds,
-)
+from rowmill.recipes.data.reading.chunk import Chunk, InputPart, Selection
+from rowmill.recipes.data.reading.cleaning import cleaned
 from rowmill.recipes.data.reading.delimited import DelimitedFile
-from rowmill.recipes.data.reading.fields import FieldCells
 from rowmill.recipes.data.reading.files import DataFile, data_files
 from rowmill.recipes.data.reading.frames import as_frame
 from rowmill.recipes.data.reading.layout import Expected
@@ -122,7 +115,7 @@ class Dataset:
     def _all_chunks(self, selection: Selection, rank: int, ranks: int) -> Iterator[Chunk]:
         names = list(dict.fromkeys([*selection.cells, *selection.numbers]))
         spellings = [_spellings(names, m.names, m.part.origin) for m in self._members]
-        numeric = set(selection.numbers) - set(selection.cells)
+        numeric = selection.only_numbers
         total, before = max(sum(member.part.size for member in self._members), 1), 0
         batches = itertools.count()
         for place, (member, spelled) in enumerate(zip(self._members, spellings, strict=True)):
@@ -132,11 +125,10 @@ class Dataset:
             for parse, batch in zip(part.deferred(stored, numeric), batches, strict=False):
                 for chunk in filter(len, parse() if batch % ranks == rank else ()):
                     if given:
-                        cells = {n: _repeated(n, value, len(chunk)) for n, value in given.items()}
-                        chunk = replace(chunk, cells={**chunk.cells, **cells})
+                        cells = {n: pl.Series(n, [text] * len(chunk)) for n, text in given.items()}
+                        chunk = replace(chunk, cells={**chunk.cells, **cells}, is_clean=False)
                     done = (before + chunk.done * part.size) / total
-                    numbers = _numbers(chunk, selection)
-                    yield replace(chunk, numbers=numbers, done=done, batch=batch, part=place)
+                    yield replace(cleaned(chunk, selection), done=done, batch=batch, part=place)
             before += part.size
 
 
@@ -149,34 +141,6 @@ def _only_chosen(chunks: Iterator[Chunk], chosen: Sequence[np.ndarray]) -> Itera
             start += len(chunk)
             if len(rows):
                 yield chunk if len(rows) == len(chunk) else chunk.take(rows)
-
-
-def _repeated(name: str, value: str, count: int) -> pl.Series:
-    return cleaned(pl.Series(name, [value])).new_from_index(0, count)
-
-
-def _numbers(chunk: Chunk, selection: Selection) -> np.ndarray:
-    columns, ready = {}, chunk.cells.numbers if isinstance(chunk.cells, FieldCells) else {}
-    for name in (name for name in selection.numbers if name not in ready):
-        cells = chunk.cells[name] if selection.raw_durations else in_seconds(chunk.cells[name])
-        if cells.dtype.is_numeric() and not _is_exact(cells):
-            # The number that was meant is the one that is printed: 0.7, and not 0.699999988.
-            cells = cells.cast(pl.String).cast(pl.Float64)
-        columns[name] = cells if cells.dtype.is_numeric() else as_text(cells)
-    if spelled := [cells for cells in columns.values() if cells.dtype == pl.String]:
-        columns |= chunk.number_reader.read(pl.DataFrame(spelled), chunk.where).to_dict()
-    names = dict.fromkeys(selection.numbers)
-    numbers = np.empty((len(names), len(chunk)))
-    for row, name in zip(numbers, names, strict=True):
-        row[:] = ready[name] if name in ready else columns[name].cast(pl.Float64).to_numpy()
-    return numbers
-
-
-def _is_exact(cells: pl.Series) -> bool:
-    """Whether a cast to float64 gives the numbers that a text file of them would."""
-    if cells.dtype == pl.Float32:
-        return bool(((cells == cells.floor()) & (cells.abs() <= 1 << 24) | cells.is_nan()).all())
-    return cells.dtype == pl.Float64 or cells.dtype.is_integer()
 
 
 def _spellings(names: Sequence[str], present: Sequence[str], origin: str) -> dict[str, str]:

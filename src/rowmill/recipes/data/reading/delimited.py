@@ -10,12 +10,13 @@ import polars as pl
 
 from rowmill.recipes.data.reading import totals
 from rowmill.recipes.data.reading.blocks import TextFile
-from rowmill.recipes.data.reading.chunk import BLANKS, Chunk, Deferred
+from rowmill.recipes.data.reading.chunk import Chunk, Deferred
 from rowmill.recipes.data.reading.fields import FieldCells
 from rowmill.recipes.data.reading.layout import FileLayout
 from rowmill.recipes.data.reading.numbers import NumberReader
 from rowmill.recipes.data.reading.quotes import STAND_IN
 from rowmill.recipes.data.reading.records import RecordScanner, RegularText
+from rowmill.recipes.data.values.rules import BLANKS
 
 
 class DelimitedFile:
@@ -65,7 +66,8 @@ class DelimitedFile:
 
     def _data_in(self, regular: RegularText) -> tuple[pl.DataFrame, np.ndarray]:
         """All the cells of the rows that are data, as text, and those rows' lines."""
-        columns = self._parse(regular, range(len(self.names)))
+        parsed = self._parse(regular, range(len(self.names)))
+        columns = {place: cells.str.strip_chars(BLANKS) for place, cells in parsed.items()}
         keep = self._are_data(columns, regular.lines) if len(columns) > 1 else columns[0] != ""
         return pl.DataFrame(list(columns.values())).filter(keep), regular.lines[keep]
 
@@ -86,7 +88,7 @@ class DelimitedFile:
             cells = {name: data[:, position].alias(name) for name, position in positions.items()}
             return [Chunk(cells, origin, lines, regular.done, self._numbers)]
         if bare := self._bare(regular, positions, numeric):
-            return [Chunk(bare, origin, regular.lines, regular.done, self._numbers)]
+            return [Chunk(bare, origin, regular.lines, regular.done, self._numbers, is_clean=True)]
         wanted, columns = sorted(set(positions.values())) or [0], None
         if numeric and not self._has_odd_numbers:
             as_text = {position for name, position in positions.items() if name not in numeric}
@@ -101,7 +103,10 @@ class DelimitedFile:
             keep = self._are_data(self._parse(regular, range(len(self.names))), lines)
             columns, lines = {p: cells.filter(keep) for p, cells in columns.items()}, lines[keep]
         cells = {name: columns[position].alias(name) for name, position in positions.items()}
-        return [Chunk(cells, origin, lines, regular.done, self._numbers)]
+        # Most logs are bare ASCII, where cleaning would cost more than parsing.
+        blanks = set(b' \t\x00\x0b\x0c"') - {ord(self.separator)}
+        is_clean = regular.text.isascii() and not any(blank in regular.text for blank in blanks)
+        return [Chunk(cells, origin, lines, regular.done, self._numbers, is_clean=is_clean)]
 
     def _bare(
         self, regular: RegularText, positions: Mapping[str, int], numeric: Collection[str]
@@ -138,11 +143,8 @@ class DelimitedFile:
         if self.separator == STAND_IN and regular.quoted:
             written = self.layout.splitter.written
             frame = frame.with_columns(pl.col(pl.String).str.replace_many({STAND_IN: written}))
-        # Most logs are bare ASCII, where cleaning would cost more than parsing.
-        foreign, blanks = not text.isascii(), set(b' \t\x00\x0b\x0c"') - {ord(self.separator)}
-        if foreign or any(blank in text for blank in blanks):
-            trimmed = pl.col(pl.String).fill_null("").str.strip_chars(BLANKS)
-            frame = frame.with_columns(trimmed.str.normalize("NFC") if foreign else trimmed)
+        if regular.quoted:
+            frame = frame.with_columns(pl.col(pl.String).fill_null(""))
         return {int(cells.name): cells for cells in frame}
 
     def _may_not_be_data(self, columns: Mapping[Any, pl.Series], has_numbers: bool) -> bool:
@@ -177,11 +179,11 @@ class DelimitedFile:
 
 def _folded(names: pl.Series) -> pl.Series:
     """`User ID` and `user_id` alike."""
-    return names.str.to_lowercase().str.replace_all(r"[\s_-]+", "_")
+    return names.str.strip_chars(BLANKS).str.to_lowercase().str.replace_all(r"[\s_-]+", "_")
 
 
 def _is_blank(cells: pl.Series) -> pl.Series:
-    return cells == "" if cells.dtype == pl.String else cells.is_null()
+    return cells.str.strip_chars(BLANKS) == "" if cells.dtype == pl.String else cells.is_null()
 
 
 def _rows_where(

@@ -10,8 +10,8 @@ import numpy as np
 import polars as pl
 
 from rowmill.kernels.encoding import fields as kernels
+from rowmill.kernels.jit import availability
 from rowmill.kernels.jit.launch import Kernel
-from rowmill.ops import backend
 
 MOST_BYTES = (1 << 31) - 1
 
@@ -28,7 +28,7 @@ class Fields:
 
     @classmethod
     def of_lines(cls, text: bytes, ends: np.ndarray, separator: str, width: int) -> "Fields | None":
-        """None unless each line, which stops at one of the `ends`, has `width` bare fields."""
+        """Return None unless each line, which stops at one of `ends`, has `width` bare fields."""
         count = len(ends) * width
         if len(text) > MOST_BYTES or count > len(text):
             return None
@@ -40,8 +40,8 @@ class Fields:
         return cls(text, bounds, width) if (bounds[width::width] == ends).all() else None
 
     def hashes(self, columns: Sequence[int]) -> np.ndarray:
-        """[columns, rows]. They are the same without the kernels, as an index may outlast those."""
-        if not backend.kernels_allowed():
+        """Return the fields' hashes as [columns, rows]. The portable path gives the same."""
+        if availability.is_portable:
             fields = np.add.outer(np.array(columns, int), np.arange(self.rows) * self.width)
             return self._portable_hashes(fields.ravel()).reshape(fields.shape)
         self._read(kernels.hashes(), columns, out := np.empty((len(columns), self.rows), np.uint64))
@@ -62,7 +62,7 @@ class Fields:
         return states
 
     def numbers(self, columns: Sequence[int]) -> np.ndarray | None:
-        """[columns, rows], with NaN for empty fields. None unless all others are like -12.5."""
+        """Return [columns, rows], with NaN for empty fields, if all others are like -12.5."""
         out = np.empty((len(columns), self.rows))
         return None if self._read(kernels.numbers(), columns, out) else out
 
@@ -76,7 +76,7 @@ class Fields:
         return ends[0] - before[0] == 1 and bool((ends - before == 1).all())
 
     def lines(self, column: int, rows: np.ndarray) -> bytes:
-        """These fields of a column, each followed by a line end."""
+        """Return these fields of a column, each followed by a line end."""
         assert 0 <= column < self.width
         assert rows.min(initial=0) >= 0
         fields = rows.astype(np.int64) * self.width + column
@@ -87,13 +87,13 @@ class Fields:
 
 
 def column_of(lines: bytes) -> pl.Series:
-    """What `Fields.lines` gave, as text."""
+    """Return what `Fields.lines` gave as a column of text."""
     return pl.Series([lines.decode()]).str.split("\n").explode(empty_as_null=False)[:-1]
 
 
 @dataclass(frozen=True)
 class FieldColumn:
-    """Stands in for a column of text where only some of its cells are needed."""
+    """This stands in for a column of text where only some of its cells are needed."""
 
     fields: Fields
     position: int

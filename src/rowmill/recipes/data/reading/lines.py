@@ -1,7 +1,6 @@
 """Files with one record on each line and no header: JSON Lines, and fastText's labelled texts."""
 
 import functools
-import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ import polars as pl
 from rowmill.io import jsontext
 from rowmill.recipes.data.names import key, shown
 from rowmill.recipes.data.reading.blocks import TextBlock, TextFile
-from rowmill.recipes.data.reading.chunk import Chunk, Deferred, cleaned, cleaned_columns
+from rowmill.recipes.data.reading.chunk import Chunk, Deferred
 from rowmill.recipes.data.reading.layout import HEADER_WITHIN, Expected
 from rowmill.recipes.data.reading.numbers import NumberReader
 
@@ -86,11 +85,11 @@ class FastTextFile:
         lines, numbers = _filled_lines(block)
         # A comma or a semicolon after a label only parts it from the next one, or from the text.
         bare = pl.element().str.strip_chars().str.strip_chars_end(",;")
-        bare = bare.str.strip_prefix("__label__").str.normalize("NFC")
+        bare = bare.str.strip_prefix("__label__")
         parted = lines.str.replace_all("[,;]__label__", " __label__")
         columns = {
             "label": parted.str.extract_all(_LABEL).list.eval(bare),
-            "text": cleaned(parted.str.replace_all(_LABEL, "")),
+            "text": parted.str.replace_all(_LABEL, ""),
         }
         cells = {name: columns[own].alias(name) for name, own in spellings.items()}
         return [Chunk(cells, f"{self.title}, line", numbers, block.done, NumberReader(None))]
@@ -181,16 +180,14 @@ class JsonLinesFile:
                 frame = pl.read_ndjson(block.text, schema=schema)
             except pl.exceptions.PolarsError:  # such as Python's NaN, or a fault to be named
                 frame = None
+        objects = functools.cache(lambda: list(self._objects(block)))
+
+        def parsed(name: str) -> pl.Series:
+            return pl.Series(name, [row.get(spellings[name]) for row in objects()], pl.Object)
+
         if frame is None or len(frame) != len(numbers):
-            rows = [[_spelled(row.get(name)) for name in schema] for row in self._objects(block)]
-            frame = pl.DataFrame(rows, schema=schema, orient="row")
-        columns = cleaned_columns(frame)
-        cells = {name: columns[own].alias(name) for name, own in spellings.items()}
-        return [Chunk(cells, f"{self.title}, line", numbers, block.done, self._numbers)]
-
-
-def _spelled(value: Any) -> str | None:
-    if value is None or value != value:
-        return None
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text.encode(errors="replace").decode()  # JSON can spell half a surrogate pair
+            cells = {name: parsed(name) for name in spellings}
+        else:
+            cells = {name: frame[own].alias(name) for name, own in spellings.items()}
+        origin = f"{self.title}, line"
+        return [Chunk(cells, origin, numbers, block.done, self._numbers, json_values=parsed)]

@@ -15,7 +15,7 @@ import numpy as np
 import polars as pl
 
 from rowmill.recipes.data.names import shown
-from rowmill.recipes.data.reading.numbers import with_mark
+from rowmill.recipes.data.values.numbers import numbers_with
 
 SAMPLE_ROWS = 200
 _LAST_ROWS = 3  # Rows of averages or counts may follow the totals.
@@ -102,7 +102,7 @@ def summary_lines(end: TableEnd, scan: Scan, origin: str) -> list[int]:
 
 
 def _as_numbers(cells: pl.Series, mark: str) -> np.ndarray:
-    return with_mark(cells.str.replace(r"\s?\p{Sc}\s?", ""), mark).to_numpy()
+    return numbers_with(cells.str.replace(r"\s?\p{Sc}\s?", ""), mark).to_numpy()
 
 
 def _sample_numbers(cells: pl.DataFrame) -> tuple[np.ndarray, list[str]]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import tempfile
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ import polars as pl
 from rowmill.recipes.data import limits
 from rowmill.recipes.data.names import shown
 from rowmill.recipes.data.reading import totals
-from rowmill.recipes.data.reading.chunk import Chunk, Deferred, cleaned_columns
+from rowmill.recipes.data.reading.chunk import Chunk, Deferred
 from rowmill.recipes.data.reading.numbers import NumberReader
 from rowmill.recipes.monitor import log
 
@@ -35,6 +36,8 @@ def _errors(title: str) -> Iterator[None]:
 
 
 class TypedTable:
+    """One Parquet file or frame, as an `InputPart`."""
+
     def __init__(self, table: pl.LazyFrame, title: str, size: int, decimal: str | None) -> None:
         """`table` must be quick to slice: a frame in memory, or a plain scan of Parquet."""
         self.table, self.title, self.origin, self.size = table, title, title, size
@@ -61,11 +64,10 @@ class TypedTable:
         return table
 
     def ends(self) -> str:
-        """The number of rows, and the first and last of them, as text."""
+        """Return the number of rows, and the first and last of them, as text."""
         ends = self.table.head(_PROBE_ROWS), self.table.tail(_PROBE_ROWS)
-        return ascii(
-            [self.rows, *(end.select(pl.exclude(pl.Object)).collect().rows() for end in ends)]
-        )
+        text = ascii([self.rows, *(end.collect().rows() for end in ends)])
+        return re.sub(" at 0x[0-9a-f]+", "", text)  # An object's address differs between ranks.
 
     def leave_out_totals(self) -> None:
         """Skip a spreadsheet's totals row from now on. It has a sum in a column of numbers."""
@@ -94,8 +96,7 @@ class TypedTable:
     def _column(self, name: str) -> pl.Expr:
         column, kind = pl.nth(self.names.index(name)), self.types[name]
         inner = kind.inner if isinstance(kind, pl.List | pl.Array) else kind
-        is_odd = inner.is_object() or inner.is_extension() or (inner == pl.Duration != kind)
-        if inner.is_nested() or is_odd:
+        if inner.is_nested() or inner.is_extension():
             raise ValueError(
                 f"{self.title}: the column {shown(name)} holds {kind}, which is not supported; "
                 "store it as text or numbers, or leave it out with --ignore"
@@ -131,15 +132,16 @@ class TypedTable:
             rows, lines = frame[first:end], start + 1 + np.arange(first, end)
             if self._total_rows:
                 rows, lines = rows.filter(keep := ~np.isin(lines, self._total_rows)), lines[keep]
-            cells, done = cleaned_columns(rows), (start + end) / self.rows
+            cells, done = rows.to_dict(), (start + end) / self.rows
             chunks.append(Chunk(cells, f"{self.title}, row", lines, done, self._numbers))
         return chunks
 
 
 def _row_bytes(frame: pl.DataFrame) -> np.ndarray:
-    """About how much each row would take in a text file."""
+    """Estimate how much each row would take in a text file."""
     items = pl.selectors.list().list.len().cast(pl.Int64)
-    lengths = frame.select(pl.col(pl.String).str.len_bytes(), items * _CELL_BYTES)
+    texts = pl.col(pl.String).str.len_bytes(), pl.col(pl.Binary).bin.size()
+    lengths = frame.select(*texts, items * _CELL_BYTES)
     sizes = np.full(len(frame), _CELL_BYTES * frame.width, np.int64)
     for column in lengths.fill_null(0):
         sizes += column.to_numpy()

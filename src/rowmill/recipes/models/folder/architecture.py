@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
-from rowmill.recipes.data.features.fitted import TokenFeature
 from rowmill.recipes.data.features.schema import Schema
+from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.models import DCN, DLRM, DeepFM, Field, Linear
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.models.towers import TwoTowers

@@ -9,7 +9,7 @@ import json
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,18 +18,19 @@ import polars as pl
 import xxhash
 
 from rowmill.io import jsontext
+from rowmill.migrations.values import column_of
 from rowmill.recipes.data import forks, parallel
-from rowmill.recipes.data.features.columns import Column
-from rowmill.recipes.data.features.fitted import NumberFeature, TokenFeature
+from rowmill.recipes.data.features.numeric import NumberFeature
 from rowmill.recipes.data.features.pairs import PairFeature
 from rowmill.recipes.data.features.schema import RowWeight, Schema
+from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.data.features.vocabulary import Vocabulary
 from rowmill.recipes.models.folder import parts
 from rowmill.recipes.models.folder.architecture import Architecture
 from rowmill.recipes.tasks import catalogue
 from rowmill.recipes.tasks.metrics import Scores
 
-FORMAT, VERSION = "rowmill-model", 2
+FORMAT, VERSION = "rowmill-model", 3
 
 DESCRIPTION = "model.json"
 CURVE = "learning-curve.png"
@@ -86,11 +87,16 @@ def entries_of(schema: Schema) -> list[pl.DataFrame]:
     for pair in schema.pairs:
         keys = pl.Series(np.append(0, pair.keys)).cast(pl.String).scatter(0, None)
         entries.append(pl.DataFrame({"token": keys, "count": pair.counts}))
+    # The other spellings of each column's tokens follow as further tables, with no counts.
+    for feature in schema.tokens:
+        spellings = feature.vocabulary.spellings
+        entries.append(pl.DataFrame({"token": spellings, "count": np.zeros(len(spellings), int)}))
     return entries
 
 
 def encode_vocabulary(schema: Schema) -> bytes:
     names = [feature.column.name for feature in schema.tokens] + [p.name for p in schema.pairs]
+    names += [f"{feature.column.name} (other spellings)" for feature in schema.tokens]
     named = zip(names, entries_of(schema), strict=True)
     tables = [entries.select(pl.lit(name).alias("column"), pl.all()) for name, entries in named]
     empty = pl.DataFrame(schema={"column": pl.String, "token": pl.String, "count": pl.Int64})
@@ -110,7 +116,14 @@ def encode(description: Description, files: Files, vocabulary: bytes) -> bytes:
             {"column": asdict(f.column), "edges": f.edges.tolist(), "counts": f.counts.tolist()}
             for f in schema.numbers
         ],
-        "tokens": [{"column": asdict(f.column), "rows": len(f.counts)} for f in schema.tokens],
+        "tokens": [
+            {
+                "column": asdict(f.column),
+                "rows": len(f.counts),
+                "spellings": len(f.vocabulary.spellings),
+            }
+            for f in schema.tokens
+        ],
         "pairs": [
             {"name": p.name, "first": p.first, "second": p.second, "rows": len(p.counts)}
             for p in schema.pairs
@@ -202,21 +215,23 @@ def _entries(document: dict[str, Any], paths: Sequence[Path]) -> list[pl.DataFra
     with parallel.unpinned():  # In `predict` this is what starts Polars' threads.
         entries = pl.read_parquet(stored, columns=["token", "count"])
     sizes = [item["rows"] for item in (*document["tokens"], *document.get("pairs", ()))]
+    sizes += [item.get("spellings", 0) for item in document["tokens"]]
     return parts.tables_after(entries, list(map(parts.read_part, paths[1:])), sizes)
 
 
 def _description(document: dict[str, Any], vocabulary_files: Sequence[Path]) -> Description:
-    entries = iter(_entries(document, vocabulary_files))
+    tables, count = _entries(document, vocabulary_files), len(document["tokens"])
+    entries, spellings = tables[count : len(tables) - count], tables[len(tables) - count :]
     tokens = [
-        TokenFeature(_column(item["column"]), Vocabulary(next(entries)))
-        for item in document["tokens"]
+        TokenFeature(column_of(item["column"]), Vocabulary(own, others["token"]))
+        for item, own, others in zip(document["tokens"], tables, spellings, strict=False)
     ]
     pairs = []
     for item, own in zip(document.get("pairs", ()), entries, strict=True):
         keys, counts = own["token"][1:].cast(pl.Int64).to_numpy(), own["count"].to_numpy()
         pairs.append(PairFeature(item["name"], item["first"], item["second"], keys, counts))
     numbers = [
-        NumberFeature(_column(item["column"]), np.array(item["edges"]), np.array(item["counts"]))
+        NumberFeature(column_of(item["column"]), np.array(item["edges"]), np.array(item["counts"]))
         for item in document["numbers"]
     ]
     task, shape = catalogue.restored(document["label"]), document["architecture"]
@@ -230,10 +245,6 @@ def _description(document: dict[str, Any], vocabulary_files: Sequence[Path]) -> 
         bits=document.get("bits"),
         plain_lines=document.get("plain_lines", False),
     )
-
-
-def _column(stored: dict[str, Any]) -> Column:
-    return replace(column := Column(**stored), compounds=tuple(column.compounds))
 
 
 def _no_model(folder: Path) -> FileNotFoundError:

@@ -6,6 +6,7 @@ The encoding and the lookups are written out here. torch exports the dense layer
 import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
@@ -15,11 +16,12 @@ import onnx
 from onnx import TensorProto
 
 from rowmill.io import disk
-from rowmill.recipes.data.features import dates
-from rowmill.recipes.data.features.fitted import NumberFeature, TokenFeature
+from rowmill.recipes.data.features.numeric import NumberFeature
 from rowmill.recipes.data.features.pairs import PairFeature
-from rowmill.recipes.data.features.values import NULLS
+from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.data.features.vocabulary import RARE
+from rowmill.recipes.data.values import dates
+from rowmill.recipes.data.values.identity import NULLS
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.serving.export.builder import OnnxBuilder
 from rowmill.recipes.serving.export.dense_layers import exported_head
@@ -160,13 +162,13 @@ def _looked_up(op: OnnxBuilder, keys: str, rows: dict[str, int] | dict[int, int]
 
 
 def _spellings(feature: TokenFeature) -> Iterator[tuple[str, int]]:
-    """Each token with its row, and the usual other ways to write it. ONNX cannot respell."""
+    """Yield each token with its row, then training's other spellings and the usual ones."""
     column, tokens = feature.column, feature.vocabulary.tokens.to_list()
     yield from zip(tokens, range(1, len(tokens) + 1), strict=True)
     if column.kind == "text":
         return
     index, alike = TokenIndex(feature), list(stand_ins(feature.vocabulary))
-    others = [*alike, "", *NULLS, "0", "1", "0.0", "1.0"]
+    others = [*feature.vocabulary.spellings, *alike, "", *NULLS, "0", "1", "0.0", "1.0"]
     for word in ("true", "false", "yes", "no", "t", "f", "y", "n"):
         others += word, word.title(), word.upper()
     for token in (*tokens, *alike):
@@ -174,8 +176,12 @@ def _spellings(feature: TokenFeature) -> Iterator[tuple[str, int]]:
             others.append(f"{token}.0")
         elif re.match(dates.DAY, token[:10]):
             others += _forms_of_date(token, column.day_first)
+        elif column.is_pooled and (" " in token or not token.isascii()):
+            others += token.replace(" ", "\xa0"), unicodedata.normalize("NFD", token)
     for other in others:
-        if row := index.row(other if column.is_pooled else column.spellings_in(other)[0]):
+        if row := index.row(
+            column.rules.cleaned(other) if column.is_pooled else column.spellings_in(other)[0]
+        ):
             yield other, row
 
 

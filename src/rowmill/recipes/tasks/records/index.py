@@ -11,15 +11,15 @@ from rowmill.kernels.keys.index import SLOT_SIZE, slot_count
 from rowmill.kernels.records import encode as kernels
 from rowmill.ops import backend
 from rowmill.recipes.data import forks
-from rowmill.recipes.data.features import values
-from rowmill.recipes.data.features.fitted import TokenFeature
+from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.data.features.vocabulary import RARE, Vocabulary
+from rowmill.recipes.data.values.identity import identity, likeness, may_change_text
 
 _PIECE = 1 << 13  # tokens, after which a server's other threads get the interpreter's lock
 
 
 class TokenIndex:
-    """`TokenFeature.rows` without Polars. It keeps a hash of each token, and no Python objects."""
+    """Does `TokenFeature.rows` without Polars. It keeps the tokens' hashes, and no strings."""
 
     def __init__(self, feature: TokenFeature) -> None:
         self._column, vocabulary = feature.column, feature.vocabulary
@@ -47,30 +47,30 @@ class TokenIndex:
 
     def row(self, spelling: str) -> int:
         row, column = self._find(spelling), self._column
-        if not row and column.has_identities and values.may_change_text(spelling):
+        if not row and column.has_identities and may_change_text(spelling):
             self._warn_if_rounded([spelling])
-            token = values.identity(spelling, column.day_first)
-            row = self._find(token) or self._find(values.likeness(token))
+            token = identity(spelling, column.day_first)
+            row = self._find(token) or self._find(likeness(token))
         return row or RARE
 
 
 def stand_ins(vocabulary: Vocabulary) -> dict[str, int]:
-    """The row for each likeness that just one token has, and is spelled otherwise."""
+    """Return the row for each likeness that just one token has, and is spelled otherwise."""
     if forks.has_lost_polars():
         pairs = [
-            (likeness, row)
+            (alike, row)
             for first, tokens in _pieces(vocabulary)
             for row, token in enumerate(tokens, first)
-            if values.may_change_text(token) and (likeness := values.likeness(token)) != token
+            if may_change_text(token) and (alike := likeness(token)) != token
         ]
     else:
         pairs = vocabulary.respelled.select("likeness", "row").rows()
-    counts = collections.Counter(likeness for likeness, _ in pairs)
-    return {likeness: row for likeness, row in pairs if counts[likeness] == 1}
+    counts = collections.Counter(alike for alike, _ in pairs)
+    return {alike: row for alike, row in pairs if counts[alike] == 1}
 
 
 def _pieces(vocabulary: Vocabulary) -> Iterator[tuple[int, list[str]]]:
-    """Tokens, behind the row of the first. Slicing needs none of Polars' threads."""
+    """Yield tokens, behind the row of the first. Slicing needs none of Polars' threads."""
     tokens = vocabulary.entries.get_column("token")
     for first in range(1, len(tokens), _PIECE):
         yield first, tokens.slice(first, _PIECE).to_list()

@@ -3,7 +3,6 @@
 import functools
 import math
 from array import array
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +14,9 @@ from rowmill.kernels.jit.launch import address_of
 from rowmill.kernels.records.encode import ColumnPlan, Handling, RecordJob, encode_record
 from rowmill.kernels.records.pairs import PairPlan, find_pairs
 from rowmill.ops import backend
-from rowmill.recipes.data.features.fitted import Ranker
 from rowmill.recipes.data.features.numbering import Numbering
+from rowmill.recipes.data.features.numeric import Ranker
+from rowmill.recipes.data.limits import MAX_VALUE_BYTES
 from rowmill.recipes.tasks.records.encoder import Raw, RecordEncoder
 
 GROUP_RECORDS = 16  # which fill the fused kernels' tile
@@ -37,16 +37,14 @@ class RecordPlan:
 
     @classmethod
     def of(cls, encoder: RecordEncoder) -> "RecordPlan | None":
-        """None if the kernels cannot take these columns."""
+        """Return None if the kernels cannot take these columns."""
         ranker, pools = Ranker(encoder.schema.numbers), any(c.is_pooled for c in encoder.columns)
-        return (
-            cls(encoder, ranker)
-            if backend.kernels_allowed() and ranker.fits and not pools
-            else None
-        )
+        if pools or not ranker.fits or not backend.kernels_allowed():
+            return None
+        return cls(encoder, ranker)
 
     def inputs(self, records: int) -> tuple[np.ndarray, np.ndarray]:
-        """Room for the model's arguments."""
+        """Return room for the model's arguments."""
         schema = self.encoder.schema
         widths = len(schema.numbers), len(schema.features) + len(schema.pairs)
         return np.zeros((records, widths[0]), np.float32), np.zeros((records, widths[1]), np.int32)
@@ -54,7 +52,11 @@ class RecordPlan:
     def _column(self, position: int) -> ColumnPlan:
         column, numbers = self.encoder.columns[position], self.encoder.schema.numbers
         if position < len(numbers):
-            handling = Handling.NUMBER if len(numbers[position].edges) else Handling.NOTHING
+            handling = Handling.NUMBER
+            if not len(numbers[position].edges):
+                handling = Handling.NOTHING
+            elif column.rules.may_group_with_points:
+                handling = Handling.TYPED_NUMBER
             return ColumnPlan(id(column.name), handling, slots=0, room=0)
         index = self.encoder.indexes[position]
         handling = Handling.KNOWN_TOKEN if column.caseless else Handling.ANY_TOKEN
@@ -104,11 +106,12 @@ class Workspace:
             runner=launch.runner_address(),
             launches=address_of(self._words),
             size=len(self._launches),
+            longest=MAX_VALUE_BYTES,
         )
         self._job = array("q", job)
         self.encode = functools.partial(encode_record(), address_of(self._job))
         self.call: PinnedCall | None = None  # of the model on `inputs`
-        self.outputs: Any = None  # a view of that call's
+        self.outputs = memoryview(b"")  # a view of that call's
 
     def include(self, launches: launch.Launch) -> None:
         """Run these too whenever a record has been encoded, in the same native call."""
@@ -120,14 +123,16 @@ class Workspace:
         self._job[:] = array("q", job)
 
     def finish(self, record: Raw, left: int) -> None:
-        encoder = self._plan.encoder
-        record, numbers = encoder.completed(record), encoder.schema.numbers
+        """Encode the `left` columns in Python, and run what the kernel would have run next."""
+        encoder, numbers = self._plan.encoder, self._plan.encoder.schema.numbers
+        if (whole := encoder.completed(record)) is not record and not (left := self.encode(whole)):
+            return
         for position in self._left[:left]:
-            cell = encoder.cell(record, position)
             if position >= len(numbers):
-                self._ids[0, position] = cell
+                self._ids[0, position] = encoder.rows(whole, position)[0]
             else:
-                self._numbers[position] = cell if len(numbers[position].edges) else math.nan
+                number = encoder.number(whole, position)
+                self._numbers[position] = number if len(numbers[position].edges) else math.nan
         launch.run(self._launches)
 
 
@@ -139,4 +144,4 @@ class GroupWorkspace:
         self.inputs = tuple(map(torch.from_numpy, arrays))
         self.rows = [Workspace(plan, *(a[n : n + 1] for a in arrays)) for n in range(GROUP_RECORDS)]
         self.call: PinnedCall | None = None  # of the model on `inputs`
-        self.outputs: Any = None  # a view of that call's
+        self.outputs = np.empty(0)  # a view of that call's

@@ -27,22 +27,19 @@ _FEW = 4  # records, which the model takes sooner one by one than in a group
 
 
 class RecordScorer:
-    """Safe in any number of threads, and in forked processes.
+    """Answers records. It is safe in any number of threads, and in forked processes.
 
     Without bags and texts, each record takes two native calls: one encodes it, and one runs the
     fused model, which several records share. Other records are encoded in Python, and go through
     the fused model together.
 
     Args:
-        strict: as for `RecordEncoder`.
-        is_ours: nobody else has the module, so one native call does both without a check.
+        is_ours: Nobody else has the module, so one native call does both without a check.
     """
 
-    def __init__(
-        self, schema: Schema, module: nn.Module, *, strict: bool = False, is_ours: bool = False
-    ) -> None:
+    def __init__(self, schema: Schema, module: nn.Module, *, is_ours: bool = False) -> None:
         self.module, self._answer, self._is_ours = module, schema.label.answer, is_ours
-        self._encoder = RecordEncoder(schema, strict=strict)
+        self._encoder = RecordEncoder(schema)
         self._plan, self._idle = RecordPlan.of(self._encoder), list[Workspace]()
         self._idle_groups: list[GroupWorkspace] = []
         self._fused = rm.fuse(copy.copy(module.eval()))
@@ -87,7 +84,7 @@ class RecordScorer:
     def _group(
         self, plan: RecordPlan, records: Sequence[Raw], first: int, top: int | None
     ) -> list[Answer]:
-        """For as many records from the `first` on as a group takes."""
+        """Answer as many records from the `first` on as a group takes."""
         try:
             group = self._idle_groups.pop()
         except IndexError:
@@ -107,14 +104,15 @@ class RecordScorer:
         else:
             outputs = self._outputs(*group.inputs)[:count].tolist()
             group.call = pin(self._fused, *group.inputs)
-            group.outputs = group.call and group.call.output.numpy()
+            if group.call:
+                group.outputs = group.call.output.numpy()
         self._idle_groups.append(group)
         if not math.isfinite(sum(map(sum, outputs))):
             raise FloatingPointError("the model's output is not finite")
         return [self._answer(own, top) for own in outputs]
 
     def _pin(self, space: Workspace) -> list[float]:
-        """The outputs by an ordinary call, after which the next can take the short way."""
+        """Return the outputs by an ordinary call, after which the next takes the short way."""
         outputs = self._outputs(*space.inputs)
         if (call := pin(self._fused, *space.inputs)) is not None:
             space.outputs = memoryview(call.output.numpy()[0])
@@ -127,7 +125,7 @@ class RecordScorer:
         outputs = scoring.finite(self._outputs(*self._encoder.encode(records).batch()))
         return [self._answer(own, top) for own in outputs.tolist()]
 
-    def _outputs(self, *inputs: Any) -> torch.Tensor:
+    def _outputs(self, *inputs: torch.Tensor | None) -> torch.Tensor:
         if self.module.training:
             self.module.eval()
         with torch.no_grad():

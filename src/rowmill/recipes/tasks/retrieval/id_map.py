@@ -1,23 +1,21 @@
 """Reading what some data says of users or of items: their ids, and their latest descriptions."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.data.features import dates
-from rowmill.recipes.data.features.columns import Column
-from rowmill.recipes.data.features.fitted import NumberFeature, TokenFeature
+from rowmill.recipes.data.features.columns import Column, selection_of
 from rowmill.recipes.data.features.numbering import hashes_of
+from rowmill.recipes.data.features.numeric import NumberFeature
 from rowmill.recipes.data.features.rows import Ragged
-from rowmill.recipes.data.features.schema import selection_of
-from rowmill.recipes.data.features.values import NULLS, identities, may_change
-from rowmill.recipes.data.features.vocabulary import RARE, Tally, Vocabulary
+from rowmill.recipes.data.features.tokens import TokenFeature
+from rowmill.recipes.data.features.vocabulary import RARE, Tally
 from rowmill.recipes.data.names import key, shown
-from rowmill.recipes.data.reading.chunk import Chunk, as_text
+from rowmill.recipes.data.reading.chunk import Chunk
 from rowmill.recipes.data.reading.dataset import Dataset
+from rowmill.recipes.data.values.identity import NULLS
 from rowmill.recipes.monitor import Monitor, log
 from rowmill.recipes.tasks.quantities import times_of, weights_of
 from rowmill.recipes.tasks.retrieval.sides import kept
@@ -40,7 +38,7 @@ class IdMap:
         for column, parts in self._values.items():
             is_number = column.kind == "numeric"
             read = chunk.numbers[numeric.index(column.name)] if is_number else None
-            cells = as_text(chunk.cells[column.name]) if read is None else pl.Series(read)
+            cells = chunk.text(column.name) if read is None else pl.Series(read)
             rows = pl.DataFrame({"id": numbers, "cell": cells.hash(), "time": times})
             rows = rows.with_row_index("row").sort("time", maintain_order=True)
             rows = rows.unique(["id", "cell"], keep="last", maintain_order=True)
@@ -48,7 +46,7 @@ class IdMap:
             if read is not None:
                 rows = rows.with_columns(value=read[chosen]).filter(pl.col("value").is_not_nan())
             else:
-                tokens, lengths = column.spellings(_rows_of(chunk, chosen, [column.name]))
+                tokens, lengths = column.spellings(chunk.take(chosen))
                 rows = rows if lengths is None else rows[np.arange(len(rows)).repeat(lengths)]
                 # A copy: Polars' strings are views, which would keep their whole chunk alive.
                 rows = rows.with_columns(value=tokens + "")
@@ -117,7 +115,7 @@ def read(
             first_skipped = first_skipped or f"{chunk.where(row)}: no {shown(found[side].id.name)}"
             whole = np.flatnonzero(~lacks.any(0))
             skipped += len(chunk) - len(whole)
-            chunk, ids = _rows_of(chunk, whole, selection.cells), [own.gather(whole) for own in ids]
+            chunk, ids = chunk.take(whole), [own.gather(whole) for own in ids]
         if len(chunk):
             weights.append(weights_of(chunk, weight) if weight else np.ones(len(chunk)))
             times.append(times_of(chunk, time) if time else np.zeros(len(chunk)))
@@ -128,61 +126,11 @@ def read(
     return LogRows(found, np.concatenate(weights), np.concatenate(times))
 
 
-def _rows_of(chunk: Chunk, rows: np.ndarray, names: Sequence[str]) -> Chunk:
-    cells = {name: chunk.cells[name].gather(rows) for name in names}
-    return replace(chunk, cells=cells, lines=chunk.lines[rows], numbers=chunk.numbers[:, rows])
-
-
-def empty_feature(column: Column) -> TokenFeature:
-    entries = pl.DataFrame([(None, 0)], {"token": pl.String, "count": pl.Int64}, orient="row")
-    return TokenFeature(column, Vocabulary(entries))
-
-
 def grown(
     feature: TokenFeature, counts: pl.DataFrame, least: int = 1, *, lasting: bool = False
 ) -> tuple[TokenFeature, np.ndarray]:
-    """The feature with rows appended for new values that come `least` times, and each one's row.
-
-    `counts` has a `token` and a `count` for each spelling. With `lasting` they are ids that the
-    model is to keep, and `_part_look_alikes` applies.
-    """
-    column, spellings = feature.column, counts["token"]
-    rows = feature.rows(spellings)
-    if column.has_identities:
-        order = dates.day_order(spellings.filter(may_change(spellings)))
-        column = replace(column, day_first=order) if column.day_first is None else column
-        tokens = identities(spellings, column.day_first if order is None else order)
-        counts = counts.with_columns(token=tokens)
-        if lasting:
-            _part_look_alikes(feature, spellings, tokens, rows)
-    unknown = counts.filter(is_new := rows == RARE)
-    new = Vocabulary.of(unknown.group_by("token").sum(), pl.col("count") >= least)
-    found = new.rows(unknown["token"])
-    rows[is_new] = np.where(found == RARE, RARE, found + len(feature.counts) - 1)
-    totals = np.bincount(rows, counts["count"].to_numpy(), len(feature.counts) + len(new) - 1)
-    totals[: len(feature.counts)] += feature.counts
-    tokens = pl.concat([feature.vocabulary.entries["token"], new.tokens])
-    entries = pl.DataFrame({"token": tokens, "count": totals.astype(np.int64)})
-    return TokenFeature(column, Vocabulary(entries)), rows
-
-
-def _part_look_alikes(
-    feature: TokenFeature, spellings: pl.Series, tokens: pl.Series, rows: np.ndarray
-) -> None:
-    """In `rows`, make `007` a new id if `7` comes too. If not, warn that it is taken for `7`."""
-    known = feature.vocabulary
-    is_alike = (rows != RARE) & (known.rows(spellings) != rows) & (known.rows(tokens) != rows)
-    if not is_alike.any():
-        return
-    claims = pl.DataFrame({"row": rows, "token": tokens})
-    is_shared = claims.select(pl.col("token").n_unique().over("row") > 1).to_series().to_numpy()
-    rows[is_alike & is_shared] = RARE
-    if taken := np.flatnonzero(is_alike & ~is_shared).tolist():
-        log.warning(
-            f"in the column {shown(feature.column.name)}, {shown(spellings[taken[0]])} is taken "
-            f"for the known {shown(known.entries['token'][int(rows[taken[0]])])}; ids that only "
-            f"look alike are merged so, {len(set(rows[taken])):,} in all"
-        )
+    """Return `TokenFeature.grown` with rows for the new values that come `least` times."""
+    return feature.grown(counts, lambda new: new["count"].to_numpy() >= least, lasting=lasting)
 
 
 def bag_of(feature: NumberFeature | TokenFeature, values: pl.DataFrame, owners: int) -> Ragged:

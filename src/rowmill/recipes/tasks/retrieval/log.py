@@ -9,12 +9,13 @@ import numpy as np
 import polars as pl
 
 from rowmill.recipes.data.features.columns import KINDS, Column
-from rowmill.recipes.data.features.fitted import NumberFeature, TokenFeature
+from rowmill.recipes.data.features.numeric import NumberFeature
 from rowmill.recipes.data.features.rows import EncodedRows, Ragged
 from rowmill.recipes.data.features.schema import Schema
+from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.data.names import key
 from rowmill.recipes.models.towers import TwoTowers
-from rowmill.recipes.tasks.retrieval.id_map import IdMap, LogRows, bag_of, empty_feature, grown
+from rowmill.recipes.tasks.retrieval.id_map import IdMap, LogRows, bag_of, grown
 from rowmill.recipes.tasks.retrieval.interactions import Interactions
 from rowmill.recipes.tasks.retrieval.sides import Side, completed, sides_of, tower_input
 
@@ -101,7 +102,7 @@ def _extend(
     """Fit or grow a side's `features`. Returns each spelling's row, and each column's values."""
 
     def known(column: Column) -> TokenFeature:
-        return features.get(column.table) or empty_feature(column)
+        return features.get(column.table) or TokenFeature.empty(column)
 
     features[columns[0].table], rows = grown(known(columns[0]), id_map.spellings(), lasting=True)
     values = {column.table: id_map.values(column, rows) for column in columns[1:]}
@@ -109,7 +110,7 @@ def _extend(
         own = values[column.table]["value"]
         if column.kind != "numeric":
             counts = own.alias("token").value_counts().cast({"count": pl.Int64})
-            features[column.table], _ = grown(known(column), counts, min_count)
+            features[column.table], _ = grown(known(column), counts, min_count, lasting=True)
         elif column.table not in features:
             features[column.table] = NumberFeature.fit(column, own.to_numpy())
     return rows, values

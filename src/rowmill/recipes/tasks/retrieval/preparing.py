@@ -8,11 +8,12 @@ import xxhash
 
 from rowmill.recipes.data.features.columns import KINDS, Column
 from rowmill.recipes.data.features.fingerprints import Source, read_sources
-from rowmill.recipes.data.features.inference import choose_columns
+from rowmill.recipes.data.features.inference import choose_columns, refuse_lists_of_ids
 from rowmill.recipes.data.features.schema import RowWeight, Schema
 from rowmill.recipes.data.names import find, key, listed, shown
 from rowmill.recipes.data.reading.dataset import Dataset
 from rowmill.recipes.data.reading.layout import Expected
+from rowmill.recipes.data.values.rules import ValueRules
 from rowmill.recipes.models.folder.architecture import TWO_TOWERS, Architecture
 from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.monitor import Monitor, log
@@ -24,7 +25,6 @@ from rowmill.recipes.tasks.retrieval.ranking import GroundTruth, truth_of
 from rowmill.recipes.tasks.retrieval.recommender import OWN_COLUMNS
 from rowmill.recipes.tasks.retrieval.sides import task_of
 from rowmill.recipes.tasks.supervised.preparing import Inputs
-from rowmill.recipes.tasks.supervised.survey import doubts_about
 
 _SHARE = 0.2  # of a user's items that is held out
 # Validation scores every item for each user, so it takes only as many users as this allows.
@@ -83,14 +83,11 @@ def prepare(inputs: Inputs, settings: TrainOptions, monitor: Monitor) -> Prepare
         log.warning(
             f"nothing is learnt from {listed(idle)}: no {settings.min_count} ids share a value"
         )
-    for doubt in (doubt for feature in schema.tokens for doubt in doubts_about(feature)):
+    for doubt in (doubt for feature in schema.tokens for doubt in feature.doubts()):
         log.warning(doubt)
-    ids = whole.items.side.id.vocabulary.tokens
-    if len(lists := ids.filter(ids.str.contains(r"^\[.*,.*\]$"))) > len(ids) / 2:
-        log.warning(
-            f"the column {shown(item[0])} seems to hold lists, such as {shown(lists[0])}, and each "
-            "is taken for one item; give each id its own row"
-        )
+    if item[0] not in _found(settings.categorical, source):
+        ids, users = whole.items.side.id.vocabulary.tokens, len(whole.users.rows)
+        refuse_lists_of_ids(item[0], ids, one_row_each=len(who) < 1.1 * users)
     architecture = Architecture(TWO_TOWERS, 1, 1, (), freeze_text=False)
     description = Description(schema, architecture, file_columns=inputs.reading.names)
 
@@ -195,8 +192,9 @@ def _columns(
         columns, _ = choose_columns(source, item[0], stated, inputs.reading)
     elif settings.bigrams:
         raise ValueError("--bigrams needs a text column; name one with --text")
+    rules = columns[0].rules if columns else ValueRules(decimal=inputs.reading.decimal)
     return [
-        [Column(own[0], "categorical", by_value=True), *(c for c in columns if c.name in own)]
+        [Column(own[0], "categorical", rules=rules), *(c for c in columns if c.name in own)]
         for own in (user, item)
     ]
 

@@ -47,7 +47,7 @@ class Recommender:
     """Safe in any number of threads. The items' vectors are worked out once, on first use.
 
     Args:
-        strict: as for `RecordEncoder`; and limit the size of an answer.
+        strict: Limit the size of an answer.
     """
 
     def __init__(self, description: Description, module: Any, *, strict: bool = False) -> None:
@@ -172,7 +172,7 @@ class Recommender:
     @cached_property
     def _encoders(self) -> list[RecordEncoder]:
         both = self._memory.users, self._memory.items
-        return [RecordEncoder(entities.side.schema, strict=self._strict) for entities in both]
+        return [RecordEncoder(entities.side.schema) for entities in both]
 
     def warmed(self) -> Raw:
         """Lay out the catalogue for each kind of record, and return one of a user."""

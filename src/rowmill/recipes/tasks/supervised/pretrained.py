@@ -8,8 +8,8 @@ import polars as pl
 import torch
 
 from rowmill.io.vectors.read import each_block
-from rowmill.recipes.data.features import words
 from rowmill.recipes.data.features.schema import Schema
+from rowmill.recipes.data.values import words
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.monitor import log
 from rowmill.recipes.ranks import RankGroup

@@ -10,21 +10,25 @@ import pickle
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from rowmill.recipes.data import parallel
-from rowmill.recipes.data.features import dates, words
-from rowmill.recipes.data.features.columns import Column, HashedSpellings, hashed_spellings
+from rowmill.recipes.data.features.columns import (
+    Column,
+    HashedSpellings,
+    hashed_spellings,
+    selection_of,
+)
 from rowmill.recipes.data.features.fingerprints import Source, SourceLog, fingerprints_of
-from rowmill.recipes.data.features.fitted import NumberFeature, TokenFeature
+from rowmill.recipes.data.features.numeric import NumberFeature
 from rowmill.recipes.data.features.rows import EncodedRows, Targets
-from rowmill.recipes.data.features.schema import RowWeight, Schema, selection_of
-from rowmill.recipes.data.features.values import identities, may_change
-from rowmill.recipes.data.features.vocabulary import Tally, Vocabulary
+from rowmill.recipes.data.features.schema import RowWeight, Schema
+from rowmill.recipes.data.features.tokens import TokenFeature
+from rowmill.recipes.data.features.vocabulary import Tally
 from rowmill.recipes.data.names import listed, shown
 from rowmill.recipes.data.reading.chunk import Chunk
 from rowmill.recipes.data.reading.dataset import Dataset
@@ -163,8 +167,8 @@ class Survey:
             column, keep = self._others[position], pl.col("count") >= settings.min_count
             if column.kind == "text" and len(pretrained):
                 keep |= pl.col("token").is_in(pretrained.implode()) & (pl.col("count") > 0)
-            feature = _fit_tokens(column, counts[position], keep, merge=self._ranks.size > 1)
-            return feature, list(doubts_about(feature))
+            feature = TokenFeature.fit(column, counts[position], keep, merge=self._ranks.size > 1)
+            return feature, list(feature.doubts())
 
         fitted = list(parallel.mapped(fit, range(len(counts))))
         tokens = tuple(feature for feature, _ in fitted)
@@ -222,40 +226,3 @@ def _narrowed(numbers: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):
         narrow = numbers.astype(np.float32)
     return numbers if (narrow > numbers).any() or (narrow < numbers).any() else narrow
-
-
-def _fit_tokens(
-    column: Column, counts: pl.DataFrame, keep: pl.Expr, *, merge: bool
-) -> TokenFeature:
-    """`counts` has a row for each spelling, or with `merge` perhaps several."""
-    spellings = counts["token"]
-    if column.has_identities:
-        odd = spellings.filter(may_change(spellings))
-        column = replace(column, day_first=dates.day_order(odd))
-        if not identities(odd, column.day_first).equals(odd):
-            counts, merge = counts.with_columns(token=identities(spellings, column.day_first)), True
-    elif column.compounds:
-        seen = spellings.filter(words.are_compounds(spellings)).unique().sort()
-        column = replace(column, compounds=tuple(seen))
-    if merge:
-        counts = counts.group_by("token").agg(pl.col("count").sum())
-    return TokenFeature(column, Vocabulary.of(counts, keep))
-
-
-def doubts_about(feature: TokenFeature) -> Iterator[str]:
-    """Warnings that name the spellings that may or may not be what they seem."""
-    if not feature.column.has_identities:
-        return
-    name, vocabulary = shown(feature.column.name), feature.vocabulary
-    common = vocabulary.tokens.head(1000)
-    feature.warn_if_rounded(common)  # With a decimal comma, such an id is its own token.
-    if len(common) and common.str.contains(dates.EITHER_ORDER).sum() > len(common) / 4:
-        example = common.filter(common.str.contains(dates.EITHER_ORDER))[0]
-        yield (
-            f"the column {name} has dates such as {shown(example)}, in which day and month cannot "
-            "be told apart; they are read as text, and will not match dates in another form"
-        )
-    numbers = vocabulary.respelled.filter(pl.col("token").str.contains("^[-+0-9.]+$"))
-    if len(twins := numbers.filter(vocabulary.rows(numbers["likeness"]) > 0)):
-        _, token, likeness = twins.row(0)
-        yield (f"the column {name} has both {shown(token)} and {shown(likeness)}; they stay apart")

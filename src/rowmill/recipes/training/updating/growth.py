@@ -1,5 +1,6 @@
 """Rows for the values that an update brings. They are appended, so old rows keep their places."""
 
+import functools
 import math
 import mmap
 from collections.abc import Iterable
@@ -9,13 +10,11 @@ import numpy as np
 import polars as pl
 import torch
 
-from rowmill.recipes.data.features import dates
-from rowmill.recipes.data.features.fitted import TokenFeature
+from rowmill.recipes.data.features.columns import hashed_spellings
 from rowmill.recipes.data.features.pairs import keys_of
 from rowmill.recipes.data.features.rows import EncodedRows
 from rowmill.recipes.data.features.schema import Schema
-from rowmill.recipes.data.features.values import identities
-from rowmill.recipes.data.features.vocabulary import RARE, Vocabulary
+from rowmill.recipes.data.features.vocabulary import RARE, Tally
 from rowmill.recipes.data.reading.chunk import Chunk
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.models.folder.architecture import Architecture
@@ -50,36 +49,25 @@ class Growth:
         self, schema: Schema, frozen_text: bool, min_count: int, room: WaitingRoom
     ) -> None:
         self._schema, self._min_count, self._room = schema, min_count, room
-        self._censuses = {
-            position: _Census(len(feature.counts))
+        self._tallies = {
+            position: Tally()
             for position, feature in enumerate(schema.tokens)
             if not (frozen_text and feature.column.kind == "text")  # its rows could learn nothing
         }
 
     def count(self, chunk: Chunk, rows: EncodedRows) -> None:
-        """`rows` are the chunk's, as the schema encodes them."""
-        schema, first = self._schema, len(self._schema.numbers)
-        single = rows.ids[:, first : first + len(schema.categories)].T
-        columns = [*single, *(bag.ids for bag in rows.bags)]
-        for position, census in self._censuses.items():
-            ids, column = columns[position], schema.tokens[position].column
-            spellings = column.spellings(chunk).tokens
-            unknown = spellings.filter(ids == RARE)
-            if column.has_identities and len(unknown):
-                order = dates.day_order(spellings)  # Known dates may be the ones that show it.
-                unknown = identities(unknown, column.day_first if order is None else order)
-            census.add(ids, unknown)
+        columns = [self._schema.tokens[position].column for position in self._tallies]
+        for tally, own in zip(
+            self._tallies.values(), hashed_spellings(columns, chunk), strict=True
+        ):
+            tally.add(own.tokens, own.hashes)
 
     def with_tokens(self) -> Schema:
         """The schema with longer vocabularies, and without its pairs."""
         features = list(self._schema.tokens)
-        for position, census in self._censuses.items():
-            column, old = features[position].column, features[position].vocabulary
-            new, counts = self._admit(position, census, old.counts, self._min_count)
-            entries = pl.DataFrame(
-                {"token": pl.concat([old.entries["token"], new]), "count": counts}
-            )
-            features[position] = TokenFeature(column, Vocabulary(entries))
+        for position, tally in self._tallies.items():
+            admit = functools.partial(self._room.enter, position, least=self._min_count)
+            features[position], _ = features[position].grown(tally.counts(), admit)
         return replace(self._schema, tokens=tuple(features), pairs=())
 
     def with_pairs(self, schema: Schema, parts: Iterable[EncodedRows]) -> Schema:

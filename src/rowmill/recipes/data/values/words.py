@@ -2,14 +2,14 @@
 
 import functools
 import itertools
-import unicodedata
 from collections.abc import Set
 
 import numpy as np
 import polars as pl
 import regex
 
-from rowmill.recipes.data.features.lists import flat
+from rowmill.recipes.data.values.series import flat
+from rowmill.recipes.data.values.text import normalized
 
 # A word, or any other visible character. Scripts without spaces go by the character.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -18,17 +18,17 @@ _LONGEST_COMPOUND = 8  # words and marks
 
 
 def folded(texts: pl.Series) -> pl.Series:
-    """The form in which texts and a pretrained file's tokens are compared."""
+    """Return the form in which texts and a pretrained file's tokens are compared."""
     return texts.str.normalize("NFKC").str.to_lowercase().str.replace_all("\u2019", "'")
 
 
 def are_compounds(tokens: pl.Series) -> pl.Series:
-    """Which tokens would be cut, although no space is in them: e-mail, n't, 3.5 and 北京."""
+    """Return which tokens would be cut although they have no space: e-mail, n't, 3.5, 北京."""
     return (tokens.str.count_matches(_WORD) > 1) & ~tokens.str.contains(r"\s")
 
 
 def words_of(texts: pl.Series, compounds: Set[str]) -> tuple[pl.Series, np.ndarray]:
-    """All the words, and the row that each is from. The `compounds` stay whole."""
+    """Return `words_in` for a column: all the words, and the row that each is from."""
     if not compounds:
         return flat(folded(texts).str.extract_all(_WORD))
     spans, rows = flat(folded(texts).str.extract_all(r"\S+"))
@@ -44,8 +44,8 @@ def words_of(texts: pl.Series, compounds: Set[str]) -> tuple[pl.Series, np.ndarr
 
 
 def words_in(text: str, compounds: Set[str], bigrams: bool) -> list[str]:
-    """`words_of`, and perhaps `with_bigrams`, for one text and without Polars."""
-    text = unicodedata.normalize("NFKC", text).lower().replace("\u2019", "'")
+    """Return a text's words, then perhaps their pairs. The `compounds` stay whole."""
+    text = normalized("NFKC", text).lower().replace("\u2019", "'")
     if compounds:
         spans = map(_word_pattern().findall, regex.findall(r"\P{White_Space}+", text))
         words = [word for pieces in spans for word in joined(pieces, compounds)]
@@ -60,7 +60,7 @@ def _word_pattern() -> regex.Pattern[str]:
 
 
 def joined(pieces: list[str], compounds: Set[str]) -> list[str]:
-    """The pieces of a text without spaces, joined from the left into the longest compounds."""
+    """Join the pieces of a text without spaces, from the left, into the longest compounds."""
     words: list[str] = []
     start = 0
     while start < len(pieces):
@@ -69,7 +69,8 @@ def joined(pieces: list[str], compounds: Set[str]) -> list[str]:
         word = "".join(pieces[start:end])
         # Files that were cut as the Penn Treebank is have "do" and "n't" for "don't".
         if word[1:].endswith("n") and pieces[end : end + 2] == ["'", "t"] and "n't" in compounds:
-            words, start = [*words, word[:-1], "n't"], end + 2
+            words += word[:-1], "n't"
+            start = end + 2
         else:
             words.append(word)
             start = end

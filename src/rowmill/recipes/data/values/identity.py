@@ -1,43 +1,42 @@
 """The identity of a value, whatever its spelling.
 
-`identity` and `likeness` define it for one value, in plain Python. `identities` and `likenesses`
-give the same for a column, and leave only the unusual spellings to Python.
-
 Spellings with one identity are always one value: `100000`, `1e+05` and `100000.0`. Those with only
 a likeness in common, as `007` and `7` have, stay apart where training saw both. Otherwise one
 stands in for the other.
 """
 
 import re
-from collections.abc import Callable
 from decimal import Decimal
 
 import polars as pl
 
-from rowmill.recipes.data.features import dates
+from rowmill.recipes.data.values import dates
+from rowmill.recipes.data.values.series import map_distinct, patched
 
-# How pandas, R, Spark and databases write a null.
+# pandas, R, Spark and databases write a null so.
 NULLS = ("NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NaT", "None", "NULL", "null", "\\N")
 _TRUTHS = ("True", "TRUE", "False", "FALSE")
 
-# These patterns serve both Python and Polars. Each rewrite keeps its pattern's groups.
+# These patterns serve both Python and Polars. Python's backtrack, so no two neighbouring
+# repetitions may match the same characters.
 _WHOLE = r"^(-?[0-9]+)\.0*$"
 _ISO = (
     r"^([0-9]{4}-[0-9]{2}-[0-9]{2})[T ]([0-9]{2}:[0-9]{2}:[0-9]{2})"
     r"(?:(\.[0-9]*[1-9])0*|\.0+)?(?:Z|\+00:00)?$"
 )
-_PADDED = r"^\+?0*([0-9]+)$"
+_PADDED = r"^\+?0*([1-9][0-9]*|0)$"
+_CLOCK = r"^([0-9]{2}:[0-9]{2}:[0-9]{2})(?:(\.[0-9]*[1-9])0+|\.0+)$"
 # A hexadecimal id such as 1e5 has neither a point nor a signed exponent.
 _SCIENTIFIC = r"^-?[0-9](?:(?:\.[0-9]*)?[eE][-+]|\.[0-9]+[eE])[0-9]{1,2}$"
-_NUMBER = r"^[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+|[1-9][eE][0-9]{1,2})$"
+_NUMBER = r"^[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+|[1-9][eE][0-9]{1,2})$"
 _GROUPED = r"^-?[1-9][0-9]{0,2}(?:,[0-9]{3})+$"
 _DECIMAL_COMMA = r"^-?[0-9]+,[0-9]+$"
 _FORMULA = r'^="([^"]*)"$'  # which makes a spreadsheet keep an id's zeros and digits
 _GUARDED = r"^'[-=+@]"  # as results write the text that a spreadsheet would run
-# As a spreadsheet, R or a float shows a number of twelve digits or more.
+# A spreadsheet, R or a float shows a number of twelve digits or more so.
 LONG_NUMBER = r"^-?[1-9][.,]([0-9]{2,})[eE]\+?(1[1-9]|[2-9][0-9])$"
 
-_ODD_IDENTITY = f"{_FORMULA}|{_SCIENTIFIC}|{dates.MAY_BE_DATE}|^(?:{'|'.join(_TRUTHS)})$"
+_ODD_IDENTITY = f"{_FORMULA}|{_SCIENTIFIC}|{_CLOCK}|{dates.MAY_BE_DATE}|^(?:{'|'.join(_TRUTHS)})$"
 _ODD_LIKENESS = "|".join(
     [
         r"^(?:-0[0-9]*|[-+]?[0-9]*\.[0-9]*0|(?:\+|-?0[0-9])[0-9]*\.[0-9]+|[-+]?\.[0-9]+)$",
@@ -55,20 +54,22 @@ _FEW = 64  # values, which Python gets through sooner than Polars is called
 
 
 def identity(text: str, day_first: bool | None = None) -> str:
-    """The one spelling of the value `text`. `day_first` says how to read 01/02/2024."""
+    """Return the one spelling of the value `text`. `day_first` says how to read 01/02/2024."""
     if formula := re.match(_FORMULA, text):
         text = formula[1].strip()
     if whole := re.match(_WHOLE, text):
         return whole[1]
     if iso := re.match(_ISO, text):
         return iso.expand(r"\1 \2\3").removesuffix(dates.MIDNIGHT)
+    if clock := re.match(_CLOCK, text):
+        return clock.expand(r"\1\2")
     if re.match(_SCIENTIFIC, text):
         return _plain(text)
     return text.lower() if text in _TRUTHS else dates.instant(text, day_first) or text
 
 
 def likeness(token: str) -> str:
-    """What an identity has in common with those that a program may have turned it into."""
+    """Return what an identity has in common with those that a program may have turned it into."""
     if padded := re.match(_PADDED, token):
         return padded[1]
     if re.match(_NUMBER, token):
@@ -89,7 +90,7 @@ def likeness(token: str) -> str:
 
 
 def has_lost_digits(spelling: str) -> bool:
-    """Whether this is a long number that was rounded to be shown, as 1.23457E+18 is."""
+    """Return whether this is a long number that was rounded for display, as 1.23457E+18 is."""
     return bool((long := re.match(LONG_NUMBER, spelling)) and len(long[1]) < int(long[2]))
 
 
@@ -100,7 +101,7 @@ def _plain(number: str) -> str:
 
 
 def may_change(spellings: pl.Series) -> pl.Series:
-    """False for each spelling that is surely its own identity and likeness."""
+    """Return False for each spelling that is surely its own identity and likeness."""
     return spellings.str.contains(_MAY_CHANGE)
 
 
@@ -109,46 +110,32 @@ def may_change_text(spelling: str) -> bool:
 
 
 def identities(spellings: pl.Series, day_first: bool | None = None) -> pl.Series:
-    def rewrite(odd: pl.Series) -> pl.Series:
-        iso = odd.str.contains(_ISO)
-        quick = odd.str.replace(_ISO, "${1} ${2}${3}").str.strip_suffix(dates.MIDNIGHT)
-        quick = quick.zip_with(iso, odd.str.replace(_WHOLE, "${1}"))
-        rest = odd.str.contains(_ODD_IDENTITY) & ~iso
-        return _where(quick, rest, _each(lambda text: identity(text, day_first)), odd)
+    """Return `identity` for a column. Polars rewrites `7.0` and the instants of ISO 8601."""
+
+    def by_definition(texts: pl.Series) -> pl.Series:
+        return map_distinct(lambda text: identity(text, day_first), texts)
+
+    def rewritten(odd: pl.Series) -> pl.Series:
+        is_iso = odd.str.contains(_ISO)
+        usual = odd.str.replace(_ISO, "${1} ${2}${3}").str.strip_suffix(dates.MIDNIGHT)
+        usual = usual.zip_with(is_iso, odd.str.replace(_WHOLE, "${1}"))
+        rest = odd.str.contains(_ODD_IDENTITY) & ~is_iso
+        return patched(usual, rest, lambda: by_definition(odd.filter(rest)))
 
     if len(spellings) <= _FEW:
-        return pl.Series(
-            [identity(text, day_first) for text in spellings.to_list()], dtype=pl.String
-        )
-    return _where(spellings, spellings.str.contains(f"{_WHOLE}|{_ODD_IDENTITY}"), rewrite)
+        return by_definition(spellings)
+    is_odd = spellings.str.contains(f"{_WHOLE}|{_ODD_IDENTITY}")
+    return patched(spellings, is_odd, lambda: rewritten(spellings.filter(is_odd)))
 
 
 def likenesses(tokens: pl.Series) -> pl.Series:
-    def rewrite(odd: pl.Series) -> pl.Series:
-        return _where(odd.str.replace(_PADDED, "${1}"), ~odd.str.contains(_ZEROS), _each(likeness))
+    """Return `likeness` for a column. Polars takes off leading zeros."""
+
+    def rewritten(odd: pl.Series) -> pl.Series:
+        usual, rest = odd.str.replace(_PADDED, "${1}"), ~odd.str.contains(_ZEROS)
+        return patched(usual, rest, lambda: map_distinct(likeness, odd.filter(rest)))
 
     if len(tokens) <= _FEW:
-        return pl.Series([likeness(token) for token in tokens.to_list()], dtype=pl.String)
-    return _where(tokens, tokens.str.contains(f"{_ZEROS}|{_ODD_LIKENESS}"), rewrite)
-
-
-def _where(
-    values: pl.Series,
-    chosen: pl.Series,
-    change: Callable[[pl.Series], pl.Series],
-    originals: pl.Series | None = None,
-) -> pl.Series:
-    """`values`, with the chosen ones replaced by what `change` makes of their originals."""
-    if not chosen.any():
-        return values
-    changed = change((values if originals is None else originals).filter(chosen))
-    return changed if chosen.all() else values.clone().scatter(chosen.arg_true(), changed)
-
-
-def _each(function: Callable[[str], str]) -> Callable[[pl.Series], pl.Series]:
-    def apply(values: pl.Series) -> pl.Series:
-        distinct = values.unique()
-        results = pl.Series(list(map(function, distinct)), dtype=pl.String)
-        return values.replace_strict(distinct, results, return_dtype=pl.String)
-
-    return apply
+        return map_distinct(likeness, tokens)
+    is_odd = tokens.str.contains(f"{_ZEROS}|{_ODD_LIKENESS}")
+    return patched(tokens, is_odd, lambda: rewritten(tokens.filter(is_odd)))

@@ -36,7 +36,7 @@ _INSTANTS = [
 
 
 def instant(text: str, day_first: bool | None) -> str | None:
-    """None for what is no date, and for 01/02/2024 unless `day_first` says which it is."""
+    """Return the one spelling of a date, or None. 01/02/2024 needs `day_first` to say which."""
     if not (match := next(filter(None, (form.fullmatch(text) for form in _INSTANTS)), None)):
         return None
     parts, year = match.groupdict(), int(match["year"])
@@ -66,7 +66,7 @@ def time_of_day(text: str) -> str | None:
 
 
 def _month(text: str) -> int:
-    """0 for a word that is no month."""
+    """Return 0 for a word that is no month."""
     names = (number for number, name in enumerate(_MONTHS, 1) if name.startswith(text.lower()))
     return int(text) if text.isdecimal() else next(names, 0)
 
@@ -83,7 +83,7 @@ def _fraction(match: re.Match[str]) -> str:
 
 
 def day_order(spellings: pl.Series) -> bool | None:
-    """Whether dates such as 01/02/2024 start with the day, if the others among them show it."""
+    """Return whether dates such as 01/02/2024 start with the day, if the others show it."""
     if not (are_dates := spellings.str.contains(EITHER_ORDER)).any():
         return None
     dated = spellings.filter(are_dates)

@@ -1,0 +1,232 @@
+"""Categorical, bag and text columns, fitted to the training rows and grown by later ones."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from rowmill.recipes.data.features.columns import Column
+from rowmill.recipes.data.features.numbering import hashes_of
+from rowmill.recipes.data.features.vocabulary import RARE, Vocabulary
+from rowmill.recipes.data.names import shown
+from rowmill.recipes.data.reading.fields import FieldColumn
+from rowmill.recipes.data.values import dates, words
+from rowmill.recipes.data.values.identity import (
+    LONG_NUMBER,
+    has_lost_digits,
+    identities,
+    likenesses,
+    may_change,
+)
+from rowmill.recipes.data.values.series import patched
+from rowmill.recipes.monitor import log
+
+# This gets the `token` and `count` of new values, commonest first, and says which get a row.
+Admission = Callable[[pl.DataFrame], np.ndarray]
+
+
+@dataclass(frozen=True)
+class TokenFeature:
+    """A categorical, bag or text column, with a table row for each token that is common enough."""
+
+    column: Column
+    vocabulary: Vocabulary
+
+    @classmethod
+    def empty(cls, column: Column) -> "TokenFeature":
+        entries = pl.DataFrame([(None, 0)], {"token": pl.String, "count": pl.Int64}, orient="row")
+        return cls(column, Vocabulary(entries))
+
+    @classmethod
+    def fit(
+        cls, column: Column, counts: pl.DataFrame, keep: pl.Expr, *, merge: bool = False
+    ) -> "TokenFeature":
+        """Give a row to each of training's values that is common enough.
+
+        Args:
+            column: The column.
+            counts: Each spelling's `token` and `count`.
+            keep: Says by those two which values get a row.
+            merge: A spelling may be listed several times.
+        """
+        spellings = counts["token"]
+        if column.compounds:
+            seen = spellings.filter(words.are_compounds(spellings)).unique().sort()
+            column = replace(column, compounds=tuple(seen))
+        column, tokens, is_odd = _identified(column, spellings)
+        if merge or not tokens.equals(spellings):
+            counts = counts.with_columns(token=tokens).group_by("token").sum()
+        feature = cls(column, Vocabulary.of(counts, keep))
+        return feature._with_spellings(spellings.filter(is_odd), tokens.filter(is_odd))
+
+    def grown(
+        self, counts: pl.DataFrame, admit: Admission, *, lasting: bool = True
+    ) -> tuple["TokenFeature", np.ndarray]:
+        """Return the feature with rows appended for new values, and the row of each spelling.
+
+        Args:
+            counts: The `token` and `count` of every spelling in the new rows, known ones too.
+            admit: Chooses the new values that get a row.
+            lasting: The model is to keep the result. So `007` is a new value beside `7` if the
+                rows show that it is one, and its spellings are noted.
+        """
+        spellings, known = counts["token"], self.vocabulary
+        rows = self.rows(spellings)
+        column, tokens, is_odd = _identified(self.column, spellings)
+        if lasting and column.has_identities:
+            rows[self._mere_look_alikes(tokens, rows)] = RARE
+        unknown = counts.with_columns(token=tokens).filter(is_new := rows == RARE)
+        totals = unknown.group_by("token").sum().sort("count", "token", descending=[True, False])
+        new = Vocabulary.of(totals.filter(admit(totals)), pl.lit(True))
+        found = new.rows(unknown["token"])
+        rows[is_new] = np.where(found == RARE, RARE, found + len(known) - 1)
+        seen = np.bincount(rows, counts["count"].to_numpy(), len(known) + len(new) - 1)
+        seen[: len(known)] += known.counts
+        every = pl.concat([known.entries["token"], new.tokens])
+        entries = pl.DataFrame({"token": every, "count": seen.astype(np.int64)})
+        feature = TokenFeature(column, Vocabulary(entries, known.spellings))
+        if lasting:
+            feature = feature._with_spellings(spellings.filter(is_odd), tokens.filter(is_odd))
+        return feature, rows
+
+    def _mere_look_alikes(self, tokens: pl.Series, rows: np.ndarray) -> np.ndarray:
+        """Return which tokens are other values than the known ones whose `rows` they were given.
+
+        That is so if the rows have both, or if their other ids kept or lack zeros as before.
+        """
+        is_exact = (rows != RARE) & (self.vocabulary.rows(tokens) == rows)
+        if not (is_alike := (rows != RARE) & ~is_exact).any():
+            return is_alike
+        claims = pl.DataFrame({"row": rows, "token": tokens, "is_exact": is_exact})
+        claims = claims.with_columns(known=self.vocabulary.entries["token"].gather(rows))
+        token, width = pl.col("token"), pl.col("token").str.len_bytes()
+        known_width, is_whole = pl.col("known").str.len_bytes(), token.str.contains("^[0-9]+$")
+        unchanged = pl.col("is_exact") & is_whole
+        none_padded = (width > known_width) & (width.filter(unchanged).min() < width)
+        zeros_kept = (width < known_width) & (unchanged & token.str.contains("^0.")).any()
+        by_zeros = is_whole & pl.col("known").str.contains("^[0-9]+$") & (none_padded | zeros_kept)
+        apart = (token.n_unique().over("row") > 1) | by_zeros.fill_null(False)
+        is_apart = is_alike & claims.select(apart).to_series().to_numpy()
+        merged = claims.filter(is_alike & ~is_apart).filter(token != "", pl.col("known") != "")
+        if len(merged):
+            log.warning(
+                f"in the column {shown(self.column.name)}, {shown(merged[0, 'token'])} is taken "
+                f"for the known {shown(merged[0, 'known'])}; ids that only look alike are merged "
+                f"so, {merged['row'].n_unique():,} in all"
+            )
+        return is_apart
+
+    def _with_spellings(self, spellings: pl.Series, tokens: pl.Series) -> "TokenFeature":
+        """Note the spellings that reach a row and are not its token, but for those like `7.0`."""
+        known = self.vocabulary
+        if len(spellings) and len(spellings := spellings.filter(spellings != tokens + ".0")):
+            spellings = spellings.filter(known.rows(spellings) == RARE)
+        if not len(spellings):
+            return self
+        spellings = spellings.filter(self.rows(spellings, warn=False) != RARE).unique().sort()
+        every = pl.concat([known.spellings, spellings]).unique(maintain_order=True)
+        return TokenFeature(self.column, Vocabulary(known.entries, every))
+
+    @property
+    def counts(self) -> np.ndarray:
+        return self.vocabulary.counts
+
+    @property
+    def rare_share(self) -> float:
+        return float(self.counts[RARE] / max(self.counts.sum(), 1))
+
+    def rows(
+        self,
+        spellings: pl.Series | FieldColumn,
+        hashes: np.ndarray | None = None,
+        *,
+        warn: bool = True,
+    ) -> np.ndarray:
+        """Return the row of each spelling: its own token's, its identity's, or its likeness's."""
+        column, vocabulary = self.column, self.vocabulary
+        if hashes is None:
+            assert isinstance(spellings, pl.Series)
+            hashes = hashes_of(spellings)
+        rows = vocabulary.rows_of_hashes(hashes)
+        if column.kind == "text" or not len(missed := np.flatnonzero(rows == RARE)):
+            return rows
+        written, hashes = spellings.gather(missed), hashes[missed]
+        if not (spellings := column.cleaned(written)).equals(written):
+            rows[missed] = found = vocabulary.rows_of_hashes(hashes := hashes_of(spellings))
+            left = found == RARE
+            spellings, hashes, missed = spellings.filter(left), hashes[left], missed[left]
+        if not column.has_identities:
+            return rows
+        if len(vocabulary.respelled):
+            rows[missed] = vocabulary.rows_of_alike(hashes)
+        if (is_odd := may_change(spellings)).any():
+            odd = spellings.filter(is_odd)
+            if warn:
+                self.warn_if_rounded(odd.filter(odd.str.contains(LONG_NUMBER)).head(100))
+            rows[missed[is_odd.to_numpy()]] = self._rows_of_odd(odd)
+        return rows
+
+    def _rows_of_odd(self, spellings: pl.Series) -> np.ndarray:
+        vocabulary, order = self.vocabulary, dates.day_order(spellings)
+        tokens = identities(spellings, self.column.day_first if order is None else order)
+        rows = vocabulary.rows(tokens)
+        if (left := rows == RARE).any():
+            hashes = hashes_of(likenesses(tokens.filter(left)))
+            found = vocabulary.rows_of_hashes(hashes)
+            rows[left] = np.where(found == RARE, vocabulary.rows_of_alike(hashes), found)
+        return rows
+
+    def warn_if_rounded(self, spellings: Iterable[str]) -> None:
+        """Warn of ids that have lost digits, once for the column."""
+        if not self._rounded and (example := next(filter(has_lost_digits, spellings), None)):
+            self._rounded.append(example)
+            log.warning(
+                f"the column {shown(self.column.name)} has ids such as {shown(example)}, whose "
+                "last digits a spreadsheet or a float has lost, so different ids look alike; "
+                "export the column again, as text"
+            )
+
+    @cached_property
+    def _rounded(self) -> list[str]:
+        return []
+
+    def doubts(self) -> Iterator[str]:
+        """Yield warnings that name the tokens that may or may not be what they seem."""
+        if not self.column.has_identities:
+            return
+        name, vocabulary = shown(self.column.name), self.vocabulary
+        common = vocabulary.tokens.head(1000)
+        self.warn_if_rounded(common)  # With a decimal comma, such an id is its own token.
+        if len(dated := common.filter(common.str.contains(dates.EITHER_ORDER))) > len(common) / 4:
+            yield (
+                f"the column {name} has dates such as {shown(dated[0])}, in which day and month "
+                "cannot be told apart; they are read as text, and will not match dates in another "
+                "form"
+            )
+        numbers = vocabulary.respelled.filter(pl.col("token").str.contains("^[-+0-9.]+$"))
+        if len(twins := numbers.filter(vocabulary.rows(numbers["likeness"]) > 0)):
+            _, token, likeness = twins.row(0)
+            both = f"{shown(token)} and {shown(likeness)}"
+            yield f"the column {name} has both {both}; they stay apart"
+
+    def describe(self) -> str:
+        text = "words and pairs" if self.column.bigrams else "words"
+        things = {"bag": "items", "text": text}.get(self.column.kind, "values")
+        rare = f", {self.rare_share:.1%} rare" if self.rare_share >= 0.0005 else ""
+        return f"{len(self.vocabulary) - 1:,} {things}{rare}"
+
+
+def _identified(column: Column, written: pl.Series) -> tuple[Column, pl.Series, pl.Series]:
+    """Return the column with its dates' order, each spelling's token, and which ones are odd."""
+    spellings = column.cleaned(written)
+    if not column.has_identities:
+        return column, spellings, spellings != written
+    odd = spellings.filter(is_odd := may_change(spellings))
+    if (order := dates.day_order(odd)) is None:
+        order = column.day_first
+    elif column.day_first is None:
+        column = replace(column, day_first=order)
+    tokens = patched(spellings, is_odd, lambda: identities(odd, order))
+    return column, tokens, is_odd | (spellings != written)
