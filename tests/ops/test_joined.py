@@ -11,6 +11,7 @@ import rowmill as rm
 from rowmill.nn.access import TableAccess
 from rowmill.ops.gradient.deferred import DeferredGradient, membership
 from rowmill.ops.lookup.joined import JoinedLookup, LookupField
+from rowmill.ops.state.table import TableState
 
 ROWS = 23
 
@@ -163,6 +164,28 @@ def test_steps_are_those_of_torchs_adagrad(change):
         for optimizer in optimizers:
             optimizer.zero_grad()
     torch.testing.assert_close(twins.ours.state_dict(), twins.theirs.state_dict())
+
+
+def test_exact_decay_stays_pending_and_gives_torchs_weights():
+    twins = Twins(1)
+    ours = rm.optim.SGD(twins.weights[1:], lr=0.1, weight_decay=0.5, decay="exact")
+    theirs = torch.optim.SGD([*twins.theirs.parameters()][1:], lr=0.1, weight_decay=0.5)
+    settled = TableState.settle_count
+    for step in range(4):
+        assert twins.joined.checks.holds() or step == 1
+        if step == 1:
+            twins.join()
+        twins.backward(batch=3)
+        for optimizer in (ours, theirs):
+            optimizer.step()
+            optimizer.zero_grad()
+    assert TableState.settle_count == settled
+    torch.testing.assert_close(twins.ours.state_dict(), twins.theirs.state_dict())
+
+    twins.weights[1].data = twins.weights[1].data.clone()
+    ours.step()
+    assert twins.joined.run(twins.sources()) is None
+    assert twins.joined.is_stale
 
 
 def test_steps_have_the_same_bits_on_any_number_of_threads(set_threads):

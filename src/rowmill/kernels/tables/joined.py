@@ -46,6 +46,7 @@ class FieldRecord(NamedTuple):
     closed: Any  # 1 if the offsets end with that number
     weight: Any  # the table's address
     row_stride: Any
+    decay_word: Any  # if decay is pending, the address of the stamps; the next has the product
     rows: Any
     mean: Any
     has_padding: Any
@@ -113,6 +114,9 @@ def pool_fields(
                 "out": given[field.out_word],
                 "out_stride": field.out_stride,
             }
+            if variant.lookup.decays:
+                arguments["stamps"] = given[field.decay_word]
+                arguments["product"] = given[field.decay_word + 1]
             if variant.lookup.has_offsets:
                 arguments["offsets"] = given[field.offsets_word]
                 arguments["offset_count"] = batch + field.closed

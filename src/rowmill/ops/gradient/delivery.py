@@ -98,9 +98,11 @@ class JoinedTarget:
     def deliver(self, part: JoinedPart) -> Sequence[Tensor | None]:
         """Return what autograd is to be given for each weight."""
         left: Sequence[int] = range(len(self._weights))
-        if self._may_assign():
-            with self._lock:  # as autograd has, for threads that run backward passes together
-                left = self._assign(part)
+        # Nothing here reads a weight's values, so pending decay can stay so.
+        with internals.ignoring_subclasses(), internals.ignoring_spare_key():
+            if self._may_assign():
+                with self._lock:  # as autograd has, for threads that run backward passes together
+                    left = self._assign(part)
         results: list[Tensor | None] = [None] * len(self._weights)
         for number in left:
             spec, record = self._tables.specs[number], self._tables.records[number]

@@ -1,9 +1,10 @@
 """The forward pass of a joined lookup."""
 
 import contextlib
+import itertools
 import operator
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -18,20 +19,29 @@ from rowmill.ops.lookup import eager
 from rowmill.ops.lookup.joined.backward import JoinedBackward, SavedIds, attach
 from rowmill.ops.lookup.joined.fields import LookupField
 from rowmill.ops.lookup.joined.plan import JoinedPlan, UnplannableError
-from rowmill.ops.state.table import state_of
+from rowmill.ops.state.decay import PendingDecay
+from rowmill.ops.state.table import pending_decay, retry_if_settled, state_of, stored_rows
 
 _MOST_PLANS = 512
 _describe = operator.attrgetter("__class__", "dtype", "is_cpu")
 _shape_of = operator.attrgetter("shape")
+_decay_of, _stored_of, _form_of, _stamps_of, _product_of = map(
+    operator.attrgetter, ("decay", "stored", "form", "stamps", "product")
+)
+
+
+def _forms(decays: Sequence[PendingDecay]) -> list[object]:
+    """Return the shapes, strides and addresses of the rows on which decay is pending."""
+    return [*map(_form_of, decays), *map(Tensor.data_ptr, map(_stored_of, decays))]
 
 
 def suits_joining(weight: Tensor, layout: Layout) -> bool:
     """Return whether the joined kernels can make a single table's lookup in this weight."""
-    table, options = layout.features[0], layout.options
-    if not backend.is_table(weight, packed=options.bits > 0):  # nor is one with decay pending
+    table, options, stored = layout.features[0], layout.options, stored_rows(weight)
+    if not backend.is_table(stored, packed=options.bits > 0):
         return False
     try:
-        eager.check_weights(layout, [weight])
+        eager.check_weights(layout, [stored])
     except (ValueError, TypeError):
         return False
     return (
@@ -44,7 +54,7 @@ def suits_joining(weight: Tensor, layout: Layout) -> bool:
 
 
 class JoinedLookup:
-    """Looks up many fields at once, for as long as `checks` hold.
+    """Looks up many fields at once, for as long as `checks` hold and it is not stale.
 
     Those watch the weights and the modes of running, the gradient mode among them.
 
@@ -68,13 +78,23 @@ class JoinedLookup:
         self._backward = JoinedBackward(fields, len(shapes))
         self.needs_gradient = bool(self._backward.weights)
 
+        weights = {id(field.weight): field.weight for field in fields}
+        decays = {key: pending_decay(weight) for key, weight in weights.items()}
+        self._decaying = {key: state_of(weights[key]) for key, own in decays.items() if own}
+        self._decaying_forms = _forms([own for own in decays.values() if own])
+        self.needs_python = self.needs_gradient or bool(self._decaying)  # in every call
+
         probes = [*backend.KERNEL_PROBES, *backend.AUTOGRAD_PROBES]
-        for weight in {id(field.weight): field.weight for field in fields}.values():
-            probes += (Probe.TYPE, weight, None), (Probe.TENSOR, weight, None)
+        for key, weight in weights.items():
+            probes.append((Probe.TYPE, weight, None))  # which tells whether decay is pending
+            if key not in self._decaying:
+                probes.append((Probe.TENSOR, weight, None))
             probes.append((Probe.ITEM, vars(state_of(weight)), "admissions"))
             if torch.is_grad_enabled():
                 probes.append((Probe.ATTRIBUTE, weight, "requires_grad"))
         self.checks = Checks(probes, fields)
+        # The checks miss a step that another thread made just now, and a decaying table's move.
+        self.is_stale = list(map(pending_decay, weights.values())) != list(decays.values())
 
     @staticmethod
     def is_possible(fields: Sequence[LookupField]) -> bool:
@@ -104,12 +124,30 @@ class JoinedLookup:
                 self._plans.clear()
             with contextlib.suppress(UnplannableError):
                 places = self._backward.places
-                plan = JoinedPlan(self._fields, self._shapes, self.flat, places, sources)
+                plan = JoinedPlan(
+                    self._fields, self._shapes, self.flat, list(self._decaying), places, sources
+                )
                 self._plans[key] = plan
         return plan
 
     def run(self, sources: Sequence[Tensor]) -> Sequence[Tensor] | None:
         """Return the outputs, or None if the sources are unusual or hold a bad id or offset."""
+        if not self._decaying:
+            return self._run(sources, ())
+        return retry_if_settled(self._run_decaying, sources)
+
+    def _run_decaying(self, sources: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        decays = list(map(_decay_of, self._decaying.values()))
+        if None in decays or _forms(decays) != self._decaying_forms:
+            self.is_stale = True
+            return None
+        stamps = map(Tensor.data_ptr, map(_stamps_of, decays))
+        products = array("q", array("d", map(_product_of, decays)).tobytes())
+        return self._run(sources, itertools.chain(*zip(stamps, products, strict=True)))
+
+    def _run(
+        self, sources: Sequence[Tensor], decay_words: Iterable[int]
+    ) -> Sequence[Tensor] | None:
         if (plan := self.plan(sources)) is None:
             return None
         try:
@@ -123,6 +161,7 @@ class JoinedLookup:
         outputs = list(map(torch.empty_like, plan.examples))
         words.extend(map(Tensor.data_ptr, outputs))
         words.extend(lengths)
+        words.extend(decay_words)
         if not self.needs_gradient:
             return None if launch.run(plan.launches(launch.address_of(words))) else outputs
         saved = SavedIds(bounds, plan.batch)

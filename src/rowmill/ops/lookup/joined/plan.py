@@ -16,6 +16,7 @@ from rowmill.kernels.tables.lookup import MAX_ENTRIES, LookupVariant
 from rowmill.kernels.tables.rows import RowFormat
 from rowmill.ops import backend
 from rowmill.ops.lookup.joined.fields import LookupField
+from rowmill.ops.state.table import stored_rows
 
 _INTEGERS = (torch.int64, torch.int32)
 ID_DTYPES = (*_INTEGERS, torch.float32, torch.float64)
@@ -67,7 +68,7 @@ def _locate(field: LookupField, sources: Sequence[Tensor]) -> _IdLocation:
     )
 
 
-def _variant(field: LookupField, ids: Tensor, trains: bool) -> FieldVariant:
+def _variant(field: LookupField, ids: Tensor, trains: bool, decays: bool) -> FieldVariant:
     options, is_padded = field.layout.options, field.table.padding is not None
     lookup = LookupVariant(
         rows=RowFormat.of(f"uint{options.bits}" if options.bits else "float32", field.table.width),
@@ -77,7 +78,7 @@ def _variant(field: LookupField, ids: Tensor, trains: bool) -> FieldVariant:
         maximum=False,
         skips=is_padded,
         reads_padding=is_padded and options.reads_padding,
-        decays=False,
+        decays=decays,
         saves_entries=trains,
     )
     return FieldVariant(lookup, ids.is_floating_point(), field.element is not None)
@@ -87,12 +88,13 @@ class JoinedPlan:
     """Runs the fields on sources that have the types, shapes and strides of these.
 
     Flat ids may have any length. A call's *words* are the addresses of its sources and of its
-    outputs, and then the lengths of the flat sources.
+    outputs, the lengths of the flat sources, and two for each table that has decay pending.
 
     Args:
         fields: what is looked up.
         shapes: the shape of a sample in each output.
         flat: the numbers of the sources that offsets divide.
+        decaying: the ids of the weights that have decay pending.
         places: those of the fields that get a gradient, by their numbers.
         sources: examples of the sources.
     """
@@ -102,6 +104,7 @@ class JoinedPlan:
         fields: Sequence[LookupField],
         shapes: Sequence[tuple[int, ...]],
         flat: Sequence[int],
+        decaying: Sequence[int],
         places: Mapping[int, FieldPlace],
         sources: Sequence[Tensor],
     ) -> None:
@@ -117,10 +120,13 @@ class JoinedPlan:
         self.examples = [number.expand(batch, *shape) for shape in shapes]
 
         count_words = {source: len(sources) + len(shapes) + n for n, source in enumerate(flat)}
+        first_decay_word = len(sources) + len(shapes) + len(flat)
+        decay_words = dict(zip(decaying, itertools.count(first_decay_word, 2)))
         records: dict[tuple[FieldVariant, int], array] = {}
         work: dict[tuple[FieldVariant, int], int] = {}
         for index, (field, ids) in enumerate(zip(fields, located, strict=True)):
             table, size = field.table, sources[field.source].element_size()
+            stored, decays = stored_rows(field.weight), id(field.weight) in decay_words
             record = FieldRecord(
                 field.source,
                 ids.start * size,
@@ -129,8 +135,9 @@ class JoinedPlan:
                 offsets_word=field.offsets or 0,
                 count_word=count_words.get(field.source, 0),
                 closed=field.layout.options.closed,
-                weight=field.weight.data_ptr(),
-                row_stride=field.weight.stride(0) * field.weight.element_size(),
+                weight=stored.data_ptr(),
+                row_stride=stored.stride(0) * stored.element_size(),
+                decay_word=decay_words.get(id(field.weight), 0),
                 rows=table.rows,
                 mean=table.pooling == "mean",
                 has_padding=table.padding is not None,
@@ -140,7 +147,7 @@ class JoinedPlan:
                 column=field.column,
                 **places.get(index, FieldPlace(0, 0))._asdict(),
             )
-            key = _variant(field, sources[field.source], index in places), table.width
+            key = _variant(field, sources[field.source], index in places, decays), table.width
             records.setdefault(key, array("q")).extend(record)
             lines = batch * (1 + (ids.bag_length or _TYPICAL_BAG)) * (1 + table.width // 16)
             work[key] = work.get(key, 0) + lines
