@@ -1,7 +1,7 @@
 """A step on two ranks beside TorchRec's, and each rank's memory, over loopback.
 
 Each rank has one thread, its own cores and a whole batch, and both libraries run row-wise Adagrad.
-Rowmill has `placement="auto"`, and is also timed on gloo alone, as between machines. TorchRec is
+Rowmill has `placement="auto"`. Both talk through gloo, as between machines. TorchRec is
 timed with up to three plans (on CPUs it has none by row), and its fastest counts.
 All start from the same weights, and must give the same output before they are timed.
 Memory is the rise of a rank's peak resident size while it builds the criteo tables and saves or
@@ -25,7 +25,6 @@ from benchmarks.contestants import LR, check_outputs, stepper
 from benchmarks.footprint import footprint
 from benchmarks.timing import geometric_mean, race
 from benchmarks.workloads import BATCHES, WORKLOADS
-from rowmill.distributed.collective import CollectiveLinks
 from rowmill.distributed.joining import polite_threads
 
 ROUNDS = 3
@@ -136,20 +135,12 @@ def timed(name, rounds=ROUNDS):
     optimizer = rm.optim.RowwiseAdagrad(tables.parameters(), lr=LR)
     steps = {"rowmill": stepper(tables, optimizer, batches, gradient)}
     peers = tables._rounds.peers
-    gloo = CollectiveLinks(peers.group)
-
-    def on_gloo(number):
-        usual, peers.links = peers.links, gloo
-        steps["rowmill"](number)
-        peers.links = usual
-
-    steps["on gloo"] = on_gloo
     for plan, model in models.items():
         steps[plan] = lambda number, model=model: model(number).backward(gradient)
     times = race(steps, rounds=rounds, warmup=6)
-    before = peers.bytes_sent
+    before = peers.all_to_all.bytes_sent
     steps["rowmill"](0)
-    return times, peers.bytes_sent - before
+    return times, peers.all_to_all.bytes_sent - before
 
 
 def built(folder):
@@ -163,22 +154,20 @@ def built(folder):
 def run():
     if not (PEERS / "torchrec").is_dir():
         sys.exit("TorchRec is not installed; run `make bench SUITES=sharding`")
-    speedups = {"speed-up": [], "speed-up on gloo": []}
+    speedups = []
     for name in ("criteo", "multihot", "uniform", "small"):
         times, sent = on_ranks(2, timed, name)[0]
         best = min(PLANS.keys() & times, key=times.get)
-        speedups["speed-up"].append(times[best] / times["rowmill"])
-        speedups["speed-up on gloo"].append(times[best] / times["on gloo"])
+        speedups.append(times[best] / times["rowmill"])
         yield {
             "workload": name,
             "MB sent by a rank": sent / 1e6,
             "rowmill ms": times["rowmill"],
-            "on gloo ms": times["on gloo"],
             "TorchRec ms": times[best],
             "its plan": best,
-            **{column: values[-1] for column, values in speedups.items()},
+            "speed-up": speedups[-1],
         }
-    yield {"workload": "geometric mean", **{k: geometric_mean(v) for k, v in speedups.items()}}
+    yield {"workload": "geometric mean", "speed-up": geometric_mean(speedups)}
     whole = 4 * WORKLOADS["criteo"].width * sum(WORKLOADS["criteo"].rows)
     with tempfile.TemporaryDirectory() as folder:
         for size, action in ((2, "save"), (1, "load"), (3, "load"), (4, "load")):

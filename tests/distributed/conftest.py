@@ -17,7 +17,6 @@ def serve(rank, size, store, pipe):
     from rowmill.distributed.joining import polite_threads
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
-    os.environ["ROWMILL_GLOO"] = str(size % 2)  # so two ranks talk on sockets, and three on gloo
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=PATIENCE)
     with polite_threads():

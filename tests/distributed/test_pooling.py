@@ -220,9 +220,9 @@ def bytes_for_long_bags():
     bag = distributed(rm.EmbeddingBag(4000, 64, mode="sum", sparse=True))
     peers, ids = bag._rounds.peers, torch.arange(4000).view(-1, 10).t()
     bag(ids)
-    before = peers.bytes_sent
+    before = peers.all_to_all.bytes_sent
     bag(ids).sum().backward()
-    return peers.bytes_sent - before
+    return peers.all_to_all.bytes_sent - before
 
 
 def test_bytes_follow_the_bags_and_ids(on_ranks):

@@ -153,9 +153,9 @@ def bytes_for(repeats):
     model = rm.distribute(rm.Embedding(1000, 16, sparse=True), replicate_bytes=0)
     peers, ids = model._rounds.peers, torch.arange(0, 1000, 5).repeat(repeats)
     model(ids)
-    before = peers.bytes_sent
+    before = peers.all_to_all.bytes_sent
     model(ids).sum().backward()
-    return peers.bytes_sent - before
+    return peers.all_to_all.bytes_sent - before
 
 
 def test_each_distinct_row_is_sent_once(on_ranks):

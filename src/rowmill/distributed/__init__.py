@@ -5,7 +5,7 @@ whole. In a lookup, `remote` is the side that asks and `owner` the side that ans
 of `routes`, a table goes through `fetching` its rows, or through `pooling` on the owners, who are
 sent `bags`. `gradients` is the way back, and `agreement` has what must be decided from all ranks'
 gradients. `rounds` keeps the ranks in step over `peers`, once they have found each other through
-`joining`. Their messages travel by `sockets` within a machine, and otherwise by a `collective`.
+`joining`. Their messages travel by a `collective` of torch.distributed.
 """
 
 from rowmill.distributed.setup import distribute

@@ -4,7 +4,7 @@ These are a gradient's norm, `GradScaler`'s search for an overflow, and whether 
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor
@@ -54,13 +54,24 @@ class ShardPeers(NamedTuple):
             found.fill_(1)
 
 
-class ShardGradient(Tensor):
+class _ShardTensor(Tensor):
+    """This tensor knows the other ranks. A copy or a pickle of it is a plain tensor."""
+
+    _ranks: ShardPeers
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        return self.detach().__reduce_ex__(protocol)
+
+
+class ShardGradient(_ShardTensor):
     """A shard's COO gradient, for torch's optimizers. It is an ordinary one but for its values.
 
     `GradScaler` looks for an overflow in `_values()`, and gives an optimizer no say in the matter.
     """
 
-    _ranks: ShardPeers
     __torch_function__ = internals.no_torch_function
 
     @classmethod
@@ -74,17 +85,9 @@ class ShardGradient(Tensor):
         values._ranks = self._ranks
         return values
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.clone()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
-
-
-class _ShardValues(Tensor):
+class _ShardValues(_ShardTensor):
     """The values of a `ShardGradient`. Whatever is computed from them is a plain tensor."""
-
-    _ranks: ShardPeers
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -94,12 +97,6 @@ class _ShardValues(Tensor):
             gradients, found = args[:2]
             next(own for own in gradients if isinstance(own, cls))._ranks.share_overflow(found)
         return result
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
 
 
 def agree_on_decay(peers: Peers, doing: Doing, weights: Iterable[Tensor]) -> None:

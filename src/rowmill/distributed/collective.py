@@ -1,4 +1,4 @@
-"""An exchange between any ranks, on gloo's `all_to_all_single`."""
+"""The exchange of messages between ranks, on gloo's `all_to_all_single`."""
 
 import collections
 import itertools
@@ -13,14 +13,14 @@ import torch
 
 from rowmill.distributed.buffers import empty_bytes
 
-POLLING = 2e-3  # seconds. A core that has gone idle is slow to wake, so a rank polls, then sleeps.
+_POLLING = 2e-3  # seconds. A core that has gone idle is slow to wake, so a rank polls, then sleeps.
 _HEAD, _LEAST_ROOM, _MOST_ROOM = 24, 40, 2 << 20  # bytes of a frame
 _ZEROS = np.zeros(_MOST_ROOM, np.uint8)
 Pieces = Sequence[np.ndarray]  # of bytes, in all a multiple of 8
 
 
-def _wait(work: Any) -> None:
-    deadline = time.perf_counter() + POLLING
+def _wait(work: "torch.distributed.Work") -> None:
+    deadline = time.perf_counter() + _POLLING
     while sys.platform == "linux" and not work.is_completed() and time.perf_counter() < deadline:
         os.sched_yield()
     work.wait()
@@ -52,7 +52,9 @@ class _Frames:
         self._last = sizes
 
 
-class CollectiveLinks:
+class AllToAll:
+    """This sends a message of any size from each rank of a process group to each other."""
+
     def __init__(self, group: Any) -> None:
         # The group's method is quicker than torch's function. Older versions have another name.
         self._all_to_all = getattr(group, "all_to_all_single", None) or group.alltoall_base
@@ -60,7 +62,7 @@ class CollectiveLinks:
         self.bytes_sent = 0
         # The ranks' tags in the last two exchanges, which mark a point of a step.
         self._latest: tuple[frozenset[int], ...] = (frozenset(),) * 2
-        self._frames: dict[Any, tuple[_Frames, _Frames]] = collections.defaultdict(
+        self._frames: dict[object, tuple[_Frames, _Frames]] = collections.defaultdict(
             lambda: (_Frames(size), _Frames(size))
         )
 
@@ -70,7 +72,9 @@ class CollectiveLinks:
         ends = itertools.accumulate(expected, initial=0)
         return [result[first:end] for first, end in itertools.pairwise(ends)]
 
-    def swap(self, tag: int, messages: Sequence[Pieces]) -> tuple[Sequence[int], list[np.ndarray]]:
+    def exchange(
+        self, tag: int, messages: Sequence[Pieces]
+    ) -> tuple[Sequence[int], list[np.ndarray]]:
         """Each rank's tag and message. That for this rank itself must be empty."""
         sizes = [sum(map(len, message)) for message in messages]
         going, coming = self._frames[self._latest]

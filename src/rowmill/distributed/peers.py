@@ -7,7 +7,6 @@ they are waiting, and ranks that have fallen out of step are told so.
 import builtins
 import contextlib
 import enum
-import functools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
@@ -17,8 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rowmill.distributed import sockets
-from rowmill.distributed.collective import CollectiveLinks
+from rowmill.distributed.collective import AllToAll
 from rowmill.distributed.joining import polite_threads
 from rowmill.ops import internals
 from rowmill.ops.lookup.inputs import OffsetsError
@@ -108,20 +106,10 @@ class Peers:
     """All ranks, on a process group of their own, so that DDP's traffic cannot get in between."""
 
     def __init__(self) -> None:
-        timeout = internals.default_group_timeout()
         with polite_threads():
-            self.group: Any = dist.new_group(backend="gloo", timeout=timeout)
+            self.group = dist.new_group(backend="gloo", timeout=internals.default_group_timeout())
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.links: CollectiveLinks | sockets.SocketLinks = CollectiveLinks(self.group)
-        gather, patience = (
-            functools.partial(self.gather, Doing.SETTING_UP),
-            timeout or dist.constants.default_pg_timeout,
-        )
-        self.links = sockets.connect(self.rank, gather, patience.total_seconds()) or self.links
-
-    @property
-    def bytes_sent(self) -> int:
-        return self.links.bytes_sent
+        self.all_to_all = AllToAll(self.group)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -137,7 +125,7 @@ class Peers:
         others = list(messages or [()] * self.size)
         own, others[self.rank] = others[self.rank], ()
         try:
-            doings, pieces = self.links.swap(doing, list(map(_pieces, others)))
+            doings, pieces = self.all_to_all.exchange(doing, list(map(_pieces, others)))
         except RuntimeError as error:  # A rank has died, so the error cannot be passed on.
             raise _known_to_all(error) from None
         received = [Received(own if r == self.rank else [p]) for r, p in enumerate(pieces)]

@@ -27,7 +27,6 @@ from rowmill.kernels.jit.code import (
     when,
 )
 from rowmill.kernels.jit.launch import Task, kernel
-from rowmill.kernels.keys.checking import runs
 from rowmill.kernels.keys.index import PADDING, SLOT_SIZE, BucketIndex, HashIndex, slot_count
 from rowmill.kernels.keys.jobs import (
     RECORD_SIZE,
@@ -41,6 +40,7 @@ from rowmill.kernels.tables.lookup import ABSENT
 
 _FIRST_NEWCOMER = -3  # from `plan` to `admit`, newcomer n stands as -3 - n in place of a row
 _PATCH = 4096  # positions, which stay in the cache from one pass to the next
+_LANES = 8
 _AHEAD = 16  # distinct keys
 _FAR_AHEAD = 128  # positions of a batch, many of which repeat a key
 
@@ -93,8 +93,10 @@ def find(
         index, missed = BucketIndex(job.buckets, job.rows, salt), Variable(0)
         with loop(begin, end, _PATCH) as first:
             last = minimum(first + _PATCH, end)
-            for at, lanes in runs(first, last):
-                store(rows.at(at), index.home(load(given.at(at), vector(I64, lanes))))
+            whole = last - (last - first) % _LANES
+            for lanes, start, stop in ((_LANES, first, whole), (1, whole, last)):
+                with loop(start, stop, lanes) as at:
+                    store(rows.at(at), index.home(load(given.at(at), vector(I64, lanes))))
             for position, later in _pipelined(first, last):
                 if later is not None:
                     prefetch(rows[later])

@@ -7,14 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.kernels.jit.launch import task_count
-from rowmill.kernels.jit.memory import array_address
-from rowmill.kernels.keys.checking import check_input
 from rowmill.ops import backend
 from rowmill.ops.layout import Feature, Layout
 from rowmill.ops.lookup import inputs
-
-_NO_OFFSETS = np.empty(0, np.int64)
 
 
 class TableList:
@@ -65,22 +60,16 @@ class FlatIds:
 
     def check(self) -> None:
         """Raise now what the lookup would raise later. Any raw key is good."""
-        offsets = _NO_OFFSETS if self._offsets is None else self._offsets
-        if backend.forced_portable:
-            layout, _, given, batch = self._call
-            return inputs.check_values(layout, self._without_keys(), given, batch)
-        if check_input(offsets.itemsize)(
-            task_count((len(offsets) + len(self.values)) // 8),
-            offsets=array_address(offsets),
-            offset_count=len(offsets),
-            ids=array_address(self.values),
-            count=len(self.values),
-            bounds=array_address(self.bounds),
-            largest=array_address(self.tables.largest),
-            tables=len(self.spans),
-        ):
-            self._explain()
-        return None
+        offsets = self._offsets
+        if offsets is not None and len(offsets):
+            rises = not (offsets[1:] < offsets[:-1]).any()
+            if not rises or offsets[0] != 0 or offsets[-1] > len(self.values):
+                self._explain()
+        if not self.tables.all_keyed and len(self.values):
+            used = self.spans[:, 0] < self.spans[:, 1]
+            largest = np.maximum.reduceat(self.values.view(np.uint64), self.spans[used, 0])
+            if (largest > self.tables.largest[used]).any():
+                self._explain()
 
     def _without_keys(self) -> Tensor:
         rows = self.values.copy()
