@@ -1,18 +1,35 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+PIP := -m pip install --quiet --no-compile
+PINS := --constraint constraints.txt
+INSTALL := $(BIN)/python $(PIP) $(PINS)
+# The pins were chosen on Python 3.11. A newer one may lack them, so there the demo does without.
+DEMO_PINS = $(if $(filter 3.11.%,$(shell $(BIN)/python --version)),$(PINS))
 # On all cores, where pip would use one, and without the packages' own tests and model zoos. Some
 # packages hold files for other versions of Python.
 UNUSED := /(tests|test|transformers/models/[^/]*|testing/_internal)/
 COMPILE := $(BIN)/python -m compileall -qq -j0 -x '$(UNUSED)' src .venv/lib || true
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-oldest test-newest lint bench
 
 demo: .venv/.demo
 	$(BIN)/rowmill demo
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet
+
+# Outside CI, these run the quick tests on the floors in pyproject.toml and on the newest releases:
+# `make test-oldest PYTHON=python3.11` and `make test-newest PYTHON=python3.14`. A torch that this
+# Python already has is used, if its version fits.
+QUICK ?= tests/release tests/optim/test_against_torch.py tests/state/test_pending_decay.py \
+	tests/ops/test_anomaly_mode.py tests/cpu/test_doctor.py
+test-oldest: VERSIONS := --constraint build/oldest/floors.txt
+test-oldest test-newest: test-%:
+	$(PYTHON) -m venv --clear --system-site-packages build/$*
+	sed -n 's/.*"\([a-z.-]\{1,\}\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > build/$*/floors.txt
+	build/$*/bin/python $(PIP) --only-binary :all: $(VERSIONS) --editable '.[serve,onnx]' \
+		hypothesis pytest pytest-timeout scikit-learn
+	build/$*/bin/python -m pytest --quiet $(QUICK)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -34,7 +51,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.demo: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[demo]'
+	$(BIN)/python $(PIP) $(DEMO_PINS) --editable '.[demo]'
 	$(COMPILE)
 	touch $@
 

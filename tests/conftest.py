@@ -41,11 +41,10 @@ def _quick_collections():
 @pytest.fixture(scope="session")
 def data():
     """The folder of real data sets, which is not part of the repository."""
-    default = Path(__file__).parents[2] / "shared" / "data"
-    folder = Path(os.environ.get("ROWMILL_DATA", default))
-    if not folder.is_dir():
-        pytest.skip("the real data sets are absent; ROWMILL_DATA names their folder")
-    return folder
+    if not (folder := os.environ.get("ROWMILL_DATA")):
+        pytest.skip("ROWMILL_DATA does not name the folder of real data sets")
+    assert Path(folder).is_dir(), f"ROWMILL_DATA names {folder}, which is no folder"
+    return Path(folder)
 
 
 @pytest.fixture(params=["compiled", "portable"])
