@@ -25,10 +25,10 @@ from benchmarks.contestants import LR, check_outputs, stepper
 from benchmarks.footprint import footprint
 from benchmarks.timing import geometric_mean, race
 from benchmarks.workloads import BATCHES, WORKLOADS
-from rowmill.distributed.joining import polite_threads
+from rowmill.distributed.joining import batch_scheduling
 
 ROUNDS = 3
-PEERS = Path(__file__).parents[2] / "build" / "peers"
+PEERS = Path(__file__).parents[2] / "build" / "communicator"
 # TorchRec's sharding types for the tables of more than 1 MB, and for the others.
 PLANS = {
     "by table": ("table_wise", "table_wise"),
@@ -48,7 +48,7 @@ def serve(rank, size, folder, function, args):
     torch.set_num_threads(1)
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cores[rank * len(cores) // size :][: max(1, len(cores) // size)])
-    with polite_threads():  # TorchRec gains by this as rowmill does
+    with batch_scheduling():  # TorchRec gains by this as rowmill does
         dist.init_process_group("gloo", f"file://{folder / 'store'}", rank=rank, world_size=size)
     (folder / str(rank)).write_bytes(pickle.dumps(function(*args)))
     dist.destroy_process_group()
@@ -134,13 +134,13 @@ def timed(name, rounds=ROUNDS):
     gradient = workload.gradient()
     optimizer = rm.optim.RowwiseAdagrad(tables.parameters(), lr=LR)
     steps = {"rowmill": stepper(tables, optimizer, batches, gradient)}
-    peers = tables._rounds.peers
+    communicator = tables._lockstep.communicator
     for plan, model in models.items():
         steps[plan] = lambda number, model=model: model(number).backward(gradient)
     times = race(steps, rounds=rounds, warmup=6)
-    before = peers.all_to_all.bytes_sent
+    before = communicator.all_to_all.bytes_sent
     steps["rowmill"](0)
-    return times, peers.all_to_all.bytes_sent - before
+    return times, communicator.all_to_all.bytes_sent - before
 
 
 def built(folder):

@@ -14,12 +14,12 @@ def serve(rank, size, store, pipe):
     import torch
     import torch.distributed as dist
 
-    from rowmill.distributed.joining import polite_threads
+    from rowmill.distributed.joining import batch_scheduling
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=PATIENCE)
-    with polite_threads():
+    with batch_scheduling():
         dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
     while True:
         function, args = pipe.recv()

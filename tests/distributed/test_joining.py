@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rowmill.distributed.joining import join, name_attempt
+from rowmill.distributed.joining import agree_on_prefix, join
 
 
 def connect(path, seconds=60.0):
@@ -23,7 +23,7 @@ def attempt(stores, order):
     with ThreadPoolExecutor(len(order)) as pool:
         calls = []
         for rank in order:
-            calls.append(pool.submit(name_attempt, stores[rank], rank, len(order)))
+            calls.append(pool.submit(agree_on_prefix, stores[rank], rank, len(order)))
             time.sleep(0.02)
         [name] = {call.result() for call in calls}
     return name
@@ -39,9 +39,9 @@ def test_ranks_that_gave_up_halfway_do_not_mislead_the_next(tmp_path):
     stores = [connect(tmp_path / "store") for _ in range(2)]
     impatient = connect(tmp_path / "store", 0.05)
     with pytest.raises(RuntimeError, match="Timeout"):
-        name_attempt(impatient, 1, 2)
+        agree_on_prefix(impatient, 1, 2)
     with pytest.raises(RuntimeError, match="rank 1 of 2 has not joined"):
-        name_attempt(impatient, 0, 2)
+        agree_on_prefix(impatient, 0, 2)
     assert attempt(stores, (0, 1)) != attempt(stores, (1, 0))
 
 

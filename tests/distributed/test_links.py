@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rowmill.distributed.peers import Doing, Peers
+from rowmill.distributed.communicator import Communicator, Purpose
 from tests.distributed.support import place
 
 
@@ -15,13 +15,15 @@ def message(turn, source, target):
 
 
 def talking():
-    (rank, size), peers = place(), Peers()
+    (rank, size), communicator = place(), Communicator()
     for turn in range(15):
-        _, received = peers.exchange(Doing.STEPPING, [message(turn, rank, r) for r in range(size)])
+        _, received = communicator.exchange(
+            Purpose.STEPPING, [message(turn, rank, r) for r in range(size)]
+        )
         for source, own in enumerate(received):
             for part in message(turn, source, rank):
                 assert np.array_equal(own.array(len(part), np.uint8), part)
-    return peers.gather(Doing.STEPPING, rank)
+    return communicator.gather(Purpose.STEPPING, rank)
 
 
 @pytest.mark.parametrize("size", [2, 3])

@@ -218,11 +218,11 @@ def test_ranks_may_make_different_lookups_by_different_routes(routed):
 
 def bytes_for_long_bags():
     bag = distributed(rm.EmbeddingBag(4000, 64, mode="sum", sparse=True))
-    peers, ids = bag._rounds.peers, torch.arange(4000).view(-1, 10).t()
+    communicator, ids = bag._lockstep.communicator, torch.arange(4000).view(-1, 10).t()
     bag(ids)
-    before = peers.all_to_all.bytes_sent
+    before = communicator.all_to_all.bytes_sent
     bag(ids).sum().backward()
-    return peers.all_to_all.bytes_sent - before
+    return communicator.all_to_all.bytes_sent - before
 
 
 def test_bytes_follow_the_bags_and_ids(on_ranks):

@@ -151,11 +151,11 @@ def test_distinct_ids_by_hashing_and_by_direct_slots(path):
 
 def bytes_for(repeats):
     model = rm.distribute(rm.Embedding(1000, 16, sparse=True), replicate_bytes=0)
-    peers, ids = model._rounds.peers, torch.arange(0, 1000, 5).repeat(repeats)
+    communicator, ids = model._lockstep.communicator, torch.arange(0, 1000, 5).repeat(repeats)
     model(ids)
-    before = peers.all_to_all.bytes_sent
+    before = communicator.all_to_all.bytes_sent
     model(ids).sum().backward()
-    return peers.all_to_all.bytes_sent - before
+    return communicator.all_to_all.bytes_sent - before
 
 
 def test_each_distinct_row_is_sent_once(on_ranks):

@@ -9,7 +9,7 @@ from torch import nn
 
 import rowmill as rm
 from rowmill.distributed import routes
-from rowmill.distributed.balancing import choose_homes
+from rowmill.distributed.balancing import choose_whole_tables
 from rowmill.ops.layout import Feature
 from tests.distributed.support import OPTIMIZERS, assert_all_close, assert_identical, place
 from tests.distributed.test_fused import came_from_kernels
@@ -115,7 +115,7 @@ def test_any_tables_are_balanced():
             t._replace(name=str(n)) for t, k in zip(tables, uses, strict=True) for n in range(k)
         ]
         shares = np.full((count, size), 1 / size)
-        for name, rank in choose_homes(given, set(), size).items():
+        for name, rank in choose_whole_tables(given, set(), size).items():
             shares[int(name)], placed = np.arange(size) == rank, placed + 1
         assert 0 < (rows @ shares).min() <= (rows @ shares).max() <= 1.1001 * rows.sum() / size
         assert (uses @ shares).max() <= 1.2001 * uses.sum() / size

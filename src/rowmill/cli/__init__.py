@@ -65,7 +65,7 @@ def _root(
 
 
 def start() -> None:
-    """`main`, for a process that does nothing else."""
+    """Run `main`, in a process that does nothing else."""
     # Importing torch makes a million lasting objects. The collector would walk them again and
     # again, and once more at exit.
     gc.set_threshold(200_000, 20, 20)

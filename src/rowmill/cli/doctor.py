@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from rowmill.cli.output import JsonFlag, print_json, print_table, printable
 from rowmill.cpu.findings import HARM, Finding, check_machine, check_variables
 from rowmill.cpu.libraries import first_runtime, loaded_libraries
 from rowmill.cpu.plan import PLAIN_SYSTEM
 from rowmill.cpu.topology import cpus_of, format_cpus, read_machine
+from rowmill.io.jsontext import JsonObject
 
 
 def doctor(as_json: JsonFlag = False) -> None:
@@ -62,7 +62,7 @@ def doctor(as_json: JsonFlag = False) -> None:
         print(f"\n{printable(message)}")
 
 
-def _describe_cache(folder: Path) -> dict[str, Any]:
+def _describe_cache(folder: Path) -> JsonObject:
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
     files = [Path(parent, name) for parent, _, names in os.walk(folder) for name in names]
     return {
@@ -73,10 +73,10 @@ def _describe_cache(folder: Path) -> dict[str, Any]:
     }
 
 
-def _check_kernels(environ: dict[str, str], cache: dict[str, Any]) -> Iterator[Finding]:
-    if environ.get("ROWMILL_PORTABLE") == "1":
+def _check_kernels(environ: dict[str, str], cache: JsonObject) -> Iterator[Finding]:
+    if (portable := environ.get("ROWMILL_PORTABLE", "")) not in ("", "0"):
         reason = "plain torch operations run in place of the compiled kernels"
-        yield Finding("ROWMILL_PORTABLE=1", HARM, reason, "unset it")
+        yield Finding(f"ROWMILL_PORTABLE={portable}", HARM, reason, "unset it")
     if (target := environ.get("ROWMILL_CPU") or "native") != "native":
         reason = "kernels are not generated for this CPU, so they run slower or not at all"
         yield Finding(f"ROWMILL_CPU={target}", HARM, reason, "unset it")
@@ -86,7 +86,7 @@ def _check_kernels(environ: dict[str, str], cache: dict[str, Any]) -> Iterator[F
         yield Finding(f"The kernel cache {cache['folder']}", HARM, reason, fix)
 
 
-def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _rows(report: JsonObject) -> Iterator[tuple[str, str]]:
     yield "Vector instructions", report["vector_instructions"]
     yield "Physical cores", str(report["physical_cores"])
     if report["affinity"] is not None:

@@ -88,7 +88,7 @@ def warn(message: str) -> None:
 
 
 def _warnings(plan: Plan, machine: Machine) -> list[str]:
-    """Findings about those of the user's variables that the command will inherit."""
+    """Return findings about those of the user's variables that the command will inherit."""
     first = plan.instances[0]
     own = tuple(core for core in machine.cores if not first.cpus or core.cpus[0] in first.cpus)
     findings = check_variables(

@@ -6,7 +6,7 @@ import re
 import tempfile
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -66,7 +66,7 @@ def tune(
         _print_trials(trials, unit)
     write_profile(out, best, machine)
     if as_json:
-        results = [_record(trial) for trial in trials]
+        results = [_as_json(trial) for trial in trials]
         print_json({"unit": unit, "results": results, "best": best.given(), "profile": str(out)})
     else:
         verdict = (
@@ -128,7 +128,7 @@ def _measure(command: list[str], plan: Plan, pattern: re.Pattern[str] | None) ->
     return figure
 
 
-def _record(trial: Trial) -> dict[str, Any]:
+def _as_json(trial: Trial) -> dict[str, object]:
     return {
         "settings": trial.settings.given(),
         "median": trial.median if trial.figures else None,

@@ -44,7 +44,7 @@ class Finding:
 def check_variables(
     machine: Machine, runtime: Runtime, environ: Mapping[str, str]
 ) -> list[Finding]:
-    """What is wrong with these variables for a process on this machine under this runtime."""
+    """Return what is wrong with these variables on this machine, under this runtime."""
     env = {name: value for name, value in environ.items() if value}
     problems = [
         *_foreign(runtime, env),
@@ -60,7 +60,7 @@ def check_variables(
 
 
 def check_machine(machine: Machine, environ: Mapping[str, str], threads: int) -> list[Finding]:
-    """What is wrong apart from the variables, given the thread count that torch chose."""
+    """Return what is wrong apart from the variables, given the thread count that torch chose."""
     findings = []
     if threads > machine.threads and not openmp.requested_threads(environ):
         reason = f"torch starts {threads} threads, and {_capacity(machine)}"
@@ -157,7 +157,7 @@ def _binding(machine: Machine, runtime: Runtime, env: Mapping[str, str]) -> _Pro
 
 
 def _place_size(places: str) -> int:
-    """The CPUs in the first place of a list such as "{0,1},{2}" or "{0:4}:2:4"."""
+    """Return the CPUs in the first place of a list such as "{0,1},{2}" or "{0:4}:2:4"."""
     if not places.startswith("{"):
         return 1
     entries = re.findall(r"\d+(?:\s*:\s*(\d+))?(?:\s*:\s*-?\d+)?", places.partition("}")[0])

@@ -34,7 +34,7 @@ _FIND_TORCH = (
 
 @dataclass(frozen=True)
 class Runtime:
-    """An OpenMP runtime. `kind` is "gnu", "intel", "llvm", or "unknown"."""
+    """This is an OpenMP runtime. `kind` is "gnu", "intel", "llvm", or "unknown"."""
 
     kind: str = "unknown"
     path: str | None = None
@@ -46,7 +46,7 @@ class Runtime:
 
 @dataclass(frozen=True)
 class Libraries:
-    """The runtime that a command loads by itself, and the path of each installed preload."""
+    """This names the runtime that a command loads itself, and each installed preload."""
 
     runtime: Runtime
     installed: Mapping[str, str]
@@ -57,14 +57,14 @@ def preloaded(environ: Mapping[str, str]) -> list[str]:
 
 
 def preloaded_by_user(setting: str, environ: Mapping[str, str]) -> bool:
-    """Whether LD_PRELOAD already decides the setting "openmp" or "allocator"."""
+    """Return whether LD_PRELOAD already decides the setting "openmp" or "allocator"."""
     if setting == "openmp":
         return first_runtime(preloaded(environ)).path is not None
     return any("malloc" in os.path.basename(path) for path in preloaded(environ))
 
 
 def first_runtime(paths: Iterable[str]) -> Runtime:
-    """The first runtime among libraries in the loader's order, which is the one that gets called.
+    """Return the first runtime in the loader's order of libraries, which is the one in use.
 
     Links are followed, because conda installs LLVM's runtime under GNU's name.
     """
@@ -77,7 +77,7 @@ def first_runtime(paths: Iterable[str]) -> Runtime:
 
 
 def loaded_libraries() -> list[str]:
-    """The libraries in this process, those in LD_PRELOAD first."""
+    """Return the libraries in this process, those in LD_PRELOAD first."""
     mapped = dict.fromkeys(
         re.findall(r" (/.+\.so[.\d]*)$", read_text(Path("/proc/self/maps")), re.M)
     )
@@ -109,7 +109,7 @@ def inspect_command(program: str, environ: Mapping[str, str]) -> Libraries:
 
 
 def _interpreter(program: str, environ: Mapping[str, str]) -> str:
-    """The binary that runs `program`: itself, or the one on its #! line."""
+    """Return the binary that runs `program`: itself, or the one on its #! line."""
     try:
         with open(program, "rb") as file:
             line = os.fsdecode(file.readline(512))

@@ -8,7 +8,7 @@ from rowmill.cpu.topology import Core, cpus_of
 
 
 def deciding_variables(setting: str, runtime: Runtime) -> tuple[str, ...]:
-    """The variables that decide "threads", "pin" or "wait" under a runtime, strongest first."""
+    """Return the variables that decide "threads", "pin" or "wait", strongest first."""
     if setting == "threads":
         return ("MKL_NUM_THREADS", "OMP_NUM_THREADS")  # torch takes its count from MKL
     if setting == "pin":
@@ -24,7 +24,7 @@ def set_by_user(setting: str, runtime: Runtime, environ: Mapping[str, str]) -> l
 
 
 def thread_count(value: str) -> int | None:
-    """The count in OMP_NUM_THREADS, whose further entries are for nested teams."""
+    """Return the count in OMP_NUM_THREADS, whose further entries are for nested teams."""
     match = re.fullmatch(r"\s*0*([1-9][0-9]*)\s*(,\s*[1-9][0-9]*\s*)*", value)
     return int(match[1]) if match else None
 
@@ -37,25 +37,25 @@ def requested_threads(environ: Mapping[str, str]) -> int | None:
 
 
 def binds(environ: Mapping[str, str]) -> bool:
-    """Whether GNU's runtime binds the thread that loads it."""
+    """Return whether GNU's runtime binds the thread that loads it."""
     policy = environ.get("OMP_PROC_BIND", "").strip().lower()
     return policy != "false" and bool(set_by_user("pin", Runtime("gnu"), environ))
 
 
 def lacks_places(environ: Mapping[str, str]) -> bool:
-    """Whether OMP_PROC_BIND asks for binding and leaves open where."""
+    """Return whether OMP_PROC_BIND asks for binding and leaves open where."""
     return binds(environ) and set_by_user("pin", Runtime("gnu"), environ) == ["OMP_PROC_BIND"]
 
 
 def escapes_mask(runtime: Runtime, environ: Mapping[str, str]) -> str | None:
-    """The variable, if any, that binds threads without regard to the process's affinity mask."""
+    """Return the variable, if any, that binds threads without regard to the affinity mask."""
     if runtime.kind != "gnu" and "norespect" in environ.get("KMP_AFFINITY", ""):
         return "KMP_AFFINITY"
     return "GOMP_CPU_AFFINITY" if environ.get("GOMP_CPU_AFFINITY") and binds(environ) else None
 
 
 def places(cores: Sequence[Core]) -> str:
-    """One place for each thread, where the first, the main thread's, holds every core.
+    """Return one place for each thread, where the first, the main thread's, holds every core.
 
     Threads and processes inherit the main thread's affinity. Bound to one core, as usual, it would
     put every loader worker and Polars thread there. Left free, it runs on the core that has no

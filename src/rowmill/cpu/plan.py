@@ -18,7 +18,7 @@ PLAIN_SYSTEM = (
 
 @dataclass(frozen=True)
 class Instance:
-    """One copy of the command. A variable whose value is None is removed."""
+    """This is one copy of the command. A variable whose value is None is removed."""
 
     cpus: tuple[int, ...]
     nodes: tuple[int, ...]
@@ -80,7 +80,7 @@ def make_plan(
 
 
 def split_cores(machine: Machine, count: int) -> list[tuple[Core, ...]]:
-    """Disjoint shares, as equal as they can be without one of several spanning NUMA nodes."""
+    """Divide the cores as equally as is possible without a share that spans NUMA nodes."""
     if count == 1:
         return [machine.cores]
     if count > len(machine.cores):
@@ -99,7 +99,7 @@ def split_cores(machine: Machine, count: int) -> list[tuple[Core, ...]]:
 
 
 def _threads(machine: Machine, shares: list[tuple[Core, ...]]) -> list[int]:
-    """A thread for each core, less what the quota cannot pay for, taken from the largest."""
+    """Return a thread for each core, less what the quota cannot pay for, taken from the largest."""
     counts = [len(cores) for cores in shares]
     while sum(counts) > max(machine.threads, len(counts)):
         counts[counts.index(max(counts))] -= 1
@@ -140,7 +140,7 @@ def _place(
 def _preload(
     settings: Settings, libraries: Libraries, environ: Mapping[str, str]
 ) -> tuple[Runtime, dict[str, str | None]]:
-    """The runtime that will be in charge, and the variables that load what was asked for."""
+    """Return the runtime that will be in charge, and the variables that load what was asked for."""
     runtime = libraries.runtime
     entries, folders = [], []
     for name in (settings.openmp, settings.allocator):

@@ -38,7 +38,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 @dataclass
 class Outcome:
-    """The first failure's status (negative for a signal), and any signal that asked to stop."""
+    """This has the first failure's status (negative for a signal), and any signal to stop."""
 
     status: int = 0
     stopped_by: int | None = None
@@ -46,7 +46,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Job:
-    """With `output`, the commands write there and have no input."""
+    """This is a command to run on some instances. With `output`, it writes there."""
 
     command: Sequence[str]
     instances: Sequence[Instance]
@@ -54,7 +54,7 @@ class Job:
     output: IO[bytes] | None = None
 
     def run(self) -> Outcome:
-        """Only for a process with one thread: another could take the signals that this awaits."""
+        """Run the commands. The process must have one thread, or another could take a signal."""
         sys.stdout.flush()
         sys.stderr.flush()
         return _run_kept(self) if sys.platform == "linux" else _run_plain(self)
@@ -220,7 +220,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _run_plain(job: Job) -> Outcome:
-    """Other systems: the commands are signalled and ended, but not what they started."""
+    """Run the commands on other systems, where what they have started is not ended."""
     outcome = Outcome()
     children: list[subprocess.Popen[bytes]] = []
 

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 
 def read_text(path: Path) -> str:
-    """A kernel file's text, or nothing: sandboxes hide any part of /sys and /proc."""
+    """Return a kernel file's text, or nothing: sandboxes hide any part of /sys and /proc."""
     try:
         return path.read_text(errors="surrogateescape").strip()
     except OSError:
@@ -14,7 +14,7 @@ def read_text(path: Path) -> str:
 
 
 def read_quota(root: Path) -> float | None:
-    """The tightest limit on this process's group or a group above it, in CPUs."""
+    """Return the tightest limit on this process's group or a group above it, in CPUs."""
     limits = (_limit(folder) for folder in _group_folders(root))
     return min((limit for limit in limits if limit is not None), default=None)
 
@@ -47,7 +47,7 @@ def _group_folders(root: Path) -> Iterator[Path]:
 
 
 def _mounts(root: Path) -> Iterator[tuple[str, str, Path]]:
-    """Each mount that can hold CPU limits: its type, the group at its top, and its folder."""
+    """Yield each mount that can hold CPU limits: its type, the group at its top, and its folder."""
     for line in read_text(root / "proc/self/mountinfo").splitlines():
         mount, _, filesystem = line.partition(" - ")
         kind, *_, options = filesystem.split(" ")

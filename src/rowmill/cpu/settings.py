@@ -17,7 +17,7 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class Settings:
-    """What was asked for. None leaves the choice to the planner."""
+    """This says what was asked for. None leaves the choice to the planner."""
 
     threads: int | None = None
     instances: int | None = None
@@ -48,7 +48,7 @@ class Settings:
         return replace(other, **self.given())
 
     def __str__(self) -> str:
-        """As options of `rowmill run`."""
+        """Spell the settings as options of `rowmill run`."""
         options = (
             ("--pin" if value else "--no-pin") if name == "pin" else f"--{name} {value}"
             for name, value in self.given().items()
@@ -56,7 +56,7 @@ class Settings:
         return " ".join(options) or "defaults"
 
 
-def _outline(machine: Machine) -> dict[str, Any]:
+def _outline(machine: Machine) -> dict[str, object]:
     return {"cpu": machine.name, "cores": len(machine.cores), "quota": machine.quota}
 
 
@@ -71,7 +71,7 @@ def write_profile(path: Path, settings: Settings, machine: Machine) -> None:
 
 
 def read_profile(path: Path, machine: Machine) -> tuple[Settings, bool]:
-    """The profile's settings, and whether they were measured on a machine like this one."""
+    """Return the profile's settings, and whether they were measured on a machine like this one."""
     try:
         profile = json.loads(path.read_bytes())
     except ValueError as error:

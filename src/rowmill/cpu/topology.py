@@ -15,7 +15,7 @@ from rowmill.cpu.quota import read_quota, read_text
 
 @dataclass(frozen=True, order=True)
 class Core:
-    """A physical core, with those of its hyper-threads that the affinity mask allows."""
+    """This is a physical core, with those of its hyper-threads that the affinity mask allows."""
 
     node: int
     socket: int
@@ -42,7 +42,7 @@ class Machine:
 
     @property
     def threads(self) -> int:
-        """How many threads can compute at once.
+        """Return how many threads can compute at once.
 
         The quota is rounded down: a team that overdraws it is stopped for the rest of the period.
         """
@@ -91,7 +91,7 @@ def _plain_machine() -> Machine:
 
 
 def ask(command: list[str], environ: dict[str, str] | None = None) -> str:
-    """What a small query program prints, or nothing if it is missing or fails."""
+    """Return what a small query program prints, or nothing if it is missing or fails."""
     try:
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, env=environ, timeout=30

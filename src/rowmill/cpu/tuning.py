@@ -24,7 +24,10 @@ class RunFailed(ValueError):
 
 @dataclass
 class Trial:
-    """Settings and their figures. `change` is the median's against the defaults', as a fraction."""
+    """These are settings and their figures.
+
+    `change` is the median's against the defaults', as a fraction.
+    """
 
     settings: Settings
     figures: list[float] = field(default_factory=list)
@@ -40,7 +43,7 @@ class Trial:
 def candidates(
     machine: Machine, libraries: Libraries, environ: Mapping[str, str]
 ) -> Iterator[Settings]:
-    """Each single change to the defaults, apart from what the user's variables have decided."""
+    """Yield each single change to the defaults that the user's variables leave open."""
     default = make_plan(machine, libraries, environ, Settings()).instances[0]
     runtime = libraries.runtime
     if not openmp.set_by_user("threads", runtime, environ):
@@ -61,7 +64,7 @@ def candidates(
 
 
 def chance_of_lead(ours: Sequence[float], theirs: Sequence[float]) -> float:
-    """How often figures from one distribution would put `ours` this far below `theirs`.
+    """Return how often figures from one distribution would put `ours` this far below `theirs`.
 
     This is the exact one-sided Mann-Whitney test, with ties counted against `ours`. It uses ranks,
     so one run that was disturbed neither makes nor hides a difference.
@@ -87,7 +90,7 @@ class Tuner:
     announce: Callable[[str], None] = lambda message: None
 
     def tune(self, changes: Sequence[Settings]) -> tuple[list[Trial], Settings]:
-        """All trials, the defaults first, and the settings to keep.
+        """Return all trials, the defaults first, and the settings to keep.
 
         The best of many looks good by luck alone, so each leader has to win again in fresh runs,
         where the leaders' combination takes part too.
@@ -109,7 +112,7 @@ class Tuner:
         return list(latest.values()), winners[0].settings if winners else Settings()
 
     def _series(self, changes: Sequence[Settings], stage: str) -> list[Trial]:
-        """Rounds in shuffled order, so that drift in the machine's speed meets all alike."""
+        """Return rounds in shuffled order, so that drift in the machine's speed meets all alike."""
         baseline = Trial(Settings(), verdict="baseline")
         trials = [baseline, *map(Trial, changes)]
         shuffler = random.Random(0)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rowmill.distributed.buffers import empty_bytes
-from rowmill.distributed.peers import Received, as_array
+from rowmill.distributed.communicator import Received, as_array
 from rowmill.distributed.placement import Placement
 from rowmill.kernels.jit.memory import Scratch, array_address
 from rowmill.kernels.tables import bags as kernels
@@ -26,7 +26,7 @@ from rowmill.ops.lookup.dispatch import lookup
 
 
 class BagShare(NamedTuple):
-    """The rows that one rank holds of one lookup's bags in one stack, feature by feature."""
+    """These are one rank's rows of one lookup's bags in one stack, feature by feature."""
 
     stack: int
     batch: int
@@ -37,11 +37,11 @@ class BagShare(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The number of bags."""
+        """Return the number of bags."""
         return len(self.offsets) - 1
 
     def addresses(self) -> dict[str, int]:
-        """As the kernels take them."""
+        """Return the arrays' addresses, as the kernels take them."""
         weights = 0 if self.weights is None else array_address(self.weights)
         return {
             "ids": array_address(self.rows),
@@ -65,7 +65,7 @@ class BagShare(NamedTuple):
 
 
 class BagGradient(NamedTuple):
-    """A share of bags, with the gradient of their sums."""
+    """This is a share of bags, with the gradient of their sums."""
 
     bags: BagShare
     values: np.ndarray  # the bytes of float32
@@ -87,7 +87,7 @@ def _layout(rows: int, width: int) -> Layout:
 
 @torch.no_grad()
 def partial_sums(bags: BagShare, weight: Tensor) -> np.ndarray:
-    """The bytes of the sums, with any pending decay applied."""
+    """Return the bytes of the sums, with any pending decay applied."""
     if not len(bags.rows):
         return np.zeros(bags.size * weight.shape[1], np.float32)
     rows, offsets = torch.from_numpy(bags.rows), torch.from_numpy(bags.offsets)
@@ -97,10 +97,10 @@ def partial_sums(bags: BagShare, weight: Tensor) -> np.ndarray:
 
 @functools.lru_cache(maxsize=256)
 def _table_records(placement: Placement, stack: int) -> array:
-    """One for all the copied tables, and one for each other."""
-    records = array("q", table_record(0, 1, 0, placement.small_rows[stack]))
+    """Describe the tables to the sort: the replicated ones as one, and each other alone."""
+    records = array("q", table_record(0, 1, 0, placement.replicated_rows[stack]))
     for number, table in enumerate(placement.local):
-        if table.stack == stack and table.rows and not placement.small[number]:
+        if table.stack == stack and table.rows and not placement.replicated[number]:
             records.extend(table_record(number + 1, number + 2, table.base, table.rows))
     return records
 
@@ -108,9 +108,9 @@ def _table_records(placement: Placement, stack: int) -> array:
 def stage(
     placement: Placement, sent: Sequence[BagGradient], sums: Sequence[RowValues]
 ) -> StagedGradient:
-    """Several ranks' bags in one stack, with their gradients, as if they had been one lookup.
+    """Join several ranks' bags in one stack, and their gradients, as if from one lookup.
 
-    `sums` are gradients of rows of copied tables.
+    `sums` are gradients of rows of replicated tables.
     """
     stack, weighted = sent[0].bags.stack, any(own.bags.weights is not None for own in sent)
     first_bags = [own.bags.bounds * own.bags.batch for own in sent]

@@ -15,10 +15,10 @@ from rowmill.ops.layout import Feature
 _MEMORY_SLACK, _WORK_SLACK = 1.1, 1.2
 
 
-def choose_homes(features: Sequence[Feature], copied: set[str], size: int) -> dict[str, int]:
-    """The rank of each table that stays whole. Every rank gets some rows of each stack.
+def choose_whole_tables(features: Sequence[Feature], copied: set[str], size: int) -> dict[str, int]:
+    """Return the rank of each table that stays whole. Every rank gets some rows of each stack.
 
-    Raw keys are always spread by their hash: their rows are fetched, so a home would save nothing.
+    Raw keys are always spread by hash: their rows are fetched, so whole tables gain nothing.
     """
     stacks: dict[int, collections.Counter[Feature]] = collections.defaultdict(collections.Counter)
     for feature in features:

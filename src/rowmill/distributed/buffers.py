@@ -9,8 +9,8 @@ from rowmill.kernels.jit.memory import Scratch
 _POOLED_FROM = 1 << 16
 
 
-class _Loan:
-    """An array's base, which returns the memory once the last view of it has gone."""
+class _PooledBlock:
+    """This is an array's base, which returns the memory once the last view of it has gone."""
 
     def __init__(self, size: int) -> None:
         self._scratch = Scratch(size)
@@ -18,7 +18,7 @@ class _Loan:
 
 
 def empty_bytes(size: int) -> np.ndarray:
-    return np.empty(size, np.uint8) if size < _POOLED_FROM else np.asarray(_Loan(size))
+    return np.empty(size, np.uint8) if size < _POOLED_FROM else np.asarray(_PooledBlock(size))
 
 
 def empty_rows(count: int, width: int, dtype: torch.dtype) -> Tensor:

@@ -33,7 +33,7 @@ def _pack(messages: Sequence[Pieces]) -> np.ndarray:
 
 
 class _Frames:
-    """The room for a message to or from each rank, at one point of a step.
+    """This is the room for a message to or from each rank, at one point of a step.
 
     A collective must know its sizes. Both ends derive the same from the last two messages, so in a
     steady loop no exchange of sizes has to go first. What does not fit follows in a second one.
@@ -75,7 +75,7 @@ class AllToAll:
     def exchange(
         self, tag: int, messages: Sequence[Pieces]
     ) -> tuple[Sequence[int], list[np.ndarray]]:
-        """Each rank's tag and message. That for this rank itself must be empty."""
+        """Return each rank's tag and message. The message to this rank itself must be empty."""
         sizes = [sum(map(len, message)) for message in messages]
         going, coming = self._frames[self._latest]
         later = going.overflow(sizes)

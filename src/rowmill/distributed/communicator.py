@@ -9,7 +9,7 @@ import contextlib
 import enum
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -17,18 +17,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rowmill.distributed.collective import AllToAll
-from rowmill.distributed.joining import polite_threads
+from rowmill.distributed.joining import batch_scheduling
 from rowmill.ops import internals
 from rowmill.ops.lookup.inputs import OffsetsError
 
+Item = TypeVar("Item")
 Message = Sequence[np.ndarray]  # contiguous arrays
 _PADDING = np.zeros(8, np.uint8)
 # An error reaches the other ranks as the nearest of its classes that has a name here.
 _ERROR_CLASSES = vars(builtins) | {OffsetsError.__name__: OffsetsError}
 
 
-class Doing(enum.IntEnum):
-    """The purpose of an exchange. Errors spell these names out."""
+class Purpose(enum.IntEnum):
+    """This is the purpose of an exchange. Errors spell these names out."""
 
     FAILING = 0
     LOOKING_UP = 1
@@ -44,18 +45,22 @@ class Doing(enum.IntEnum):
     UNSCALING_GRADIENTS = 11
 
 
-_ABLE_TO_ANSWER = {Doing.LOOKING_UP, Doing.ENDING_A_FORWARD_PASS, Doing.ENDING_A_BACKWARD_PASS}
+_ABLE_TO_ANSWER = {
+    Purpose.LOOKING_UP,
+    Purpose.ENDING_A_FORWARD_PASS,
+    Purpose.ENDING_A_BACKWARD_PASS,
+}
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
-    """The bytes of a contiguous tensor of any type."""
+    """Return the bytes of a contiguous tensor of any type."""
     if tensor.dtype is torch.float32:  # the usual case, in fewer calls of torch
         return tensor.detach().numpy().reshape(-1).view(np.uint8)
     return tensor.detach().reshape(-1).view(torch.uint8).numpy()
 
 
 class Received:
-    """A message, to be read part by part, in the order in which it was put together."""
+    """This is a message, to be read part by part, in the order in which it was put together."""
 
     def __init__(self, pieces: Message) -> None:
         """Another rank's message comes in one piece, and a rank's own as its separate parts."""
@@ -87,13 +92,13 @@ class Received:
         return json.loads(self._take(int(self.integers(1)[0])).tobytes())
 
 
-def _encode(value: Any) -> Message:
+def _encode(value: object) -> Message:
     data = np.frombuffer(json.dumps(value).encode(), np.uint8)
     return [np.array([len(data)]), data]
 
 
 def _pieces(message: Message) -> list[np.ndarray]:
-    """Its bytes, with each part starting at a multiple of 8."""
+    """Return a message's bytes, with each part starting at a multiple of 8."""
     pieces = []
     for part in message:
         pieces.append(piece := part.ravel().view(np.uint8))
@@ -102,11 +107,11 @@ def _pieces(message: Message) -> list[np.ndarray]:
     return pieces
 
 
-class Peers:
-    """All ranks, on a process group of their own, so that DDP's traffic cannot get in between."""
+class Communicator:
+    """This connects all ranks, on a process group of its own that DDP's traffic stays out of."""
 
     def __init__(self) -> None:
-        with polite_threads():
+        with batch_scheduling():
             self.group = dist.new_group(backend="gloo", timeout=internals.default_group_timeout())
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.all_to_all = AllToAll(self.group)
@@ -119,24 +124,24 @@ class Peers:
 
     @internals.outside_graphs
     def exchange(
-        self, doing: Doing, messages: Sequence[Message] | None = None
-    ) -> tuple[list[Doing], list[Received]]:
+        self, purpose: Purpose, messages: Sequence[Message] | None = None
+    ) -> tuple[list[Purpose], list[Received]]:
         """Send `messages[r]` to rank r. Returns what each rank is doing, and its message."""
         others = list(messages or [()] * self.size)
         own, others[self.rank] = others[self.rank], ()
         try:
-            doings, pieces = self.all_to_all.exchange(doing, list(map(_pieces, others)))
+            purposes, pieces = self.all_to_all.exchange(purpose, list(map(_pieces, others)))
         except RuntimeError as error:  # A rank has died, so the error cannot be passed on.
             raise _known_to_all(error) from None
         received = [Received(own if r == self.rank else [p]) for r, p in enumerate(pieces)]
-        result = [Doing(number) for number in doings], received
-        if doing != Doing.FAILING:
+        result = [Purpose(number) for number in purposes], received
+        if purpose != Purpose.FAILING:
             _check(*result)
         return result
 
-    def gather(self, doing: Doing, value: Any = None) -> list[Any]:
-        """Every rank's value, which must suit JSON."""
-        _, received = self.exchange(doing, [_encode(value)] * self.size)
+    def gather(self, purpose: Purpose, value: Item) -> list[Item]:
+        """Return every rank's value, which must suit JSON."""
+        _, received = self.exchange(purpose, [_encode(value)] * self.size)
         return [message.value() for message in received]
 
     @contextlib.contextmanager
@@ -150,11 +155,11 @@ class Peers:
         except Exception as error:
             if not getattr(error, "_known_to_all", False):
                 kind = next(k for k in type(error).__mro__ if _can_rebuild(k))
-                self.exchange(Doing.FAILING, [_encode([kind.__name__, str(error)])] * self.size)
+                self.exchange(Purpose.FAILING, [_encode([kind.__name__, str(error)])] * self.size)
                 _known_to_all(error)
             raise
 
-    def copy_from_first(self, tensor: Tensor) -> None:
+    def broadcast(self, tensor: Tensor) -> None:
         if tensor.numel():
             dist.broadcast(torch.from_numpy(as_array(tensor)), 0, self.group)
 
@@ -169,16 +174,16 @@ def _known_to_all(error: Exception) -> Exception:
     return error
 
 
-def _check(doings: list[Doing], received: list[Received]) -> None:
-    if Doing.FAILING in doings:
-        rank = doings.index(Doing.FAILING)
+def _check(purposes: list[Purpose], received: list[Received]) -> None:
+    if Purpose.FAILING in purposes:
+        rank = purposes.index(Purpose.FAILING)
         kind, text = received[rank].value()
         raise _known_to_all(_ERROR_CLASSES[kind](f"on rank {rank}: {text}"))
-    kinds = set(doings)
+    kinds = set(purposes)
     if len(kinds) > 1 and not (
-        len(kinds) == 2 and Doing.LOOKING_UP in kinds and kinds <= _ABLE_TO_ANSWER
+        len(kinds) == 2 and Purpose.LOOKING_UP in kinds and kinds <= _ABLE_TO_ANSWER
     ):
-        told = (f"rank {doings.index(k)} is {k.name.lower().replace('_', ' ')}" for k in kinds)
+        told = (f"rank {purposes.index(k)} is {k.name.lower().replace('_', ' ')}" for k in kinds)
         raise _known_to_all(
             RuntimeError(
                 f"the ranks are out of step: {' and '.join(sorted(told))}. All must make the same "

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from rowmill.distributed.buffers import empty_rows
-from rowmill.distributed.gradients import Collector, FetchedRows
-from rowmill.distributed.peers import Message, Received
+from rowmill.distributed.communicator import Message, Received
+from rowmill.distributed.gradients import FetchedRows, GradientCollector
 from rowmill.distributed.placement import Placement, stable_order
 from rowmill.kernels.keys.index import PADDING
 from rowmill.ops import backend
@@ -26,15 +26,15 @@ from rowmill.ops.lookup.flat import FlatIds
 
 
 class FetchedTables(NamedTuple):
-    """Small tables that hold the rows of one batch, and the batch's ids in them."""
+    """These are small tables that hold the rows of one batch, and the batch's ids in them."""
 
     layout: Layout
     weights: list[Tensor]
     ids: Tensor
 
 
-class Request:
-    """The distinct ids of one batch, which are its *entries*, and whom to ask for them."""
+class RowRequest:
+    """This lists a batch's distinct ids, its *entries*, and which rank to ask for each."""
 
     def __init__(self, placement: Placement, flat: FlatIds, learns: bool) -> None:
         self.placement, self.learns, self._flat = placement, learns, flat
@@ -49,8 +49,8 @@ class Request:
         """Each rank gets the number of ids by table, the ids, and how often learned keys occur."""
         size, tables = self.placement.size, len(self.placement.tables)
         entries, targets = np.arange(len(self.rows)), self.owners
-        if self.learns:  # every copy of a small table must see the same keys
-            copied = np.flatnonzero((self.placement.small & self.placement.keyed)[self.tables])
+        if self.learns:  # every copy of a replicated table must see the same keys
+            copied = np.flatnonzero((self.placement.replicated & self.placement.keyed)[self.tables])
             others = np.delete(np.arange(size), self.placement.rank)
             entries = np.concatenate([entries, np.tile(copied, len(others))])
             targets = np.concatenate([targets, others.repeat(len(copied))])
@@ -71,7 +71,7 @@ class Request:
         weights: Sequence[Tensor],
         replies: Sequence[Received],
         room: np.ndarray,
-        collector: Collector,
+        collector: GradientCollector,
     ) -> FetchedTables:
         """Lay out the owners' replies. `room`, each small table's number of rows, may grow."""
         np.maximum(room, 1 << np.frexp(self.distinct.sizes)[1], out=room)
@@ -89,7 +89,7 @@ class Request:
         return FetchedTables(small, fetched, self._flat.shaped(numbers))
 
     def _places(self, small: Layout) -> np.ndarray:
-        """Each entry's row in its stack's buffer."""
+        """Return each entry's row in its stack's buffer."""
         sizes = self.distinct.sizes
         bases = np.array(list({f.table: f.base for f in small.features}.values()))
         return np.arange(len(self.rows)) + (bases - (sizes.cumsum() - sizes)).repeat(sizes)
@@ -108,7 +108,7 @@ class Request:
         return buffers
 
     def _numbers(self, skips_padding: bool) -> np.ndarray:
-        """The ids for the small tables. Marks entries that get no gradient, by a row below 0."""
+        """Return the ids for the small tables. An entry without a gradient gets a row below 0."""
         numbers, ends = self.distinct.inverse, self.distinct.sizes.cumsum()
         for number, table in enumerate(self._flat.tables.features):
             if table.padding is None and not table.allows_absent:
@@ -124,7 +124,10 @@ class Request:
 
 @functools.lru_cache(maxsize=256)
 def _small_layout(features: tuple[Feature, ...], options: Options, room: tuple[int, ...]) -> Layout:
-    """The same features on tables with room for one batch's rows. Room only grows, in doublings."""
+    """Return the same features on tables with room for one batch's rows.
+
+    Room only grows, in doublings.
+    """
     places: dict[str, tuple[int, int]] = {}
     ends = dict.fromkeys((feature.stack for feature in features), 0)
     for (name, feature), rows in zip({f.table: f for f in features}.items(), room, strict=True):

@@ -1,23 +1,23 @@
 """The way back: gradients are collected during a backward pass, then sent.
 
-The gradient of a sharded row goes to its owner. Those of a copied table's rows, and of bags that
-the owners pooled, go to every rank. Each rank then has an ordinary sparse gradient for what it
+The gradient of a sharded row goes to its owner. Those of a replicated table's rows, and of bags
+that the owners pooled, go to every rank. Each rank then has an ordinary sparse gradient for what it
 holds, averaged over ranks as DDP averages the dense ones.
 """
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.distributed.agreement import ShardGradient, ShardPeers, StepAgreement
+from rowmill.distributed.agreement import ShardGradient, ShardRanks, StepAgreement
 from rowmill.distributed.bags import BagGradient, stage
 from rowmill.distributed.buffers import empty_rows
-from rowmill.distributed.peers import Peers, Received, as_array
+from rowmill.distributed.communicator import Communicator, Received, as_array
 from rowmill.distributed.placement import Placement, stable_order
 from rowmill.nn.access import TableAccess
 from rowmill.ops import backend, internals
@@ -30,7 +30,7 @@ _UNUSED = -1  # in place of a count of rows
 
 
 class FetchedRows(NamedTuple):
-    """Where the distinct ids of a lookup came from. They are listed table by table."""
+    """This says where the distinct ids of a lookup came from. They are listed table by table."""
 
     sizes: np.ndarray  # how many each table has
     owners: np.ndarray
@@ -39,7 +39,7 @@ class FetchedRows(NamedTuple):
 
 
 class SplitGradient(NamedTuple):
-    """The gradient of one lookup's pooled bags in one stack."""
+    """This is the gradient of one lookup's pooled bags in one stack."""
 
     stack: int
     by_owner: list[BagGradient]  # none if all the tables are copied
@@ -47,7 +47,7 @@ class SplitGradient(NamedTuple):
 
 
 class _RowGradients(NamedTuple):
-    """The summed gradients of one lookup's rows in one stack."""
+    """These are the summed gradients of one lookup's rows in one stack."""
 
     targets: np.ndarray  # a rank; the number of ranks for all of them; one more for nobody
     rows: np.ndarray
@@ -55,33 +55,38 @@ class _RowGradients(NamedTuple):
 
 
 class _Fetched(torch.autograd.Function):
-    """Makes rows or sums depend on the weight, whose gradient `Collector.deliver` then sets."""
+    """This makes rows or sums depend on the weight, whose gradient the collector then sets."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, rows: list[Tensor], collect: Any) -> Tensor:
+    def forward(
+        ctx: internals.Context,
+        weight: Tensor,
+        rows: list[Tensor],
+        collect: Callable[[Tensor], None],
+    ) -> Tensor:
         ctx.collect = collect
         return rows[0]
 
     @staticmethod
     @internals.never_compiled
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+    def backward(ctx: internals.Context, gradient: Tensor) -> tuple[None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("a distributed table's gradient cannot be made with create_graph")
         ctx.collect(gradient)
         return None, None, None
 
 
-class Collector:
-    """Collects one module's gradients in a backward pass, and delivers those that ranks send."""
+class GradientCollector:
+    """This collects a module's gradients in a backward pass, and delivers those sent to it."""
 
     def __init__(
         self,
-        peers: Peers,
+        communicator: Communicator,
         module: TableAccess,
         placement: Placement,
         on_backward: Callable[[], None],
     ) -> None:
-        self._peers, self._module, self._placement = peers, module, placement
+        self._communicator, self._module, self._placement = communicator, module, placement
         self._on_backward = on_backward
         self._collected: list[list[_RowGradients]] = []
         self._pooled: list[list[BagGradient]] = []  # by owner
@@ -118,7 +123,7 @@ class Collector:
         placement = self._placement
         gradient = gradient.coalesce()
         sizes, touched = origin.sizes, gradient._indices()[0].numpy()
-        targets = np.where(placement.small.repeat(sizes), placement.size, origin.owners)
+        targets = np.where(placement.replicated.repeat(sizes), placement.size, origin.owners)
         rows = origin.rows
         if len(touched) < len(rows):  # otherwise every entry has a gradient, and they are in order
             own = np.flatnonzero((placement.stacks == stack).repeat(sizes))
@@ -128,10 +133,10 @@ class Collector:
         self._collected[stack].append(_RowGradients(targets, rows, gradient._values()))
 
     def messages(self) -> list[list[np.ndarray]]:
-        """The message for each rank, which begins with a count and so many `BagGradient`s.
+        """Return the message for each rank, which begins with a count and so many `BagGradient`s.
 
-        Each stack then has two lists, for the rank's own rows and for the copied tables' rows. A
-        list is a count, so many row numbers, and their gradients.
+        Each stack then has two lists, for the rank's own rows and for the replicated tables' rows.
+        A list is a count, so many row numbers, and their gradients.
         """
         size = self._placement.size
         messages = [
@@ -162,7 +167,7 @@ class Collector:
         lists: Sequence[RowValues | None],
         lookups: Sequence[Sequence[BagGradient | None]],
     ) -> Iterator[StagedGradient | RowValues]:
-        """As few as possible, since a step has to merge them."""
+        """Yield the gradient in as few parts as possible, since a step has to merge them."""
         sums = [own for own in lists if own and len(own.numbers)]
         all_copied = not any(own and len(own.numbers) for own in lists[::2])
         for by_rank in lookups:
@@ -184,7 +189,7 @@ class Collector:
         return RowValues(numbers, message.rows(count, weight.shape[1], dtype))
 
     def _read_pooled(self, message: Received) -> list[list[BagGradient]]:
-        """One rank's bags and their gradients, by stack."""
+        """Return one rank's bags and their gradients, by stack."""
         found: list[list[BagGradient]] = [[] for _ in self._placement.widths]
         for _ in range(message.integers(1)[0]):
             own = BagGradient.read(message, self._placement.widths)
@@ -192,9 +197,9 @@ class Collector:
         return found
 
     def _accumulate(self, stack: int, weight: Tensor, gradient: RowGradient) -> None:
-        found, peers = state_of(weight), self._peers
+        found, communicator = state_of(weight), self._communicator
         for optimizer in found.optimizers:
-            optimizer._ranks = StepAgreement(peers)
+            vars(optimizer).update(_ranks=StepAgreement(communicator))
         gradient.key_version = KeyVersion.now(found.admissions)
         new: Tensor
         if not self._module.layout.options.sparse:
@@ -206,12 +211,12 @@ class Collector:
         if isinstance(old, ShardGradient):
             old = old.detach()
         weight.grad = new if old is None else old.add_(new) if type(old) is type(new) else old + new
-        if (small_rows := self._placement.small_rows[stack]) < len(weight):
-            ShardPeers(peers, small_rows).attend(weight)
+        if (replicated_rows := self._placement.replicated_rows[stack]) < len(weight):
+            ShardRanks(communicator, replicated_rows).attach_to(weight)
 
 
 def _group(collected: Sequence[_RowGradients], size: int) -> list[list[np.ndarray]]:
-    """The count, rows and gradients for each target."""
+    """Return the count, rows and gradients for each target."""
     targets, rows, values = collected[0]
     if len(collected) > 1:
         targets = np.concatenate([part.targets for part in collected])
@@ -229,7 +234,7 @@ def _group(collected: Sequence[_RowGradients], size: int) -> list[list[np.ndarra
 
 
 def refuse_direct_use(gradient: Tensor | None) -> None:
-    """A hook for a distributed weight, which gets a gradient from autograd only by this route."""
+    """Refuse a gradient from autograd, which means that the loss used the weight itself."""
     if gradient is not None:
         raise RuntimeError(
             "the loss uses a distributed table's weight directly, but each rank has only its own "

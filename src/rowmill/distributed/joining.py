@@ -14,7 +14,7 @@ _PAUSE = 0.002  # seconds between two looks at the store
 
 
 @contextlib.contextmanager
-def polite_threads() -> Iterator[None]:
+def batch_scheduling() -> Iterator[None]:
     """Threads that start in the block do not, on waking, push a running thread off its core.
 
     Gloo's socket thread spins on a lock that the sending thread holds. If it has taken that
@@ -34,22 +34,25 @@ def polite_threads() -> Iterator[None]:
 
 
 def join() -> int:
-    """The number of ranks. Under `torchrun`, this starts torch.distributed unless that is done."""
+    """Return the number of ranks.
+
+    Under `torchrun`, this starts torch.distributed unless that is done.
+    """
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size()
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return 1
     store, rank, size = next(dist.rendezvous("env://"))
     store.set_timeout(dist.constants.default_pg_timeout)
-    store = dist.PrefixStore(name_attempt(store, rank, size), store)
-    with polite_threads():
+    store = dist.PrefixStore(agree_on_prefix(store, rank, size), store)
+    with batch_scheduling():
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return size
 
 
-def name_attempt(store: "dist.Store", rank: int, size: int) -> str:
-    """A name that all these ranks share, and that no earlier attempt has used in the store.
+def agree_on_prefix(store: "dist.Store", rank: int, size: int) -> str:
+    """Return a name that all these ranks share, and that no earlier attempt has used in the store.
 
     torchrun's store outlives a restart, and still holds the addresses of the ranks that died. Its
     restart count cannot tell attempts apart, since each machine counts only its own failures.

@@ -7,45 +7,48 @@ finished its forward or backward pass goes on answering until all have finished.
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NoReturn
 
 import torch
 
 from rowmill.distributed.agreement import agree_on_decay
-from rowmill.distributed.owner import Owner
-from rowmill.distributed.peers import Doing, Message, Peers, Received
+from rowmill.distributed.communicator import Communicator, Message, Purpose, Received
+from rowmill.distributed.owner import ShardOwner
 from rowmill.ops import internals
 from rowmill.ops.keys.keymap import is_recomputing
 from rowmill.ops.keys.pins import PinnedLookup
 from rowmill.ops.state.table import stored_rows
 
 
-class Rounds:
-    """One distributed model's exchanges. `owners` has an entry for each of its table modules."""
+class Lockstep:
+    """This is one distributed model's exchanges.
 
-    def __init__(self, peers: Peers) -> None:
-        self.peers = peers
-        self.owners: list[Owner] = []
+    `owners` has an entry for each of its table modules.
+    """
+
+    def __init__(self, communicator: Communicator) -> None:
+        self.communicator = communicator
+        self.owners: list[ShardOwner] = []
         self._pins: list[PinnedLookup] | None = None  # of the forward pass that is running
         self._due: list[PinnedLookup] | None = None  # of the backward pass that is running
         self._aligned = False
 
-    def __reduce__(self) -> Any:
-        return self.peers.__reduce__()
+    def __reduce__(self) -> NoReturn:
+        self.communicator.__reduce__()
 
     @contextlib.contextmanager
-    def forward_pass(self) -> Iterator[list[Any]]:
-        """Wraps a model's forward, or a lone lookup. The block adds its outputs to the list."""
-        outputs: list[Any] = []
+    def forward_pass(self) -> Iterator[list[object]]:
+        """Wrap a model's forward, or a lone lookup. The block adds its outputs to the list."""
+        outputs: list[object] = []
         if self._pins is not None or is_recomputing():
             yield outputs
             return
         self._pins, self._due = [], None
         try:
-            with self.peers.failing_together():
+            with self.communicator.failing_together():
                 self._begin()
                 yield outputs
-                self._meet(Doing.ENDING_A_FORWARD_PASS)
+                self._exchange_and_answer(Purpose.ENDING_A_FORWARD_PASS)
             self._follow(outputs, self._pins)
         finally:
             self._pins = None
@@ -58,16 +61,16 @@ class Rounds:
             self.align()
 
     def align(self) -> None:
-        """Make small tables equal, which may have been initialised after `distribute`."""
+        """Make replicated tables equal, which may have been initialised after `distribute`."""
         weights = [weight for owner in self.owners for weight in owner.weights()]
-        agree_on_decay(self.peers, Doing.SETTING_UP, weights)
+        agree_on_decay(self.communicator, Purpose.SETTING_UP, weights)
         for owner in self.owners:
-            for weight, rows in zip(owner.weights(), owner.placement.small_rows, strict=True):
-                self.peers.copy_from_first(stored_rows(weight).detach()[:rows])
+            for weight, rows in zip(owner.weights(), owner.placement.replicated_rows, strict=True):
+                self.communicator.broadcast(stored_rows(weight).detach()[:rows])
         self._aligned = True
 
     @internals.outside_graphs
-    def _follow(self, outputs: list[Any], pins: list[PinnedLookup]) -> None:
+    def _follow(self, outputs: list[object], pins: list[PinnedLookup]) -> None:
         """Any backward pass must end with an exchange, also if it reaches no table on this rank."""
         tensors = [
             tensor for tensor in internals.find_tensors(outputs) if tensor.grad_fn is not None
@@ -78,30 +81,34 @@ class Rounds:
             pin.wait_for_replay()
 
     def ask(self, requests: Sequence[Message]) -> list[Received]:
-        return self._meet(Doing.LOOKING_UP, requests)
+        return self._exchange_and_answer(Purpose.LOOKING_UP, requests)
 
     @internals.outside_graphs
-    def _meet(self, doing: Doing, messages: Sequence[Message] | None = None) -> list[Received]:
+    def _exchange_and_answer(
+        self, purpose: Purpose, messages: Sequence[Message] | None = None
+    ) -> list[Received]:
         """Exchange messages, and answer the lookups of any ranks that ask meanwhile.
 
         A rank that looks up gets its answers. Any other goes on until nobody asks, and then gets
         the other ranks' messages.
         """
         while True:
-            doings, received = self.peers.exchange(doing, messages)
-            asking = {r: received[r] for r, other in enumerate(doings) if other == Doing.LOOKING_UP}
+            purposes, received = self.communicator.exchange(purpose, messages)
+            asking = {
+                r: received[r] for r, other in enumerate(purposes) if other == Purpose.LOOKING_UP
+            }
             if not asking:
                 return received
-            with self.peers.failing_together():
-                _, answers = self.peers.exchange(Doing.ANSWERING, self._answer(asking))
-            if doing == Doing.LOOKING_UP:
+            with self.communicator.failing_together():
+                _, answers = self.communicator.exchange(Purpose.ANSWERING, self._answer(asking))
+            if purpose == Purpose.LOOKING_UP:
                 return answers
 
     def _answer(self, asking: dict[int, Received]) -> list[Message]:
         by_module: dict[int, dict[int, Received]] = {}
         for source, message in asking.items():
             by_module.setdefault(int(message.integers(1)[0]), {})[source] = message
-        answers: list[Message] = [()] * self.peers.size
+        answers: list[Message] = [()] * self.communicator.size
         for module, requests in by_module.items():
             replies, pins = self.owners[module].answer(requests)
             for source, reply in replies.items():
@@ -122,7 +129,7 @@ class Rounds:
         pins, self._due = self._due or [], None
         parts = zip(*(owner.collector.messages() for owner in self.owners), strict=True)
         messages = [list(itertools.chain(*own)) for own in parts]
-        received = self._meet(Doing.ENDING_A_BACKWARD_PASS, messages)
+        received = self._exchange_and_answer(Purpose.ENDING_A_BACKWARD_PASS, messages)
         for pin in pins:
             pin.note_backward(again)
         for owner in self.owners:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from rowmill.distributed.bags import BagShare, partial_sums
-from rowmill.distributed.gradients import Collector
-from rowmill.distributed.peers import Doing, Message, Peers, Received, as_array
+from rowmill.distributed.communicator import Communicator, Message, Purpose, Received, as_array
+from rowmill.distributed.gradients import GradientCollector
 from rowmill.distributed.placement import LocalStack, Placement, stable_order
 from rowmill.kernels.tables.lookup import ABSENT
 from rowmill.nn.access import TableAccess
@@ -20,8 +20,8 @@ from rowmill.ops.lookup.dispatch import lookup
 from rowmill.ops.state.table import state_of
 
 
-class _RowRequest:
-    """One rank's request for rows, as an owner reads it."""
+class _ReceivedRequest:
+    """This is one rank's request for rows, as an owner reads it."""
 
     def __init__(self, source: int, learns: bool, message: Received, tables: int) -> None:
         self.source, self.learns = source, learns
@@ -30,23 +30,23 @@ class _RowRequest:
         self.times = message.integers(len(self.tables)) if learns else None
 
 
-class Owner:
-    """Answers all ranks' lookups from the rows that this rank holds of one module.
+class ShardOwner:
+    """This answers all ranks' lookups from the rows that this rank holds of one module.
 
     `on_backward` is called whenever a backward pass reaches one of the module's lookups.
     """
 
     def __init__(
         self,
-        peers: Peers,
+        communicator: Communicator,
         tables: TableAccess,
         placement: Placement,
         on_backward: Callable[[], None],
     ) -> None:
-        self.peers, self.tables, self.placement = peers, tables, placement
+        self.communicator, self.tables, self.placement = communicator, tables, placement
         self.key_maps = tables.key_maps
         self.stacks = [LocalStack(placement, n) for n in range(len(placement.widths))]
-        self.collector = Collector(peers, tables, placement, on_backward)
+        self.collector = GradientCollector(communicator, tables, placement, on_backward)
         for weight, stack in zip(self.weights(), self.stacks, strict=True):
             state_of(weight).stack = stack
 
@@ -56,7 +56,7 @@ class Owner:
     def answer(
         self, requests: Mapping[int, Received]
     ) -> tuple[Mapping[int, Message], list[PinnedLookup]]:
-        """The reply to each rank that asks, and the lookups in which keys were learned.
+        """Return the reply to each rank that asks, and the lookups in which keys were learned.
 
         A reply has the partial sums of the rank's bags, then the row of each id if the module has
         raw keys, and then the values of the rows, stack by stack.
@@ -70,7 +70,7 @@ class Owner:
             replies[source] = [partial_sums(bags, weights[bags.stack]) for bags in pooled]
             if wants_rows:
                 row_requests.append(
-                    _RowRequest(source, bool(learns), message, len(placement.tables))
+                    _ReceivedRequest(source, bool(learns), message, len(placement.tables))
                 )
         if self.key_maps is not None:
             for learns in (True, False):
@@ -79,14 +79,16 @@ class Owner:
         for asked in row_requests:
             rows, tables = asked.rows, asked.tables
             if asked.learns and asked.source != placement.rank:
-                wanted = ~placement.small[tables]
+                wanted = ~placement.replicated[tables]
                 rows, tables = rows[wanted], tables[wanted]
             values = map(_read, weights, placement.by_stack(rows, tables))
-            replies[asked.source] += [*([] if self.key_maps is None else [rows]), *values]
+            if self.key_maps is not None:
+                replies[asked.source].append(rows)
+            replies[asked.source] += values
         return replies, pins
 
     def _translate(
-        self, row_requests: Sequence[_RowRequest], weights: Sequence[Tensor]
+        self, row_requests: Sequence[_ReceivedRequest], weights: Sequence[Tensor]
     ) -> list[PinnedLookup]:
         """Put rows in place of raw keys. All ranks' keys count as one batch, as in one process."""
         assert self.key_maps is not None
@@ -99,14 +101,14 @@ class Owner:
         times = np.concatenate([q.times for q in row_requests])[order] if learns else None
         batch, pins = key_index.KeyBatch(keys, spans, keys.copy(), times), []
         if learns:
-            # If one rank has no room, the others' copies of a small table must not change either.
-            agree = functools.partial(self.peers.exchange, Doing.ADMITTING_KEYS)
+            # If one rank has no room, the others' replicas must not change either.
+            agree = functools.partial(self.communicator.exchange, Purpose.ADMITTING_KEYS)
             pins.append(self.key_maps.map().learn(batch, weights, agree))
         else:
             self.key_maps.map().find(batch)
-        bases = np.array([table.base * table.allows_absent for table in placement.local])
+        bases = np.array([table.base if table.allows_absent else 0 for table in placement.local])
         rows = np.empty_like(keys)
-        rows[order] = batch.rows + bases.repeat(sizes) * (batch.rows >= 0)
+        rows[order] = np.where(batch.rows >= 0, batch.rows + bases.repeat(sizes), batch.rows)
         ends = np.cumsum([len(asked.rows) for asked in row_requests])
         for asked, own in zip(row_requests, np.split(rows, ends[:-1]), strict=True):
             asked.rows = own
@@ -120,7 +122,7 @@ def _reading_layout(rows: int, width: int) -> Layout:
 
 @torch.no_grad()
 def _read(weight: Tensor, rows: np.ndarray) -> np.ndarray:
-    """The bytes of these rows, with any pending decay applied. A row below 0 is zeros."""
+    """Return the bytes of these rows, with any pending decay applied. A row below 0 is zeros."""
     if not len(rows):
         return np.empty(0, np.uint8)
     ids = torch.from_numpy(np.maximum(rows, ABSENT))[:, None]

@@ -1,8 +1,8 @@
 """Which rank holds which rows.
 
-A large table is cut into equal ranges of rows, or is whole on one rank, its *home*. With raw keys,
-a hash of the key picks the rank. A small table is whole on every rank. A rank stacks what it holds
-as `Tables` does, the small first.
+A large table is sharded into equal ranges of rows, or is whole on one rank. With raw keys, a hash
+of the key picks the rank. A small table is replicated on every rank. A rank stacks what it holds as
+`Tables` does, the replicated tables first.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from rowmill.ops.layout import Feature, StackLayout
 
 
 class Shard(NamedTuple):
-    """Rows `first` to `end` of `total`."""
+    """These are rows `first` to `end` of `total`."""
 
     first: int
     end: int
@@ -31,7 +31,7 @@ class Shard(NamedTuple):
 
 
 def stable_order(numbers: np.ndarray, limit: int) -> np.ndarray:
-    """A stable argsort of numbers up to `limit`. Narrowing them lets NumPy sort by radix."""
+    """Return a stable argsort of numbers up to `limit`. Narrowing them lets NumPy sort by radix."""
     return numbers.astype(np.min_scalar_type(limit)).argsort(kind="stable")
 
 
@@ -40,31 +40,33 @@ def key_owners(keys: np.ndarray, size: int) -> np.ndarray:
 
 
 class Placement:
-    """Where the rows of one module's tables lie. Tables are numbered in the order of their ids.
+    """This says where the rows of one module's tables lie.
 
-    `waiting` is the room for waiting keys in each table that has raw keys, and `homes` the rank
-    of each table that has one.
+    Tables are numbered in the order of their ids.
+
+    `waiting` is the room for waiting keys in each table that has raw keys, and `whole_on` the rank
+    of each table that is whole on one.
     """
 
     def __init__(
         self,
         tables: Sequence[Feature],
         waiting: Mapping[str, int],
-        small: Sequence[bool],
-        homes: Mapping[str, int],
+        replicated: Sequence[bool],
+        whole_on: Mapping[str, int],
         rank: int,
         size: int,
     ) -> None:
         self.tables, self.rank, self.size = list(tables), rank, size
-        self.small = np.array(small, bool)
-        self.homes = np.array([homes.get(table.table, -1) for table in tables])
-        self.cut = ~self.small & (self.homes < 0)
+        self.replicated = np.array(replicated, bool)
+        self.whole_on = np.array([whole_on.get(table.table, -1) for table in tables])
+        self.row_sharded = ~self.replicated & (self.whole_on < 0)
         self.keyed = np.array([table.allows_absent for table in tables])
         self.rows = np.array([table.rows for table in tables])
         self.stacks = np.array([table.stack for table in tables])
         self.widths = [tables[self.stacks.tolist().index(s)].width for s in np.unique(self.stacks)]
-        self.small_rows = [
-            int(self.rows[self.small & (self.stacks == stack)].sum())
+        self.replicated_rows = [
+            int(self.rows[self.replicated & (self.stacks == stack)].sum())
             for stack in range(len(self.widths))
         ]
         all_held = [self._held_by(owner) for owner in range(size)]
@@ -78,7 +80,7 @@ class Placement:
             for s in range(len(self.widths))
         ]
         self.waiting = {
-            name: Shard(0, total, total) if small[number] else Shard.of(total, rank, size)
+            name: Shard(0, total, total) if replicated[number] else Shard.of(total, rank, size)
             for number, name in enumerate(table.table for table in tables)
             if (total := waiting.get(name)) is not None
         }
@@ -93,22 +95,24 @@ class Placement:
 
     def shard(self, table: int, rank: int) -> Shard:
         rows = self.tables[table].rows
-        if self.cut[table]:
+        if self.row_sharded[table]:
             return Shard.of(rows, rank, self.size)
-        return Shard(0, rows if self.small[table] or self.homes[table] == rank else 0, rows)
+        return Shard(0, rows if self.replicated[table] or self.whole_on[table] == rank else 0, rows)
 
     def _held_by(self, rank: int) -> list[Feature]:
         held, ends = {}, [0] * len(self.widths)
-        for number in np.argsort(~self.small, kind="stable").tolist():
+        for number in np.argsort(~self.replicated, kind="stable").tolist():
             table, rows = self.tables[number], self.shard(number, rank).rows
             held[number] = table._replace(base=ends[table.stack], rows=rows)
             ends[table.stack] += rows
         return [held[number] for number in range(len(held))]
 
     def owners(self, ids: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """The rank to ask for each id. They come table by table, `sizes` of each."""
-        owners, end = np.where(self.small, self.rank, self.homes).repeat(sizes), 0
-        for table, cut, size in zip(self.tables, self.cut.tolist(), sizes.tolist(), strict=True):
+        """Return the rank to ask for each id. They come table by table, `sizes` of each."""
+        owners, end = np.where(self.replicated, self.rank, self.whole_on).repeat(sizes), 0
+        for table, cut, size in zip(
+            self.tables, self.row_sharded.tolist(), sizes.tolist(), strict=True
+        ):
             own, end = slice(end, end + size), end + size
             if cut and table.allows_absent:
                 owners[own] = key_owners(ids[own], self.size)
@@ -125,7 +129,7 @@ class Placement:
 
 
 class LocalStack(StackLayout):
-    """A rank's part of a stack, for an optimizer's messages to name rows as the user does."""
+    """This is a rank's part of a stack. It names rows in messages as the user knows them."""
 
     def __init__(self, placement: Placement, number: int) -> None:
         super().__init__(tuple(placement.local), number)

@@ -2,8 +2,8 @@
 
 import functools
 from array import array
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from rowmill.distributed.bags import BagGradient, BagShare
 from rowmill.distributed.buffers import empty_bytes, empty_rows
-from rowmill.distributed.gradients import Collector, SplitGradient
-from rowmill.distributed.peers import Received
+from rowmill.distributed.communicator import Received
+from rowmill.distributed.gradients import GradientCollector, SplitGradient
 from rowmill.distributed.placement import Placement
 from rowmill.distributed.routes import CheckedBatch
-from rowmill.kernels.jit.launch import address_of, task_count
+from rowmill.kernels.jit.launch import Kernel, address_of, task_count
 from rowmill.kernels.jit.memory import Scratch, array_address
 from rowmill.kernels.tables import bags as kernels
 from rowmill.kernels.tables.rows import RowFormat
@@ -27,30 +27,32 @@ from rowmill.ops.lookup.flat import FlatIds, tables_of
 from rowmill.ops.state.table import pending_decay, retry_if_settled
 
 
-class _Holding(NamedTuple):
-    """The pooled features of one stack of which one rank has rows."""
+class _HeldFeatures(NamedTuple):
+    """These are the pooled features of one stack of which one rank has rows."""
 
     stack: int
-    owner: int | None  # None for copied tables, which the rank that asks pools itself
+    owner: int | None  # None for replicated tables, which the rank that asks pools itself
     positions: list[int]
     bounds: np.ndarray  # as in `BagShare`
     records: array  # a `ShareRecord` of each feature
 
 
 @functools.lru_cache(maxsize=256)
-def _holdings(placement: Placement, layout: Layout, tables: tuple[int, ...]) -> list[_Holding]:
-    """Stack by stack, in the order of the owners. Each owner has one for a stack, if only empty."""
+def _holdings(placement: Placement, layout: Layout, tables: tuple[int, ...]) -> list[_HeldFeatures]:
+    """List what each owner holds, stack by stack. Each has an entry, if only an empty one."""
     sizes, found = np.diff(tables_of(layout).bounds), []
     table_of = np.arange(len(sizes)).repeat(sizes)
     columns = np.cumsum([0, *(feature.width for feature in layout.features)])
     pooled, written = np.isin(np.arange(len(sizes)), tables), set()
     for stack in np.unique(placement.stacks[pooled]).tolist():
         for owner in (*range(placement.size), None):
-            chosen = pooled & (placement.stacks == stack) & (placement.small == (owner is None))
+            chosen = (
+                pooled & (placement.stacks == stack) & (placement.replicated == (owner is None))
+            )
             if not chosen.any():
                 continue
             rank = placement.rank if owner is None else owner
-            chosen &= (placement.homes < 0) | (placement.homes == rank)
+            chosen &= (placement.whole_on < 0) | (placement.whole_on == rank)
             positions, records = np.flatnonzero(chosen[table_of]).tolist(), array("q")
             for position in positions:
                 table, feature = table_of[position], layout.features[position]
@@ -68,26 +70,26 @@ def _holdings(placement: Placement, layout: Layout, tables: tuple[int, ...]) -> 
                 records.extend(record)
             written.update(positions)
             bounds = np.cumsum([0, *sizes * chosen])
-            found.append(_Holding(stack, owner, positions, bounds, records))
+            found.append(_HeldFeatures(stack, owner, positions, bounds, records))
     return found
 
 
 class _PooledOutput(torch.autograd.Function):
-    """The output, of which each part stands for some columns, and gets the whole gradient."""
+    """This joins parts that each stand for some columns, and gives each the whole gradient."""
 
     @staticmethod
-    def forward(ctx: Any, out: list[Tensor], *parts: Tensor) -> Tensor:
+    def forward(ctx: internals.Context, out: list[Tensor], *parts: Tensor) -> Tensor:
         ctx.parts = len(parts)
         return out[0]
 
     @staticmethod
     @internals.never_compiled
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: internals.Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return None, *[gradient] * ctx.parts
 
 
 class Pooling:
-    """The tables of one lookup that their owners pool."""
+    """These are the tables of one lookup that their owners pool."""
 
     def __init__(self, placement: Placement, batch: CheckedBatch, tables: tuple[int, ...]) -> None:
         self._placement, self._layout, self._batch = placement, batch.layout, batch.size
@@ -104,7 +106,7 @@ class Pooling:
             self.rest = self._rest(flat, offsets, weights, tables)
 
     def _pick(
-        self, holding: _Holding, ids: np.ndarray, given: np.ndarray, factors: np.ndarray | None
+        self, holding: _HeldFeatures, ids: np.ndarray, given: np.ndarray, factors: np.ndarray | None
     ) -> BagShare:
         offsets = np.empty(len(holding.positions) * self._batch + 1, np.int32)
         rows = empty_bytes(4 * len(ids)).view(np.int32)
@@ -134,7 +136,7 @@ class Pooling:
         )
 
     def _mean_factors(self) -> np.ndarray:
-        """1 / length of every bag, feature by feature. Padding does not count."""
+        """Return 1 / length of every bag, feature by feature. Padding does not count."""
         lengths = np.zeros((len(self._layout.features), self._batch), np.int32)
         for holding, bags in self._shares:
             lengths[holding.positions] += np.diff(bags.offsets).reshape(-1, self._batch)
@@ -160,7 +162,9 @@ class Pooling:
     def bags_for(self, owner: int) -> list[BagShare]:
         return [bags for holding, bags in self._shares if holding.owner == owner]
 
-    def _run(self, kernel: Any, holding: _Holding, samples: Tensor, **others: int) -> int:
+    def _run(
+        self, kernel: Callable[..., Kernel], holding: _HeldFeatures, samples: Tensor, **others: int
+    ) -> int:
         """Run a kernel on a holding's columns of [batch, width]."""
         width, features = self._placement.widths[holding.stack], len(holding.positions)
         lines = features * self._batch * (1 + width // 16) // 2
@@ -176,7 +180,9 @@ class Pooling:
             **others,
         )
 
-    def _pool_copies(self, holding: _Holding, bags: BagShare, weight: Tensor, out: Tensor) -> None:
+    def _pool_copies(
+        self, holding: _HeldFeatures, bags: BagShare, weight: Tensor, out: Tensor
+    ) -> None:
         stored = weight if (decay := pending_decay(weight)) is None else decay.stored
         self._run(
             kernels.pool_copies,
@@ -190,8 +196,11 @@ class Pooling:
             **bags.addresses(),
         )
 
-    def _sum_by_row(self, holding: _Holding, bags: BagShare, gradient: Tensor) -> RowValues:
-        height, width = self._placement.small_rows[bags.stack], self._placement.widths[bags.stack]
+    def _sum_by_row(self, holding: _HeldFeatures, bags: BagShare, gradient: Tensor) -> RowValues:
+        height, width = (
+            self._placement.replicated_rows[bags.stack],
+            self._placement.widths[bags.stack],
+        )
         most, places = min(height, len(bags.rows)), Scratch(4 * height)
         numbers, sums = np.empty(most + 1, np.int64), empty_rows(most, width, torch.float32)
         count = self._run(
@@ -211,9 +220,9 @@ class Pooling:
         replies: Sequence[np.ndarray | None],
         rest: Tensor | None,
         weights: Sequence[Tensor],
-        collector: Collector,
+        collector: GradientCollector,
     ) -> Tensor:
-        """The lookup's output. The sums from `read` fill the gaps in that for the `rest`."""
+        """Return the lookup's output. The sums from `read` fill the gaps in that for the `rest`."""
         if rest is None:
             out = empty_rows(self._batch, self._layout.width, torch.float32)
         else:
@@ -230,7 +239,7 @@ class Pooling:
         return parts[0] if len(parts) == 1 else _PooledOutput.apply([out], *parts)
 
     def read(self, replies: Sequence[Received]) -> list[np.ndarray | None]:
-        """The sums that the owners sent; None for the copied tables."""
+        """Return the sums that the owners sent; None for the replicated tables."""
         widths = self._placement.widths
         return [
             None
@@ -240,7 +249,7 @@ class Pooling:
         ]
 
     def _split(self, stack: int, gradient: Tensor) -> SplitGradient:
-        """A private copy of one stack's part of the output's gradient."""
+        """Return a private copy of one stack's part of the output's gradient."""
         gradient, by_owner, copied = gradient.to_dense().resolve_neg().contiguous(), [], None
         for holding, bags in self._shares:
             if holding.stack == stack and holding.owner is None:

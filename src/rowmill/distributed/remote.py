@@ -5,18 +5,18 @@ them, and whether that learns raw keys. Both routes share it, so a lookup is alw
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NoReturn
 
 import numpy as np
 from torch import Tensor
 
 from rowmill.distributed import routes
-from rowmill.distributed.fetching import Request
-from rowmill.distributed.owner import Owner
-from rowmill.distributed.peers import Message
+from rowmill.distributed.communicator import Message
+from rowmill.distributed.fetching import RowRequest
+from rowmill.distributed.lockstep import Lockstep
+from rowmill.distributed.owner import ShardOwner
 from rowmill.distributed.placement import Placement
 from rowmill.distributed.pooling import Pooling
-from rowmill.distributed.rounds import Rounds
 from rowmill.distributed.routes import CheckedBatch
 from rowmill.nn.access import TableAccess
 from rowmill.ops import internals
@@ -24,17 +24,17 @@ from rowmill.ops.layout import Layout
 from rowmill.ops.lookup.dispatch import lookup
 
 
-class Remote:
-    """Stands in for a module's lookup, and asks the ranks that own the rows."""
+class ShardedLookup:
+    """This stands in for a module's lookup, and asks the ranks that own the rows."""
 
-    def __init__(self, rounds: Rounds, module: TableAccess, placement: Placement) -> None:
-        self.rounds, self.placement, self.number = rounds, placement, len(rounds.owners)
-        self.owner = Owner(rounds.peers, module, placement, rounds.expect_gradients)
+    def __init__(self, lockstep: Lockstep, module: TableAccess, placement: Placement) -> None:
+        self.lockstep, self.placement, self.number = lockstep, placement, len(lockstep.owners)
+        self.owner = ShardOwner(lockstep.communicator, module, placement, lockstep.expect_gradients)
         self._room = np.ones(len(placement.tables), np.int64)  # for each table's distinct rows
-        rounds.owners.append(self.owner)
+        lockstep.owners.append(self.owner)
 
-    def __reduce__(self) -> Any:
-        return self.rounds.peers.__reduce__()
+    def __reduce__(self) -> NoReturn:
+        self.lockstep.communicator.__reduce__()
 
     @internals.outside_graphs
     def lookup(
@@ -46,10 +46,10 @@ class Remote:
         sample_weights: Tensor | None,
         training: bool,
     ) -> Tensor:
-        """As `ops.lookup.dispatch.lookup`, where `layout` is that of the whole tables."""
+        """Act as `ops.lookup.dispatch.lookup`, where `layout` is that of the whole tables."""
         if internals.is_transformed() or internals.is_exporting():
             raise RuntimeError("a distributed model cannot be exported, traced or transformed")
-        with self.rounds.forward_pass() as outputs:
+        with self.lockstep.forward_pass() as outputs:
             batch = CheckedBatch.of(layout, ids, offsets, sample_weights)
             outputs.append(out := self._lookup(batch, weights, training))
         return out
@@ -62,11 +62,11 @@ class Remote:
             pooling = Pooling(placement, batch, tables)
             rest = pooling.rest
         learns = training and key_maps is not None and key_maps.learns(weights)
-        request = None if rest is None else Request(placement, rest.flat, learns)
-        replies = self.rounds.ask(self._messages(pooling, request, learns))
+        request = None if rest is None else RowRequest(placement, rest.flat, learns)
+        replies = self.lockstep.ask(self._messages(pooling, request, learns))
 
         sums = [] if pooling is None else pooling.read(replies)
-        out: Any = None
+        out: Tensor | None = None
         if request is not None and rest is not None:
             fetched = request.receive(batch.layout, weights, replies, self._room, collector)
             out = lookup(
@@ -77,10 +77,13 @@ class Remote:
                 rest.sample_weights,
                 training,
             ).to(dtype)
-        return out if pooling is None else pooling.join(sums, out, weights, collector)
+        if pooling is not None:
+            return pooling.join(sums, out, weights, collector)
+        assert out is not None
+        return out
 
     def _messages(
-        self, pooling: Pooling | None, request: Request | None, learns: bool
+        self, pooling: Pooling | None, request: RowRequest | None, learns: bool
     ) -> list[Message]:
         messages: list[Message] = []
         for owner, rows in enumerate(request.messages() if request else [()] * self.placement.size):

@@ -27,7 +27,7 @@ FEW_BYTES = 1 << 19
 
 
 class CheckedBatch(NamedTuple):
-    """The input of one lookup on this rank, whose ids and offsets are known to be valid."""
+    """This is the input of one lookup on this rank, whose ids and offsets are known to be valid."""
 
     layout: Layout  # of the whole tables
     flat: FlatIds
@@ -47,7 +47,7 @@ class CheckedBatch(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _poolable(placement: Placement, layout: Layout) -> np.ndarray:
-    """Marks the tables whose bags are sums over the ranks, and whose rows an int32 can number."""
+    """Mark the tables whose bags are sums over the ranks, and whose rows an int32 can number."""
     options = layout.options
     sums = np.array([table.pooling != "max" for table in tables_of(layout).features])
     fits = np.array(placement.most_rows)[placement.stacks] <= MAX_ENTRIES
@@ -63,7 +63,10 @@ def _is_usual(weight: Tensor, shape: tuple[int, int]) -> bool:
 def pooled_tables(
     placement: Placement, batch: CheckedBatch, weights: Sequence[Tensor]
 ) -> tuple[int, ...]:
-    """The numbers of the tables to pool. In 16 bits there are none: sums would lose digits."""
+    """Return the numbers of the tables to pool.
+
+    In 16 bits there are none: sums would lose digits.
+    """
     layout, sample_weights = batch.layout, batch.sample_weights
     count, bags = len(batch.flat.values), batch.size * len(layout.features)
     if not count or max(count, bags) * placement.size > MAX_ENTRIES:
@@ -76,17 +79,17 @@ def pooled_tables(
     few = 8 * (count + (placement.size - 1) * batch.size * layout.width) <= FEW_BYTES
     if few and poolable.all():
         return tuple(range(len(poolable)))
-    pooled, cut = poolable & (placement.homes >= 0), poolable & placement.cut
+    pooled, cut = poolable & (placement.whole_on >= 0), poolable & placement.row_sharded
     if count != bags and cut.any():
         pooled |= _long_bags(placement, batch, cut)
-    # Copied tables send the same either way, and go with the others.
-    if (pooled | (poolable & placement.small)).all():
+    # Replicated tables send the same either way, and go with the others.
+    if (pooled | (poolable & placement.replicated)).all():
         return tuple(range(len(poolable)))
     return tuple(np.flatnonzero(pooled).tolist())
 
 
 def _long_bags(placement: Placement, batch: CheckedBatch, poolable: np.ndarray) -> np.ndarray:
-    """Marks tables for which pooling moves fewer bytes, counting what a rank sends to itself."""
+    """Mark tables for which pooling moves fewer bytes, counting what a rank sends to itself."""
     flat, sample_weights = batch.flat, batch.sample_weights
     count = len(flat.values)
     row = 8 * np.array(placement.widths)[placement.stacks]

@@ -12,11 +12,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rowmill.distributed import gradients, splitting
+from rowmill.distributed.communicator import Communicator, Purpose
 from rowmill.distributed.joining import join
-from rowmill.distributed.peers import Doing, Peers
+from rowmill.distributed.lockstep import Lockstep
 from rowmill.distributed.placement import Placement
-from rowmill.distributed.remote import Remote
-from rowmill.distributed.rounds import Rounds
+from rowmill.distributed.remote import ShardedLookup
 from rowmill.nn.access import TableAccess, TableModule, table_modules
 from rowmill.nn.keys import as_integer
 from rowmill.nn.tables import Tables
@@ -28,7 +28,7 @@ _NO_LIMIT = 2**63
 
 
 class _ModulePlan(NamedTuple):
-    """What is to become of one module that holds tables."""
+    """This says what is to become of one module that holds tables."""
 
     name: str
     tables: TableAccess
@@ -37,16 +37,19 @@ class _ModulePlan(NamedTuple):
 
 
 def distribute(
-    model: Model, *, placement: str = "rows", replicate_bytes: int = 1 << 20, **ddp_options: Any
+    model: Model, *, placement: str = "rows", replicate_bytes: int = 1 << 20, **ddp_options: object
 ) -> Model:
     """Spread `model` over the ranks of `torchrun`, in place, and return it.
 
-    Rowmill's tables are sharded by row, but those of at most `replicate_bytes` are copied to every
-    rank. With `placement="auto"`, tables stay whole on one rank each as far as that keeps the ranks
-    in balance, which is usually faster. The rest runs under DistributedDataParallel, which gets
-    `ddp_options`, and whose `no_sync` the model gains. Gradients are averaged over ranks. Tables
-    that were built with `device="meta"` get their values here, each rank making only its own rows.
-    In a single process, that is all.
+    Rowmill's tables are sharded, and the rest runs under DistributedDataParallel, whose `no_sync`
+    the model gains. Gradients are averaged over ranks. Tables that were built with `device="meta"`
+    get their values here, each rank making only its own rows. In a single process, that is all.
+
+    Args:
+        placement: "rows" cuts each table into equal ranges of rows. "auto" leaves tables whole on
+            one rank each as far as that keeps the ranks in balance, which is usually faster.
+        replicate_bytes: tables of at most this size are copied to every rank.
+        ddp_options: keywords for DistributedDataParallel.
     """
     if not isinstance(model, nn.Module) or isinstance(model, DistributedDataParallel):
         raise TypeError(f"model must be a plain torch.nn.Module, not {type(model).__name__}")
@@ -54,37 +57,38 @@ def distribute(
         raise ValueError(f"placement must be 'rows' or 'auto', not {placement!r}")
     if as_integer("replicate_bytes", replicate_bytes) < 0:
         raise ValueError(f"replicate_bytes must not be negative, not {replicate_bytes}")
-    if any(rounds_of(module) for module in model.modules()):
+    if any(lockstep_of(module) for module in model.modules()):
         raise ValueError("the model is already distributed")
-    model_: Any = model
     if join() == 1:
         for plan in _plan(model, _NO_LIMIT, False, 0, 1):
             if plan.tables.weights[0].is_meta:
                 splitting.check(plan.name, plan.tables)
                 splitting.split(plan.tables, plan.placement, None)
-        model_.no_sync = contextlib.nullcontext
+        vars(model).update(no_sync=contextlib.nullcontext)
         return model
 
-    rounds = Rounds(peers := Peers())
-    with peers.failing_together():
-        plans = _plan(model, replicate_bytes, placement == "auto", peers.rank, peers.size)
+    lockstep = Lockstep(communicator := Communicator())
+    with communicator.failing_together():
+        plans = _plan(
+            model, replicate_bytes, placement == "auto", communicator.rank, communicator.size
+        )
         for plan in plans:
             splitting.check(plan.name, plan.tables)
-        _compare(peers, plans)
+        _compare(communicator, plans)
     for plan in plans:
         if plan.remote or plan.tables.weights[0].is_meta:
-            splitting.split(plan.tables, plan.placement, peers)
+            splitting.split(plan.tables, plan.placement, communicator)
         if plan.remote:
-            _connect(rounds, plan.tables, plan.placement)
-    model_.forward, model_.no_sync = _data_parallel(model, rounds, ddp_options)
-    model_._rounds = rounds
+            _connect(lockstep, plan.tables, plan.placement)
+    forward, no_sync = _data_parallel(model, lockstep, ddp_options)
+    vars(model).update(forward=forward, no_sync=no_sync, _lockstep=lockstep)
     return model
 
 
-def rounds_of(module: nn.Module) -> Rounds | None:
-    """The rounds in which a distributed model, or one of its table modules, takes part."""
+def lockstep_of(module: nn.Module) -> Lockstep | None:
+    """Return the lockstep of a distributed model, or of one of its table modules."""
     remote = TableAccess(module).remote if isinstance(module, TableModule) else None
-    return remote.rounds if remote else vars(module).get("_rounds")
+    return remote.lockstep if remote else vars(module).get("_lockstep")
 
 
 def _plan(model: nn.Module, limit: int, auto: bool, rank: int, size: int) -> list[_ModulePlan]:
@@ -101,9 +105,9 @@ def _plan(model: nn.Module, limit: int, auto: bool, rank: int, size: int) -> lis
                     f"{name} has a max_norm, which each rank would apply to other rows; give the "
                     "optimizer max_norm instead"
                 )
-            remote = module.sparse or not placement.small.all()
+            remote = module.sparse or not placement.replicated.all()
         if any(uses[id(weight)] != 1 for weight in tables.weights):
-            if not placement.small.all():
+            if not placement.replicated.all():
                 warnings.warn(f"{name} is tied or parametrized, so it is not sharded", stacklevel=3)
             placement, remote = splitting.place(tables, _NO_LIMIT, auto, rank, size), False
         plans.append(_ModulePlan(name, tables, placement, remote))
@@ -118,23 +122,23 @@ def _plan(model: nn.Module, limit: int, auto: bool, rank: int, size: int) -> lis
     return plans
 
 
-def _compare(peers: Peers, plans: list[_ModulePlan]) -> None:
-    def describe(plan: _ModulePlan) -> list[Any]:
+def _compare(communicator: Communicator, plans: list[_ModulePlan]) -> None:
+    def describe(plan: _ModulePlan) -> list[object]:
         weights = [(w.dtype, w.requires_grad, w.is_meta) for w in plan.tables.weights]
         keys = getattr(plan.tables.key_maps, "tables", ())
-        places = plan.placement.small.tolist(), plan.placement.homes.tolist()
+        places = plan.placement.replicated.tolist(), plan.placement.whole_on.tolist()
         return [plan.name, plan.placement.tables, places, weights, keys]
 
-    found = peers.gather(Doing.SETTING_UP, [repr(describe(plan)) for plan in plans])
+    found = communicator.gather(Purpose.SETTING_UP, [repr(describe(plan)) for plan in plans])
     for rank, other in enumerate(found):
         for first, second in itertools.zip_longest(found[0], other):
             if first != second:
                 raise ValueError(f"the tables differ: {first} on rank 0, {second} on rank {rank}")
 
 
-def _connect(rounds: Rounds, tables: TableAccess, placement: Placement) -> None:
-    tables.connect(Remote(rounds, tables, placement))
-    if not placement.small.all():
+def _connect(lockstep: Lockstep, tables: TableAccess, placement: Placement) -> None:
+    tables.connect(ShardedLookup(lockstep, tables, placement))
+    if not placement.replicated.all():
         tables.module.register_state_dict_pre_hook(_refuse_state_dict)
     for weight in tables.weights:
         frozen = not weight.requires_grad
@@ -142,7 +146,7 @@ def _connect(rounds: Rounds, tables: TableAccess, placement: Placement) -> None:
         weight.requires_grad_(not frozen)
 
 
-def _refuse_state_dict(*_: Any) -> None:
+def _refuse_state_dict(*_: object) -> None:
     """Saving the first rank's, as is usual under DDP, would lose all other rows."""
     if not gives_stored_rows():
         raise RuntimeError(
@@ -151,25 +155,25 @@ def _refuse_state_dict(*_: Any) -> None:
         )
 
 
-class _InStep(nn.Module):
-    """The model's own forward, as one pass of the rounds. DDP wraps this."""
+class _LockstepForward(nn.Module):
+    """This is the model's own forward, with the ranks kept in step. DDP wraps this."""
 
-    def __init__(self, model: nn.Module, rounds: Rounds) -> None:
+    def __init__(self, model: nn.Module, lockstep: Lockstep) -> None:
         super().__init__()
-        self.model, self._forward, self._rounds = model, model.forward, rounds
+        self.model, self._forward, self._lockstep = model, model.forward, lockstep
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with self._rounds.forward_pass() as outputs:
+    def forward(self, *args: object, **kwargs: object) -> object:
+        with self._lockstep.forward_pass() as outputs:
             outputs.append(self._forward(*args, **kwargs))
         return outputs[0]
 
 
 def _data_parallel(
-    model: nn.Module, rounds: Rounds, options: dict[str, Any]
-) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """The model's new `forward` and `no_sync`."""
-    inner = _InStep(model, rounds)
-    modules = [owner.tables.module for owner in rounds.owners]
+    model: nn.Module, lockstep: Lockstep, options: dict[str, Any]
+) -> tuple[Callable[..., object], Callable[..., object]]:
+    """Return the model's new `forward` and `no_sync`."""
+    inner = _LockstepForward(model, lockstep)
+    modules = [owner.tables.module for owner in lockstep.owners]
     ours = {t for module in modules for t in (*module.parameters(), *module.buffers())}
     tensors = [
         *inner.named_parameters(remove_duplicate=False),
@@ -179,7 +183,7 @@ def _data_parallel(
         if options:
             raise ValueError(f"the model has no dense parameter to train, so {options} do nothing")
         for tensor in {tensor: None for _, tensor in tensors if tensor not in ours}:
-            rounds.peers.copy_from_first(values := tensor.detach().contiguous())
+            lockstep.communicator.broadcast(values := tensor.detach().contiguous())
             tensor.detach().copy_(values)
         return inner.forward, contextlib.nullcontext
     ignored = [name for name, tensor in tensors if tensor in ours]

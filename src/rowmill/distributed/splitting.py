@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rowmill.distributed.balancing import choose_homes
-from rowmill.distributed.peers import Doing, Peers, as_array
+from rowmill.distributed.balancing import choose_whole_tables
+from rowmill.distributed.communicator import Communicator, Purpose, as_array
 from rowmill.distributed.placement import Placement, Shard
 from rowmill.nn import drawing
 from rowmill.nn.access import TableAccess
@@ -19,15 +19,15 @@ from rowmill.ops.state.table import state_of
 
 def place(module: TableAccess, limit: int, auto: bool, rank: int, size: int) -> Placement:
     tables, itemsize = module.tables, module.weights[0].element_size()
-    small = [t.rows * t.width * itemsize <= limit or t.rows < size for t in tables]
+    replicated = [t.rows * t.width * itemsize <= limit or t.rows < size for t in tables]
     maps = module.key_maps
     waiting = {table.name: table.max_waiting for table in maps.tables} if maps else {}
-    for table, copied in zip(tables, small, strict=True):
+    for table, copied in zip(tables, replicated, strict=True):
         if not copied and 0 < waiting.get(table.table, 0) < size:
             raise ValueError(f"table {table.table!r} needs a max_waiting of at least one a rank")
-    copies = {table.table for table in itertools.compress(tables, small)}
-    homes = choose_homes(module.layout.features, copies, size) if auto else {}
-    return Placement(tables, waiting, small, homes, rank, size)
+    copies = {table.table for table in itertools.compress(tables, replicated)}
+    whole_on = choose_whole_tables(module.layout.features, copies, size) if auto else {}
+    return Placement(tables, waiting, replicated, whole_on, rank, size)
 
 
 def check(name: str, module: TableAccess) -> None:
@@ -51,10 +51,10 @@ def check(name: str, module: TableAccess) -> None:
 
 
 @torch.no_grad()
-def split(module: TableAccess, placement: Placement, peers: Peers | None) -> None:
+def split(module: TableAccess, placement: Placement, communicator: Communicator | None) -> None:
     """Leave the module with this rank's rows, taken from the first rank's values as in DDP.
 
-    Without peers, this only gives values to a module on the meta device.
+    Without a communicator, this only gives values to a module on the meta device.
     """
     wholes = module.weights
     parts = []
@@ -65,8 +65,8 @@ def split(module: TableAccess, placement: Placement, peers: Peers | None) -> Non
 
     origins = module.origins() if wholes[0].is_meta else []
     seeds = [origin if isinstance(origin, int) else None for origin in origins]
-    if peers is not None:
-        seeds = peers.gather(Doing.SETTING_UP, seeds)[0]
+    if communicator is not None:
+        seeds = communicator.gather(Purpose.SETTING_UP, seeds)[0]
     for number, (table, rows) in enumerate(zip(placement.tables, own, strict=True)):
         first = placement.shard(number, placement.rank).first
         if table.allows_absent:
@@ -75,9 +75,14 @@ def split(module: TableAccess, placement: Placement, peers: Peers | None) -> Non
             seed = seeds[number]
             drawing.fill(rows, table, origins[number] if seed is None else seed, first)
         else:
-            assert peers is not None
+            assert communicator is not None
             whole = wholes[table.stack][table.base : table.base + table.rows]
-            _scatter(whole, rows, [placement.shard(number, r) for r in range(peers.size)], peers)
+            _scatter(
+                whole,
+                rows,
+                [placement.shard(number, r) for r in range(communicator.size)],
+                communicator,
+            )
 
     for whole, part in zip(wholes, parts, strict=True):
         # The parameter stays the same object, so an optimizer that has it already goes on working.
@@ -85,27 +90,31 @@ def split(module: TableAccess, placement: Placement, peers: Peers | None) -> Non
             internals.swap_contents(whole, part.requires_grad_(whole.requires_grad))
         else:
             whole.data = part
-    module.hold(placement.local, _own_keys(module.key_maps, placement, peers))
+    module.hold(placement.local, _own_keys(module.key_maps, placement, communicator))
 
 
-def _scatter(whole: Tensor, rows: Tensor, shards: Sequence[Shard], peers: Peers) -> None:
-    if peers.rank:
+def _scatter(
+    whole: Tensor, rows: Tensor, shards: Sequence[Shard], communicator: Communicator
+) -> None:
+    if communicator.rank:
         if len(rows):
-            dist.recv(torch.from_numpy(as_array(rows)), 0, peers.group)
+            dist.recv(torch.from_numpy(as_array(rows)), 0, communicator.group)
         return
     rows.copy_(whole[shards[0].first : shards[0].end])
     for rank, shard in enumerate(shards[1:], 1):
         if len(part := whole[shard.first : shard.end].contiguous()):
-            dist.send(torch.from_numpy(as_array(part)), rank, peers.group)
+            dist.send(torch.from_numpy(as_array(part)), rank, communicator.group)
 
 
-def _own_keys(maps: KeyMaps | None, placement: Placement, peers: Peers | None) -> KeyMaps | None:
+def _own_keys(
+    maps: KeyMaps | None, placement: Placement, communicator: Communicator | None
+) -> KeyMaps | None:
     if maps is None:
         return None
     local = {table.table: table for table in placement.local}
     seeds = maps.first_seeds if maps.seeds.is_meta else maps.seeds.tolist()
-    if peers is not None:
-        seeds = peers.gather(Doing.SETTING_UP, seeds)[0]
+    if communicator is not None:
+        seeds = communicator.gather(Purpose.SETTING_UP, seeds)[0]
     tables = []
     for table in maps.tables:
         own, waiting = local[table.name], placement.waiting[table.name].rows

@@ -3,6 +3,9 @@
 import json
 from typing import Any
 
+Json = Any  # whatever was parsed, until its reader has checked it
+JsonObject = dict[str, Json]
+
 MOST_LEVELS = 500  # of arrays and objects; Python's stack has room for 1,000 calls
 
 

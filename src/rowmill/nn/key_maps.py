@@ -162,7 +162,7 @@ class KeyMaps(torch.nn.Module):
         weights = self._weights()
         for stack in {table.stack for table in self.tables} if weights else ():
             if weights[stack].requires_grad:
-                optimizers.look_out(weights[stack])
+                optimizers.watch_for_optimizer(weights[stack])
 
     def map(self) -> KeyMap:
         """Return the indexes, which are rebuilt after anything else writes to the buffers."""
@@ -177,7 +177,7 @@ class KeyMaps(torch.nn.Module):
             if derived is None or derived[0] != mark or derived[1].is_broken():
                 new = self._new_map()
                 if derived is not None:
-                    new.succeed(derived[1], self._weights())
+                    new.take_over_from(derived[1], self._weights())
                 self._derived = derived = mark, new
             return derived[1]
 

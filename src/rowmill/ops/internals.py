@@ -176,7 +176,7 @@ class _KeyCarrier(Tensor):
     __torch_function__ = no_torch_function
 
     @classmethod
-    def __torch_dispatch__(cls, *_: object, **__: object) -> object:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: object, **__: object) -> object:
         return NotImplemented
 
 
@@ -270,11 +270,11 @@ keeps_graph = _find("torch._C:_autograd._get_current_graph_task_keep_graph", lam
 accumulates_everywhere = _find("torch.autograd:_is_checkpoint_valid", lambda: False)
 # This takes a function, which is called when the running backward pass has ended.
 after_backward = _find("torch.autograd:Variable._execution_engine.queue_callback")
+_current_node = _find("torch._C:_current_autograd_node")
 # This gives the number of the backward pass that this thread is in, or -1.
 backward_pass = _find(
     "torch._C:_current_graph_task_id", lambda: -1 if _current_node() is None else 0
 )
-_current_node = _find("torch._C:_current_autograd_node")
 _next_node_number = _find("torch._C:_autograd._get_sequence_nr", None)
 _saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", None)
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 import rowmill as rm
+from rowmill.distributed.communicator import Communicator, Purpose, as_array
 from rowmill.distributed.joining import join
-from rowmill.distributed.peers import Doing, Peers, as_array
 from rowmill.distributed.placement import Shard
 from rowmill.recipes.data.features.rows import EncodedRows, regroup
 from rowmill.recipes.models.base import INITIAL_SCALE, TableModel
@@ -90,22 +90,22 @@ class RankGroup:
 
 class _Several(RankGroup):
     def __init__(self) -> None:
-        self._peers = Peers()
-        self.rank, self.size = self._peers.rank, self._peers.size
+        self._communicator = Communicator()
+        self.rank, self.size = self._communicator.rank, self._communicator.size
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        with self._peers.failing_together():
+        with self._communicator.failing_together():
             yield
-            self._peers.exchange(Doing.SETTING_UP)
+            self._communicator.exchange(Purpose.SETTING_UP)
 
     def gather(self, value: Any) -> list[Any]:
-        return self._peers.gather(Doing.STEPPING, value)
+        return self._communicator.gather(Purpose.STEPPING, value)
 
     def gather_objects(self, value: Item) -> list[Item]:
         data = np.frombuffer(pickle.dumps(value, protocol=5), np.uint8)
         message = [np.array([len(data)]), data]
-        _, received = self._peers.exchange(Doing.SETTING_UP, [message] * self.size)
+        _, received = self._communicator.exchange(Purpose.SETTING_UP, [message] * self.size)
         return [pickle.loads(m.array(int(m.integers(1)[0]), np.uint8).data) for m in received]
 
     def in_order(self, own: Iterable[tuple[int, Item]]) -> Iterator[Item]:
@@ -148,7 +148,9 @@ class _Several(RankGroup):
         for rows in regroup(parts, scoring.BATCH_ROWS * self.size):
             with torch.no_grad():
                 own = model(*self.share(rows).batch())
-            _, received = self._peers.exchange(Doing.STEPPING, [[as_array(own)]] * self.size)
+            _, received = self._communicator.exchange(
+                Purpose.STEPPING, [[as_array(own)]] * self.size
+            )
             outputs = [
                 message.rows(Shard.of(len(rows), rank, self.size).rows, own.shape[1], own.dtype)
                 for rank, message in enumerate(received)

@@ -6,7 +6,7 @@ round once more than unbroken training does, and would change every row between 
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -14,30 +14,29 @@ from rowmill.io.checkpoint import mapping, values
 from rowmill.io.checkpoint.layout import ModelLayout
 from rowmill.io.checkpoint.reader import Reader
 from rowmill.io.checkpoint.rows import RowLoad
+from rowmill.io.jsontext import Json, JsonObject
 from rowmill.io.tensorfile import Spec
 from rowmill.ops.state.decay import new_stamps
 from rowmill.ops.state.table import TableState, find_state, pending_decay, state_of
 
 
-def describe(
-    layout: ModelLayout, entries: dict[str, Any], encoder: values.Encoder
-) -> dict[str, Any]:
-    """The stamps and product of each stored table that has decay pending, by the table's name."""
-    records = {}
+def describe(layout: ModelLayout, entries: JsonObject, encoder: values.Encoder) -> JsonObject:
+    """Return the stamps and product of each table with pending decay, by the table's name."""
+    decays = {}
     for name, holder in layout.holders.items():
         if (pending := pending_decay(holder)) is None:
             continue
-        if not (tiles := layout.tiles(holder)):
+        if not (covering := layout.covering_slots(holder)):
             raise ValueError(
                 f"a state_dict hook rewrites {name}, which has exact decay pending; "
                 "call optimizer.settle() before saving"
             )
-        for key, slot in tiles.items():
+        for key, slot in covering.items():
             stamps = slot.store(encoder, f"decay/{key}", pending.stamps)
-            records[entries[key]["$tensor"]] = _StoredDecay(
+            decays[entries[key]["$tensor"]] = _StoredDecay(
                 stamps, pending.product, pending.seed
             )._asdict()
-    return records
+    return decays
 
 
 def _states(layout: ModelLayout) -> list[TableState]:
@@ -45,7 +44,7 @@ def _states(layout: ModelLayout) -> list[TableState]:
 
 
 @contextlib.contextmanager
-def set_aside(layout: ModelLayout) -> Iterator[None]:
+def hidden(layout: ModelLayout) -> Iterator[None]:
     """Hide pending decay from `load_state_dict`, which would write it into the rows."""
     kept = [(state, state.decay) for state in _states(layout)]
     try:
@@ -73,32 +72,32 @@ class _StoredDecay(NamedTuple):
 
 
 class DecayLoad:
-    """A load in two phases. Making this checks and maps, and changes nothing."""
+    """This loads pending decay. Making it checks and maps, and only `apply` changes anything."""
 
     def __init__(self, layout: ModelLayout, reader: Reader, rows: RowLoad, mmap: bool) -> None:
         self.layout, self.reader, self.rows = layout, reader, rows
-        entries, records = reader.content["model"], reader.content["decay"]
-        self.records = {
-            key: self._checked(name, records[name])
+        entries, decays = reader.content["model"], reader.content["decay"]
+        self.decays = {
+            key: self._checked(name, decays[name])
             for key, entry in entries.items()
-            if (name := values.tensor_name(entry)) in records
+            if (name := values.tensor_name(entry)) in decays
         }
-        tiled = {holder for holder in layout.holders.values() if layout.tiles(holder)}
+        tiled = {holder for holder in layout.holders.values() if layout.covering_slots(holder)}
         plain = {key for key, slot in layout.slots.items() if slot.holder in tiled}
-        if hooked := self.records.keys() - plain:
+        if hooked := self.decays.keys() - plain:
             raise ValueError(f"{min(hooked)} has exact decay pending, which a hook would not see")
-        self.holders = {layout.slots[key].holder: key for key in self.records}
+        self.holders = {layout.slots[key].holder: key for key in self.decays}
         self.mapped = {holder: self._map(holder) for holder in self.holders} if mmap else {}
 
     def apply(self) -> None:
         for holder, key in self.holders.items():
-            record, stamps = self.records[key], self.mapped.get(holder)
+            stored, stamps = self.decays[key], self.mapped.get(holder)
             if stamps is None:
-                stamps = self._read(holder, record.product)
-            state_of(holder).resume_decay(stamps, record.product, record.seed)
+                stamps = self._read(holder, stored.product)
+            state_of(holder).resume_decay(stamps, stored.product, stored.seed)
 
-    def _checked(self, name: Any, record: dict[str, Any]) -> _StoredDecay:
-        stamps, product, seed = record["stamps"], float(record["product"]), record.get("seed")
+    def _checked(self, name: Json, stored: JsonObject) -> _StoredDecay:
+        stamps, product, seed = stored["stamps"], float(stored["product"]), stored.get("seed")
         wanted = Spec(torch.float64, (self.reader.spec(name).rows,))
         if self.reader.spec(stamps) != wanted or not product > 0:
             raise ValueError(f"the decay of {name} is not valid")
@@ -110,22 +109,22 @@ class DecayLoad:
                 f"{self.holders[holder]} has exact decay pending, which only rowmill's modules can "
                 "apply to a mapped table; use rm.convert(model), or mmap=False"
             )
-        tiles = self.layout.tiles(holder)
-        products = {self.records[key].product if key in self.records else None for key in tiles}
+        covering = self.layout.covering_slots(holder)
+        products = {self.decays[key].product if key in self.decays else None for key in covering}
         if len(products) != 1:
             return None
         sources = [
-            mapping.StoredRows(self.records[k].stamps, 0, s.spec.rows) for k, s in tiles.items()
+            mapping.StoredRows(self.decays[k].stamps, 0, s.spec.rows) for k, s in covering.items()
         ]
         return mapping.mapped(self.reader, Spec(torch.float64, (len(holder),)), sources)
 
     def _read(self, holder: torch.Tensor, product: float) -> torch.Tensor:
         """Rows that the checkpoint has no stamp for are up to date."""
         all_stamps = new_stamps(holder, product)
-        for key, slot in self.layout.tiles(holder).items():
-            if (record := self.records.get(key)) is not None:
+        for key, slot in self.layout.covering_slots(holder).items():
+            if (stored := self.decays.get(key)) is not None:
                 stamps = slot.of(all_stamps)
-                stamps = stamps[: self.rows.read(record.stamps, slot, stamps)]
-                if record.product != product:  # It was saved in another stack.
-                    stamps.div_(record.product).mul_(product)
+                stamps = stamps[: self.rows.read(stored.stamps, slot, stamps)]
+                if stored.product != product:  # It was saved in another stack.
+                    stamps.div_(stored.product).mul_(product)
         return all_stamps

@@ -8,13 +8,13 @@ import contextlib
 import os
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from rowmill.io import disk
 from rowmill.io.checkpoint import manifest
 from rowmill.io.checkpoint.manifest import DATA_FILE, FileIndex
+from rowmill.io.jsontext import JsonObject
 
 _DRAFT = re.compile(r"manifest-[0-9a-f]{16}\.tmp")
 _FILE_SYSTEM_CLUTTER = {"lost+found", ".DS_Store"}
@@ -33,17 +33,17 @@ def claimed(folder: Path) -> Iterator[None]:
     # A second saver waits, or each would clear the other's files as leftovers.
     with disk.locked(folder, wait=True):
         _refuse_foreign(folder)
-        _sweep(folder)
+        _remove_unused(folder)
         try:
             yield
         except BaseException:
             with contextlib.suppress(OSError):
-                _sweep(folder)
+                _remove_unused(folder)
             raise
-        _sweep(folder)
+        _remove_unused(folder)
 
 
-def commit(folder: Path, index: FileIndex, content: Mapping[str, Any]) -> None:
+def commit(folder: Path, index: FileIndex, content: JsonObject) -> None:
     """Make this the folder's checkpoint. Its data files must have been synced."""
     data = manifest.encode(index, content)
     draft = folder / f"manifest-{secrets.token_hex(8)}.tmp"
@@ -58,7 +58,7 @@ def _is_ours(name: str) -> bool:
 
 
 def _files_in_use(folder: Path) -> set[str] | None:
-    """The files that the manifest names, or None if it is damaged and cannot say."""
+    """Return the files that the manifest names, or None if it is damaged and cannot say."""
     path = folder / manifest.NAME
     try:
         return set(manifest.decode(path.read_bytes(), path)[0].files)
@@ -83,7 +83,7 @@ def _refuse_foreign(folder: Path) -> None:
     )
 
 
-def _sweep(folder: Path) -> None:
+def _remove_unused(folder: Path) -> None:
     in_use = _files_in_use(folder)
     if in_use is None:
         return

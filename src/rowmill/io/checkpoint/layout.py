@@ -3,13 +3,13 @@
 import collections
 import itertools
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from rowmill.io.checkpoint import names
-from rowmill.io.checkpoint.shares import HolderRow, Share, Shares, peers_of
+from rowmill.io.checkpoint.shares import Share, Shares, TensorRow, communicator_of
 from rowmill.io.checkpoint.values import Encoder, holds_memory
 from rowmill.io.tensorfile import Spec
 from rowmill.ops import internals
@@ -17,7 +17,7 @@ from rowmill.ops.state.table import giving_stored_rows, stored_rows
 
 
 class Place(NamedTuple):
-    """Identifies the memory of an entry. Tied entries have the same place."""
+    """This identifies the memory of an entry. Tied entries have the same place."""
 
     holder: int  # its `id`
     start: int
@@ -27,7 +27,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """Rows `start` to `stop` of a parameter or buffer: all of it, or one table of a stack."""
+    """This is a range of rows of a parameter or buffer: all of it, or one table of a stack."""
 
     holder: torch.Tensor
     start: int
@@ -40,12 +40,12 @@ class Slot:
 
     @property
     def is_sharded(self) -> bool:
-        """Whether its rows, be they all or none of the table's, are on this rank alone."""
+        """Return whether its rows, be they all or none of the table's, are on this rank alone."""
         return self.share is not None and not self.share.copied
 
     @property
-    def first_row(self) -> HolderRow:
-        return HolderRow(id(self.holder), self.start)
+    def first_row(self) -> TensorRow:
+        return TensorRow(id(self.holder), self.start)
 
     @property
     def spec(self) -> Spec:
@@ -53,11 +53,11 @@ class Slot:
 
     @property
     def whole(self) -> Spec:
-        """The type and shape that the entry has with the rows of all ranks."""
+        """Return the type and shape that the entry has with the rows of all ranks."""
         return self.spec.with_rows(self.share.shard.total) if self.share else self.spec
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """These stored rows of the holder, or of anything that has a row for each of its rows."""
+        """Return these stored rows of the holder, or of a tensor with a row for each of its."""
         stored = stored_rows(tensor).detach()
         return stored[self.start : self.stop] if stored.dim() else stored
 
@@ -77,7 +77,7 @@ class Slot:
 
 
 class ModelLayout:
-    """A model's entries by their plain names, which leave out wrappers (see `names`).
+    """This is a model's entries by their plain names, which leave out wrappers (see `names`).
 
     `holders` are its parameters and buffers, and `slots` the entries that are views of them.
     `others` are the entries that are copies or extra state.
@@ -87,7 +87,7 @@ class ModelLayout:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         self.model = names.unwrapped(model)
-        self.peers, shares = peers_of(self.model), Shares(self.model)
+        self.communicator, shares = communicator_of(self.model), Shares(self.model)
         holders = dict(itertools.chain(self.model.named_parameters(), self.model.named_buffers()))
         for name, holder in holders.items():
             if nn.parameter.is_lazy(holder):
@@ -101,7 +101,7 @@ class ModelLayout:
             if holds_memory(holder):
                 by_storage[_storage(holder)].append(holder)
         self.slots: dict[str, Slot] = {}
-        self.others: dict[str, Any] = {}
+        self.others: dict[str, object] = {}
         self._by_holder: dict[int, dict[str, Slot]] = collections.defaultdict(dict)
         self._versions = getattr(entries, "_metadata", None)
         for name, value in entries.items():
@@ -116,13 +116,13 @@ class ModelLayout:
         if len({slot.place for slot in self.slots.values() if slot.share}) < len(shares.all):
             raise ValueError("a state_dict hook rewrites a distributed table, or leaves it out")
 
-    def tiles(self, holder: torch.Tensor) -> dict[str, Slot]:
-        """The entries that cover `holder` in row order, or none if they leave a gap.
+    def covering_slots(self, holder: torch.Tensor) -> dict[str, Slot]:
+        """Return the entries that cover `holder` in row order, or none if they leave a gap.
 
         Where entries are tied, the first in the alphabet stands for all. Tables that are whole on
         other ranks come last.
         """
-        tiles, row = {}, 0
+        covering, row = {}, 0
         elsewhere: dict[Place, tuple[str, Slot]] = {}
         slots = self._by_holder[id(holder)]
         for key in sorted(slots, key=lambda key: (slots[key].start, -slots[key].stop, key)):
@@ -130,23 +130,23 @@ class ModelLayout:
             if slot.is_sharded and slot.start == slot.stop:
                 elsewhere.setdefault(slot.place, (key, slot))
             elif slot.start == row:
-                tiles[key], row = slot, slot.stop
-        return tiles | dict(elsewhere.values()) if row == Spec.of(holder).rows else {}
+                covering[key], row = slot, slot.stop
+        return covering | dict(elsewhere.values()) if row == Spec.of(holder).rows else {}
 
-    def load_state_dict(self, others: dict[str, Any]) -> None:
+    def load_state_dict(self, others: dict[str, object]) -> None:
         """Call the model's own, which takes `others` and runs its hooks.
 
         The slots are passed as they are, which costs nothing: torch skips a copy onto itself.
         """
         given = others | {key: slot.of(slot.holder) for key, slot in self.slots.items()}
         own_names = {plain: name for name, plain in self.plain_names.items()}
-        entries: Any = collections.OrderedDict((own_names[key], given[key]) for key in given)
-        entries._metadata = self._versions
+        entries = collections.OrderedDict((own_names[key], given[key]) for key in given)
+        vars(entries).update(_metadata=self._versions)
         self.model.load_state_dict(entries)
 
 
 def _storage(tensor: torch.Tensor) -> int:
-    """Identifies a storage, also on the meta device, where none has an address."""
+    """Identify a storage, also on the meta device, where none has an address."""
     return internals.storage_id(stored_rows(tensor).untyped_storage())
 
 

@@ -3,14 +3,14 @@
 import dataclasses
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
 from rowmill.io import jsontext
+from rowmill.io.jsontext import JsonObject
 from rowmill.io.tensorfile import DTYPE_NAMES, Spec
 
 NAME = "manifest.json"
@@ -32,7 +32,7 @@ class File:
 
 @dataclass(frozen=True)
 class Part:
-    """Rows `start` to `stop` of a tensor: all are in `file`, and `patches` replace some in turn."""
+    """This is a range of a tensor's rows. `file` has all, and `patches` replace some in turn."""
 
     start: int
     stop: int
@@ -52,12 +52,12 @@ class Stored:
 
 @dataclass(frozen=True)
 class FileIndex:
-    """Files by name and tensors by name: all of a checkpoint's, or those of one writer."""
+    """This lists the files and tensors of a checkpoint, or of one of its writers."""
 
     files: dict[str, File]
     tensors: dict[str, Stored]
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> JsonObject:
         tensors = {
             name: {
                 "dtype": DTYPE_NAMES[stored.spec.dtype],
@@ -70,7 +70,7 @@ class FileIndex:
         return {"files": files, "tensors": tensors}
 
     @classmethod
-    def of_json(cls, document: Mapping[str, Any]) -> "FileIndex":
+    def of_json(cls, document: JsonObject) -> "FileIndex":
         files = {name: File(f["bytes"], f["checksum"]) for name, f in document["files"].items()}
         return cls(files, {name: _stored(entry) for name, entry in document["tensors"].items()})
 
@@ -90,7 +90,7 @@ def merge(indexes: Iterable[FileIndex]) -> FileIndex:
     return FileIndex(files, tensors)
 
 
-def encode(index: FileIndex, content: Mapping[str, Any]) -> bytes:
+def encode(index: FileIndex, content: JsonObject) -> bytes:
     _check(index)
     document = {
         "format": FORMAT,
@@ -104,7 +104,7 @@ def encode(index: FileIndex, content: Mapping[str, Any]) -> bytes:
     return data.replace(_BLANK.encode(), xxhash.xxh3_128_hexdigest(data).encode(), 1)
 
 
-def decode(data: bytes, path: Path) -> tuple[FileIndex, dict[str, Any]]:
+def decode(data: bytes, path: Path) -> tuple[FileIndex, JsonObject]:
     """Check a manifest and return its index and the whole document."""
     document = jsontext.parse(data, path)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
@@ -126,7 +126,7 @@ def decode(data: bytes, path: Path) -> tuple[FileIndex, dict[str, Any]]:
     return index, document
 
 
-def _stored(entry: dict[str, Any]) -> Stored:
+def _stored(entry: JsonObject) -> Stored:
     parts = (Part(p["start"], p["stop"], p["file"], tuple(p["patches"])) for p in entry["parts"])
     return Stored(Spec.parse(entry["dtype"], entry["shape"]), tuple(parts))
 

@@ -28,7 +28,7 @@ _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 class StoredRows(NamedTuple):
-    """Rows `start` to `stop` of the stored tensor `name`."""
+    """These are rows `start` to `stop` of the stored tensor `name`."""
 
     name: str
     start: int
@@ -36,7 +36,7 @@ class StoredRows(NamedTuple):
 
 
 class _FileSpan(NamedTuple):
-    """`size` bytes from `offset` in `file`, which belong at `place` in the tensor."""
+    """These are `size` bytes from `offset` in `file`, which belong at `place` in the tensor."""
 
     place: int
     size: int
@@ -45,7 +45,10 @@ class _FileSpan(NamedTuple):
 
 
 def mapped(reader: Reader, spec: Spec, sources: list[StoredRows]) -> torch.Tensor:
-    """A tensor of the sources' rows, one after another. It outlives the reader and the files."""
+    """Return a tensor of the sources' rows, one after another.
+
+    It outlives the reader and the files.
+    """
     if sys.platform == "win32":
         raise ValueError("mmap=True is not supported on Windows")
     spans = _spans(reader, sources, spec.row_bytes)
@@ -58,7 +61,7 @@ def mapped(reader: Reader, spec: Spec, sources: list[StoredRows]) -> torch.Tenso
         _overlay(data.ctypes.data + span.place, span, reader.descriptor(span.file))
     for span in spans:
         if span in fitting:
-            _mend_ends(reader, data, span)
+            _fix_shared_pages(reader, data, span)
         else:
             reader.read_bytes(span.file, span.offset, data[span.place : span.place + span.size])
     if any(span.size >= SMALL_BYTES and span not in fitting for span in spans):
@@ -102,7 +105,7 @@ def _overlay(address: int, span: _FileSpan, descriptor: int) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), span.file)
 
 
-def _mend_ends(reader: Reader, data: np.ndarray, span: _FileSpan) -> None:
+def _fix_shared_pages(reader: Reader, data: np.ndarray, span: _FileSpan) -> None:
     """Neighbours may share a page, which only one of them can map."""
     size = min(span.size, mmap.PAGESIZE)
     right = np.empty(size, np.uint8)

@@ -22,13 +22,16 @@ def chunks(spec: Spec, start: int, stop: int) -> Iterator[tuple[int, int]]:
 
 
 def rows_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A view that has a first dimension, also of a scalar."""
+    """Return a view that has a first dimension, also of a scalar."""
     tensor = tensor.detach()
     return tensor if tensor.dim() else tensor[None]
 
 
 def bits(tensor: torch.Tensor) -> np.ndarray:
-    """A CPU tensor's memory as unsigned integers. `.numpy()` would forbid resizing it for good."""
+    """Return a CPU tensor's memory as unsigned integers.
+
+    `.numpy()` would forbid resizing it for good.
+    """
     tensor = rows_of(tensor)
     size = tensor.element_size()
     interface = {
@@ -46,5 +49,5 @@ def empty_bits(spec: Spec, rows: int) -> np.ndarray:
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
-    """A flat view of a contiguous array."""
+    """Return a flat view of a contiguous array."""
     return array.reshape(-1).view(np.uint8)

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import nn
@@ -11,17 +10,20 @@ from rowmill.io.checkpoint import decay, mapping, values
 from rowmill.io.checkpoint.layout import ModelLayout, Place
 from rowmill.io.checkpoint.reader import Reader
 from rowmill.io.checkpoint.rows import RowLoad
+from rowmill.io.jsontext import Json, JsonObject
 from rowmill.io.tensorfile import Spec
 from rowmill.nn.key_maps import KeyMaps
 from rowmill.ops import backend, internals
 
 
-def describe(layout: ModelLayout, encoder: values.Encoder) -> dict[str, Any]:
-    """Each entry of the state dict, encoded. Tied entries name the same stored tensor."""
+def describe(layout: ModelLayout, encoder: values.Encoder) -> JsonObject:
+    """Return each entry of the state dict, encoded. Tied entries name the same stored tensor."""
     names: dict[Place, str] = {}
     # A stack's tables go side by side in the file.
-    tiles = [tile for holder in layout.holders.values() for tile in layout.tiles(holder).items()]
-    for key, slot in [*tiles, *layout.slots.items()]:
+    covering = [
+        item for holder in layout.holders.values() for item in layout.covering_slots(holder).items()
+    ]
+    for key, slot in [*covering, *layout.slots.items()]:
         if slot.place not in names:
             names[slot.place] = slot.store(encoder, f"model/{key}", slot.holder)
     entries = {key: {"$tensor": names[slot.place]} for key, slot in layout.slots.items()}
@@ -29,7 +31,7 @@ def describe(layout: ModelLayout, encoder: values.Encoder) -> dict[str, Any]:
 
 
 class ModelLoad:
-    """A load in two phases. Making this checks and allocates, and changes nothing."""
+    """This loads a model. Making it checks and allocates, and only `apply` changes anything."""
 
     def __init__(self, layout: ModelLayout, reader: Reader, *, mmap: bool, grow: bool) -> None:
         self.layout, self.reader, self.grow = layout, reader, grow
@@ -55,7 +57,7 @@ class ModelLoad:
         if not self.others:
             return
         before = copy.deepcopy({key: _detached(v) for key, v in self.layout.others.items()})
-        with decay.set_aside(self.layout):
+        with decay.hidden(self.layout):
             try:
                 self.layout.load_state_dict(copy.deepcopy(self.others))
             except BaseException:
@@ -63,7 +65,7 @@ class ModelLoad:
                 raise
 
     def memory_of(self, holder: torch.Tensor) -> torch.Tensor:
-        """A tensor with the device and type that the parameter or buffer will have once loaded."""
+        """Return a tensor with the device and type that the holder will have once loaded."""
         return self.fresh.get(id(holder), holder)
 
     def apply(self) -> None:
@@ -78,7 +80,7 @@ class ModelLoad:
         self.layout.load_state_dict(self.others)
         self.decay.apply()
 
-    def _stored_name(self, key: str, entry: Any, grow: bool) -> str:
+    def _stored_name(self, key: str, entry: Json, grow: bool) -> str:
         name = values.tensor_name(entry)
         if name is None:
             raise ValueError(f"{key} is a tensor in the model, but not in the checkpoint")
@@ -113,13 +115,13 @@ class ModelLoad:
     def _map(self, name: str, holder: torch.Tensor) -> torch.Tensor:
         if not (holder.is_cpu or holder.is_meta):
             raise ValueError(f"mmap=True needs tables on the CPU, but {name} is on {holder.device}")
-        if not (tiles := self.layout.tiles(holder).items()):
+        if not (covering := self.layout.covering_slots(holder).items()):
             raise ValueError(f"mmap=True cannot serve {name}, which a state_dict hook rewrites")
-        sources = [mapping.StoredRows(self.names[key], 0, slot.spec.rows) for key, slot in tiles]
+        sources = [mapping.StoredRows(self.names[key], 0, slot.spec.rows) for key, slot in covering]
         return mapping.mapped(self.reader, Spec.of(holder), sources)
 
     def _allocate(self, name: str, holder: torch.Tensor) -> torch.Tensor:
-        if holder.numel() and not self.layout.tiles(holder):
+        if holder.numel() and not self.layout.covering_slots(holder):
             raise ValueError(f"{name} is on the meta device, and checkpoints do not hold it")
         memory = torch.empty_like(holder, device="cpu")
         backend.use_huge_pages(memory, populated=False)
@@ -141,16 +143,19 @@ def check_names(what: str, saved: Iterable[str], wanted: Iterable[str]) -> None:
 
 
 def _tables(layout: ModelLayout) -> set[int]:
-    """The ids of the matrices that torch's embedding modules and all of rowmill's save."""
+    """Return the ids of the matrices that torch's embedding modules and all of rowmill's save."""
     tables: list[torch.Tensor] = []
     for module in layout.model.modules():
         ours = any(kind.__module__.startswith("rowmill.nn.") for kind in type(module).__mro__)
         if ours or isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            tables += [*module.parameters(), *(b for b in module.buffers() if layout.tiles(b))]
+            tables += [
+                *module.parameters(),
+                *(b for b in module.buffers() if layout.covering_slots(b)),
+            ]
     return {id(table) for table in tables if table.dim() == 2}
 
 
-def _detached(value: Any) -> Any:
+def _detached(value: object) -> object:
     return value.detach() if isinstance(value, torch.Tensor) else value
 
 

@@ -25,7 +25,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def plain_names(model: nn.Module, names: list[str]) -> dict[str, str]:
-    """For each of the model's names, the one that it would have without any wrappers."""
+    """Map each of the model's names to the one that it would have without any wrappers."""
     levels = {
         f"{path}.{child}"
         for path, module in model.named_modules(remove_duplicate=False)

@@ -6,7 +6,7 @@ import os
 import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -22,7 +22,10 @@ def row_numbers_key(name: str) -> str:
 
 
 class Reader:
-    """One checkpoint. Its files stay open, so a save that replaces it does not disturb reading."""
+    """This is one checkpoint.
+
+    Its files stay open, so a save that replaces it does not disturb reading.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -74,14 +77,14 @@ class Reader:
         return self._files[file].fileno()
 
     def offset(self, file: str, key: str, expected: Spec | None = None) -> int:
-        """Where the tensor `key` begins in a file."""
+        """Return where the tensor `key` begins in a file."""
         spec, offset = self._headers[file].tensors.get(key, (None, 0))
         if spec is None or expected not in (None, spec):
             raise ValueError(f"{self.folder / file} does not hold {key} as the manifest describes")
         return offset
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
-        """The bits of rows `start` to `stop`."""
+        """Return the bits of rows `start` to `stop`."""
         out = memory.empty_bits(self.spec(name), stop - start)
         self._fill(name, out, start)
         return out
@@ -108,8 +111,8 @@ class Reader:
         self.read_into(name, out)
         return out
 
-    def read_bytes(self, file: str, offset: int, out: Any) -> None:
-        rest = memoryview(out)
+    def read_bytes(self, file: str, offset: int, out: np.ndarray) -> None:
+        rest = out.data
         self._files[file].seek(offset)
         while rest:
             if not (count := self._files[file].readinto(rest)):
@@ -119,7 +122,7 @@ class Reader:
     def patched_rows(
         self, name: str, part: Part, start: int, stop: int
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Row numbers and bits of the part's patches within `start` to `stop`, oldest first."""
+        """Yield the numbers and bits of patched rows from `start` to `stop`, oldest first."""
         spec = self.spec(name)
         for patch in part.patches:
             for first, last in memory.chunks(spec, *self._span(patch, name, start, stop)):
@@ -148,7 +151,7 @@ class Reader:
         return numbers
 
     def _span(self, patch: str, name: str, start: int, stop: int) -> tuple[int, int]:
-        """Which of a patch's rows lie within `start` to `stop`. It is searched on disk."""
+        """Return which of a patch's rows lie within `start` to `stop`. It is searched on disk."""
         file, offset = self._files[patch], self.offset(patch, row_numbers_key(name))
 
         def row(position: int) -> int:

@@ -6,33 +6,37 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 
-from rowmill.distributed.peers import Doing, Peers
+from rowmill.distributed.communicator import Communicator, Purpose
 from rowmill.distributed.placement import key_owners
 from rowmill.io.checkpoint import memory
 from rowmill.io.checkpoint.layout import ModelLayout, Slot
 from rowmill.io.checkpoint.reader import Reader
-from rowmill.io.checkpoint.shares import HolderRow, Share
+from rowmill.io.checkpoint.shares import Share, TensorRow
 from rowmill.ops.keys.eviction import COUNT, DATE, KEY, priorities
 
 
 class RowLoad:
-    """A load in two phases. Making this finds each raw key's rank, and changes nothing."""
+    """This reads a rank's rows. Making it finds each raw key's rank, and changes nothing."""
 
     def __init__(self, layout: ModelLayout, reader: Reader, names: Mapping[str, str]) -> None:
         self._reader = reader
         self._picks: dict[
-            HolderRow, np.ndarray
+            TensorRow, np.ndarray
         ] = {}  # stored rows, in the order that they take here
         records = {
             key: share
             for key, slot in layout.slots.items()
             if (share := slot.share) and not share.copied and share.keys == slot.first_row
         }
-        if (peers := layout.peers) is None:
+        if (communicator := layout.communicator) is None:
             return
-        strays = [key for key, s in records.items() if self._has_strays(names[key], s, peers)]
-        for key in set().union(*peers.gather(Doing.LOADING, strays)):
-            self._picks[layout.slots[key].first_row] = self._pick(names[key], records[key], peers)
+        misplaced = [
+            key for key, s in records.items() if self._has_foreign_keys(names[key], s, communicator)
+        ]
+        for key in set().union(*communicator.gather(Purpose.LOADING, misplaced)):
+            self._picks[layout.slots[key].first_row] = self._pick(
+                names[key], records[key], communicator
+            )
 
     def read(self, name: str, slot: Slot, out: torch.Tensor) -> int:
         """Fill the first rows of `out` with the slot's rows of `name`, and return their number."""
@@ -62,22 +66,25 @@ class RowLoad:
         return None if share.keys is None else self._picks.get(share.keys)
 
     def _used(self, name: str, start: int, stop: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Row numbers and records of the stored keys, a chunk at a time."""
+        """Yield row numbers and records of the stored keys, a chunk at a time."""
         for first, last in memory.chunks(self._reader.spec(name), start, stop):
             records = self._reader.read(name, first, last).view(np.int64)
             used = np.flatnonzero(records[:, COUNT] > 0)
             yield first + used, records[used]
 
-    def _has_strays(self, name: str, share: Share, peers: Peers) -> bool:
-        """Whether this rank's range holds another's keys, as when the number of ranks changed."""
+    def _has_foreign_keys(self, name: str, share: Share, communicator: Communicator) -> bool:
+        """Return whether this rank's range has others' keys, as when ranks were added."""
         chunks = self._used(name, share.shard.first, share.shard.end)
-        return any((key_owners(own[:, KEY], peers.size) != peers.rank).any() for _, own in chunks)
+        return any(
+            (key_owners(own[:, KEY], communicator.size) != communicator.rank).any()
+            for _, own in chunks
+        )
 
-    def _pick(self, name: str, share: Share, peers: Peers) -> np.ndarray:
-        """The stored rows of this rank's keys, in the order in which they would be evicted."""
+    def _pick(self, name: str, share: Share, communicator: Communicator) -> np.ndarray:
+        """Return the stored rows of this rank's keys, in their order of eviction."""
         rows, eviction_order, room = [], [], share.shard.rows
         for numbers, records in self._used(name, 0, share.shard.total):
-            own = key_owners(records[:, KEY], peers.size) == peers.rank
+            own = key_owners(records[:, KEY], communicator.size) == communicator.rank
             rows.append(numbers[own])
             eviction_order.append(
                 priorities(records[own], share.keyed.evict if share.keyed else None)
@@ -85,8 +92,8 @@ class RowLoad:
         picks = np.concatenate(rows)[np.concatenate(eviction_order).argsort(kind="stable")]
         if len(picks) > room and (table := share.keyed) is not None:
             fault = (
-                f"table {table.name!r} has {len(picks)} keys that belong on rank {peers.rank} of "
-                f"{peers.size}, which has {room} rows"
+                f"table {table.name!r} has {len(picks)} keys that belong on rank "
+                f"{communicator.rank} of {communicator.size}, which has {room} rows"
             )
             if table.evict is None:
                 raise ValueError(f"{fault}; load it on as many ranks as saved it, or on one")

@@ -6,13 +6,13 @@ import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 from torch.optim import Optimizer
 
 from rowmill.distributed.agreement import agree_on_decay
-from rowmill.distributed.peers import Doing, Peers
+from rowmill.distributed.communicator import Communicator, Purpose
 from rowmill.io import disk, jsontext
 from rowmill.io.checkpoint import decay, manifest, writer
 from rowmill.io.checkpoint import folder as folders
@@ -20,14 +20,15 @@ from rowmill.io.checkpoint import model as models
 from rowmill.io.checkpoint import optimizer as optimizers
 from rowmill.io.checkpoint.layout import ModelLayout
 from rowmill.io.checkpoint.reader import Reader
-from rowmill.io.checkpoint.shares import peers_of
+from rowmill.io.checkpoint.shares import communicator_of
 from rowmill.io.checkpoint.values import Encoder
+from rowmill.io.jsontext import JsonObject
 
 
 class Snapshot(NamedTuple):
-    """What the manifest says of the saved objects, and views of the tensors that it names."""
+    """This holds the manifest's account of the saved objects, and views of their tensors."""
 
-    content: dict[str, Any]
+    content: JsonObject
     pieces: list[writer.Piece]
 
 
@@ -36,7 +37,7 @@ def save(
     model: nn.Module,
     optimizer: Optimizer | None = None,
     *,
-    extra: Any = None,
+    extra: object = None,
     incremental: bool = False,
 ) -> None:
     """Write a checkpoint to the folder `path`. Whatever happens, the old or the new one is whole.
@@ -45,43 +46,48 @@ def save(
     rank writes the rest, `extra` included.
 
     Args:
+        optimizer: any of torch's or rowmill's, whose parameters are the model's.
         extra: anything else to keep, which `load` returns: numbers, strings, bytes, tensors,
             numeric arrays, and lists, tuples, sets and dicts of them.
         incremental: write only the rows that differ from the checkpoint that is in the folder.
     """
     folder, take = Path(path), functools.partial(snapshot, model, optimizer, extra)
-    if (peers := peers_of(model)) is not None:
-        return _save_together(peers, model, folder, take, incremental)
+    if (communicator := communicator_of(model)) is not None:
+        return _save_together(communicator, model, folder, take, incremental)
     content, pieces = take()
     with folders.claimed(folder):
         return folders.commit(folder, _write(folder, pieces, incremental, 1), content)
 
 
 def _save_together(
-    peers: Peers, model: nn.Module, folder: Path, take: Callable[[], Snapshot], incremental: bool
+    communicator: Communicator,
+    model: nn.Module,
+    folder: Path,
+    take: Callable[[], Snapshot],
+    incremental: bool,
 ) -> None:
     """The first rank holds the folder. After a failure it clears up, once all have stopped."""
-    with contextlib.ExitStack() as claim, peers.failing_together():
-        agree_on_decay(peers, Doing.SAVING, model.parameters())  # a table has one product
+    with contextlib.ExitStack() as claim, communicator.failing_together():
+        agree_on_decay(communicator, Purpose.SAVING, model.parameters())  # a table has one product
         content, pieces = take()
-        if peers.rank == 0:
+        if communicator.rank == 0:
             claim.enter_context(folders.claimed(folder))
         else:
             pieces = [piece for piece in pieces if piece.sharded]
-        peers.exchange(Doing.SAVING)
+        communicator.exchange(Purpose.SAVING)
         disk.refresh(folder)
         if not folder.is_dir():
             raise _not_shared(folder)
-        own = _write(folder, pieces, incremental, peers.size)
-        indexes = peers.gather(Doing.SAVING, own.as_json())
-        if peers.rank == 0:
+        own = _write(folder, pieces, incremental, communicator.size)
+        indexes = communicator.gather(Purpose.SAVING, own.as_json())
+        if communicator.rank == 0:
             index = manifest.merge(map(manifest.FileIndex.of_json, indexes))
             disk.refresh(folder)
             if not all((folder / name).exists() for name in index.files):
                 raise _not_shared(folder)
             folders.commit(folder, index, content)
             claim.close()
-        peers.exchange(Doing.SAVING)
+        communicator.exchange(Purpose.SAVING)
 
 
 def _not_shared(folder: Path) -> FileNotFoundError:
@@ -98,7 +104,7 @@ def _write(
         return writer.write(folder, pieces, previous, ranks)
 
 
-def snapshot(model: nn.Module, optimizer: Optimizer | None, extra: Any) -> Snapshot:
+def snapshot(model: nn.Module, optimizer: Optimizer | None, extra: object) -> Snapshot:
     optimizers.check_type(optimizer)
     layout, encoder = ModelLayout(model), Encoder()
     try:
@@ -118,7 +124,7 @@ def snapshot(model: nn.Module, optimizer: Optimizer | None, extra: Any) -> Snaps
 
 
 def _open_previous(folder: Path, pieces: list[writer.Piece]) -> Reader | None:
-    """The folder's checkpoint, if it has one whose rows of these pieces are fit to build on."""
+    """Open the folder's checkpoint, if its rows of these pieces are fit to build on."""
     if not (folder / manifest.NAME).exists():
         return None
     reader = None

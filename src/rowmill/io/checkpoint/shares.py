@@ -8,39 +8,39 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from rowmill.distributed.owner import Owner
-from rowmill.distributed.peers import Peers
+from rowmill.distributed.communicator import Communicator
+from rowmill.distributed.owner import ShardOwner
 from rowmill.distributed.placement import Shard
-from rowmill.distributed.setup import rounds_of
+from rowmill.distributed.setup import lockstep_of
 from rowmill.nn.access import table_modules
 from rowmill.ops.keys.keymap import KeyedTable
 
 
-class HolderRow(NamedTuple):
-    """A row of a parameter or buffer, which is known by its `id`."""
+class TensorRow(NamedTuple):
+    """This is a row of a parameter or buffer, which is known by its `id`."""
 
     holder: int
     row: int
 
 
 class Share(NamedTuple):
-    """This rank's rows of a table, of its keys, or of its waiting keys."""
+    """These are this rank's rows of a table, of its keys, or of its waiting keys."""
 
     shard: Shard
     base: int  # the whole table's first row in the stack that a single process has
     copied: bool  # every rank has these rows
-    keys: HolderRow | None = None  # the records whose keys decide on which rank a row belongs
+    keys: TensorRow | None = None  # the records whose keys decide on which rank a row belongs
     keyed: KeyedTable | None = None
     table: str = ""  # its name, if these are rows of weights
 
 
-def peers_of(model: object) -> Peers | None:
+def communicator_of(model: object) -> Communicator | None:
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    return next((rounds.peers for rounds in map(rounds_of, modules) if rounds), None)
+    return next((lockstep.communicator for lockstep in map(lockstep_of, modules) if lockstep), None)
 
 
 class Shares:
-    """Those of a model, to be found by where they lie in this rank's memory."""
+    """This finds a model's shares by where they lie in this rank's memory."""
 
     def __init__(self, model: nn.Module) -> None:
         remotes = filter(None, (tables.remote for _, tables in table_modules(model)))
@@ -55,18 +55,18 @@ class Shares:
         self._empty = dict(empty)
         self._turns = {holder: itertools.cycle(own.values()) for holder, own in empty.items()}
 
-    def take(self, name: str, start: HolderRow, rows: int) -> Share | None:
-        """The share of the next entry of the `state_dict`, if it is one of a distributed table."""
+    def take(self, name: str, start: TensorRow, rows: int) -> Share | None:
+        """Return the share of the `state_dict`'s next entry, if that is distributed."""
         if rows or start.holder not in self._empty:
             return self._held.get(start) if rows else None
         table = name.removesuffix(".weight").rpartition(".")[2]
         return self._empty[start.holder].get(table, next(self._turns[start.holder]))
 
 
-def _shares(owner: Owner) -> Iterator[tuple[HolderRow, Share]]:
+def _shares(owner: ShardOwner) -> Iterator[tuple[TensorRow, Share]]:
     placement, weights, maps = owner.placement, owner.weights(), owner.key_maps
     shards = {t.table: placement.shard(n, placement.rank) for n, t in enumerate(placement.tables)}
-    copied = {table.table for table in itertools.compress(placement.tables, placement.small)}
+    copied = {table.table for table in itertools.compress(placement.tables, placement.replicated)}
     records: dict[str, Share] = {}
     if maps is not None:
         own = [shards[table.name] for table in maps.tables]
@@ -78,12 +78,12 @@ def _shares(owner: Owner) -> Iterator[tuple[HolderRow, Share]]:
             yield start, share._replace(keys=start)
     for whole, local in zip(placement.tables, placement.local, strict=True):
         share = records.get(whole.table, Share(shards[whole.table], 0, whole.table in copied))
-        start = HolderRow(id(weights[local.stack]), local.base)
+        start = TensorRow(id(weights[local.stack]), local.base)
         yield start, share._replace(base=whole.base, table=whole.table)
 
 
-def _stacked(holder: torch.Tensor, shards: list[Shard]) -> Iterator[tuple[HolderRow, Share]]:
+def _stacked(holder: torch.Tensor, shards: list[Shard]) -> Iterator[tuple[TensorRow, Share]]:
     starts = itertools.accumulate((shard.rows for shard in shards), initial=0)
     bases = itertools.accumulate((shard.total for shard in shards), initial=0)
     for shard, start, base in zip(shards, starts, bases, strict=False):
-        yield HolderRow(id(holder), start), Share(shard, base, copied=shard.rows == shard.total)
+        yield TensorRow(id(holder), start), Share(shard, base, copied=shard.rows == shard.total)

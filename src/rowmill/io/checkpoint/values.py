@@ -13,13 +13,14 @@ import numpy as np
 import torch
 
 from rowmill.io.checkpoint.writer import Piece
+from rowmill.io.jsontext import Json
 from rowmill.io.tensorfile import DTYPE_NAMES, DTYPES, Spec
 
 _COLLECTIONS = {"$tuple": tuple, "$set": set}
 
 
 class Encoder:
-    """Collects the tensors of all the values that it encodes, as `pieces`."""
+    """This collects the tensors of all the values that it encodes, as `pieces`."""
 
     def __init__(self) -> None:
         self.pieces: dict[str, Piece] = {}
@@ -48,7 +49,7 @@ class Encoder:
         self.pieces[name] = Piece(name, spec, tensor, start=first, origin=origin, sharded=sharded)
         return name
 
-    def encode(self, value: Any, where: str) -> Any:
+    def encode(self, value: object, where: str) -> Json:
         """`where` names the value in errors, and its tensors in the files."""
         if isinstance(value, np.bool_ | np.integer | np.floating):
             value = float(value) if isinstance(value, np.floating) else value.item()
@@ -76,7 +77,7 @@ class Encoder:
             "bytes, tensors, numeric arrays, and lists, tuples, sets and dicts of them"
         )
 
-    def _mapping(self, value: Mapping[Any, Any], where: str) -> Any:
+    def _mapping(self, value: Mapping[object, object], where: str) -> Json:
         items = {key: self.encode(item, f"{where}/{key}") for key, item in value.items()}
         counter = isinstance(value, collections.Counter)  # MultiStepLR's state has one.
         if not counter and all(isinstance(key, str) and key[:1] != "$" for key in items):
@@ -84,7 +85,7 @@ class Encoder:
         pairs = [[self.encode(key, f"{where}/key"), item] for key, item in items.items()]
         return {"$counter" if counter else "$dict": pairs}
 
-    def _tensor(self, tensor: torch.Tensor, where: str) -> Any:
+    def _tensor(self, tensor: torch.Tensor, where: str) -> Json:
         if not tensor.is_sparse:
             return {"$tensor": self.add(where, tensor)}
         # Torch's SGD keeps its momentum so. Coalescing it would change the order of later sums.
@@ -92,8 +93,8 @@ class Encoder:
         return {"$sparse": self.encode(fields, where)}
 
 
-def decode(value: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
-    """The value that was encoded. `tensor` fetches a stored tensor by its name."""
+def decode(value: Json, tensor: Callable[[str], torch.Tensor]) -> Any:
+    """Return the value that was encoded. `tensor` fetches a stored tensor by its name."""
     if not isinstance(value, list | dict):
         return value
     items = {}  # A comprehension would take a second frame of the stack for each level.
@@ -104,7 +105,7 @@ def decode(value: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
     tag = next(iter(items), "")
     if tag[:1] != "$":
         return items
-    builders: dict[str, Callable[[Any], Any]] = {
+    builders: dict[str, Callable[[Json], object]] = {
         **_COLLECTIONS,
         "$float": float,
         "$dict": dict,
@@ -118,10 +119,10 @@ def decode(value: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
     return builders[tag](items[tag])
 
 
-def same(first: Any, second: Any, tensor: Callable[[str], torch.Tensor]) -> bool:
-    """Whether two encoded values are equal, whatever their tensors are called."""
+def same(first: Json, second: Json, tensor: Callable[[str], torch.Tensor]) -> bool:
+    """Return whether two encoded values are equal, whatever their tensors are called."""
 
-    def contents(value: Any) -> Any:
+    def contents(value: Json) -> object:
         if isinstance(value, list):
             return [contents(item) for item in value]
         if not isinstance(value, dict):
@@ -133,19 +134,21 @@ def same(first: Any, second: Any, tensor: Callable[[str], torch.Tensor]) -> bool
     return first == second or contents(first) == contents(second)
 
 
-def tensor_name(value: Any) -> str | None:
-    """The stored tensor that an encoded value stands for, if it is one."""
+def tensor_name(value: Json) -> str | None:
+    """Return the stored tensor that an encoded value stands for, if it is one."""
     return value.get("$tensor") if isinstance(value, dict) else None
 
 
-def _sparse(indices: Any, values: Any, shape: list[int], coalesced: bool) -> torch.Tensor:
+def _sparse(
+    indices: torch.Tensor, values: torch.Tensor, shape: list[int], coalesced: bool
+) -> torch.Tensor:
     return torch.sparse_coo_tensor(
         indices, values, shape, is_coalesced=coalesced, check_invariants=True
     )
 
 
 def holds_memory(tensor: torch.Tensor) -> bool:
-    """Whether the tensor is plain strided memory, not a wrapper that only behaves as if it were."""
+    """Return whether the tensor is plain strided memory, and no wrapper that acts as such."""
     plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     return plain and tensor.layout == torch.strided and not tensor.is_nested
 

@@ -28,7 +28,7 @@ MOST_FILES_OF_ALL_RANKS = 512
 
 @dataclass(frozen=True)
 class Piece:
-    """The rows from `start` on of the stored tensor `name`, as this process holds them.
+    """These are the rows from `start` on of the stored tensor `name`, as this process holds them.
 
     If it may be mapped beside other pieces, as a table of a stack or one rank's rows are, `origin`
     is where it begins in their common memory, in bytes. It gets the same place within a page of
@@ -56,7 +56,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class _PieceWrite:
-    """What to write of a piece: every row, or `count` rows as a patch to `base`."""
+    """This says what to write of a piece: every row, or `count` rows as a patch to `base`."""
 
     piece: Piece
     base: Part | None = None
@@ -86,7 +86,9 @@ def write(
         kept = {n: previous.index.files[n] for job in patches if job.base for n in job.base.files}
         total = sum(file.bytes for file in kept.values()) + sum(job.nbytes for job in patches)
         heads, tails = [own[0] for own in changes], [own[1] for own in changes if own[1:]]
-        most = min(MOST_FILES, MOST_FILES_OF_ALL_RANKS // ranks) - bool(tails)
+        most = min(MOST_FILES, MOST_FILES_OF_ALL_RANKS // ranks)
+        if tails:  # They take a file of their own.
+            most -= 1
         if len(kept) < most and total <= 2 * sum(job.nbytes for job in jobs):
             groups, files = [heads, tails], kept
     parts: dict[str, list[Part]] = {piece.name: [] for piece in pieces}
@@ -106,7 +108,7 @@ def _part(job: _PieceWrite, file: str) -> Part:
 
 
 def _changes(piece: Piece, previous: Reader) -> list[_PieceWrite]:
-    """One write; or for a tensor that has grown, one for its first part and one for the rest."""
+    """Plan one write, or for a tensor that has grown, one for its first part and one more."""
     stored = previous.index.tensors.get(piece.name)
     first = stored.parts[0] if stored and stored.parts else None
     if first is None or not first.stop < piece.rows == piece.spec.rows:
@@ -170,7 +172,7 @@ def _write_file(path: Path, jobs: list[_PieceWrite]) -> File:
 
 
 def _tensors(job: _PieceWrite) -> Iterator[tuple[str, Spec, Iterator[np.ndarray]]]:
-    """Each tensor that the job puts in the file, with its data in chunks.
+    """Yield each tensor that the job puts in the file, with its data in chunks.
 
     The chunks are copies, so the checksum fits the file even if another thread goes on training.
     """

@@ -46,7 +46,7 @@ def find_tokens(path: Path) -> Path:
 
 
 def read_tokens(path: Path) -> list[str]:
-    """A JSON list, a JSON object from token to row, or one token a line."""
+    """Return a JSON list, a JSON object from token to row, or one token a line."""
     with open_source(path) as source:
         source.as_utf8()
         text = decode(b"".join(iter(source.read, b"")))

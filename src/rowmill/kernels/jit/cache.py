@@ -20,7 +20,7 @@ def _seal(name: str, code: bytes) -> bytes:
 
 
 def read(name: str) -> bytes | None:
-    """The machine code stored as `name`, or None if it is missing, damaged or another user's."""
+    """Return the code stored as `name`, or None if it is missing, damaged or another user's."""
     try:
         with open(folder() / name, "rb") as file:
             if hasattr(os, "geteuid") and os.fstat(file.fileno()).st_uid not in (0, os.geteuid()):

@@ -52,7 +52,7 @@ _DICTS, _DICTS_HAVE_VERSIONS = (dict, OrderedDict), sys.version_info < (3, 13)
 
 
 class Probe(enum.IntEnum):
-    """What to find out about `(first, second)`. The first five are functions of Python's."""
+    """This says what to find out about `(first, second)`. The first five call Python."""
 
     ITEM = 0  # which object `first[second]` is
     ATTRIBUTE = 1  # likewise `getattr(first, second)`
@@ -71,7 +71,7 @@ class Argument(int):
 
 
 def _words_of(probes: Sequence[tuple[Probe, Any, Any]]) -> array:
-    """The probes as the check reads them, with those of each dict under its version."""
+    """Return the probes as the check reads them, with those of each dict under its version."""
     by_dict: dict[int, list[tuple[int, int, int]]] = {}
     others: list[tuple[int, int, int]] = []
     for kind, *operands in probes:
@@ -100,7 +100,7 @@ class _Checklist(NamedTuple):
 
 
 def _emit_check(header: Value, logs: Value, arguments: Value, addresses: Value) -> None:
-    """Returns 1 if all is as in the log. Writes the address of each argument that is probed."""
+    """Emit a check that returns 1 if all is as logged, and notes its arguments' addresses."""
     own = _Checklist(*record(header, 0, len(_Checklist._fields)))
     python = Interfaces(own.table)
     cursor, answer = Variable(own.log), local_array(I64, 1)
@@ -198,14 +198,14 @@ def _compare(python: Interfaces, words: Value, arguments: Value) -> None:
 
 
 def missed(python: Interfaces, answer: Value) -> Value:
-    """What a built-in returns after a check has failed: `answer`, unless a probe has raised."""
+    """Return a built-in's result for a failed check: `answer`, unless a probe has raised."""
     answer = select(python.call("PyErr_Occurred") == 0, answer, 0)
     python.call("Py_IncRef", answer, result=None)
     return answer
 
 
 class Checks:
-    """Probes, logged as things are now. `holds()` is true while they find the same.
+    """This logs probes as things are now. `holds()` is true while they find the same.
 
     Probes of an `Argument` are repeated by `compare(arguments)`. That gives None if anything
     differs, and else bytes with an int64 for each argument: its address, if probed as a tensor.

@@ -16,7 +16,7 @@ F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
 
 class _BrainFloat(ir.Type):
-    """bfloat16, which llvmlite has no class for. It serves to call the processor's products."""
+    """This is bfloat16, which llvmlite lacks. It serves to call the processor's products."""
 
     def _to_string(self) -> str:
         return "bfloat"
@@ -80,7 +80,7 @@ def _comparison(sign: str) -> Callable[..., "Value"]:
 
 
 class Value:
-    """A run-time scalar or vector. `>>` shifts in zeros, and `//` and `%` are unsigned."""
+    """This is a run-time scalar or vector. `>>` shifts in zeros, and `//` and `%` are unsigned."""
 
     def __init__(self, instruction: ir.Value) -> None:
         self.ir = instruction
@@ -107,7 +107,7 @@ class Value:
         raise TypeError("a run-time value cannot steer Python; use when() or select()")
 
     def outside(self, limit: "Operand") -> "Value":
-        """Whether this integer is negative or at least `limit`, in one comparison."""
+        """Return whether this integer is negative or at least `limit`, in one comparison."""
         return Value(builder().icmp_unsigned(">=", self.ir, as_value(limit, self.type).ir))
 
     def _shaped(self, element: ir.Type) -> ir.Type:
@@ -127,11 +127,11 @@ class Value:
         return Value(getattr(builder(), how)(self.ir, self._shaped(element)))
 
     def view(self, element: ir.Type) -> "Value":
-        """The same bits as another type of the same size."""
+        """Return the same bits as another type of the same size."""
         return Value(builder().bitcast(self.ir, self._shaped(element)))
 
     def cast(self, kind: ir.Type) -> "Value":
-        """The same bits as a vector with another number of lanes."""
+        """Return the same bits as a vector with another number of lanes."""
         return Value(builder().bitcast(self.ir, kind))
 
     def lane(self, index: int) -> "Value":
@@ -223,7 +223,8 @@ def across_lanes(name: str, value: Value) -> Value:
     arguments = [element(-0.0), value.ir] if name == "fadd" else [value.ir]
     full_name = f"llvm.vector.reduce.{name}.{_suffix(value.type)}"
     function = _declare(full_name, element, [argument.type for argument in arguments])
-    return Value(builder().call(function, arguments, fastmath=["reassoc"] * (name == "fadd")))
+    flags = ["reassoc"] if name == "fadd" else []
+    return Value(builder().call(function, arguments, fastmath=flags))
 
 
 def bit_length(value: Value) -> Value:
@@ -272,7 +273,7 @@ def prefetch(address: Value, size: int = 1, write: bool = False) -> None:
 
 
 class Array:
-    """Numbers in memory, `stride` bytes apart. Integers are read and written as int64."""
+    """These are numbers in memory, `stride` bytes apart. Integers are read and written as int64."""
 
     def __init__(self, address: Value, kind: ir.Type = I64, stride: Operand | None = None) -> None:
         self.address, self.kind = address, kind
@@ -290,7 +291,7 @@ class Array:
 
 
 def record(address: Value, index: Operand, fields: int) -> list[Value]:
-    """The fields of one record in an array of int64 records."""
+    """Return the fields of one record in an array of int64 records."""
     words = Array(address + as_value(index) * (8 * fields))
     return [words[field] for field in range(fields)]
 
@@ -304,12 +305,12 @@ def _allocate(kind: ir.Type, count: int | None = None) -> ir.Value:
 
 
 def local_array(kind: ir.Type, count: int) -> Array:
-    """Uninitialised memory on the thread's stack."""
+    """Return uninitialised memory on the thread's stack."""
     return Array(Value(builder().ptrtoint(_allocate(kind, count), I64)), kind)
 
 
 class Variable:
-    """A value that changes across loops and branches. `.value` reads or assigns it."""
+    """This is a value that changes across loops and branches. `.value` reads or assigns it."""
 
     def __init__(self, initial: Operand, kind: ir.Type = I64) -> None:
         initial = as_value(initial, kind)
@@ -328,7 +329,7 @@ class Variable:
 
 @contextmanager
 def repeat(condition: Callable[[], Value]) -> Iterator[None]:
-    """`while condition():`"""
+    """Emit `while condition():`."""
     test, body, done = (builder().append_basic_block() for _ in range(3))
     builder().branch(test)
     builder().position_at_end(test)
@@ -341,7 +342,7 @@ def repeat(condition: Callable[[], Value]) -> Iterator[None]:
 
 @contextmanager
 def loop(begin: Operand, end: Operand, step: Operand = 1) -> Iterator[Value]:
-    """`for index in range(begin, end, step):`"""
+    """Emit `for index in range(begin, end, step):`."""
     counter = Variable(begin)
     with repeat(lambda: counter.value < end):
         index = counter.value
@@ -362,10 +363,10 @@ def in_groups(begin: Operand, end: Value, size: int) -> Iterator[list[Value]]:
 
 
 def when(condition: Value, likely: bool | None = None) -> Any:
-    """`if condition:`"""
+    """Emit `if condition:`."""
     return builder().if_then(condition.ir, likely=likely)
 
 
 def either(condition: Value, likely: bool | None = None) -> Any:
-    """`with either(c) as (then, otherwise):`, followed by `with then:` and `with otherwise:`."""
+    """Emit `if` and `else`: `with either(c) as (then, otherwise):`, and a `with` for each."""
     return builder().if_else(condition.ir, likely=likely)

@@ -18,12 +18,12 @@ def _converts_float16() -> bool:
 
 
 def magnitude_bits(value: Value) -> Value:
-    """Integers that order as the absolute values do, with NaN above infinity."""
+    """Return integers that order as the absolute values do, with NaN above infinity."""
     return value.view(I32) & _MAGNITUDE
 
 
 def widen(stored: Value, dtype: str) -> Value:
-    """Float32 from the bits of a 16-bit float."""
+    """Return float32 from the bits of a 16-bit float."""
     if dtype == "float16" and _converts_float16():
         return stored.view(F16).to(F32)
     bits = stored.to(I32, signed=False)
@@ -36,7 +36,7 @@ def widen(stored: Value, dtype: str) -> Value:
 
 
 def narrow(value: Value, dtype: str) -> Value:
-    """The bits of the nearest 16-bit float, ties to even."""
+    """Return the bits of the nearest 16-bit float, ties to even."""
     bits = value.view(I32)
     if dtype == "bfloat16":
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
@@ -63,7 +63,7 @@ def row_noise(seed: Any, row: Any) -> Any:
 
 
 def column_noise(noise: Any, column: Any) -> Any:
-    """Sixteen random bits."""
+    """Return sixteen random bits."""
     mixed = (column * 0x61C88647 + noise) & _WORD
     return (((mixed ^ (mixed >> 15)) * 0x2C1B3C6D) & _WORD) >> 16
 
@@ -82,7 +82,7 @@ def dither(value: Value, dtype: str, noise: Value) -> Value:
 
 
 def exp2(exponent: Value) -> Value:
-    """2 ** exponent for a float64 scalar, to 1e-12. A call to libm would spill the row."""
+    """Return 2 ** exponent for a float64 scalar, to 1e-12. A call to libm would spill the row."""
     bounded = minimum(maximum(exponent, -1023), 1024)
     shifter = 1.5 * 2.0**52  # adding it rounds to an integer, which lands in the low bits
     shifted = bounded + shifter

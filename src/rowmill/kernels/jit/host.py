@@ -43,6 +43,6 @@ def target() -> Target:
 
 
 def vector_instructions() -> str:
-    """The widest vector instructions that the kernels use."""
+    """Return the widest vector instructions that the kernels use."""
     present = (name for feature, name in _VECTOR_NAMES.items() if feature in target().features)
     return next(present, "none")

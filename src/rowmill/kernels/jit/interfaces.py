@@ -45,7 +45,7 @@ def find_in_torch(name: str) -> int:
 
 @functools.cache
 def _addresses() -> array:
-    """They change from process to process, so they cannot be part of the cached code."""
+    """List the functions' addresses, which change by process and so cannot be cached."""
     python = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p) for name in _PYTHON]
     found = [0] * len(_TORCH)  # until `connect_torch`
     return array("q", [*(function.value or 0 for function in python), *found, *map(id, _OBJECTS)])
@@ -58,7 +58,7 @@ def connect_torch() -> None:
 
 
 def table() -> int:
-    """What emitted code must be given to make an `Interfaces`."""
+    """Return what emitted code must be given to make an `Interfaces`."""
     return _addresses().buffer_info()[0]
 
 
@@ -77,12 +77,12 @@ def can_read_tensors() -> bool:
 
 
 class Interfaces:
-    """Emits calls of Python's functions, and of torch's `aoti_torch_get_<name>`."""
+    """This emits calls of Python's functions, and of torch's `aoti_torch_get_<name>`."""
 
     def __init__(self, table: Value) -> None:
         self.addresses = Array(table)
 
-    def address_of(self, name: Any) -> Value:
+    def address_of(self, name: object) -> Value:
         return self.addresses[_NAMES.index(name)]
 
     def call(self, name: str, *arguments: Operand, result: Any = I64) -> Value:

@@ -68,7 +68,7 @@ def threads() -> int:
 
 
 def task_count(lines: int) -> int:
-    """How many tasks to cut work of this size into: one, or up to a few for each thread."""
+    """Return how many tasks to cut work of this size into: one, or up to a few for each thread."""
     tasks = lines // _LINES_PER_TASK
     if tasks < 2 or (available := threads()) == 1:
         return 1
@@ -76,7 +76,7 @@ def task_count(lines: int) -> int:
 
 
 class Task:
-    """What a kernel's body knows of the task that it is running.
+    """This says what a kernel's body knows of the task that it is running.
 
     `worker` numbers the threads of a launch, of which there are no more than it has tasks.
     """
@@ -88,11 +88,11 @@ class Task:
         self._result, self._mirrored = result, mirrored
 
     def share(self, total: Value) -> tuple[Value, Value]:
-        """This task's part of `range(total)`."""
+        """Return this task's part of `range(total)`."""
         return total * self.index // self.count, total * (self.index + 1) // self.count
 
     def backwards(self) -> "Task":
-        """The same tasks, with each worker starting on what an earlier kernel's did last."""
+        """Return the same tasks, with each worker starting on what an earlier kernel's did last."""
         return Task(self._mirrored, self.count, self.worker, self._result, self.index)
 
     def report(self, number: Operand) -> None:
@@ -156,7 +156,7 @@ def _emit_runner(launches: Value, size: Value, available: Value, parallel_for: V
 
 @functools.cache
 def runner_address() -> int:
-    """For native code, which calls it with launches, their size, 1 and 0 to run them serially."""
+    """Return what native code calls with launches, their size, 1 and 0 to run them serially."""
     return compiler.build("run_launches", _emit_runner, 4, I64)
 
 
@@ -179,17 +179,17 @@ def _runner() -> Callable[[Launch], int]:
 
 
 def run(launch: Launch) -> int:
-    """The launch's result. Several may be joined; the first result that is not 0 stops the rest."""
+    """Run joined launches until one has a result other than 0, and return that result."""
     return _runner()(launch)
 
 
 def as_call(launch: Launch) -> tuple[Any, ...]:
-    """`run(launch)` for later: a function that executes no Python, and its arguments."""
+    """Return `run(launch)` for later: a function that executes no Python, and its arguments."""
     return _runner(), launch
 
 
 class Kernel:
-    """Compiled code. Call it with the number of tasks, then its integers and addresses.
+    """This is compiled code. Call it with the number of tasks, then its integers and addresses.
 
     `prepare` takes the same, and gives a `Launch` that is yet to be run. The caller keeps the
     memory that it names alive.
@@ -216,7 +216,7 @@ class Kernel:
         return run(self.prepare(tasks, *arguments, **named))
 
     def bind(self, **fixed: int) -> Callable[..., Launch]:
-        """As `prepare`, with these arguments filled in once. It takes the others by name."""
+        """Return `prepare` with these arguments filled in once. It takes the others by name."""
         if unknown := fixed.keys() - self._names:
             raise TypeError(f"kernel {self.name} has no arguments {sorted(unknown)}")
         bound = types.FunctionType(self._by_name.__code__, self._by_name.__globals__)

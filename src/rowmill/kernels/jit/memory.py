@@ -20,12 +20,15 @@ _NO_BYTES = ctypes.c_char * 0
 
 
 def array_address(array: np.ndarray) -> int:
-    """As `array.ctypes.data`, several times quicker. The array must be contiguous and writable."""
+    """Return `array.ctypes.data`, but quicker. The array must be contiguous and writable."""
     return ctypes.addressof(_NO_BYTES.from_buffer(array))  # type: ignore[arg-type]
 
 
 def can_become_executable() -> bool:
-    """Whether memory that was written may then be run. LLVM does not check, and would crash."""
+    """Return whether memory that was written may then be run.
+
+    LLVM does not check, and would crash.
+    """
     if sys.platform == "win32":
         return True
     with mmap.mmap(-1, mmap.PAGESIZE, access=mmap.ACCESS_COPY) as page:
@@ -53,12 +56,15 @@ def use_huge_pages(address: int, size: int, populated: bool = False) -> None:
     """
     begin, end = -(-address // HUGE_PAGE) * HUGE_PAGE, (address + size) // HUGE_PAGE * HUGE_PAGE
     if sys.platform == "linux" and begin < end and not (populated and _is_mapped_file(begin)):
-        for advice in (_MADV_HUGEPAGE, _MADV_COLLAPSE)[: 1 + populated]:
+        for advice in (_MADV_HUGEPAGE, _MADV_COLLAPSE) if populated else (_MADV_HUGEPAGE,):
             ctypes.CDLL(None).madvise(ctypes.c_void_p(begin), ctypes.c_size_t(end - begin), advice)
 
 
 def zeros(size: int) -> np.ndarray:
-    """Bytes that start on a cache line. Large ranges take up memory only once they are used."""
+    """Return bytes that start on a cache line.
+
+    Large ranges take up memory only once they are used.
+    """
     if size < 1 << 16:
         alignment = 64
         block = np.zeros(size + alignment, np.uint8)
@@ -72,7 +78,7 @@ def zeros(size: int) -> np.ndarray:
 
 
 class Scratch:
-    """Uninitialised bytes that go back to a pool when dropped.
+    """These are uninitialised bytes that go back to a pool when dropped.
 
     Fresh memory costs a page fault for every page, which is more than the kernels spend on it.
     """

@@ -31,14 +31,14 @@ from rowmill.kernels.keys.index import PADDING, SLOT_SIZE, BucketIndex, HashInde
 from rowmill.kernels.keys.jobs import (
     RECORD_SIZE,
     KeyJob,
-    Newcomers,
+    NewKeys,
     field,
     job_at,
     record_columns,
 )
 from rowmill.kernels.tables.lookup import ABSENT
 
-_FIRST_NEWCOMER = -3  # from `plan` to `admit`, newcomer n stands as -3 - n in place of a row
+_FIRST_NEWCOMER = -3  # from `plan` to `admit`, new key n stands as -3 - n in place of a row
 _PATCH = 4096  # positions, which stay in the cache from one pass to the next
 _LANES = 8
 _AHEAD = 16  # distinct keys
@@ -136,7 +136,7 @@ def plan(
         job, (begin, end) = job_at(jobs, number), record(spans, number, 2)
         unknown, found, due = select(job.learns != 0, job.missed, 0), Variable(0), Variable(0)
         with when(unknown > 0):
-            new, listed = Newcomers(work, begin, unknown), Variable(0)
+            new, listed = NewKeys(work, begin, unknown), Variable(0)
             with loop(begin, end) as position:
                 new.positions[listed.value] = position
                 listed.value += (rows[position] == ABSENT).to(I64)
@@ -147,10 +147,10 @@ def plan(
                 position = new.positions[at]
                 key = Array(keys)[position]
                 new.keys[found.value], new.totals[found.value] = key, 0
-                newcomer = seen.setdefault(key, found.value)
-                new.totals[newcomer] += _times(counted, times, position)
-                rows[position] = _FIRST_NEWCOMER - newcomer
-                found.value = maximum(found.value, newcomer + 1)
+                new_key = seen.setdefault(key, found.value)
+                new.totals[new_key] += _times(counted, times, position)
+                rows[position] = _FIRST_NEWCOMER - new_key
+                found.value = maximum(found.value, new_key + 1)
                 waiting.fetch(key)
             ring_counts = record_columns(job.ring)[1]
             with loop(0, found.value) as at:
@@ -161,7 +161,7 @@ def plan(
                     new.totals[at] += ring_counts[new.places[at]]
                 due.value += (new.totals[at] >= job.min_count).to(I64)
         field(jobs, "missed")[number], field(jobs, "unknown")[number] = 0, unknown
-        field(jobs, "newcomers")[number] = found.value
+        field(jobs, "new_keys")[number] = found.value
         field(jobs, "due")[number] = field(jobs, "lacking")[number] = due.value
 
 
@@ -178,8 +178,8 @@ def _touch(job: KeyJob, rows: Array, span: list[Value], times: Value | None, now
             own[0], own[1] = own[0] + (1 if times is None else Array(times)[position]), now
 
 
-def _give_rows(job: KeyJob, salt: Value, new: Newcomers, targets: Array, now: Value) -> None:
-    """Enter the newcomers that are due. Of the others, only first arrivals stay ABSENT."""
+def _give_rows(job: KeyJob, salt: Value, new: NewKeys, targets: Array, now: Value) -> None:
+    """Enter the new keys that are due. Of the others, only first arrivals stay ABSENT."""
     index = BucketIndex(job.buckets, job.rows, salt)
     waiting = BucketIndex(job.ring_buckets, job.ring_size, salt)
     (keys, counts, dates), ring_counts = record_columns(job.records), record_columns(job.ring)[1]
@@ -193,9 +193,9 @@ def _give_rows(job: KeyJob, salt: Value, new: Newcomers, targets: Array, now: Va
         with when(counts[target(at)] > 0):
             index.remove(keys[target(at)])
     given = Variable(0)
-    with loop(0, job.newcomers) as at:
+    with loop(0, job.new_keys) as at:
         key, total, place = new.keys[at], new.totals[at], new.places[at]
-        index.fetch(new.keys[minimum(at + _AHEAD, job.newcomers - 1)])
+        index.fetch(new.keys[minimum(at + _AHEAD, job.new_keys - 1)])
         with either(total >= job.min_count) as (due, not_yet):
             with due:
                 index.put(key, row := target(given.value))
@@ -209,13 +209,13 @@ def _give_rows(job: KeyJob, salt: Value, new: Newcomers, targets: Array, now: Va
                     ring_counts[place], new.places[at] = total, ABSENT - 1
 
 
-def _enqueue(job: KeyJob, salt: Value, new: Newcomers) -> tuple[Value, Value]:
+def _enqueue(job: KeyJob, salt: Value, new: NewKeys) -> tuple[Value, Value]:
     """Put first-time arrivals in the ring, over the oldest. Returns its cursor and arrivals."""
     waiting = BucketIndex(job.ring_buckets, job.ring_size, salt)
     keys, counts, numbers = record_columns(job.ring)
     cursor, arrivals = Variable(job.cursor), Variable(job.arrivals)
-    with loop(0, select(job.due < job.newcomers, job.newcomers, 0)) as at:
-        waiting.fetch(new.keys[minimum(at + _AHEAD, job.newcomers - 1)])
+    with loop(0, select(job.due < job.new_keys, job.new_keys, 0)) as at:
+        waiting.fetch(new.keys[minimum(at + _AHEAD, job.new_keys - 1)])
         with when(new.places[at] == ABSENT):
             place = cursor.value
             waiting.fetch(keys[minimum(place + _AHEAD, job.ring_size - 1)])
@@ -254,7 +254,7 @@ def admit(
         with when(job.learns != 0):
             _touch(job, rows, span, times if counted else None, now)
         with when(job.unknown > 0):
-            new = Newcomers(work, span[0], job.unknown)
+            new = NewKeys(work, span[0], job.unknown)
             _give_rows(job, salt, new, Array(targets + 8 * job.first), now)
             cursor, arrivals = _enqueue(job, salt, new)
             field(jobs, "cursor")[number], field(jobs, "arrivals")[number] = cursor, arrivals

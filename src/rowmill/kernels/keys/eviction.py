@@ -28,7 +28,7 @@ from rowmill.kernels.jit.launch import Task, kernel
 from rowmill.kernels.keys.jobs import (
     RECORD_SIZE,
     KeyJob,
-    Newcomers,
+    NewKeys,
     field,
     job_at,
     record_columns,
@@ -50,7 +50,10 @@ def _before(first: Entry, second: Entry) -> Value:
 
 
 class _Heap:
-    """A binary heap. Entries that are held back from it for now lie at the far end of its room."""
+    """This is a binary heap.
+
+    Entries that are held back from it for now lie at the far end of its room.
+    """
 
     def __init__(self, job: KeyJob) -> None:
         self._address, self._room = job.heap, job.heap_room
@@ -124,7 +127,7 @@ def _pick(job: KeyJob, heap: _Heap, queue: Variable, targets: Array, found: Vari
                 queue.value += ENTRY_SIZE
         priority = _priority(job, counts[row], dates[row])
         same = priority == noted
-        goes = same & (dates[row] < job.floor) & ((marks[row >> 3] >> (row & 7)) & 1 == 0)
+        goes = same & (dates[row] < job.cutoff) & ((marks[row >> 3] >> (row & 7)) & 1 == 0)
         targets[found.value] = job.base + row
         found.value += goes.to(I64)
         with when(select(goes, 2**63 - 1, priority) <= job.limit, likely=False):
@@ -173,8 +176,8 @@ def choose(
                     marks[maximum(rows[position], 0) >> 3] = 0
             with either(found.value == job.due) as (served, lacking):
                 with served:
-                    new, given = Newcomers(work, begin, job.unknown), Variable(0)
-                    with loop(0, job.newcomers) as at:
+                    new, given = NewKeys(work, begin, job.unknown), Variable(0)
+                    with loop(0, job.new_keys) as at:
                         with when(new.totals[at] >= job.min_count):
                             keys[given.value], numbers[given.value] = new.keys[at], number
                             with when(

@@ -43,7 +43,7 @@ def _hash(key: Value, salt: Value, size: Value) -> Value:
 
 
 class HashIndex:
-    """Open addressing, in slots that are at most half full."""
+    """This hash table uses open addressing, in slots that are at most half full."""
 
     def __init__(self, address: Value, entries: Value, salt: Value) -> None:
         self._keys = Array(address, stride=SLOT_SIZE)
@@ -51,7 +51,7 @@ class HashIndex:
         self._size, self._salt = slot_count(entries), salt
 
     def _slot(self, key: Value) -> Value:
-        """The slot that holds `key`, or the free one where it belongs."""
+        """Return the slot that holds `key`, or the free one where it belongs."""
         slot = Variable(_hash(key, self._salt, self._size))
         with repeat(lambda: (self._numbers[slot.value] != 0) & (self._keys[slot.value] != key)):
             slot.value = select(slot.value + 1 == self._size, 0, slot.value + 1)
@@ -61,7 +61,7 @@ class HashIndex:
         prefetch(self._keys.at(_hash(key, self._salt, self._size)), 3 * SLOT_SIZE)
 
     def get(self, key: Value) -> Value:
-        """The key's number, or -1."""
+        """Return the key's number, or -1."""
         return self._numbers[self._slot(key)] - 1
 
     def put(self, key: Value, number: Value) -> None:
@@ -76,7 +76,7 @@ class HashIndex:
 
 
 class _Bucket:
-    """One cache line. Its keys fill the first places; a free place has the number 0."""
+    """This is one cache line. Its keys fill the first places; a free place has the number 0."""
 
     def __init__(self, address: Value) -> None:
         self.keys, self.numbers = Array(address), Array(address + 8 * _PLACES, I32)
@@ -84,12 +84,12 @@ class _Bucket:
         self.used, self.passed = (Array(address + at, I16) for at in (LINE - 4, LINE - 2))
 
     def place(self, key: Value) -> Value:
-        """The first that has `key`, perhaps as a leftover in a free place; or `_PLACES`."""
+        """Return the first place that has `key`, perhaps as a leftover, or else `_PLACES`."""
         equal = (load(self.keys.address, vector(I64, 8)) == key).cast(I8).to(I64, signed=False)
         return intrinsic("cttz", equal | 1 << _PLACES, as_value(1, I1))
 
     def number(self, key: Value) -> Value:
-        """Plus one; 0 if the key is not here."""
+        """Return the key's number plus one, or 0 if the key is not here."""
         place = self.place(key)
         return self.numbers[place] & ((place - _PLACES) >> 32)
 
@@ -101,7 +101,7 @@ class BucketIndex:
         self._first, self._count, self._salt = address, bucket_count(entries), salt
 
     def home(self, key: Value) -> Value:
-        """The address of the key's first bucket; or a vector of them, for a vector of keys."""
+        """Return the address of the key's first bucket, or a vector of them for a vector."""
         # Every product is of two halves, as vector instructions want.
         salted = key ^ self._salt
         mixed = (salted & _HALF) * 0x9E3779B1 + (salted >> 32) * 0x85EBCA77
@@ -115,7 +115,7 @@ class BucketIndex:
         prefetch(self.home(key))
 
     def get(self, key: Value, home: Value | None = None) -> Value:
-        """The key's number, or -1."""
+        """Return the key's number, or -1."""
         home = self.home(key) if home is None else home
         number = Variable(_Bucket(home).number(key))
         with when(((number.value - 1) >> 32) & _Bucket(home).passed[0] != 0, likely=False):

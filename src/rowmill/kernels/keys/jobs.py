@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from rowmill.kernels.jit.code import Array, Value, record
 
 RECORD_SIZE = 24  # the key; how often it was seen, 0 in a free record; when
-# The room for each key of a batch: a newcomer's record, a position, and three slots of an index.
+# The room for each key of a batch: a new key's record, a position, and three slots of an index.
 WORK_SIZE = 72
 
 
 class KeyJob(NamedTuple):
-    """One table, as int64 fields in memory."""
+    """This is one table, as int64 fields in memory."""
 
     # What never changes.
     has_padding: Any
@@ -44,10 +44,10 @@ class KeyJob(NamedTuple):
     learns: Any = 0
     missed: Any = 0  # positions without a row; from `find`, until `plan`
     unknown: Any = 0  # the same, from `plan` on
-    newcomers: Any = 0  # the distinct keys among them
+    new_keys: Any = 0  # the distinct keys among them
     due: Any = 0  # those that have been seen often enough
     lacking: Any = 0  # as many, until they have been given rows
-    floor: Any = 0  # rows that were used on or after this date stay
+    cutoff: Any = 0  # rows that were used on or after this date stay
     first: Any = 0  # where its part of the list of admitted keys begins
 
 
@@ -56,7 +56,7 @@ def job_at(jobs: Value, number: Value) -> KeyJob:
 
 
 def field(jobs: Value, name: str) -> Array:
-    """One field of all tables."""
+    """Return one field of all tables."""
     return Array(jobs + 8 * KeyJob._fields.index(name), stride=8 * len(KeyJob._fields))
 
 
@@ -64,8 +64,8 @@ def record_columns(address: Value) -> list[Array]:
     return [Array(address + 8 * column, stride=RECORD_SIZE) for column in range(3)]
 
 
-class Newcomers:
-    """A table's keys in one batch that have no row, in the order of their first appearance."""
+class NewKeys:
+    """These are a batch's keys that have no row in a table, in order of first appearance."""
 
     def __init__(self, work: Value, begin: Value, unknown: Value) -> None:
         start = work + begin * WORK_SIZE

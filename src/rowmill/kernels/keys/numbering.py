@@ -19,12 +19,12 @@ from rowmill.kernels.keys.index import SLOT_SIZE, HashIndex, slot_count
 
 
 def scratch_size(longest: int | Value) -> Any:
-    """For tables of up to this many ids. The slots are at most a quarter full."""
+    """Return the bytes for tables of up to this many ids, with slots a quarter full."""
     return slot_count(2 * longest) * SLOT_SIZE
 
 
 class _Direct:
-    """As an `HashIndex`, with a slot for every id up to `last`."""
+    """This stands in for a `HashIndex`, with a slot for every id up to `last`."""
 
     def __init__(self, address: Value, last: Value) -> None:
         self._numbers, self._last = Array(address, I32), last

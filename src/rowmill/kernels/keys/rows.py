@@ -39,7 +39,7 @@ def _mix(number: Value) -> Value:
 
 
 class FillRecord(NamedTuple):
-    """A tensor whose rows are to hold one value, as int64 fields in memory."""
+    """This is a tensor whose rows are to hold one value, as int64 fields in memory."""
 
     address: Any
     stride: Any
@@ -50,7 +50,7 @@ class FillRecord(NamedTuple):
 def _draw(
     dtype: str, row: Value, width: Value, start: Value, deviation: Value, quantiles: Value
 ) -> None:
-    """A row's first values: the quantiles that the quarters of 64-bit words pick."""
+    """Write a row's first values: the quantiles that the quarters of 64-bit words pick."""
 
     def write(word: Value, tail: bool) -> None:
         bits = _mix(start + word)
@@ -138,7 +138,7 @@ def find_admitted_since(
     admitted: Value,
     clock: Value,
 ) -> None:
-    """Returns 1 if a gradient has an entry for a row that got its key after `clock`."""
+    """Return 1 if a gradient has an entry for a row that got its key after `clock`."""
     with loop(*task.share(table_count)) as table:
         _, begin, count = table_at(tables, bounds, table)
         with loop(begin, begin + count) as position:

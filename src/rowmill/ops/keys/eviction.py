@@ -12,14 +12,14 @@ _SAMPLE = 4096  # rows from which a limit is estimated
 
 
 def priorities(records: np.ndarray, evict: str | None) -> np.ndarray:
-    """The lowest goes first. A row's priority only rises while its key stays."""
+    """Return the rows' priorities, of which the lowest goes first. They only rise."""
     if evict != "lfu":
         return records[:, DATE]
     return np.minimum(records[:, COUNT], MOST_COUNTED) << DATE_BITS | records[:, DATE]
 
 
 def lowest_rows(records: np.ndarray, evict: str | None, wanted: int) -> tuple[np.ndarray, int]:
-    """About `wanted` of the rows in use, in order, and the priority up to which that is all.
+    """Return about `wanted` of the rows in use, in order, and the priority up to which that is all.
 
     Each is given as its priority, key and number.
     """
@@ -40,7 +40,7 @@ def lowest_rows(records: np.ndarray, evict: str | None, wanted: int) -> tuple[np
 
 
 def _within(records: np.ndarray, evict: str | None, limit: int) -> np.ndarray:
-    """As `priorities(...) <= limit`, without making an int64 for each row."""
+    """Compute `priorities(...) <= limit` without making an int64 for each row."""
     count, date = divmod(limit, 2**DATE_BITS)
     if evict != "lfu" or count == MOST_COUNTED:
         return priorities(records, evict) <= limit
@@ -49,7 +49,7 @@ def _within(records: np.ndarray, evict: str | None, limit: int) -> np.ndarray:
 
 
 def in_order(ranks: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """As `np.lexsort((keys, ranks))`, but on NumPy's vectorised sorts."""
+    """Compute `np.lexsort((keys, ranks))` on NumPy's vectorised sorts."""
     by_key, levels = keys.argsort(), ranks - ranks.min(initial=2**63 - 1)
     if levels.max(initial=0) >> 32:
         levels = np.unique(ranks).searchsorted(ranks)

@@ -31,7 +31,7 @@ TWO_ROWS = "the key map is damaged: a key has two rows"
 
 
 class Records(NamedTuple):
-    """One table's keys. A count of 0 marks a free record."""
+    """These are one table's keys. A count of 0 marks a free record."""
 
     rows: np.ndarray  # key, count and date of last use, for each row
     ring: np.ndarray  # key, count and number of arrival, of the keys that wait for a row
@@ -41,7 +41,7 @@ class Records(NamedTuple):
     evict: str | None
 
     def ring_position(self) -> tuple[int, int]:
-        """The place that is overwritten next, and the number of arrivals so far."""
+        """Return the place that is overwritten next, and the number of arrivals so far."""
         if not (arrivals := int(self.ring[:, DATE].max(initial=0))):
             return 0, 0
         return (int(self.ring[:, DATE].argmax()) + 1) % len(self.ring), arrivals
@@ -49,15 +49,15 @@ class Records(NamedTuple):
     def free_rows(self) -> np.ndarray:
         return np.flatnonzero(self.rows[:, COUNT] <= 0)
 
-    def in_use(self, batch: "KeyBatch", number: int, floor: int) -> np.ndarray:
-        """Marks the rows that are in table `number` of a batch, or were used since `floor`."""
-        marks, rows = self.rows[:, DATE] >= floor, batch.rows[slice(*batch.spans[number])]
+    def in_use(self, batch: "KeyBatch", number: int, cutoff: int) -> np.ndarray:
+        """Mark the rows that are in table `number` of a batch, or were used since `cutoff`."""
+        marks, rows = self.rows[:, DATE] >= cutoff, batch.rows[slice(*batch.spans[number])]
         marks[rows[rows >= 0]] = True
         return marks
 
 
 class KeyBatch(NamedTuple):
-    """Int64 keys, and room for their rows. Table t has `spans[t, 0]` to `spans[t, 1]`."""
+    """These are int64 keys, and room for their rows. Table t has `spans[t, 0]` to `spans[t, 1]`."""
 
     keys: np.ndarray
     spans: np.ndarray  # contiguous, as are the others
@@ -65,8 +65,8 @@ class KeyBatch(NamedTuple):
     times: np.ndarray | None = None  # how many occurrences each key stands for; by default one
 
 
-class Demand(NamedTuple):
-    """What `plan` found, table by table."""
+class AdmissionPlan(NamedTuple):
+    """This says what `plan` found, table by table."""
 
     due: list[int]  # keys that are to get a row
     free: list[int]  # rows
@@ -107,14 +107,14 @@ class CompiledIndex:
         if admission.build()(tasks, self._address, len(tables), _SALT):
             raise ValueError(TWO_ROWS)
 
-    def _lend(self, number: int, **arrays: np.ndarray) -> None:
+    def _point_job_at(self, number: int, **arrays: np.ndarray) -> None:
         for name, own in arrays.items():
             self._memory[number, name], getattr(self._jobs, name)[number] = own, array_address(own)
 
     def start_learning(self) -> None:
         for number, table in enumerate(self._tables):
             free = table.free_rows().astype(np.int32)
-            self._lend(number, free=free, marks=memory.zeros(len(table.rows) // 8 + 1))
+            self._point_job_at(number, free=free, marks=memory.zeros(len(table.rows) // 8 + 1))
             self._jobs.free_count[number] = len(free)
 
     def find(self, batch: KeyBatch) -> None:
@@ -131,8 +131,8 @@ class CompiledIndex:
             rows,
         )
 
-    def plan(self, batch: KeyBatch, learns: Sequence[bool]) -> Demand:
-        """As `find`. Until `admit`, keys that are due a row have rows below 0."""
+    def plan(self, batch: KeyBatch, learns: Sequence[bool]) -> AdmissionPlan:
+        """Fill in the rows as `find` does. Until `admit`, keys that are due a row get none."""
         count, (keys, spans, rows) = len(batch.keys), map(array_address, batch[:3])
         counted, tasks = batch.times is not None, task_count(count // 2)
         times = 0 if batch.times is None else array_address(batch.times)
@@ -147,21 +147,26 @@ class CompiledIndex:
             )
         )
         notes = tasks, spans, times, rows, work
-        return Demand(self._jobs.due.tolist(), self._jobs.free_count.tolist(), notes)
+        return AdmissionPlan(self._jobs.due.tolist(), self._jobs.free_count.tolist(), notes)
 
     def admit(
-        self, commit: Commit, batch: KeyBatch, demand: Demand, floors: Sequence[int], now: int
+        self,
+        commit: Commit,
+        batch: KeyBatch,
+        planned: AdmissionPlan,
+        cutoffs: Sequence[int],
+        now: int,
     ) -> np.ndarray:
         """Have `commit` count and date the batch's keys, and give rows to those that are due.
 
         There must be enough that are free, or outside the batch and last used before the table's
-        floor. Returns the rows in their stacks, their new keys and their tables, as [3, count].
+        cutoff. Returns the rows in their stacks, their new keys and their tables, as [3, count].
         """
-        (tasks, spans, times, rows, work), tables = demand.notes, len(floors)
-        *firsts, total = itertools.accumulate(demand.due, initial=0)
+        (tasks, spans, times, rows, work), tables = planned.notes, len(cutoffs)
+        *firsts, total = itertools.accumulate(planned.due, initial=0)
         admitted, listed = np.empty((3, total), np.int64), 0
         if total:
-            self._jobs.first[:], self._jobs.floor[:] = array("q", firsts), array("q", floors)
+            self._jobs.first[:], self._jobs.cutoff[:] = array("q", firsts), array("q", cutoffs)
             listed = array_address(admitted)
             choose = eviction.choose().prepare(
                 tasks, self._address, tables, spans, rows, work.address, listed, total, now
@@ -169,7 +174,7 @@ class CompiledIndex:
             growth = 1
             while run(choose):
                 for number in itertools.compress(range(tables), self._jobs.lacking):
-                    self._refill(number, demand.due[number], growth)
+                    self._refill(number, planned.due[number], growth)
                 growth *= 4
         launch = admission.admit(batch.times is not None).prepare(
             tasks, self._address, tables, _SALT, spans, times, rows, work.address, listed, now
@@ -186,12 +191,12 @@ class CompiledIndex:
         queue, jobs.limit[number] = lowest_rows(table.rows, table.evict, wanted * growth)
         # A row has one entry at most, and only the last free rows can join those of the queue.
         heap = np.empty((len(queue) + due, 3), np.int64)
-        self._lend(number, queue=queue, heap=heap, free=self._free_rows(number))
+        self._point_job_at(number, queue=queue, heap=heap, free=self._free_rows(number))
         jobs.queue_end[number] = jobs.queue[number] + queue.nbytes
         jobs.heap_count[number], jobs.heap_room[number] = 0, len(heap)
 
     def _free_rows(self, number: int) -> np.ndarray:
-        """A copy of the few that are left, so that the list of all can go."""
+        """Copy the few free rows that are left, so that the list of all can go."""
         free = self._memory[number, "free"]
         return free[len(free) - self._jobs.free_count[number] :].copy()
 
@@ -204,7 +209,10 @@ class Distinct(NamedTuple):
 
 
 def distinct(keys: np.ndarray, bounds: np.ndarray, largest: np.ndarray) -> Distinct:
-    """The distinct keys of each table, in order of first appearance. None exceeds `largest`."""
+    """Return the distinct keys of each table, in order of first appearance.
+
+    None exceeds `largest`.
+    """
     listed, counts, inverse = (np.empty(len(keys), np.int64) for _ in range(3))
     sizes = np.zeros(len(bounds) - 1, np.int64)
     if backend.forced_portable or len(keys) > MAX_ROWS // 2:

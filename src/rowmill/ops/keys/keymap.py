@@ -16,7 +16,7 @@ from rowmill.ops.keys import optimizers, pins
 from rowmill.ops.keys.eviction import COUNT, DATE, KEY
 from rowmill.ops.keys.index import CompiledIndex, KeyBatch, Records
 from rowmill.ops.keys.optimizers import RowState
-from rowmill.ops.keys.pins import Floors, PinnedLookup
+from rowmill.ops.keys.pins import EvictionCutoffs, PinnedLookup
 from rowmill.ops.keys.portable import PortableIndex
 from rowmill.ops.keys.rows import RowReset
 from rowmill.ops.state.commit import Commit
@@ -36,12 +36,12 @@ class KeyedTable(NamedTuple):
 
 
 def is_recomputing() -> bool:
-    """Whether this forward pass runs inside a backward pass, as under activation checkpointing."""
+    """Return whether this runs inside a backward pass, as under activation checkpointing."""
     return internals.backward_pass() != -1
 
 
 def is_learning() -> bool:
-    """Whether a module in training mode is being trained, rather than evaluated under `no_grad`.
+    """Return whether a module in training mode is being trained, and not run under `no_grad`.
 
     Reentrant checkpointing also runs without gradients, but inside an autograd function.
     """
@@ -50,7 +50,7 @@ def is_learning() -> bool:
 
 
 class KeyMap:
-    """All that is derived from the stored records, which it goes on to change in place."""
+    """This is all that is derived from the stored records, which it goes on to change in place."""
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class KeyMap:
         self._ahead = False  # of the records, while a commit is being prepared
 
     def is_broken(self) -> bool:
-        """Whether an interrupt has left this out of step with the records, which are whole."""
+        """Return whether an interrupt has left this out of step with the stored keys."""
         if not self._ahead:
             return False
         with self._lock:
@@ -116,53 +116,58 @@ class KeyMap:
                 )
             now, trains = self._date + 1, [weight.requires_grad for weight in weights]
             stacks = [stack for stack in self._last_rows if trains[stack]]
-            floors = {stack: pins.floors(weights[stack], now) for stack in stacks}
+            cutoffs = {stack: pins.cutoffs(weights[stack], now) for stack in stacks}
             for stack in stacks:
-                optimizers.look_out(weights[stack])
+                optimizers.watch_for_optimizer(weights[stack])
             in_use = list(map(operator.sub, *batch.spans.T.tolist()[::-1]))
-            preferred = {stack: own.preferred for stack, own in floors.items()}
+            preferred = {stack: own.preferred for stack, own in cutoffs.items()}
             if min(preferred.values(), default=now) < now:
                 in_use = list(map(operator.add, in_use, self._pending))
 
             # Built-ins go through the tables, since each line of Python here misses the cache.
-            demand = self._index.plan(batch, list(map(trains.__getitem__, self._stacks)))
+            planned = self._index.plan(batch, list(map(trains.__getitem__, self._stacks)))
             spared, pressed = list(map(preferred.get, self._stacks, itertools.repeat(now))), set()
-            evicting = map(operator.gt, demand.due, demand.free)
+            evicting = map(operator.gt, planned.due, planned.free)
             doubtful = map(operator.and_, evicting, map(operator.gt, in_use, self._evictable))
             for number in itertools.compress(itertools.count(), doubtful):
-                stack, due, free = self._stacks[number], demand.due[number], demand.free[number]
-                spared[number] = self._floor(number, due, free, floors[stack], batch)
+                stack, due, free = self._stacks[number], planned.due[number], planned.free[number]
+                spared[number] = self._cutoff(number, due, free, cutoffs[stack], batch)
                 pressed |= {stack} if spared[number] > preferred[stack] else set()
-            renewed = set(itertools.compress(self._stacks, demand.due))
+            renewed = set(itertools.compress(self._stacks, planned.due))
             states = {stack: optimizers.row_states(weights[stack]) for stack in renewed}
             if agree is not None:
                 agree()
 
             self._ahead, commit = True, Commit()
-            admitted = self._index.admit(commit, batch, demand, spared, now)
+            admitted = self._index.admit(commit, batch, planned, spared, now)
             for stack, own_states in states.items():
                 own = admitted
                 if len(states) > 1:
                     own = admitted.compress(np.take(self._stacks, admitted[2]) == stack, 1)
                 self._plan_new_rows(commit, stack, weights[stack], own, own_states)
             for stack in pressed:
-                commit.update(admissions_of(weights[stack]), unapplied=floors[stack].required)
+                commit.update(admissions_of(weights[stack]), unapplied=cutoffs[stack].required)
             commit.update(self, _date=now, _pending=in_use, _ahead=False)
             commit.run()
             return PinnedLookup([weights[stack] for stack in stacks], now, batch)
 
-    def _floor(self, number: int, count: int, free: int, floors: Floors, batch: KeyBatch) -> int:
-        """The date from which rows stay when `count` keys enter. It raises if none leaves room."""
+    def _cutoff(
+        self, number: int, count: int, free: int, cutoffs: EvictionCutoffs, batch: KeyBatch
+    ) -> int:
+        """Return the date from which rows stay when `count` keys enter.
+
+        It raises if none leaves room.
+        """
         table = self._tables[number]
         if table.evict is None:
             raise RuntimeError(
                 f"table {table.name!r} is full: {count} new keys need a row, and {free} of its "
                 f"{table.rows} rows are free; give it more rows, or evict='lru'"
             )
-        for floor in (floors.preferred, floors.required):
-            stay = self._records[number].in_use(batch, number, floor)
+        for cutoff in (cutoffs.preferred, cutoffs.required):
+            stay = self._records[number].in_use(batch, number, cutoff)
             if count <= (spare := table.rows - np.count_nonzero(stay)):
-                return floor
+                return cutoff
         raise RuntimeError(
             f"table {table.name!r} is too small: {count} new keys need a row, but only {spare} "
             f"of its {table.rows} rows have no gradient pending; give it more rows, step more "
@@ -184,7 +189,7 @@ class KeyMap:
             reset.fill(decay.stamps, decay.product)
         _plan_new_keys(reset, weight, states)
 
-    def succeed(self, earlier: "KeyMap", weights: Sequence[Tensor]) -> None:
+    def take_over_from(self, earlier: "KeyMap", weights: Sequence[Tensor]) -> None:
         """Take over from the map of records that have since been overwritten, as by a load.
 
         Rows that now have other keys lose their pending gradients, and the state of optimizers

@@ -1,7 +1,7 @@
 """Optimizers' state for a row starts afresh when the row gets another key.
 
 Rowmill's optimizers make themselves known to a weight. Torch's do not, so while a table has none
-that it knows, one hook before every optimizer's step looks out for it. The hook then goes again.
+that it knows, one hook before every optimizer's step watches for it. The hook then goes again.
 """
 
 import operator
@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from rowmill.ops import internals
 from rowmill.ops.keys.rows import RowReset
@@ -23,12 +25,12 @@ from rowmill.ops.state.table import TableState, admissions_of, find_state, state
 _TORCH_OPTIMIZERS = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
 
 _searching: weakref.WeakSet[TableState] = weakref.WeakSet()
-_search_hooks: list[Any] = []  # the handle of the one hook, while it is registered
-_followed: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers that tell us of their steps
+_search_hooks: list[RemovableHandle] = []  # the handle of the one hook, while it is registered
+_followed: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # optimizers that tell us of their steps
 
 
 class RowState(NamedTuple):
-    """A tensor of an optimizer's that has a row for each of a table's."""
+    """This is a tensor of an optimizer's that has a row for each of a table's."""
 
     tensor: Tensor
     initial: float
@@ -42,7 +44,7 @@ class RowState(NamedTuple):
 
 
 def row_states(weight: Tensor, only_stepped: bool = False) -> list[RowState]:
-    """Those of every known optimizer. `only_stepped` leaves out state that has just been loaded."""
+    """Return every known optimizer's. `only_stepped` leaves out state that was just loaded."""
     admissions, found = admissions_of(weight), list[RowState]()
     for ours, known in ((True, state_of(weight).optimizers), (False, admissions.other_optimizers)):
         for optimizer in list(known) if known else ():
@@ -53,7 +55,7 @@ def row_states(weight: Tensor, only_stepped: bool = False) -> list[RowState]:
     return found
 
 
-def _row_states(optimizer: Any, ours: bool, weight: Tensor, rows: int) -> Iterator[RowState]:
+def _row_states(optimizer: Optimizer, ours: bool, weight: Tensor, rows: int) -> Iterator[RowState]:
     for name, tensor in optimizer.state.get(weight, {}).items():
         if not (isinstance(tensor, Tensor) and tensor.dim() and tensor.shape[0] == rows):
             continue
@@ -70,24 +72,24 @@ def _row_states(optimizer: Any, ours: bool, weight: Tensor, rows: int) -> Iterat
             )
 
 
-def _params(optimizer: Any) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+def _params(optimizer: Optimizer) -> Iterator[tuple[Tensor, dict[str, Any]]]:
     return ((param, group) for group in optimizer.param_groups for param in group["params"])
 
 
-def look_out(weight: Tensor) -> None:
+def watch_for_optimizer(weight: Tensor) -> None:
     """Search for the weight's optimizer, unless a known one is still at work on it."""
     state, admissions = state_of(weight), admissions_of(weight)
     at_work = admissions.stepped or internals.version(weight) == admissions.version_at_step
     admissions.stepped = False
     if at_work or (state.optimizers and not admissions.stepped_states):
-        stop_looking(state)
+        stop_watching(state)
         return
     _searching.add(state)
     if not _search_hooks:
         _search_hooks.append(register_optimizer_step_pre_hook(search_hook))
 
 
-def stop_looking(state: TableState) -> None:
+def stop_watching(state: TableState) -> None:
     if _search_hooks:
         _searching.discard(state)
         if not _searching:
@@ -95,12 +97,12 @@ def stop_looking(state: TableState) -> None:
 
 
 @internals.never_compiled
-def search_hook(optimizer: Any, *_: Any) -> None:
+def search_hook(optimizer: Optimizer, *_: object) -> None:
     if _searching and any(find_state(param) in _searching for param, _ in _params(optimizer)):
-        introduce(optimizer)
+        register_optimizer(optimizer)
 
 
-def introduce(optimizer: Any) -> None:
+def register_optimizer(optimizer: Optimizer) -> None:
     """Make any optimizer known to its tables with raw keys, and reset the rows that it missed."""
     for weight, state in _keyed(optimizer):
         admissions = admissions_of(weight)
@@ -120,16 +122,16 @@ def introduce(optimizer: Any) -> None:
         admissions.other_optimizers.add(optimizer)
 
 
-def _keyed(optimizer: Any) -> Iterator[tuple[Tensor, TableState]]:
+def _keyed(optimizer: Optimizer) -> Iterator[tuple[Tensor, TableState]]:
     for param, _ in _params(optimizer):
         if (state := find_state(param)) is not None and state.admissions is not None:
             yield param, state
 
 
 @internals.never_compiled
-def _after_step(optimizer: Any, *_: Any) -> None:
+def _after_step(optimizer: Optimizer, *_: object) -> None:
     for weight, state in _keyed(optimizer):
         own, commit = optimizer.state.get(weight, {}), Commit()
         admissions_of(weight).note_step(commit, optimizer, own, internals.version(weight))
         commit.run()
-        stop_looking(state)
+        stop_watching(state)

@@ -14,7 +14,7 @@ from rowmill.ops.state.admissions import Admissions, Pin
 from rowmill.ops.state.table import admissions_of
 
 
-class Floors(NamedTuple):
+class EvictionCutoffs(NamedTuple):
     """Rows that were used on or after these dates are not evicted."""
 
     required: int
@@ -23,7 +23,7 @@ class Floors(NamedTuple):
     preferred: int
 
 
-def floors(weight: Tensor, now: int) -> Floors:
+def cutoffs(weight: Tensor, now: int) -> EvictionCutoffs:
     admissions = admissions_of(weight)
     _notice_clearing(admissions, weight)
     if (
@@ -32,7 +32,7 @@ def floors(weight: Tensor, now: int) -> Floors:
     ):
         admissions.unapplied = None  # the gradient was applied by hand
     required = min([now, *admissions.pinned_dates()])
-    return Floors(required, min(required, admissions.unapplied or now))
+    return EvictionCutoffs(required, min(required, admissions.unapplied or now))
 
 
 def _notice_clearing(admissions: Admissions, weight: Tensor) -> None:
@@ -48,7 +48,10 @@ def _is_empty(gradient: Tensor | None) -> bool:
 
 
 class PinnedLookup(Pin):
-    """One training lookup. Its rows stay for as long as it lives and has not gone backward."""
+    """This is one training lookup.
+
+    Its rows stay for as long as it lives and has not gone backward.
+    """
 
     def __init__(self, weights: Sequence[Tensor], date: int, batch: KeyBatch) -> None:
         super().__init__(date)
@@ -85,7 +88,7 @@ class PinnedLookup(Pin):
 
 
 def recomputed_lookup(batch: KeyBatch, weights: Sequence[Tensor]) -> PinnedLookup | None:
-    """The lookup that activation checkpointing is now running again, with the rows filled in.
+    """Return the lookup that activation checkpointing is repeating, and fill in its rows.
 
     Lookups of the same keys may have found different rows, if keys were admitted between them.
     """

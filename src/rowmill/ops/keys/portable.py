@@ -9,14 +9,14 @@ import numpy as np
 from rowmill.kernels.keys.index import PADDING
 from rowmill.kernels.tables.lookup import ABSENT
 from rowmill.ops.keys.eviction import COUNT, DATE, KEY, in_order, priorities
-from rowmill.ops.keys.index import TWO_ROWS, Demand, KeyBatch, Records
+from rowmill.ops.keys.index import TWO_ROWS, AdmissionPlan, KeyBatch, Records
 from rowmill.ops.state.commit import Commit
 
 Totals = dict[int, collections.Counter[int]]  # by table, how often each key without a row was seen
 
 
-class _Directory(dict[int, int]):
-    """The place of each key in some records, whose changes wait for a commit."""
+class _KeyPlaces(dict[int, int]):
+    """This is the place of each key in some records, whose changes wait for a commit."""
 
     def __init__(self, records: np.ndarray) -> None:
         used = np.flatnonzero(records[:, COUNT] > 0)
@@ -27,7 +27,7 @@ class _Directory(dict[int, int]):
         self._changed: dict[int, np.ndarray] = {}
 
     def change(self, place: int) -> np.ndarray:
-        """The record as it will be, to be written to."""
+        """Return the record as it will be, to be written to."""
         return self._changed.setdefault(place, self.records[place].copy())
 
     def enter(self, place: int, key: int, count: int, date: int) -> None:
@@ -46,8 +46,8 @@ class _Directory(dict[int, int]):
 class PortableIndex:
     def __init__(self, tables: Sequence[Records]) -> None:
         self._tables = tables
-        self._rows = [_Directory(table.rows) for table in tables]
-        self._rings = [_Directory(table.ring) for table in tables]
+        self._rows = [_KeyPlaces(table.rows) for table in tables]
+        self._rings = [_KeyPlaces(table.ring) for table in tables]
         self._positions = [table.ring_position() for table in tables]
         self._free: list[np.ndarray] = []
 
@@ -61,7 +61,7 @@ class PortableIndex:
                 for key in batch.keys[begin:end].tolist()
             ]
 
-    def plan(self, batch: KeyBatch, learns: Sequence[bool]) -> Demand:
+    def plan(self, batch: KeyBatch, learns: Sequence[bool]) -> AdmissionPlan:
         self.find(batch)
         due, found = [0] * len(learns), Totals()
         for number in np.flatnonzero(learns).tolist():
@@ -73,33 +73,38 @@ class PortableIndex:
             for key in ring.keys() & totals:
                 totals[key] += int(ring.records[ring[key], COUNT])
             due[number] = sum(total >= table.min_count for total in totals.values())
-        return Demand(due, [len(free) for free in self._free], found)
+        return AdmissionPlan(due, [len(free) for free in self._free], found)
 
-    def _choose(self, number: int, count: int, batch: KeyBatch, floor: int) -> list[int]:
+    def _choose(self, number: int, count: int, batch: KeyBatch, cutoff: int) -> list[int]:
         table, (free, self._free[number]) = (
             self._tables[number],
             np.split(self._free[number], [count]),
         )
         if not (wanted := count - len(free)):
             return free.tolist()
-        rows = np.flatnonzero((table.rows[:, COUNT] > 0) & ~table.in_use(batch, number, floor))
+        rows = np.flatnonzero((table.rows[:, COUNT] > 0) & ~table.in_use(batch, number, cutoff))
         ranks = priorities(table.rows, table.evict)[rows]
         lowest = ranks <= np.partition(ranks, wanted - 1)[wanted - 1]
         order = in_order(ranks[lowest], table.rows[rows[lowest], KEY])
         return [*free.tolist(), *rows[lowest][order[:wanted]].tolist()]
 
     def admit(
-        self, commit: Commit, batch: KeyBatch, demand: Demand, floors: Sequence[int], now: int
+        self,
+        commit: Commit,
+        batch: KeyBatch,
+        planned: AdmissionPlan,
+        cutoffs: Sequence[int],
+        now: int,
     ) -> np.ndarray:
         admitted = []
-        for number, totals in demand.notes.items():
+        for number, totals in planned.notes.items():
             rows, ring = self._rows[number], self._rings[number]
             for position in range(*batch.spans[number]):
                 if (row := int(batch.rows[position])) >= 0:
                     record = rows.change(row)
                     record[COUNT], record[DATE] = record[COUNT] + _times(batch, position), now
             free, arrivals = (
-                iter(self._choose(number, demand.due[number], batch, floors[number])),
+                iter(self._choose(number, planned.due[number], batch, cutoffs[number])),
                 [],
             )
             for key, total in totals.items():

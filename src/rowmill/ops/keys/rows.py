@@ -19,7 +19,7 @@ _PATTERNS = {torch.float32: "ff", torch.float64: "d", torch.int64: "q"}  # forma
 
 
 def mix(numbers: np.ndarray) -> np.ndarray:
-    """SplitMix64's one-to-one scrambling of int64, as uint64. Checkpoints depend on it."""
+    """Return SplitMix64's one-to-one scrambling of int64, as uint64. Checkpoints depend on it."""
     mixed = numbers.view(np.uint64) + np.uint64(kernels.MIX_START)
     for shift, factor in kernels.MIX_ROUNDS:
         mixed ^= mixed >> np.uint64(shift)
@@ -35,7 +35,7 @@ def _normal_quantiles() -> np.ndarray:
 
 
 class RowReset:
-    """Has a commit write the same distinct rows of several tensors, in one launch where it can.
+    """This has a commit write the same rows of several tensors, in one launch where it can.
 
     No row is above `last`. The tensors must be unguarded. `finish` comes after the other calls.
     """
@@ -103,7 +103,7 @@ class RowReset:
 
 
 def _row_bytes(tensor: Tensor) -> int:
-    """The size of a row, or 0 if its elements do not lie side by side."""
+    """Return the size of a row, or 0 if its elements do not lie side by side."""
     shape, strides = tensor.shape, tensor.stride()
     if len(shape) > 2 or (len(shape) == 2 and shape[1] > 1 and strides[1] != 1):
         return 0

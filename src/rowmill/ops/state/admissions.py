@@ -1,12 +1,12 @@
 """When each row of a table with raw keys got its key, and which rows must keep theirs for now."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.optim import Optimizer
 
 from rowmill.kernels.jit import memory
 from rowmill.ops import internals
@@ -15,13 +15,13 @@ from rowmill.ops.state.commit import Commit
 
 @dataclass(eq=False)
 class Pin:
-    """Keeps every row that was used on or after `date`, by the key map's count of lookups."""
+    """This keeps every row that was used on or after `date`, by the key map's count of lookups."""
 
     date: int
 
 
 class Admissions:
-    """The history of one weight's rows.
+    """This is the history of one weight's rows.
 
     `clock` counts the occasions on which rows got new keys, and `admitted` has each row's latest.
     Whatever notes the clock, as a gradient does, can tell later which rows are no longer the ones
@@ -39,7 +39,7 @@ class Admissions:
         self.accumulated: int | None = None
         self.handed_out: list[weakref.ref[Tensor]] = []  # gradients that cannot note the clock
         # The optimizers that are not rowmill's; and for all, the state that they last stepped with.
-        self.other_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.other_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.stepped_states: dict[int, tuple[object, list[int]]] = {}  # by the optimizer's id
         self.clock_at_step, self.version_at_step, self.version_at_backward = 0, -1, -1
         self.stepped = False  # since the last training lookup
@@ -63,7 +63,7 @@ class Admissions:
             self.graphless = [other for other in self.graphless if other is not pin]
 
     def note_step(
-        self, commit: Commit, optimizer: Any, state: dict[str, Any], version: int
+        self, commit: Commit, optimizer: object, state: Mapping[str, object], version: int
     ) -> None:
         """An optimizer has applied the gradient, and left the weight with this version."""
         commit.update(self, unapplied=None, accumulated=None, graphless=[], handed_out=[])
@@ -72,11 +72,11 @@ class Admissions:
             weakref.finalize(optimizer, self.stepped_states.pop, id(optimizer), None)
         commit.note(self.stepped_states.__setitem__, id(optimizer), (state, _versions(state)))
 
-    def is_as_stepped(self, optimizer: Any, state: dict[str, Any]) -> bool:
+    def is_as_stepped(self, optimizer: object, state: Mapping[str, object]) -> bool:
         """Return whether an optimizer's state is what its last step left, with no load since."""
         stepped, versions = self.stepped_states.get(id(optimizer), (None, None))
         return stepped is state and versions == _versions(state)
 
 
-def _versions(state: dict[str, Any]) -> list[int]:
+def _versions(state: Mapping[str, object]) -> list[int]:
     return [internals.version(v) for v in state.values() if isinstance(v, Tensor) and v.dim()]

@@ -16,7 +16,10 @@ _exhaust = collections.deque[object](maxlen=0).extend
 
 
 class Commit:
-    """Collects writes, which `run` makes in order. All that can fail must be done beforehand."""
+    """This collects writes, which `run` makes in order.
+
+    All that can fail must be done beforehand.
+    """
 
     __slots__ = ("_calls", "_launches", "_memory")
 
@@ -30,18 +33,18 @@ class Commit:
         self._launches.append(prepared)
         self._memory.append(memory)
 
-    def call(self, function: Callable[..., object], /, *arguments: Any) -> None:
+    def call(self, function: Callable[..., object], /, *arguments: object) -> None:
         """Call a function that is not written in Python, such as a tensor's method."""
         if self._launches:
             self._calls.append(launch.as_call(b"".join(self._launches)))
             self._launches.clear()
         self._calls.append((function, *arguments))
 
-    def note(self, *call: Any) -> None:
+    def note(self, *call: object) -> None:
         """Add a call whose write no kernel reads or makes, so that launches may pass it."""
         self._calls.append(call)
 
-    def note_each(self, function: Callable[..., object], /, *arguments: Iterable[Any]) -> None:
+    def note_each(self, function: Callable[..., object], /, *arguments: Iterable[object]) -> None:
         """Add, as `note` does, each call that `map` would make."""
         self._calls.append((_exhaust, map(function, *arguments)))
 

@@ -79,7 +79,7 @@ class PendingDecay:
 
 
 class DecayStep(NamedTuple):
-    """The decay that is pending before a step, and its product after."""
+    """This is the decay that is pending before a step, and its product after."""
 
     pending: PendingDecay
     product: float

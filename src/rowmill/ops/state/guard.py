@@ -35,7 +35,7 @@ _METHODS = """
 _AUTOGRAD = "grad grad_fn requires_grad is_leaf retains_grad output_nr _version _backward_hooks"
 
 # What tells of a tensor's form, and reads none of its values.
-DESCRIBING: frozenset[Any] = frozenset(
+DESCRIBING: frozenset[object] = frozenset(
     [getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()]
     + [getattr(Tensor, name) for name in _METHODS.split()]
     + [torch.numel, torch.is_floating_point, torch.is_complex, torch.zeros_like, torch.ones_like]
@@ -49,7 +49,7 @@ _VALUELESS = DESCRIBING | {
 }
 
 
-def settle_among(tensors: Iterable[Any]) -> list[DecayOwner]:
+def settle_among(tensors: Iterable[object]) -> list[DecayOwner]:
     """Settle those that are guarded, and return their owners."""
     owners = [vars(tensor).get(OWNER) for tensor in tensors if isinstance(tensor, _Decaying)]
     for owner in filter(None, owners):
@@ -57,13 +57,15 @@ def settle_among(tensors: Iterable[Any]) -> list[DecayOwner]:
     return list(filter(None, owners))
 
 
-def plain_tensors(result: Any) -> list[Tensor]:
+def plain_tensors(result: object) -> list[Tensor]:
     """Return the plain tensors that an operation has returned."""
     parts = result if isinstance(result, tuple) else [result]
     return [part for part in parts if type(part) is Tensor]
 
 
-def _settle_and_call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def _settle_and_call(
+    func: Callable[..., object], args: Iterable[object], kwargs: dict[str, object]
+) -> object:
     owners = settle_among(internals.tree_leaves((args, kwargs)))
     result = func(*args, **kwargs)
     for owner, alias in itertools.product(owners, plain_tensors(result)):
@@ -71,7 +73,7 @@ def _settle_and_call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     return result
 
 
-def _as_edge(weight: Tensor) -> Any:
+def _as_edge(weight: Tensor) -> torch.autograd.graph.GradientEdge:
     with internals.ignoring_subclasses(), internals.ignoring_spare_key():
         return torch.autograd.graph.get_gradient_edge(weight)
 
@@ -80,7 +82,7 @@ class _Decaying(Tensor):
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., object], types: Sequence[type], args: Any = (), kwargs: Any = None
-    ) -> Any:
+    ) -> object:
         kwargs = kwargs or {}
         if func in _VALUELESS:
             with internals.ignoring_subclasses():
@@ -97,7 +99,7 @@ class _Decaying(Tensor):
 
     # These look at the class before they call anything that would settle it.
 
-    def __deepcopy__(self, memo: dict[int, object]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         settle_among([self])
         return self.__deepcopy__(memo)
 
@@ -115,7 +117,7 @@ def is_becoming_parameter() -> bool:
 
 
 class DecayingTensor(_Decaying):
-    """An alias of a weight, such as an entry of a `state_dict`."""
+    """This is an alias of a weight, such as an entry of a `state_dict`."""
 
 
 class DecayingParameter(_Decaying, Parameter):

@@ -10,9 +10,11 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
 
 from rowmill.ops import internals
 from rowmill.ops.layout import StackLayout
@@ -36,14 +38,14 @@ if hasattr(os, "register_at_fork"):
 
 
 class TableState:
-    """The state of one parameter. Only tables use more of it than `optimizers`."""
+    """This is the state of one parameter. Only tables use more of it than `optimizers`."""
 
     settle_count = 0  # how often any table has begun to be settled in this process
 
     def __init__(self, weight: Tensor) -> None:
         self._weight = weakref.ref(weight)
-        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # the rowmill ones that own it
-        self.replicas: weakref.WeakSet[Any] = weakref.WeakSet()  # DDP wrappers that reduce it
+        self.optimizers = weakref.WeakSet[Optimizer]()  # the rowmill ones that own it
+        self.replicas = weakref.WeakSet[Module]()  # DDP wrappers that reduce it
         self.is_table = False  # a rowmill module holds it, and its lookups apply pending decay
         self.stack: StackLayout | None = None  # names its tables in messages
         self.admissions: Admissions | None = None  # once raw keys have trained it
@@ -267,7 +269,7 @@ def settle_shaped(shape: tuple[int, ...]) -> None:
             state.settle()
 
 
-def retry_if_settled(read: Callable[..., Result], *arguments: Any) -> Result:
+def retry_if_settled(read: Callable[..., Result], *arguments: object) -> Result:
     """Run a reader of stored rows and stamps, again if another thread settled meanwhile."""
     while True:
         with decay_lock:

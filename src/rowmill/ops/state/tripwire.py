@@ -8,7 +8,6 @@ import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from rowmill.ops import internals
 _VALUELESS = """_has_compatible_shallow_copy_type empty_like zeros_like ones_like new_empty
     new_zeros new_ones new_full is_pinned"""
 
-_handlers: list[Callable[..., Any]] = []  # the one that `install` made
+_handlers: list[Callable[..., object]] = []  # the one that `install` made
 
 
 @functools.cache
@@ -27,7 +26,7 @@ def install(settle: Callable[[Tensor], None]) -> object:
     """Have `settle` called on every wired tensor that an operation is about to use."""
 
     @internals.never_compiled
-    def tripped(operation: Any, *args: Any, **kwargs: Any) -> Any:
+    def tripped(operation: Callable[..., object], *args: object, **kwargs: object) -> object:
         with internals.ignoring_spare_key(), internals.ignoring_subclasses():
             for leaf in internals.tree_leaves((args, kwargs)):
                 if isinstance(leaf, Tensor) and internals.has_spare_key(leaf):

@@ -17,7 +17,7 @@ from torch.optim.optimizer import ParamsT
 from rowmill.migrations.engine import upgrade_optimizer, upgrade_parameter_state
 from rowmill.ops import internals
 from rowmill.ops.gradient.rows import RowGradient
-from rowmill.ops.keys.optimizers import search_hook, stop_looking
+from rowmill.ops.keys.optimizers import search_hook, stop_watching
 from rowmill.ops.state.table import state_of, stored_rows
 from rowmill.ops.state.tripwire import wrap_dlpack
 from rowmill.ops.zero import zero_grad
@@ -147,7 +147,7 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def _claim(self, param: Tensor) -> None:
         state_of(param).optimizers.add(self)
-        stop_looking(state_of(param))
+        stop_watching(state_of(param))
 
     @internals.never_compiled
     def add_param_group(self, param_group: Group) -> None:
