@@ -23,7 +23,7 @@ from benchmarks import load
 from benchmarks.suites.scoring import as_text, trained
 from benchmarks.suites.streaming import criteo_shaped
 from rowmill import recipes
-from rowmill.recipes.models.folder import description
+from rowmill.recipes.tasks import catalogue
 
 UPDATES, ROWS, DAY = 20, 100_000, 2000
 PAUSE = 0.004  # between requests, which leaves the updates a core
@@ -77,7 +77,7 @@ def measure(folder, workers, updates):
     expected, replies, stop, sizes, killed = {}, [], threading.Event(), [], 0
 
     def await_version():
-        if (version := description.read(model).version) not in expected:
+        if (version := catalogue.read(model).version) not in expected:
             expected[version] = recipes.load(model).predict(records)["probability"].to_numpy()
             while not (replies and {reply.version for reply in replies[-24:]} == {version}):
                 assert not loading.done(), loading.exception()

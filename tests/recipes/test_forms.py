@@ -265,7 +265,7 @@ def test_large_inputs_are_fused_and_give_the_same_scores(model, tmp_path, monkey
     frame = table(0, 400)
     expected = model.predict(frame)["probability"]
     monkeypatch.setattr("rowmill.recipes.tasks.supervised.scoring.FUSE_FROM_ROWS", 1)
-    monkeypatch.setattr("rowmill.recipes.training.learner.FUSE_FROM_ROWS", 1)
+    monkeypatch.setattr("rowmill.recipes.training.trainer.FUSE_FROM_ROWS", 1)
     np.testing.assert_allclose(model.predict(frame)["probability"], expected, 1e-5)
     assert "forward" not in vars(model.module)
     plain = frame.drop("note")  # fused, dropout draws other numbers

@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
@@ -13,11 +14,12 @@ from rowmill import recipes
 from rowmill.recipes.data.features.rows import EncodedRows, Targets
 from rowmill.recipes.models import DCN, DLRM, DeepFM, Field, Linear
 from rowmill.recipes.monitor import Monitor
+from rowmill.recipes.ranks import ALONE
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.classification import Classification
 from rowmill.recipes.tasks.supervised import calibration
-from rowmill.recipes.tasks.supervised.planning import TrainingPlan, work_of
-from rowmill.recipes.training import starting
+from rowmill.recipes.tasks.supervised.planning import plan_for, work_of
+from rowmill.recipes.training import building
 
 LINEAR = {"model": "linear", "lr": 0.1, "batch_size": 64, "epochs": 4}
 
@@ -114,8 +116,8 @@ def test_the_command_says_what_it_chose(rowmill, interactions, tmp_path):
 )
 def test_only_cheap_training_gets_a_search(rows, options, trials):
     work = work_of(rows, 10 * rows, 1)
-    plan = TrainingPlan.of(TrainOptions(**options), rows, work, has_valid=False, ranks=1)
-    assert plan.trials == trials
+    job = SimpleNamespace(settings=TrainOptions(**options), valid=None, ranks=ALONE)
+    assert plan_for(job, rows, work).trials == trials
 
 
 @pytest.mark.parametrize("search", [0, 1])
@@ -132,7 +134,7 @@ def test_the_latest_rows_validate_and_are_learnt_afterwards(rng, tmp_path, searc
     assert good > bad + 0.05
 
 
-def test_one_epoch_ends_with_settled_weights(rng, tmp_path):
+def test_one_epoch_ends_with_steady_weights(rng, tmp_path):
     """At a steady rate, the last batches would leave an error of 0.1."""
     columns = rng.integers(4, size=(30, 6000))
     chance = np.where(columns[0] % 2, 0.7, 0.3)
@@ -204,7 +206,7 @@ def test_a_wide_file_of_noise_gives_the_constant_and_a_warning(rng, tmp_path, ca
 def test_a_model_too_large_for_memory_is_refused(
     interactions, tmp_path, monkeypatch, options, cause
 ):
-    monkeypatch.setattr(starting, "memory_limit", lambda: 1e5)
+    monkeypatch.setattr(building, "memory_limit", lambda: 1e5)
     with pytest.raises(ValueError, match=f"needs about .* GB.*{cause}"):
         recipes.train(interactions, label="y", out=tmp_path / "m", batch_size=1, **options)
     assert not (tmp_path / "m").exists()

@@ -11,12 +11,12 @@ from sklearn import metrics
 from rowmill import recipes
 from rowmill.recipes.data import limits
 from rowmill.recipes.data.features.rows import Targets
-from rowmill.recipes.tasks import catalogue
-from rowmill.recipes.tasks.base import best_of
+from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.classification import Classification
 from rowmill.recipes.tasks.multilabel import Multilabel
 from rowmill.recipes.tasks.quantities import times_of
 from rowmill.recipes.tasks.regression import Regression
+from rowmill.recipes.tasks.supervised.label import best_of
 from tests.recipes.support import chunk_of
 
 QUICK = {"search": 1, "epochs": 4, "model": "linear", "lr": 0.2, "batch_size": 32}
@@ -120,7 +120,7 @@ def test_labels_of_weight_zero_do_not_set_the_scale(tmp_path):
     [(['["a", "b"]', "[]"], True), (["a|b", "a"], True), (["[a]", "[b]", "c|d"], False)],
 )
 def test_lists_that_are_taken_for_classes_are_pointed_out(caplog, labels, warns):
-    survey = catalogue.survey_for(None, pl.Series("y", labels), None)
+    survey = Classification.survey(pl.Series("y", labels), TrainOptions())
     survey.add(chunk_of(labels))
     survey.task(None)
     assert ("--task multilabel" in caplog.text) == warns
@@ -169,13 +169,6 @@ def test_weights_count_as_repeats_in_any_unit(tmp_path, caplog, search):
     assert model.evaluate(data)["accuracy"] == result["accuracy"] == pytest.approx(0.8)
     assert model.evaluate(data.drop("w"))["accuracy"] == 0.5
     assert "no column 'w'" in caplog.text
-
-
-def test_tasks_are_read_as_they_were_stored():
-    number = {"task": "regression", "name": "y", "centre": 3.0, "spread": 2.0}
-    labels = {"task": "multilabel", "name": "y", "classes": ["a", "b"], "marks": ";"}
-    assert catalogue.restored(number) == Regression("y", centre=3.0, spread=2.0)
-    assert catalogue.restored(labels) == Multilabel("y", ("a", "b"), ";")
 
 
 def test_times_in_any_spelling():

@@ -14,10 +14,11 @@ import torch
 import rowmill as rm
 from rowmill import recipes
 from rowmill.recipes.data import limits
+from rowmill.recipes.models import Field, Linear
 from rowmill.recipes.models.folder import commit
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.settings import MODELS, OPTIMIZERS
-from rowmill.recipes.training import learner
+from rowmill.recipes.settings import MODELS, OPTIMIZERS, TrainOptions
+from rowmill.recipes.training import trainer
 
 
 @pytest.fixture
@@ -79,7 +80,7 @@ def test_early_stopping_keeps_the_best_epoch(train, clicks, tmp_path):
     noise = clicks.with_columns(pl.col("clicked").shuffle(0))
     result = train(noise[:900], valid=noise[900:], epochs=50, patience=2, lr=0.1, dense_lr=0.01)
     model = recipes.load(tmp_path / "model")
-    losses = [record["logloss"] for record in model.description.training["history"]]
+    losses = [record["logloss"] for record in model.description.training.history]
     assert len(losses) == result["epochs"] == result["best_epoch"] + 2
     assert model.evaluate(noise[900:])["logloss"] == result["logloss"] == min(losses)
 
@@ -99,7 +100,7 @@ def test_a_spreadsheets_files_train_the_same_model(train, clicks, tmp_path, monk
     parts[0].write_bytes(f"Clicks in May\r\n\r\n{text};;;;\r\n".encode("cp1252"))
     clicks[700:].rename(str.upper).write_parquet(parts[1])
     monkeypatch.setattr(limits, "CHUNK_BYTES", 9000)
-    train(parts, out="messy")
+    train(parts, out="messy", encoding="cp1252")
     assert_same_weights(tmp_path / "clean", tmp_path / "messy")
 
 
@@ -163,7 +164,7 @@ def test_ctrl_c_loses_nothing(train, clicks, tmp_path):
 KILLED = """
 import os, sys, torch
 from rowmill import recipes
-from rowmill.recipes.training import fitting
+from rowmill.recipes.training import search
 
 class Killer(recipes.Monitor):
     def advance(self, rows, done):
@@ -171,7 +172,7 @@ class Killer(recipes.Monitor):
             os.kill(os.getpid(), 9)
 
 torch.set_num_threads(1)
-fitting.CHECKPOINT_SECONDS = 0
+search.CHECKPOINT_SECONDS = 0
 options = {"label": "clicked", "batch_size": 64, "search": 0}
 recipes.train(sys.argv[1], out=sys.argv[2], monitor=Killer(), **options)
 """
@@ -233,8 +234,9 @@ def test_divergence_is_reported_and_leaves_nothing(train, tmp_path):
 
 
 def test_bf16_is_chosen_for_large_batches_on_a_cpu_that_has_it():
-    assert learner.uses_bf16("auto", 4096) == torch.cpu._is_avx512_bf16_supported()
-    assert not learner.uses_bf16("auto", 64)
+    model = Linear([Field("a", 4, 2)], 0, 1)
+    large, small = (trainer.uses_bf16(model, TrainOptions(batch_size=n)) for n in (4096, 64))
+    assert (large, small) == (torch.cpu._is_avx512_bf16_supported(), False)
 
 
 def test_a_damaged_or_newer_folder_is_refused(trained, tmp_path):

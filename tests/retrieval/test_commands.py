@@ -64,7 +64,7 @@ def test_from_a_log_to_the_top_ten(rowmill, visits, tmp_path, monkeypatch):
         ("recommend MODEL --columns user", "no file"),
         ("similar MODEL log.csv --items films.csv --out films.csv", "one of the inputs"),
         ("recommend OTHER log.csv", "trained for classification"),
-        ("evaluate OTHER log.csv --items films.csv", "trained for classification"),
+        ("evaluate OTHER log.csv --items films.csv", "--items does not apply to classification"),
         ("train log.csv --label club --temperature 1 --out m", "does not apply to classification"),
     ],
 )

@@ -26,9 +26,10 @@ from prometheus_client.parser import text_string_to_metric_families
 import rowmill as rm
 from benchmarks import load
 from rowmill import recipes
-from rowmill.recipes.models.folder import commit, description
+from rowmill.recipes.models.folder import commit
 from rowmill.recipes.serving.server import hosting, reloading, sharing
 from rowmill.recipes.serving.server.app import ModelApp, ServerOptions
+from rowmill.recipes.tasks import catalogue
 from tests.serving.conftest import KINDS
 from tests.serving.support import LABELS, assert_same, log
 
@@ -187,7 +188,7 @@ def test_a_new_commit_is_taken_up_and_a_damaged_one_is_not(copy_of, caplog, monk
     assert status["model_version_status"][0]["state"] == "AVAILABLE"
 
     recipes.update(folder, log(200, seed=1, users=60))
-    expected, saved = recipes.load(folder).predict(RECORDS), description.read(folder)
+    expected, saved = recipes.load(folder).predict(RECORDS), catalogue.read(folder)
     newest = max(saved.weights.glob("data*"), key=lambda path: path.stat().st_mtime_ns)
     for path in (newest, folder / saved.files["vocabulary"][-1], folder / "model.json"):
         whole = path.read_bytes()
@@ -232,7 +233,7 @@ def test_under_load_each_answer_is_wholly_one_versions(copy_of):
             for day in range(3):
                 if day:
                     recipes.update(folder, log(50, seed=day, users=30 + 15 * day))
-                expected[description.read(folder).version] = recipes.load(folder).predict(RECORDS)
+                expected[catalogue.read(folder).version] = recipes.load(folder).predict(RECORDS)
                 app.model.refresh()
                 answers.append(ask(app, {"instances": RECORDS}))
         finally:
@@ -250,7 +251,7 @@ def test_workers_share_one_whole_copy_of_an_updated_model(copy_of, tmp_path, mon
     apps = [ModelApp(options) for _ in range(2)]
     assert str(folder) not in Path("/proc/self/maps").read_text()  # so `cp` onto it does no harm
     for day in range(2):
-        saved, module = description.read(folder), recipes.load(folder).module
+        saved, module = catalogue.read(folder), recipes.load(folder).module
         module.tables.weight("user").data[0] += 1
         rm.save(folder / (weights := commit.adopt(folder, saved.weights)), module, incremental=True)
         commit.publish(folder, saved.description, weights)
@@ -310,16 +311,16 @@ def test_workers_serve_reload_add_up_counts_and_finish_requests_at_sigterm(copy_
                 assert 0 < json.load(response)["predictions"][0]["probability"] < 1
                 return int(response.headers["model-version"])
 
-        assert version() == description.read(folder).version
+        assert version() == catalogue.read(folder).version
         client.close()
         while len(list(tmp_path.glob("rowmill-*/gauge*"))) < 2:  # Both workers have started.
             time.sleep(0.05)
         recipes.update(folder, log(50, seed=1))
-        while version() != description.read(folder).version:
+        while version() != catalogue.read(folder).version:
             time.sleep(0.05)
 
         counts = {}
-        while counts.get("rowmill_model_version") != description.read(folder).version:
+        while counts.get("rowmill_model_version") != catalogue.read(folder).version:
             with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
                 counts = metrics(response.read())
         assert counts["rowmill_requests_total 200"] == counts["rowmill_rows_total"] == next(asked)

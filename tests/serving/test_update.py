@@ -14,6 +14,7 @@ from rowmill.io import disk
 from rowmill.io.checkpoint.reader import Reader
 from rowmill.recipes.data import limits
 from rowmill.recipes.models.folder import commit, description, parts
+from rowmill.recipes.tasks import catalogue
 from rowmill.recipes.training.updating import run
 from tests.serving.conftest import KINDS
 from tests.serving.support import assert_same, log, odd_records
@@ -27,7 +28,7 @@ def contents(folder):
 
 
 def tokens(folder, column="user"):
-    schema = description.read(folder).description.schema
+    schema = catalogue.read(folder).description.schema
     return next(f for f in schema.tokens if f.column.name == column).vocabulary.tokens.to_list()
 
 
@@ -62,14 +63,14 @@ def test_an_update_scores_first_and_then_learns_new_ids(copy_of, kind):
 def test_new_rows_start_as_the_shared_one_and_the_state_goes_on(copy_of, monkeypatch):
     folder, later, learners = copy_of("binary"), log(100, seed=1, users=60), []
     expected = recipes.load(folder).predict(later)
-    with Reader(description.read(folder).weights) as reader:
+    with Reader(catalogue.read(folder).weights) as reader:
         reader.verify()
         sums = {name: reader.tensor(name) for name in reader.index.tensors if "sum" in name}
     monkeypatch.setattr(run, "_learn", lambda learner, *_: learners.append(learner))
     assert recipes.update(folder, later)["new_ids"] > 5
     assert_same(recipes.load(folder).predict(later).to_dicts(), expected, 1e-7)
     assert learners[0].dense_optimizer.state
-    with Reader(description.read(folder).weights) as reader:
+    with Reader(catalogue.read(folder).weights) as reader:
         reader.verify()
         assert len(sums) > 5
         for name, values in sums.items():

@@ -18,7 +18,6 @@ from rowmill.cli import (
     recommend,
     run,
     serve,
-    similar,
     train,
     tune,
     update,
@@ -34,7 +33,7 @@ app.command()(train.train)
 app.command()(evaluate.evaluate)
 app.command()(predict.predict)
 app.command()(recommend.recommend)
-app.command()(similar.similar)
+app.command()(recommend.similar)
 app.command()(quantize.quantize)
 app.command()(update.update)
 app.command()(serve.serve)

@@ -1,24 +1,23 @@
 """What the commands that read data share: their reading options, progress bar and metrics."""
 
+import inspect
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import Field, fields
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from rowmill.cli.output import print_table, printable, stderr
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.settings import METRIC_TITLES
+from rowmill.recipes.settings import flag, metric_titles
 
-
-def _reading(help: str, metavar: str) -> Any:
-    return typer.Option(help=help, metavar=metavar, rich_help_panel="Reading")
-
+Command = TypeVar("Command", bound=Callable[..., None])
 
 Files = Annotated[
     list[Path],
@@ -29,29 +28,48 @@ Mmap = Annotated[
     bool, typer.Option("--mmap", help="Map the tables, and share them among processes.")
 ]
 Out = Annotated[Path | None, typer.Option(help="A .csv or .tsv file. Default: standard output.")]
-Items = Annotated[
-    list[Path] | None,
-    typer.Option(help="Choose only among this file's items, which may be new.", metavar="FILE"),
-]
-Format = Annotated[str | None, _reading("Read Criteo's raw click logs.", "criteo")]
-Columns = Annotated[str | None, _reading("The columns of files without a header.", "A,B,...")]
-Encoding = Annotated[str | None, _reading("Of files that are not UTF-8, such as cp1252.", "NAME")]
-Decimal = Annotated[str | None, _reading("The decimal mark, where it is ambiguous.", ".|,")]
 
 _LOG_SECONDS = 30.0
 
 
-def describe(metrics: Mapping[str, Any]) -> str:
-    return ", ".join(
-        f"{title} {figure(metrics[name])}"
-        + (
-            f" (popularity {figure(plain)})"
-            if (plain := metrics.get(f"popularity_{name}")) is not None
-            else ""
+def flags_of(*groups: type, **choices: Collection[str]) -> Callable[[Command], Command]:
+    """Give a command a flag for each field of these classes of options, in its `**keywords`.
+
+    `choices` lists the values of an option that does not declare them itself.
+    """
+
+    def parameter(field: Field[Any]) -> inspect.Parameter:
+        option = field.metadata["option"]
+        values = ", ".join(choices.get(field.name, option.choices))
+        declared = typer.Option(
+            flag(field.name),
+            help=f"{option.help} One of {values}." if values else option.help,
+            metavar=option.metavar,
+            rich_help_panel=option.panel,
         )
-        for name, title in METRIC_TITLES.items()
-        if name in metrics
-    )
+        return inspect.Parameter(
+            field.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None if option.flag_type else field.default,
+            annotation=Annotated[option.flag_type or field.type, declared],
+        )
+
+    def decorate(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        added = [parameter(field) for group in groups for field in fields(group)]
+        vars(command)["__signature__"] = inspect.Signature([*own, *added])
+        return command
+
+    return decorate
+
+
+def describe(metrics: Mapping[str, Any], most: int | None = None) -> str:
+    parts = []
+    for name, title in metric_titles(metrics).items():
+        parts.append(f"{title} {figure(metrics[name])}")
+        if (baseline := metrics.get(f"popularity_{name}")) is not None:
+            parts[-1] += f" (popularity {figure(baseline)})"
+    return ", ".join(parts[:most])
 
 
 def describe_rows(result: Mapping[str, Any], kind: str = "rows") -> str:
@@ -68,9 +86,8 @@ def figure(value: float | None) -> str:
 def describe_choice(chosen: Mapping[str, Any]) -> str:
     """The settings that a run chose or was given, as the flags that they are."""
     names = ("model", "temperature", "dim", "lr", "dense_lr", "batch_size")
-    given = (name for name in names if chosen.get(name))
-    flags = " ".join(f"--{name.replace('_', '-')} {chosen[name]}" for name in given)
-    return flags + ", with pairs of columns" * chosen.get("pairs", False)
+    flags = " ".join(f"{flag(name)} {chosen[name]}" for name in names if chosen.get(name))
+    return f"{flags}, with pairs of columns" if chosen.get("pairs") else flags
 
 
 def say(text: str) -> None:
@@ -118,11 +135,10 @@ class _Display(Monitor):
         say(f"Trying {describe_choice(chosen)}")
 
     def checked(self, record: Mapping[str, float]) -> None:
-        loss = next(name for name in METRIC_TITLES if f"train_{name}" in record)
-        brief = dict([(name, record[name]) for name in METRIC_TITLES if name in record][:2])
+        loss = {k.removeprefix("train_"): v for k, v in record.items() if k.startswith("train_")}
         say(
-            f"{self.name}: training {describe({loss: record[f'train_{loss}']})}; "
-            f"validation {describe(brief)}; {self._speed()}"
+            f"{self.name}: training {describe(loss)}; validation {describe(record, 2)}; "
+            f"{self._speed()}"
         )
 
 

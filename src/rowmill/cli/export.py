@@ -40,11 +40,11 @@ def export(
     if onnx and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise ValueError("--onnx needs more packages: pip install 'rowmill[onnx]'")
     predictor = recipes.load(model, mmap=sys.platform != "win32")
-    if onnx and predictor.description.schema.label.kind == "retrieval":
-        raise ValueError(f"{model} ranks items, and has no ONNX form; export its --vectors")
     if vectors is None:
         from rowmill.recipes.serving.export.onnx_file import export_onnx
+        from rowmill.recipes.tasks.supervised.label import row_label
 
+        row_label(predictor.description.schema, "ONNX form")
         names = export_onnx(predictor, target)
         result, what = dict[str, object](names), f"which gives {', '.join(names['outputs'])}"
     else:

@@ -39,6 +39,7 @@ def latency(
     from rowmill.recipes.serving.latency import time_records
     from rowmill.recipes.serving.latency_report import check_plot_path
     from rowmill.recipes.serving.latency_requests import Requests
+    from rowmill.recipes.tasks.supervised.label import row_label
 
     sizes, counts = _numbers("--batch-sizes", batch_sizes), _numbers("--threads", threads)
     for path in filter(None, (csv, plot)):
@@ -48,8 +49,7 @@ def latency(
     if csv and plot and csv.resolve() == plot.resolve():
         raise ValueError("--csv and --plot name the same file")
     predictor = recipes.load(model, mmap=mmap)
-    if predictor.description.schema.label.kind == "retrieval":
-        raise ValueError(f"{model} ranks items, and latency times only models that predict rows")
+    row_label(predictor.description.schema, "prediction for a row to time")
     report = rm.latency(
         predictor.module,
         requests := Requests(predictor.description),

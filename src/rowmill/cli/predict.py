@@ -5,12 +5,14 @@ from typing import Annotated, Any
 import typer
 
 from rowmill import recipes
-from rowmill.cli.data import Columns, Decimal, Encoding, Files, Format, Mmap, Model, Out
+from rowmill.cli.data import Files, Mmap, Model, Out, flags_of
 from rowmill.cli.output import JsonFlag
 from rowmill.cli.results import write_results
 from rowmill.recipes.monitor import Monitor
+from rowmill.recipes.settings import ReadOptions
 
 
+@flags_of(ReadOptions)
 def predict(
     model: Model,
     files: Files,
@@ -24,10 +26,7 @@ def predict(
     ] = None,
     mmap: Mmap = False,
     json: JsonFlag = False,
-    format: Format = None,
-    columns: Columns = None,
-    encoding: Encoding = None,
-    decimal: Decimal = None,
+    **reading: Any,
 ) -> None:
     """Write a prediction for each row of the data, in its order."""
 
@@ -37,10 +36,7 @@ def predict(
             keep=[name.strip() for names in keep or () for name in names.split(",")],
             top=top,
             monitor=monitor,
-            format=format,
-            columns=columns or (),
-            encoding=encoding,
-            decimal=decimal,
+            **reading,
         )
 
     write_results(frames, "predictions", out, model, files, json=json)

@@ -1,24 +1,23 @@
 """`rowmill update`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from rowmill import recipes
 from rowmill.cli.data import (
-    Columns,
-    Decimal,
-    Encoding,
     Files,
-    Format,
     Model,
     describe,
     describe_rows,
     display,
+    flags_of,
 )
 from rowmill.cli.output import JsonFlag, print_json, printable
+from rowmill.recipes.settings import ReadOptions
 
 
+@flags_of(ReadOptions)
 def update(
     model: Model,
     files: Files,
@@ -30,13 +29,9 @@ def update(
         ),
     ] = None,
     json: JsonFlag = False,
-    format: Format = None,
-    columns: Columns = None,
-    encoding: Encoding = None,
-    decimal: Decimal = None,
+    **reading: Any,
 ) -> None:
     """Let a model learn from further labelled rows, in place."""
-    reading = {"format": format, "columns": columns or (), "encoding": encoding, "decimal": decimal}
     with display() as monitor:
         result = recipes.update(model, files, epochs=epochs, monitor=monitor, **reading)
     if json:

@@ -22,7 +22,7 @@ MOVED = {
     "recipes.columns.Column": "migrations.values.PickledColumn",
     "recipes.features.NumberFeature": "recipes.data.features.numeric.NumberFeature",
     "recipes.features.TokenFeature": "recipes.data.features.tokens.TokenFeature",
-    "recipes.folder.Description": "recipes.models.folder.description.Description",
+    "recipes.folder.Description": "migrations.descriptions.FormerDescription",
     "recipes.labels.Label": "recipes.tasks.classification.Classification",
     "recipes.latency_report.LatencyReport": "recipes.serving.latency_report.LatencyReport",
     "recipes.models.base.Stack": "recipes.models.base.FieldVectors",
@@ -39,8 +39,8 @@ MOVED = {
     "recipes.features.schema.Schema": "recipes.data.features.schema.Schema",
     "recipes.features.vocabulary.Vocabulary": "recipes.data.features.vocabulary.Vocabulary",
     "recipes.folder.architecture.Architecture": "recipes.models.folder.architecture.Architecture",
-    "recipes.folder.description.Description": "recipes.models.folder.description.Description",
-    "recipes.tasks.retrieval.Retrieval": "recipes.tasks.retrieval.label.Retrieval",
+    "recipes.folder.description.Description": "migrations.descriptions.FormerDescription",
+    "recipes.tasks.retrieval.Retrieval": "recipes.tasks.retrieval.task.Retrieval",
 }
 
 _FORMER_MODULES = {f"rowmill.{name}".rpartition(".")[0] for name in MOVED}

@@ -43,17 +43,15 @@ def train(
     dict of columns; a list of dicts; or a list of any of these. `options` are the command's other
     flags, such as `label="clicked"`, `bag=["genres"]` or `min_count=5`.
     """
-    from rowmill.recipes.tasks.retrieval import run as retrieval
-    from rowmill.recipes.tasks.supervised import preparing
-    from rowmill.recipes.training import run as training
+    from rowmill.recipes.ranks import RankGroup
+    from rowmill.recipes.tasks.base import TrainingJob
+    from rowmill.recipes.training.run import run
 
-    names = [field.name for field in dataclasses.fields(ReadOptions)]
-    reading = ReadOptions(**{name: options.pop(name) for name in names if name in options})
-    inputs, settings = preparing.Inputs(data, valid, test, reading), TrainOptions(**options)
-    run = retrieval.run if settings.task == "retrieval" else training.run
-    return run(
-        inputs, settings, Path(out), monitor or Monitor(), resume=resume, overwrite=overwrite
-    )
+    names = options.keys() & {field.name for field in dataclasses.fields(TrainOptions)}
+    settings = TrainOptions(**{name: options.pop(name) for name in names})
+    reading, monitor = ReadOptions.of("train", options), monitor or Monitor()
+    job = TrainingJob(data, valid, test, reading, settings, Path(out), monitor, RankGroup.join())
+    return run(job, resume=resume, overwrite=overwrite)
 
 
 def update(
@@ -75,7 +73,8 @@ def update(
     """
     from rowmill.recipes.training.updating import run as updating
 
-    return updating.update(Path(folder), data, ReadOptions(**reading), epochs, monitor or Monitor())
+    how = ReadOptions.of("update", reading)
+    return updating.update(Path(folder), data, how, epochs, monitor or Monitor())
 
 
 def load(path: "FilePath", *, mmap: bool = False) -> "Predictor":

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, make_dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,10 +12,14 @@ import polars as pl
 from rowmill.recipes.data.names import key
 from rowmill.recipes.data.reading.frames import as_frame
 from rowmill.recipes.monitor import Monitor
+from rowmill.recipes.ranks import RankGroup
 from rowmill.recipes.serving.predictor import Predictor
 from rowmill.recipes.settings import ReadOptions, TrainOptions
-from rowmill.recipes.tasks.classification import Classification, canonical
-from rowmill.recipes.tasks.supervised.preparing import Inputs
+from rowmill.recipes.tasks import catalogue
+from rowmill.recipes.tasks.base import TrainingJob
+from rowmill.recipes.tasks.classification import Classification
+from rowmill.recipes.tasks.supervised.label import canonical
+from rowmill.recipes.tasks.supervised.task import SupervisedTask
 from rowmill.recipes.training import run as training
 
 try:
@@ -25,39 +29,21 @@ except ImportError:
     BaseEstimator, ClassifierMixin, RegressorMixin = (type("Plain", (), {}) for _ in range(3))
     NotFittedError = ValueError
 
-Columns = Sequence[str | int]  # by name or by position
-
 _LISTS_OF_COLUMNS = ("categorical", "numeric", "bag", "text", "ignore")
+# The estimator itself and the arguments of `fit` say what the first three would.
+_NOT_OPTIONS = {"task", "label", "weight", *catalogue.foreign_options(SupervisedTask)}
+
+_Options: Any = make_dataclass(
+    "_Options",
+    [(f.name, f.type, f.default) for f in fields(TrainOptions) if f.name not in _NOT_OPTIONS],
+    kw_only=True,
+    eq=False,
+    repr=False,
+)
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class _Estimator(BaseEstimator):
-    """What both estimators share. The fields are `rowmill train`'s options."""
-
-    categorical: Columns = ()
-    numeric: Columns = ()
-    bag: Columns = ()
-    text: Columns = ()
-    ignore: Columns = ()
-    time: str | int | None = None
-    bigrams: bool = False
-    min_count: int = TrainOptions.min_count
-    vectors: str | None = None
-    freeze: bool = False
-    model: str | None = None
-    dim: int | None = None
-    hidden: Sequence[int] | None = None
-    optimizer: str = TrainOptions.optimizer
-    lr: float | None = None
-    dense_lr: float | None = None
-    weight_decay: float | None = None
-    batch_size: int | None = None
-    epochs: int = TrainOptions.epochs
-    patience: int | None = None
-    search: int | None = None
-    valid_fraction: float | None = None
-    precision: str = TrainOptions.precision
-    seed: int = TrainOptions.seed
+class _Estimator(_Options, BaseEstimator):
+    """What both estimators share. Their parameters are `rowmill train`'s options."""
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -81,14 +67,12 @@ class _Estimator(BaseEstimator):
                 )
             options[role] = _free_name(role, frame.columns)
             frame = frame.with_columns(pl.Series(options[role], values))
-        inputs, settings = (
-            Inputs(frame, None, None, ReadOptions()),
-            TrainOptions(task=task, **options),
-        )
+        settings, ranks = TrainOptions(task=task, **options), RankGroup.join()
         with tempfile.TemporaryDirectory() as folder:
-            self.result_ = training.run(
-                inputs, settings, Path(folder), Monitor(), resume=False, overwrite=False
+            job = TrainingJob(
+                frame, None, None, ReadOptions(), settings, Path(folder), Monitor(), ranks
             )
+            self.result_ = training.run(job, resume=False, overwrite=False, draws_curve=False)
             self.predictor_ = Predictor.load(folder)
         self._columns, self.n_features_in_ = names, len(names)
         self.__dict__.pop("feature_names_in_", None)

@@ -1,4 +1,4 @@
-"""What training does differently under `torchrun`: each rank takes its share of every batch."""
+"""The processes that train one model: a single one, or several under `torchrun`."""
 
 import contextlib
 import heapq
@@ -8,32 +8,23 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-import rowmill as rm
-from rowmill.distributed.communicator import Communicator, Purpose, as_array
+from rowmill.distributed.communicator import Communicator, Purpose
 from rowmill.distributed.joining import join
 from rowmill.distributed.placement import Shard
-from rowmill.recipes.data.features.rows import EncodedRows, regroup
-from rowmill.recipes.models.base import INITIAL_SCALE, TableModel
-from rowmill.recipes.models.folder.description import Description
-from rowmill.recipes.tasks.base import LearningTask
-from rowmill.recipes.tasks.metrics import Scores
-from rowmill.recipes.tasks.supervised import scoring
 
 Item = TypeVar("Item")
 
-UNLIKE_RANKS = "every rank must be given the same data and the same options"
-
 
 class RankGroup:
-    """The processes that train one model. This class is for a single one."""
+    """This class is for a single process, and `join` gives the one that suits."""
 
     rank, size = 0, 1
 
     @staticmethod
     def join() -> "RankGroup":
-        return RankGroup() if join() == 1 else _Several()
+        return ALONE if join() == 1 else _Several()
 
     def together(self) -> contextlib.AbstractContextManager[None]:
         """All ranks wait at the end of the block, and an error in it is raised on all."""
@@ -58,19 +49,17 @@ class RankGroup:
         """All ranks' items, by the number that comes with each. A rank's own are in order."""
         return (item for _, item in own)
 
-    def build(self, description: Description) -> TableModel:
-        return description.architecture.build(description.schema)
+    def require_same(self, value: object) -> None:
+        if any(other != value for other in self.gather_objects(value)):
+            raise ValueError("every rank must be given the same data and the same options")
 
     def first_row(self, held: Tensor, rows: int) -> int:
         """Where this rank's part of a table of `rows` rows begins."""
         return 0 if len(held) == rows else Shard.of(rows, self.rank, self.size).first
 
-    def share(self, rows: EncodedRows) -> EncodedRows:
-        return rows
-
-    def loss(self, task: LearningTask, outputs: Tensor, own: EncodedRows, total: int) -> Tensor:
-        """Its mean over the ranks is the mean loss of a batch of `total` rows."""
-        return task.loss(outputs, own.targets)
+    def share(self, rows: int) -> slice:
+        """Return this rank's part of a batch of so many rows."""
+        return slice(*Shard.of(rows, self.rank, self.size)[:2])
 
     def backward(self, loss: Tensor, parameters: Sequence[Tensor]) -> None:
         """`loss.backward()` for parameters that have no gradients yet.
@@ -82,10 +71,8 @@ class RankGroup:
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
 
-    def score(
-        self, model: nn.Module, scores: Scores, parts: Iterable[EncodedRows]
-    ) -> dict[str, Any]:
-        return scoring.score(model, scores, parts)
+
+ALONE = RankGroup()
 
 
 class _Several(RankGroup):
@@ -117,43 +104,5 @@ class _Several(RankGroup):
         merged = heapq.merge(*map(items_of, range(self.size)), key=lambda item: item[0])
         return (item for _, item in merged)
 
-    @torch.no_grad()
-    def build(self, description: Description) -> TableModel:
-        """Each rank makes only its own rows, whose values do not depend on the number of ranks."""
-        with torch.device("meta"), scoring.SkipRandomInit():
-            model = super().build(description)
-        for layer in model.modules():
-            if isinstance(layer, nn.Linear):
-                layer.to_empty(device="cpu").reset_parameters()
-        rm.distribute(model, placement="auto", find_unused_parameters=False)
-        for stack in model.tables.parameters():
-            stack.mul_(INITIAL_SCALE)
-        return model
-
-    def share(self, rows: EncodedRows) -> EncodedRows:
-        return rows[slice(*Shard.of(len(rows), self.rank, self.size)[:2])]
-
-    def loss(self, task: LearningTask, outputs: Tensor, own: EncodedRows, total: int) -> Tensor:
-        mean = super().loss(task, outputs, own, total) if len(own) else outputs.sum()
-        return mean * (len(own) * self.size / total)
-
     def backward(self, loss: Tensor, parameters: Sequence[Tensor]) -> None:
         loss.backward()
-
-    def score(
-        self, model: nn.Module, scores: Scores, parts: Iterable[EncodedRows]
-    ) -> dict[str, Any]:
-        """Every rank gets all outputs, so that all come to the same decisions."""
-        model.eval()
-        for rows in regroup(parts, scoring.BATCH_ROWS * self.size):
-            with torch.no_grad():
-                own = model(*self.share(rows).batch())
-            _, received = self._communicator.exchange(
-                Purpose.STEPPING, [[as_array(own)]] * self.size
-            )
-            outputs = [
-                message.rows(Shard.of(len(rows), rank, self.size).rows, own.shape[1], own.dtype)
-                for rank, message in enumerate(received)
-            ]
-            scores.add(scoring.finite(torch.cat(outputs)), rows.targets)
-        return scores.result()

@@ -1,27 +1,26 @@
-"""What a user may choose. Loads neither torch nor Polars, so that the command line starts fast."""
+"""The options. Each is declared here once, for Python, the command line and the estimators.
+
+This module loads neither torch nor Polars, so that the command line starts fast.
+"""
 
 import codecs
 import math
 import os
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 CRITEO_COLUMNS = ("label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27)))
-TASKS = ("classification", "regression", "multilabel", "retrieval")
 MODELS = ("deepfm", "dcn", "dlrm", "linear")
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
-_ONLY_FOR_RETRIEVAL = ("user", "item", "temperature")
-_NOT_FOR_RETRIEVAL = ("label", "positive", "model", "hidden", "dense_lr", "vectors", "freeze")
-
-# The metrics as reports name them, in their order there.
-METRIC_TITLES = {
+# The titles of those metrics that reports do not show under their own names.
+_METRIC_TITLES = {
     "logloss": "log loss",
     "rmse": "RMSE",
     "mae": "MAE",
     "auc": "AUC",
-    "accuracy": "accuracy",
-    **{name: name for name in ("precision@1", "precision@5", "recall@5", "recall@20", "ndcg@20")},
     "mean_prediction": "mean prediction",
     "mean_label": "mean label",
 }
@@ -43,21 +42,54 @@ OPTIMIZERS = {
 }
 
 
+class Option(NamedTuple):
+    """What `--help` says of an option, and which values it takes."""
+
+    help: str
+    metavar: str | None = None
+    limits: tuple[float, float] | None = None
+    choices: Collection[str] = ()
+    flag_type: object = None  # on the command line, if that is not the field's own type
+    panel: str | None = None
+
+
+def _option(panel: str | None, default: object, help: str, **more: Any) -> Any:
+    return field(default=default, metadata={"option": Option(help, panel=panel, **more)})
+
+
+def _names(panel: str, default: object, help: str, metavar: str = "A,B,...") -> Any:
+    return _option(panel, default, help, metavar=metavar, flag_type=list[str] | None)
+
+
+_COUNT = (1, 1 << 30)
+_BY_DATA = "Default: by the data."
+
+
 @dataclass
 class ReadOptions:
     """How to read text files, where they do not show it themselves."""
 
-    format: str | None = None
-    columns: Sequence[str] = ()
-    encoding: str | None = None
-    decimal: str | None = None
-    separator: str | None = None
+    format: str | None = _option("Reading", None, "Read Criteo's click logs.", metavar="criteo")
+    columns: Sequence[str] = _option(
+        "Reading", (), "Of files without a header.", metavar="A,B,...", flag_type=str | None
+    )
+    encoding: str | None = _option("Reading", None, "Of files that are not UTF-8, such as cp1252.")
+    decimal: str | None = _option("Reading", None, "The decimal mark, if it is ambiguous: . or ,")
+    separator: str | None = _option("Reading", None, "What separates fields, such as tab or ::.")
+
+    @classmethod
+    def of(cls, function: str, keywords: Mapping[str, Any]) -> Self:
+        """Build them from the keywords that the public `function` has not taken itself."""
+        if unknown := sorted(keywords.keys() - {option.name for option in fields(cls)}):
+            raise TypeError(f"{function}() got an unexpected keyword argument {unknown[0]!r}")
+        return cls(**keywords)
 
     def __post_init__(self) -> None:
         names = self.columns.split(",") if isinstance(self.columns, str) else self.columns
+        names = () if names is None else names
         self.columns = tuple(name.strip() for name in names)
         if self.format is not None:
-            _choose("format", self.format, ("criteo",))
+            choose("format", self.format, ("criteo",))
             if self.columns:
                 raise ValueError("--format criteo names the columns itself; leave out --columns")
         if self.decimal is not None and self.decimal not in (".", ","):
@@ -79,91 +111,129 @@ class ReadOptions:
 
 
 @dataclass
+class EvaluateOptions:
+    importance: bool = _option(None, False, "Show how much the model relies on each column.")
+    items: object = _option(
+        None, None, "Rank only this file's items.", metavar="FILE", flag_type=list[Path] | None
+    )
+
+
+@dataclass(kw_only=True)
 class TrainOptions:
     """The options of `rowmill train` that shape the model. None leaves a choice to the data."""
 
-    label: str | None = None
-    positive: str | None = None
-    categorical: Sequence[str] = ()
-    numeric: Sequence[str] = ()
-    bag: Sequence[str] = ()
-    text: Sequence[str] = ()
-    ignore: Sequence[str] = ()
-    bigrams: bool = False
-    min_count: int = 2
-    vectors: str | None = None
-    freeze: bool = False
-    model: str | None = None
-    dim: int | None = None
-    hidden: Sequence[int] | None = None
-    optimizer: str = "adagradw"
-    lr: float | None = None
-    dense_lr: float | None = None
-    weight_decay: float | None = None
-    batch_size: int | None = None
-    epochs: int = 30
-    patience: int | None = None
-    valid_fraction: float | None = None
-    precision: str = "auto"
-    seed: int = 0
-    task: str | None = None
-    weight: str | None = None
-    time: str | None = None
-    search: int | None = None
-    user: Sequence[str] | None = None
-    item: Sequence[str] | None = None
-    temperature: float | None = None
+    label: str | None = _option(None, None, "The column to predict.")
+    task: str | None = _option(None, None, "What to learn. Default: by the label and the options.")
+
+    categorical: Sequence[str] = _names("Columns", (), "Ids and categories.")
+    numeric: Sequence[str] = _names("Columns", (), "Quantities.")
+    bag: Sequence[str] = _names("Columns", (), "Lists, such as Drama|War.")
+    text: Sequence[str] = _names("Columns", (), "Free text.")
+    ignore: Sequence[str] = _names("Columns", (), "Columns to leave out.")
+    weight: str | None = _option("Columns", None, "Each row's weight.", metavar="COLUMN")
+    time: str | None = _option("Columns", None, "Validate on the latest rows.", metavar="COLUMN")
+    positive: str | None = _option("Columns", None, "The class to give the probability of.")
+    bigrams: bool = _option("Columns", False, "Use word pairs too.")
+    min_count: int = _option("Columns", 2, "Rarer values share a row.", limits=_COUNT)
+
+    user: Sequence[str] | None = _names(
+        "Retrieval", None, "The user's id, then columns that describe the user.", "ID,A,..."
+    )
+    item: Sequence[str] | None = _names(
+        "Retrieval", None, "The item's id, then columns that describe the item.", "ID,A,..."
+    )
+    temperature: float | None = _option(
+        "Retrieval", None, f"The softmax's temperature. {_BY_DATA}", limits=(0.01, 10.0)
+    )
+
+    vectors: str | None = _option("Model", None, "Pretrained word vectors.", metavar="FILE")
+    freeze: bool = _option("Model", False, "Do not fine-tune the pretrained vectors.")
+    model: str | None = _option("Model", None, f"The architecture. {_BY_DATA}", choices=MODELS)
+    dim: int | None = _option("Model", None, f"The tables' width. {_BY_DATA}", limits=(1, 4096))
+    hidden: Sequence[int] | None = _option(
+        "Model", None, "The hidden layers. Default: 128,64.", metavar="N,N", flag_type=str | None
+    )
+
+    optimizer: str = _option("Fitting", "adagradw", "The tables' optimizer.", choices=OPTIMIZERS)
+    lr: float | None = _option("Fitting", None, f"The tables' learning rate. {_BY_DATA}")
+    dense_lr: float | None = _option("Fitting", None, f"That of the dense layers. {_BY_DATA}")
+    weight_decay: float | None = _option(
+        "Fitting", None, "The tables' weight decay. Default: the optimizer's.", limits=(0.0, 1000.0)
+    )
+    batch_size: int | None = _option("Fitting", None, f"Rows in a step. {_BY_DATA}", limits=_COUNT)
+    epochs: int = _option("Fitting", 30, "The most passes over the data.", limits=_COUNT)
+    patience: int | None = _option(
+        "Fitting", None, f"Stop after so many epochs without a gain. {_BY_DATA}", limits=_COUNT
+    )
+    search: int | None = _option(
+        "Fitting", None, f"The most settings to try, or 0 for none. {_BY_DATA}", limits=(0, 1000)
+    )
+    valid_fraction: float | None = _option(
+        "Fitting", None, f"The share of rows to validate on. {_BY_DATA}", limits=(1e-6, 0.5)
+    )
+    precision: str = _option(
+        "Fitting", "auto", "The dense layers' precision.", choices=("auto", "fp32", "bf16")
+    )
+    seed: int = _option("Fitting", 0, "Decides the split, start and order.", limits=(0, 2**32 - 1))
 
     def __post_init__(self) -> None:
-        for option in ("categorical", "numeric", "bag", "text", "ignore"):
-            names = getattr(self, option)
-            setattr(self, option, (names,) if isinstance(names, str) else tuple(names))
+        for own in fields(self):
+            option, value = own.metadata["option"], getattr(self, own.name)
+            if option.limits:
+                check_range(own.name, value, *option.limits)
+            elif option.choices and value is not None:
+                setattr(self, own.name, choose(own.name, value, option.choices))
+            elif option.flag_type == list[str] | None:
+                names = (value,) if isinstance(value, str) else () if value is None else value
+                setattr(self, own.name, tuple(names) or own.default)
         self.vectors = None if self.vectors is None else os.fspath(self.vectors)
         self.positive = None if self.positive is None else str(self.positive)
-        self.model = None if self.model is None else _choose("model", self.model, MODELS)
-        self.task = None if self.task is None else _choose("task", self.task, TASKS)
-        self.optimizer = _choose("optimizer", self.optimizer, OPTIMIZERS)
-        self.precision = _choose("precision", self.precision, ("auto", "fp32", "bf16"))
-        self._check_ranges()
-        self._check_retrieval()
+        self.hidden = None if self.hidden is None else _widths(self.hidden)
+        for name, rate in (("--lr", self.lr), ("--dense-lr", self.dense_lr)):
+            if rate is not None and not 0 < rate < math.inf:
+                raise ValueError(f"{name} must be a number above 0, not {rate}")
         if self.freeze and not self.vectors:
             raise ValueError("--freeze keeps pretrained vectors as they are, and needs --vectors")
         if self.hidden is not None and self.model == "linear":
             raise ValueError("--model linear has no hidden layers; leave out --hidden")
 
-    def _check_retrieval(self) -> None:
-        """`--user` and `--item` imply the task. Each task refuses the others' options."""
-        self.user, self.item = (
-            (names,) if isinstance(names, str) else tuple(names or ()) or None
-            for names in (self.user, self.item)
-        )
-        self.task = self.task or ("retrieval" if self.user or self.item else None)
-        foreign = _NOT_FOR_RETRIEVAL if self.task == "retrieval" else _ONLY_FOR_RETRIEVAL
-        given = [name for name in foreign if getattr(self, name) not in (None, False)]
-        given += ["precision bf16"] * (self.task == "retrieval" and self.precision == "bf16")
-        if given:
-            flag, task = given[0].replace("_", "-"), self.task or "classification"
-            raise ValueError(f"--{flag} does not apply to {task}")
-        if self.task == "retrieval" and not (self.user and self.item):
-            raise ValueError("retrieval needs the columns of the ids, as --user and --item")
+    def choosing(self, chosen: Mapping[str, Any]) -> Self:
+        """Return a copy with those of the `chosen` values that are options."""
+        return replace(self, **{name: chosen[name] for name in chosen.keys() & vars(self).keys()})
 
-    def _check_ranges(self) -> None:
-        for option in ("min_count", "batch_size", "epochs", "patience"):
-            check_range(option, getattr(self, option), 1, 1 << 30)
-        check_range("seed", self.seed, 0, (1 << 32) - 1)
-        check_range("search", self.search, 0, 1000)
-        check_range("dim", self.dim, 1, 4096)
-        for width in () if self.hidden is None else self.hidden or (0,):
-            check_range("hidden", width, 1, 16384)
-        check_range("valid_fraction", self.valid_fraction, 1e-6, 0.5)
-        check_range("temperature", self.temperature, 0.01, 10.0)
-        check_range("weight_decay", self.weight_decay, 0.0, 1000.0)
-        for option, rate in (("--lr", self.lr), ("--dense-lr", self.dense_lr)):
-            if rate is not None and not 0 < rate < math.inf:
-                raise ValueError(f"{option} must be a number above 0, not {rate}")
+    def trials_for(self, size: float, affordable: Mapping[int, int]) -> int:
+        """Return how many settings to try, given how many are `affordable` up to each size."""
+        if self.search is not None:
+            return self.search
+        counts = (count for most, count in affordable.items() if size <= most)
+        return next(counts, 0) if self.epochs > 1 else 0
 
 
-def _choose(option: str, value: str, choices: Collection[str]) -> str:
+def _widths(given: str | Sequence[int]) -> tuple[int, ...]:
+    try:
+        widths = tuple(map(int, given.split(",")) if isinstance(given, str) else given)
+    except ValueError:
+        raise ValueError(f"--hidden takes widths such as 256,128, not {given!r}") from None
+    for width in widths or (0,):
+        check_range("hidden", width, 1, 16384)
+    return widths
+
+
+def metric_titles(result: Mapping[str, object]) -> dict[str, str]:
+    """Return the titles of a result's metrics, by name. Counts and baselines are not metrics."""
+    others = ("epoch", "train_", "constant_", "popularity_")
+    return {
+        name: _METRIC_TITLES.get(name, name)
+        for name, value in result.items()
+        if isinstance(value, float | None) and not name.startswith(others)
+    }
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def choose(option: str, value: str, choices: Collection[str]) -> str:
     """Take `RowwiseAdagrad` and `rowwise_adagrad` for `rowwise-adagrad`."""
     bare = value.lower().replace("-", "").replace("_", "")
     for choice in choices:
@@ -177,5 +247,4 @@ def check_range(option: str, value: float | None, low: float, high: float) -> No
         return
     if not low <= value <= high or (isinstance(low, int) and not isinstance(value, int)):
         kind = "a whole number" if isinstance(low, int) else "a number"
-        flag = option.replace("_", "-")
-        raise ValueError(f"--{flag} must be {kind} from {low:,} to {high:,}, not {value}")
+        raise ValueError(f"{flag(option)} must be {kind} from {low:,} to {high:,}, not {value}")

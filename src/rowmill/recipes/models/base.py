@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,8 @@ from torch.nn import functional
 import rowmill as rm
 
 INITIAL_SCALE = 0.1
+# Fusing compiles a model of a new shape for a second or two, which only this many rows repay.
+FUSE_FROM_ROWS = 100_000
 # A text has many more parameters than a category, and overfits without these.
 _WORD_DROPOUT = 0.1
 _TEXT_DROPOUT = 0.3
@@ -27,18 +30,28 @@ class Field:
     freeze: bool = False
 
 
-class TableModel(nn.Module):
-    """Looks up the fields. A subclass adds the dense layers, and `head` that applies them."""
+class FieldModel(nn.Module):
+    """Has a table for each field. Training and the model folder take any such model."""
 
     def __init__(self, fields: Sequence[Field]) -> None:
         super().__init__()
         self.fields = tuple(fields)
+        self.tables = rm.Tables({f.name: rm.Table(f.rows, f.dim, freeze=f.freeze) for f in fields})
+
+    def dense_parameters(self) -> list[nn.Parameter]:
+        return [p for name, p in self.named_parameters() if not name.startswith("tables.")]
+
+
+class TableModel(FieldModel):
+    """Looks up the fields. A subclass adds the dense layers, and `head` that applies them."""
+
+    def __init__(self, fields: Sequence[Field]) -> None:
+        super().__init__(fields)
         self.width = sum(field.dim for field in fields)
         self._plain = sum(not field.text for field in fields)
         self.text_start = sum(field.dim for field in fields if not field.text)
         if any(field.text for field in fields[: self._plain]):
             raise ValueError("text fields must come after all the others")
-        self.tables = rm.Tables({f.name: rm.Table(f.rows, f.dim, freeze=f.freeze) for f in fields})
         with torch.no_grad():
             for field in fields:
                 self.tables.weight(field.name).normal_(std=INITIAL_SCALE)
@@ -46,6 +59,24 @@ class TableModel(nn.Module):
     def head(self, numbers: Tensor, embedded: Tensor) -> Tensor:
         """Logits from the numbers [B, N] and the fields' vectors side by side [B, width]."""
         raise NotImplementedError
+
+    def output_layers(self) -> list[nn.Linear]:
+        """Return the layers whose results add up to the outputs. The first has a bias."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def initialize(self, constant: Sequence[float]) -> None:
+        """Make a new model predict about this `constant`, with untrained rows that say little."""
+        self._shrink_rows()
+        first, *others = self.output_layers()
+        first.bias.copy_(torch.tensor(constant))
+        for layer in others:
+            if layer.bias is not None:
+                layer.bias.zero_()
+
+    def _shrink_rows(self) -> None:
+        for field in self.fields[: self._plain]:
+            self.tables.weight(field.name).mul_(0.1)
 
     def forward(
         self,
@@ -114,3 +145,15 @@ def dense_input(*parts: Tensor) -> Tensor:
         parts = tuple(part.to(torch.get_autocast_dtype(device)) for part in parts)
     parts = tuple(part for part in parts if part.size(1))
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+
+def fused(model: nn.Module, precision: str = "fp32") -> nn.Module:
+    """Fuse a stock model in place."""
+    return rm.fuse(model, precision)
+
+
+class SkipRandomInit(torch.overrides.TorchFunctionMode):
+    """Skips `normal_`, which on the meta device spends a second importing torch's compiler."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is Tensor.normal_ else func(*args, **kwargs or {})

@@ -34,3 +34,6 @@ class DCN(TableModel):
         for cross in self.crosses:
             crossed = torch.addcmul(crossed, inputs, cross(crossed))
         return self.output(torch.cat([crossed, self.deep(inputs)], 1))
+
+    def output_layers(self) -> list[nn.Linear]:
+        return [self.output]

@@ -1,6 +1,7 @@
 """DeepFM (Guo and others, 2017)."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -29,3 +30,6 @@ class DeepFM(TableModel):
         pairs = (vectors.sum(1).square() - (vectors * vectors).sum(1)) / 2
         inputs = dense_input(embedded, numbers)
         return self.linear(inputs) + self.pairs(pairs) + self.deep(inputs)
+
+    def output_layers(self) -> list[nn.Linear]:
+        return [self.linear, self.pairs, cast(nn.Linear, self.deep[-1])]

@@ -1,7 +1,7 @@
 """DLRM (Naumov and others, 2019)."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -37,6 +37,12 @@ class DLRM(TableModel):
         vectors = torch.cat([own.unsqueeze(1), self.stack(embedded).to(own.dtype)], 1)
         texts = [embedded[:, self.text_start :]] if self.text_start < self.width else []
         return self.top(dense_input(own, self.dots(vectors), *texts))
+
+    def output_layers(self) -> list[nn.Linear]:
+        return [cast(nn.Linear, self.top[-1])]
+
+    def _shrink_rows(self) -> None:
+        """The fields are seen only through their products, which would vanish."""
 
 
 class PairwiseDots(nn.Module):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from rowmill.recipes.models.base import Field, TableModel, dense_input
@@ -16,3 +17,14 @@ class Linear(TableModel):
 
     def head(self, numbers: Tensor, embedded: Tensor) -> Tensor:
         return self.output(dense_input(embedded, numbers))
+
+    def output_layers(self) -> list[nn.Linear]:
+        return [self.output]
+
+    @torch.no_grad()
+    def initialize(self, constant: Sequence[float]) -> None:
+        super().initialize(constant)
+        if self.output.out_features == 1:
+            # Each row is then its value's weight in a plain linear model.
+            self.output.weight[:, : self.text_start] = 1 / self.fields[0].dim
+            self.output.weight[:, self.width :] = 0

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-import rowmill as rm
-from rowmill.recipes.models.base import Field
+from rowmill.recipes.models.base import INITIAL_SCALE, Field, FieldModel
 
 # What recommending needs of the training log. `tasks.retrieval.log` gives them their meaning.
 _LOG_ARRAYS = {
@@ -22,19 +21,23 @@ _LOG_ARRAYS = {
 }
 
 
-class TwoTowers(nn.Module):
+class TwoTowers(FieldModel):
     """A user's or an item's vector is the sum of its fields' rows.
 
     The log is kept as buffers, so that it is saved, mapped and copied with the tables.
     """
 
     def __init__(self, fields: Sequence[Field], log_sizes: Sequence[int] = ()) -> None:
-        super().__init__()
-        self.fields = tuple(fields)
-        self.tables = rm.Tables({f.name: rm.Table(f.rows, f.dim) for f in fields})
+        super().__init__(fields)
         self.log = nn.Module()
         for (name, dtype), size in zip(_LOG_ARRAYS.items(), log_sizes, strict=False):
             self.log.register_buffer(name, torch.zeros(size, dtype=dtype))
+
+    @torch.no_grad()
+    def initialize(self) -> None:
+        """Give the rows small random values. Row 0, for unknown values, says nothing."""
+        for field in self.fields:
+            self.tables.weight(field.name).normal_(std=INITIAL_SCALE / 10)[0] = 0
 
     def forward(self, fields: Sequence[str], ids: Tensor, *pooling: Tensor | None) -> Tensor:
         """The vectors from one tower's `fields`, whose input is as `rm.Tables` takes it."""

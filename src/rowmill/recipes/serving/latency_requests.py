@@ -27,9 +27,9 @@ class Requests:
         self._pooled = [f.counts.cumsum() for f in schema.features if f.column.is_pooled]
         # Every row has one value of a categorical column. Numeric ones are only sampled.
         totals = (f.counts.sum() for f in schema.tokens if not f.column.is_pooled)
-        summary = description.training.get("summary", {})
-        rows = summary.get("learnt_rows") or summary.get("train_rows") or next(totals, None)
-        rows = rows and rows + description.training.get("updates", {}).get("rows", 0)
+        record = description.training
+        rows = record.summary.learnt_rows if record.summary else next(totals, None)
+        rows = rows and rows + record.updates.rows
         self._lengths = [counts[-1] / rows if rows else _USUAL_BAG for counts in self._pooled]
 
     def __call__(self, size: int) -> ModelInput:

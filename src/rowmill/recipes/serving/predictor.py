@@ -15,42 +15,20 @@ from rowmill.recipes.data.limits import MAX_CLASSES
 from rowmill.recipes.data.names import shown
 from rowmill.recipes.data.reading.dataset import Data, FilePath
 from rowmill.recipes.models.folder import commit
-from rowmill.recipes.models.folder import description as descriptions
-from rowmill.recipes.models.folder.description import Description, SavedModel
+from rowmill.recipes.models.folder.description import Description, SavedModel, module_of
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.settings import ReadOptions, check_range
-from rowmill.recipes.tasks.metrics import warn_if_useless
-from rowmill.recipes.tasks.records.scorer import RecordScorer
-from rowmill.recipes.tasks.retrieval.label import Retrieval
+from rowmill.recipes.settings import EvaluateOptions, ReadOptions, check_range
+from rowmill.recipes.tasks import catalogue
+from rowmill.recipes.tasks.base import task_of
 from rowmill.recipes.tasks.retrieval.recommender import Recommender
 from rowmill.recipes.tasks.supervised import scoring
-from rowmill.recipes.tasks.supervised.importance import Importance
-from rowmill.recipes.tasks.supervised.new_data import encoded, labelled_rows, open_for
-
-
-def module_of(saved: SavedModel, *, mmap: bool) -> nn.Module:
-    description = saved.description
-    # Built without memory: a mapped or quantised model must not need room for float32.
-    with torch.random.fork_rng(devices=[]), torch.device("meta"), scoring.SkipRandomInit():
-        module = description.architecture.build(description.schema)
-    if description.bits is not None:
-        module = rm.quantize(module, description.bits)
-    rm.load(saved.weights, module, mmap=mmap)
-    return module.eval()
-
-
-def scorer_for(
-    description: Description, module: nn.Module, *, serves: bool = False
-) -> RecordScorer | Recommender:
-    """What answers records. One that `serves` has the module to itself, and is strict."""
-    if isinstance(description.schema.label, Retrieval):
-        return Recommender(description, module, strict=serves)
-    return RecordScorer(description.schema, module, is_ours=serves)
+from rowmill.recipes.tasks.supervised.label import row_label
+from rowmill.recipes.tasks.supervised.new_data import encoded, open_for
 
 
 @dataclass
 class Predictor:
-    """`module` is the torch model. Methods take `columns`, `format`, `encoding` and `decimal`."""
+    """`module` is the torch model. Methods that read data also take `ReadOptions`' fields."""
 
     description: Description
     module: nn.Module
@@ -61,7 +39,7 @@ class Predictor:
             rm.precompile(module := module_of(saved, mmap=mmap))
             return cls(saved.description, module)
 
-        return descriptions.using(Path(path), build)
+        return catalogue.using(Path(path), build)
 
     def quantize(self, bits: int = 8) -> "Predictor":
         """A copy for serving, whose tables have 8, 4 or 2 bits a number."""
@@ -95,21 +73,12 @@ class Predictor:
             items: For a retrieval model, the only ones to choose among, as `recommend` takes them.
             monitor: Is told of the progress.
         """
-        monitor, schema = monitor or Monitor(), self.description.schema
-        if isinstance(schema.label, Retrieval) or items is not None:
-            recommender = self._recommender()
-            if importance:
-                raise ValueError("--importance does not apply to retrieval")
-            return recommender.evaluate(data, items, monitor, ReadOptions(**reading))
-        monitor.stage("Evaluating")
-        scorer, scores = scoring.Scorer(self.module), self.description.scores()
-        sample = Importance(schema) if importance else None
-        for chunk, rows in labelled_rows(self.description, data, ReadOptions(**reading), monitor):
-            scores.add(scorer(rows, chunk.done), rows.targets)
-            if sample:
-                sample.add(rows)
-        warn_if_useless(result := scores.result(), schema.label.objective, "rows")
-        return result | ({"importance": sample.result(self.module)} if sample else {})
+        task, options = task_of(self.description.schema), EvaluateOptions(importance, items)
+        catalogue.refuse_foreign_options(type(task), options)
+        how, monitor = ReadOptions.of("evaluate", reading), monitor or Monitor()
+        result = task.evaluate(self.description, self.module, data, how, monitor, options)
+        task.warn_if_useless(result)
+        return result
 
     @overload
     def score(self, record: Mapping[str, Any], *, top: int | None = None) -> dict[str, Any]: ...
@@ -131,12 +100,16 @@ class Predictor:
         """
         scorer = self.__dict__.get("_scorer")
         if scorer is None or scorer.module is not self.module:
-            scorer = self.__dict__["_scorer"] = scorer_for(self.description, self.module)
+            scorer = task_of(self.description.schema).scorer(
+                self.description, self.module, serves=False
+            )
+            self.__dict__["_scorer"] = scorer
         if type(record) is dict or not isinstance(record, list | tuple):
             return scorer.one(record, top)
         return scorer.many(record, top)
 
-    def _recommender(self) -> Recommender:
+    def recommender(self) -> Recommender:
+        """Return what `recommend` and `similar` ask, which refuses a model that ranks no items."""
         scorer = self.__dict__.get("_scorer")
         if not isinstance(scorer, Recommender) or scorer.module is not self.module:
             scorer = self.__dict__["_scorer"] = Recommender(self.description, self.module)
@@ -159,8 +132,8 @@ class Predictor:
             seen: Allow the items that a user had in training.
             items: The only ones to choose among, in the same forms. They may be new.
         """
-        options: Any = {"similar": False, "seen": seen, "items": items, "monitor": Monitor()}
-        return pl.concat(self._recommender().frames(users, k, ReadOptions(**reading), **options))
+        how = ReadOptions.of("recommend", reading)
+        return pl.concat(self.recommender().frames(users, k, how, seen=seen, items=items))
 
     def similar(
         self, items: Any = None, k: int = 10, *, among: Any = None, **reading: Any
@@ -170,8 +143,8 @@ class Predictor:
         Args:
             among: The only items to choose among.
         """
-        options: Any = {"similar": True, "seen": False, "items": among, "monitor": Monitor()}
-        return pl.concat(self._recommender().frames(items, k, ReadOptions(**reading), **options))
+        how = ReadOptions.of("similar", reading)
+        return pl.concat(self.recommender().frames(items, k, how, similar=True, items=among))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_scorer"}
@@ -202,14 +175,18 @@ class Predictor:
         schema, monitor = self.description.schema, monitor or Monitor()
         check_range("top", top, 1, MAX_CLASSES)
         keep = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep))
-        empty = schema.label.predictions(torch.empty(0, schema.label.outputs), top)
+        label, how = row_label(schema), ReadOptions.of("predict", reading)
+        empty = label.predictions(torch.empty(0, label.outputs), top)
         if clashes := [name for name in keep if name in empty.columns]:
             raise ValueError(f"cannot keep {shown(clashes[0])}: the predictions have that column")
         selection = schema.selection(labelled=False, also=keep)
-        source = open_for(self.description, data, ReadOptions(**reading), selection)
+        source = open_for(self.description, data, how, selection)
         monitor.stage("Predicting")
         yield pl.DataFrame(schema=dict.fromkeys(keep, pl.String) | dict(empty.schema))
-        scorer = scoring.Scorer(self.module)
+        scorer = scoring.Scorer(self.module, label)
         for chunk, rows in encoded(schema, source.chunks(selection), monitor, labelled=False):
             kept = [chunk.kept(name).alias(name) for name in keep]
-            yield pl.DataFrame([*kept, *schema.label.predictions(scorer(rows, chunk.done), top)])
+            for piece, outputs in scorer(rows, chunk.done):
+                yield pl.DataFrame(
+                    [*(cells[piece] for cells in kept), *label.predictions(outputs, top)]
+                )

@@ -1,147 +1,219 @@
-"""The interface of a task, which is all that the rest of `recipes` knows of a label."""
+"""The interface of a task, which is all that training and serving know of one."""
 
+import enum
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, Self
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
-import numpy as np
-import polars as pl
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from rowmill.recipes.data.features.rows import Targets
-from rowmill.recipes.data.limits import MAX_CLASSES
-from rowmill.recipes.data.reading.chunk import Chunk
-from rowmill.recipes.settings import check_range
-from rowmill.recipes.tasks.metrics import Scores
+from rowmill.recipes.data.features.fingerprints import Source
+from rowmill.recipes.data.features.schema import Label, Schema
+from rowmill.recipes.data.names import find, key, listed
+from rowmill.recipes.data.reading.dataset import Data, Dataset
+from rowmill.recipes.data.reading.layout import Expected
+from rowmill.recipes.models.base import FieldModel
+from rowmill.recipes.models.folder.description import Description
+from rowmill.recipes.models.folder.record import Choices, Metrics, RunPlan, SearchTrial, Tuning
+from rowmill.recipes.monitor import Monitor
+from rowmill.recipes.ranks import RankGroup
+from rowmill.recipes.settings import EvaluateOptions, ReadOptions, TrainOptions
+from rowmill.recipes.tasks.schedule import TrainingSchedule
+
+Batch = TypeVar("Batch", bound=Sized)
+Record = Mapping[str, Any]  # one row's raw values, by column
+Answer = dict[str, Any]
+
+
+@dataclass
+class TrainingJob:
+    """All that a task is given to prepare a training run."""
+
+    data: Data
+    valid: Data | None
+    test: Data | None
+    reading: ReadOptions
+    settings: TrainOptions
+    out: Path  # the model's folder, which also takes temporary files
+    monitor: Monitor
+    ranks: RankGroup
+
+    def __post_init__(self) -> None:
+        if self.valid is not None and self.settings.valid_fraction is not None:
+            raise ValueError("pass either --valid or --valid-fraction, not both")
+
+    def open(self, needed: Sequence[str]) -> Dataset:
+        """Open the training data, whose header is known by the `needed` columns."""
+        names = self.reading.names
+        source = Dataset(
+            self.data, self.reading, Expected(names or needed, [names] if names else [])
+        )
+        if names and {*map(key, names), *map(key, source.partitions)} != {*map(key, source.names)}:
+            raise ValueError(
+                f"{source.origin}: the file names its own columns, {listed(source.names)}; "
+                f"leave out --{'format' if self.reading.format else 'columns'}"
+            )
+        return source
+
+    def weight_and_time(self, source: Dataset) -> list[str | None]:
+        """Return the columns that have these roles, as the source spells them."""
+        names = self.settings.weight, self.settings.time
+        return [name and find(name, source.names, source.origin) for name in names]
+
+
+class Feed(ABC, Generic[Batch]):
+    """A feed makes batches of `rows` rows in all, in `steps` steps an epoch."""
+
+    rows: int
+    steps: int
+
+    @abstractmethod
+    def batches(self, epoch: int) -> Iterator[Batch]:
+        """Yield an epoch's batches, which must be the same whenever it is asked for again."""
+
+    @abstractmethod
+    def loss(self, model: FieldModel, batch: Batch) -> Tensor:
+        """Return the mean loss of the batch's rows."""
+
+    def part(self, batch: Batch, rows: slice) -> Batch:
+        """Return one rank's rows of a batch. Only a task that trains on several ranks needs it."""
+        raise NotImplementedError
+
+
+class Stage(enum.Enum):
+    TRIAL = enum.auto()  # A new model learns from the training rows, and is validated.
+    REFIT = enum.auto()  # After a search, a new model learns from all rows.
+    FINE_TUNE = enum.auto()  # Without a search, the trial's model goes on with the held-out rows.
+
+
+class Experiment(ABC):
+    """One model's training, with nothing left to choose."""
+
+    description: Description
+    settings: TrainOptions
+    feed: Feed[Any]
+    schedule: TrainingSchedule
+
+    @abstractmethod
+    def initialize(self, model: FieldModel) -> None:
+        """Set the weights with which the stage begins."""
+
+    @abstractmethod
+    def validate(self, model: FieldModel) -> Metrics:
+        """Score the model on the validation rows."""
+
+    @abstractmethod
+    def tune(self, model: FieldModel, best: Metrics) -> tuple[Tuning, Metrics]:
+        """Choose on the validation rows what `finish` is to apply, and give the metrics with it.
+
+        The model has the weights of the `best` check, and is left as it is.
+        """
+
+    @abstractmethod
+    def finish(self, model: FieldModel, tuning: Tuning) -> Description:
+        """Make the model ready to be served, with a `tuning` that may be empty, and describe it."""
+
+
+class TaskData(ABC):
+    """A run's data, read and split."""
+
+    description: Description  # with the columns as they were fitted
+    plan: RunPlan
+    digests: tuple[str, ...]  # by which a resumed run knows that the data is the same
+    sources: list[Source]  # by which an update knows the rows that were learnt already
+    train_rows: int
+    learnt_rows: int  # by the saved model, which may learn from the held-out rows too
+
+    @abstractmethod
+    def candidates(self, best: SearchTrial | None) -> Iterator[Choices]:
+        """Yield the settings to try, in order. Those that were tried already are passed over."""
+
+    @abstractmethod
+    def experiment(self, chosen: Choices, stage: Stage) -> Experiment: ...
+
+    @abstractmethod
+    def test(self, description: Description, model: FieldModel) -> Metrics:
+        """Score the finished model on the test data, which the job must have."""
+
+
+class Answerer(Protocol):
+    """Answers records one at a time or together, in any number of threads."""
+
+    module: nn.Module
+
+    def one(self, record: Record, top: int | None = None) -> Answer: ...
+
+    def many(self, records: Sequence[Record], top: int | None = None) -> list[Answer]: ...
+
+    def warmed(self) -> Record:
+        """Build what the first request would wait for, and return a record to try."""
 
 
 @dataclass(frozen=True)
-class LearningTask(ABC):
-    """Reads a label, and gives the model's outputs their loss, metrics and predictions.
+class LearningTask(Label, ABC):
+    """The class prepares a training run, and an instance belongs to one trained model."""
 
-    A model folder stores `kind` and the fields, which must suit JSON.
-    """
-
-    kind: ClassVar[str]  # as `--task` names it
-    objective: ClassVar[str] = "logloss"  # the metric that training lowers
-
-    name: str  # of the label's column
-
-    @property
-    @abstractmethod
-    def outputs(self) -> int:
-        """How many numbers the model gives for each row."""
-
-    @abstractmethod
-    def describe(self) -> str: ...
-
-    @abstractmethod
-    def encode(self, chunk: Chunk) -> Targets:
-        """The chunk's labels."""
-
-    @abstractmethod
-    def row_losses(self, outputs: Tensor, targets: Targets) -> Tensor:
-        """One loss for each row, without its weight."""
-
-    def loss(self, outputs: Tensor, targets: Targets) -> Tensor:
-        """What a training step lowers: the mean of the rows' losses times their weights."""
-        losses = self.row_losses(outputs, targets)
-        if targets.weights is not None:
-            losses = losses * torch.from_numpy(targets.weights)
-        return losses.mean()
-
-    def reported(self, mean_loss: float) -> float:
-        """The `objective` of rows with this mean loss."""
-        return mean_loss
-
-    @abstractmethod
-    def totals(self, targets: Targets) -> np.ndarray:
-        """The weighted sum of the labels for each output, from which `constant` starts."""
-
-    @abstractmethod
-    def constant(self, totals: np.ndarray, weight: float) -> np.ndarray:
-        """The best outputs for a model that sees no column, given rows of this summed weight."""
-
-    @abstractmethod
-    def measures(self, outputs: Tensor, targets: Targets) -> dict[str, np.ndarray]:
-        """For each metric besides the objective, the rows' values, whose mean it is."""
-
-    def scores(self, constant: Sequence[float] = ()) -> Scores:
-        """A collector of the metrics over any number of batches."""
-        return Scores(self, constant)
-
-    @abstractmethod
-    def columns(self, outputs: np.ndarray, top: int | None = None) -> dict[str, np.ndarray]:
-        """From float32 outputs [rows, outputs] to the predictions' columns, in NumPy alone."""
-
-    def answer(self, outputs: list[float], top: int | None = None) -> dict[str, Any]:
-        """One row of `columns`, as Python values."""
-        check_range("top", top, 1, MAX_CLASSES)
-        columns = self.columns(np.array([outputs], np.float32), top)
-        return {name: values.item(0) for name, values in columns.items()}
-
-    @abstractmethod
-    def estimates(self, outputs: Tensor) -> dict[str, Tensor]:
-        """`columns` in torch operations that ONNX has. A `label` is the number of its class."""
-
-    def predictions(self, outputs: Tensor, top: int | None = None) -> pl.DataFrame:
-        columns = self.columns(outputs.numpy(), top)
-        return pl.DataFrame(
-            pl.Series(name, values, pl.String if values.dtype == object else None)
-            for name, values in columns.items()
-        )
-
-
-class TaskSurvey(Protocol):
-    """Collects what defines a task during the one pass over the training data."""
-
-    name: str
-
-    def add(self, chunk: Chunk, weights: np.ndarray | None = None) -> Targets:
-        """The chunk's labels in a provisional form, which `final` turns into the task's."""
+    objective: ClassVar[str]  # the metric by which models are compared
+    options: ClassVar[tuple[str, ...]]  # that it takes, of those that some other task refuses
+    usage: ClassVar[str] = "use `predict`"  # for a user who asks a model for what it cannot do
 
     @classmethod
-    def merged(cls, surveys: Sequence[Self]) -> Self:
-        """What several ranks found together."""
+    def is_implied_by(cls, settings: TrainOptions) -> bool:
+        """Return whether these settings mean this task even without `--task`."""
+        return False
 
-    def task(self, positive: str | None) -> LearningTask: ...
+    @classmethod
+    @abstractmethod
+    def prepare(
+        cls, job: TrainingJob, earlier: Description | None
+    ) -> AbstractContextManager[TaskData]:
+        """Read everything, the test data too, so that no fault in it shows only after training.
 
-    def final(self, task: Any, provisional: Targets) -> Targets: ...
+        A resumed run keeps the columns and the plan of its `earlier` description.
+        """
+
+    @classmethod
+    @abstractmethod
+    def example(cls, rows: int, seed: int) -> tuple[dict[str, list[Any]], dict[str, Any]]:
+        """Make columns that are easy to learn, and `train`'s options, for the contract tests."""
+
+    def cost(self, metrics: Metrics) -> float:
+        """Return the number that early stopping and the search make as low as they can."""
+        return metrics[self.objective]
+
+    @abstractmethod
+    def training_metric(self, mean_loss: float) -> tuple[str, float]:
+        """Return the name and the value under which a mean training loss is reported."""
+
+    @abstractmethod
+    def evaluate(
+        self,
+        description: Description,
+        module: nn.Module,
+        data: Data,
+        reading: ReadOptions,
+        monitor: Monitor,
+        options: EvaluateOptions | None = None,
+    ) -> Metrics: ...
+
+    @abstractmethod
+    def warn_if_useless(self, metrics: Metrics, split: str = "") -> None:
+        """Warn if the model did not beat the task's baseline on the `split`, such as "test"."""
+
+    @abstractmethod
+    def scorer(self, description: Description, module: nn.Module, *, serves: bool) -> Answerer:
+        """Build what answers records. One that `serves` has the module to itself."""
+
+    def vectors(
+        self, description: Description, module: nn.Module, column: str
+    ) -> tuple[list[str], Tensor] | None:
+        """Return the column's tokens and vectors, if those are not simply its table's rows."""
+        return None
 
 
-def sigmoid(logits: np.ndarray) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -logits))
-
-
-def ranked(
-    classes: np.ndarray, outputs: np.ndarray, chances: np.ndarray, top: int | None
-) -> dict[str, np.ndarray]:
-    """The likeliest class of each row, or numbered columns for the `top` likeliest."""
-    rows = np.arange(len(outputs))
-    columns: dict[str, np.ndarray] = {}
-    for place, best in enumerate(best_of(outputs, top or 1).T, 1):
-        suffix = "" if top is None else f"_{place}"
-        columns |= {f"label{suffix}": classes[best], f"probability{suffix}": chances[rows, best]}
-    return columns
-
-
-def likeliest(outputs: Tensor, chances: Tensor) -> dict[str, Tensor]:
-    """The estimates of a task with several classes."""
-    best = outputs.argmax(1)
-    probability = chances.gather(1, best[:, None])[:, 0]
-    return {"label": best, "probability": probability, "probabilities": chances}
-
-
-def best_of(outputs: np.ndarray, count: int) -> np.ndarray:
-    """The places of each row's `count` highest outputs. Of equal ones the first comes first."""
-    if count == 1:
-        return outputs.argmax(1)[:, None]
-    if count > 16:
-        return np.argsort(-outputs, axis=1, kind="stable")[:, :count]
-    left, places = outputs.copy(), []
-    for _ in range(min(count, outputs.shape[1])):
-        places.append(left.argmax(1))
-        left[np.arange(len(left)), places[-1]] = -np.inf
-    return np.stack(places, axis=1)
+def task_of(schema: Schema) -> LearningTask:
+    assert isinstance(schema.label, LearningTask)
+    return schema.label

@@ -1,57 +1,55 @@
-"""The tasks by name: how each is chosen for the training data, stored and read back."""
+"""Finding a task in the catalogue: for a user's options, or for a model folder."""
 
-from dataclasses import asdict
-from typing import Any
+import importlib
+from collections.abc import Callable
+from dataclasses import fields, replace
+from pathlib import Path
 
-import polars as pl
-
-from rowmill.recipes.data.names import shown
-from rowmill.recipes.data.values import lists
-from rowmill.recipes.monitor import log
-from rowmill.recipes.tasks.base import LearningTask, TaskSurvey
-from rowmill.recipes.tasks.classification import Classification, ClassSurvey
-from rowmill.recipes.tasks.multilabel import Multilabel, MultilabelSurvey
-from rowmill.recipes.tasks.regression import Regression, RegressionSurvey
-from rowmill.recipes.tasks.retrieval.label import Retrieval
-
-_TASKS: dict[str, Any] = {t.kind: t for t in (Classification, Regression, Multilabel, Retrieval)}
+from rowmill.recipes.models.folder import description as descriptions
+from rowmill.recipes.models.folder.description import DESCRIPTION, Result, SavedModel
+from rowmill.recipes.settings import EvaluateOptions, TrainOptions, choose, flag
+from rowmill.recipes.tasks import TASKS
+from rowmill.recipes.tasks.base import LearningTask
 
 
-def survey_for(kind: str | None, sample: pl.Series, positive: str | None) -> TaskSurvey:
-    """For a label with these first cells. Without a `kind`, lists of several mean multilabel."""
-    if kind is None and sample.dtype == pl.List and (sample.list.len() > 1).any():
-        kind = Multilabel.kind
-    if positive is not None and kind not in (None, Classification.kind):
-        raise ValueError(f"--positive names one of two classes, and does not apply to {kind}")
-    if kind == Multilabel.kind:
-        if (marks := lists.choose_marks(sample)).startswith(" "):
-            _warn_of_spaces(sample)
-        return MultilabelSurvey(sample.name, marks)
-    return RegressionSurvey(sample.name) if kind == Regression.kind else ClassSurvey(sample.name)
+def task_class(kind: str) -> type[LearningTask]:
+    module, _, name = TASKS[kind].rpartition(".")
+    return getattr(importlib.import_module(f"{__package__}.{module}"), name)
 
 
-def _warn_of_spaces(sample: pl.Series) -> None:
-    if sample.dtype == pl.String and len(cut := sample.filter(sample.str.contains(" "))):
-        log.warning(
-            f"the label {shown(sample.name)} is cut at spaces, so {shown(cut[0])} is several "
-            "labels; if a label has spaces in it, join the labels with | or store them as lists"
-        )
+def resolve(settings: TrainOptions) -> tuple[type[LearningTask], TrainOptions]:
+    """Return the task that the settings name or imply, and the settings with its exact name."""
+    if settings.task is None:
+        kind = next((kind for kind in TASKS if task_class(kind).is_implied_by(settings)), None)
+    else:
+        kind = choose("task", settings.task, TASKS)
+    task = task_class(kind or next(iter(TASKS)))
+    refuse_foreign_options(task, settings)
+    return task, replace(settings, task=kind)
 
 
-def survey_like(task: LearningTask, name: str) -> TaskSurvey:
-    """For more data of a known task, in which the label's column is spelled `name`."""
-    if isinstance(task, Multilabel):
-        return MultilabelSurvey(name, task.marks)
-    return RegressionSurvey(name) if isinstance(task, Regression) else ClassSurvey(name)
+def foreign_options(task: type[LearningTask]) -> set[str]:
+    """Return the options that only other tasks take."""
+    return {name for kind in TASKS for name in task_class(kind).options} - set(task.options)
 
 
-def stored(task: LearningTask) -> dict[str, Any]:
-    return {"task": task.kind} | asdict(task)
+def refuse_foreign_options(
+    task: type[LearningTask], options: TrainOptions | EvaluateOptions
+) -> None:
+    foreign = foreign_options(task)
+    for field in fields(options):
+        if field.name in foreign and getattr(options, field.name) is not field.default:
+            raise ValueError(f"{flag(field.name)} does not apply to {task.kind}")
 
 
-def restored(stored: dict[str, Any]) -> LearningTask:
-    """Version 1 folders name no task."""
-    fields: dict[str, Any] = {
-        name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()
-    }
-    return _TASKS[fields.pop("task", Classification.kind)](**fields)
+def read(folder: Path, name: str = DESCRIPTION) -> SavedModel:
+    """Read the folder's model, for a caller that holds the folder or does not need the weights.
+
+    `name` is that of the description, which for an earlier version is not `model.json`.
+    """
+    return descriptions.using(folder, lambda saved: saved, task_class, name)
+
+
+def using(folder: Path, use: Callable[[SavedModel], Result]) -> Result:
+    """Call `use` on the folder's model, and on the next if a save removes its files meanwhile."""
+    return descriptions.using(folder, use, task_class)

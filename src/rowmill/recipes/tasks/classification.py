@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -22,30 +21,42 @@ from rowmill.recipes.data.reading.chunk import Chunk
 from rowmill.recipes.data.values.lists import PRINTED
 from rowmill.recipes.data.values.numbers import MISSING, is_number
 from rowmill.recipes.monitor import log
-from rowmill.recipes.tasks.base import LearningTask, likeliest, ranked, sigmoid
-from rowmill.recipes.tasks.metrics import BinaryScores, Scores
+from rowmill.recipes.settings import TrainOptions
+from rowmill.recipes.tasks.multilabel import Multilabel
+from rowmill.recipes.tasks.supervised.label import (
+    LabelSurvey,
+    canonical,
+    likeliest,
+    ranked,
+    sigmoid,
+)
+from rowmill.recipes.tasks.supervised.metrics import BinaryScores, Scores
+from rowmill.recipes.tasks.supervised.task import SupervisedTask
 
 _TRUE = ("1", "true", "yes", "y", "t")
 _FALSE = ("0", "-1", "false", "no", "n", "f")
 _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
 
 
-def canonical(label: str) -> str:
-    """One spelling for `1`, `+1`, `1.0` and `1e+00`; `yes` and `Yes`; `>50K` and `>50K.`."""
-    if re.fullmatch(r"[+-]?[0-9](?:\.[0-9]+)?[eE]\+0[0-9]", label):  # as `numpy.savetxt` writes
-        label = f"{Decimal(label):f}"
-    if whole := re.fullmatch(r"\+?(-?[0-9]+)(?:[.,]0*)?", label):
-        return whole[1]
-    if re.search(r"\w\.$", label):
-        label = label[:-1]
-    return label.lower() if label.lower() in ("true", "false", "yes", "no") else label
-
-
 @dataclass(frozen=True)
-class Classification(LearningTask):
+class Classification(SupervisedTask):
     kind: ClassVar = "classification"
+    options: ClassVar = (*SupervisedTask.options, "positive")
 
     classes: tuple[str, ...]  # of two, the second is the positive one
+
+    @classmethod
+    def survey(cls, sample: pl.Series, settings: TrainOptions) -> LabelSurvey:
+        """Without `--task`, labels that are lists of several values mean multilabel."""
+        if settings.task or sample.dtype != pl.List or not (sample.list.len() > 1).any():
+            return ClassSurvey(sample.name)
+        if settings.positive is not None:
+            raise ValueError("--positive does not apply to multilabel")
+        return Multilabel.survey(sample, settings)
+
+    @classmethod
+    def example_labels(cls, signal: np.ndarray) -> list[str]:
+        return np.where(signal > 0, "yes", "no").tolist()
 
     @property
     def is_binary(self) -> bool:

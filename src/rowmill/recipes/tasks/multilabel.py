@@ -15,18 +15,43 @@ from rowmill.recipes.data.features.rows import Ragged, Targets
 from rowmill.recipes.data.limits import MAX_CLASSES
 from rowmill.recipes.data.names import shown
 from rowmill.recipes.data.reading.chunk import Chunk
-from rowmill.recipes.tasks.base import LearningTask, best_of, likeliest, ranked, sigmoid
-from rowmill.recipes.tasks.classification import canonical
+from rowmill.recipes.data.values import lists
+from rowmill.recipes.monitor import log
+from rowmill.recipes.settings import TrainOptions
+from rowmill.recipes.tasks.supervised.label import (
+    LabelSurvey,
+    best_of,
+    canonical,
+    likeliest,
+    ranked,
+    sigmoid,
+)
+from rowmill.recipes.tasks.supervised.task import SupervisedTask
 
 
 @dataclass(frozen=True)
-class Multilabel(LearningTask):
+class Multilabel(SupervisedTask):
     """`Targets.lists` has a row's known labels. `Targets.labels` counts the unknown ones too."""
 
     kind: ClassVar = "multilabel"
 
     classes: tuple[str, ...]
     marks: str  # that may join the labels in a cell
+
+    @classmethod
+    def survey(cls, sample: pl.Series, settings: TrainOptions) -> LabelSurvey:
+        marks = lists.choose_marks(sample)
+        is_cut_at_spaces = marks.startswith(" ") and sample.dtype == pl.String
+        if is_cut_at_spaces and len(cut := sample.filter(sample.str.contains(" "))):
+            log.warning(
+                f"the label {shown(sample.name)} is cut at spaces, so {shown(cut[0])} is several "
+                "labels; if a label has spaces in it, join the labels with | or store them as lists"
+            )
+        return MultilabelSurvey(sample.name, marks)
+
+    @classmethod
+    def example_labels(cls, signal: np.ndarray) -> list[str]:
+        return np.select([signal < -0.5, signal < 0.5], ["low", "low|high"], "high").tolist()
 
     @property
     def outputs(self) -> int:

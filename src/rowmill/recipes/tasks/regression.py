@@ -6,18 +6,21 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
+import polars as pl
 import torch
 from torch import Tensor
 
 from rowmill.recipes.data.features.rows import Targets
 from rowmill.recipes.data.names import shown
 from rowmill.recipes.data.reading.chunk import Chunk
-from rowmill.recipes.tasks.base import LearningTask
+from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.quantities import numbers_of
+from rowmill.recipes.tasks.supervised.label import LabelSurvey
+from rowmill.recipes.tasks.supervised.task import SupervisedTask
 
 
 @dataclass(frozen=True)
-class Regression(LearningTask):
+class Regression(SupervisedTask):
     """The model works in standard units, so one learning rate suits labels of any scale."""
 
     kind: ClassVar = "regression"
@@ -26,9 +29,13 @@ class Regression(LearningTask):
     centre: float  # the training labels' mean
     spread: float  # and their standard deviation
 
-    @property
-    def outputs(self) -> int:
-        return 1
+    @classmethod
+    def survey(cls, sample: pl.Series, settings: TrainOptions) -> LabelSurvey:
+        return RegressionSurvey(sample.name)
+
+    @classmethod
+    def example_labels(cls, signal: np.ndarray) -> list[float]:
+        return (100 + 20 * signal).tolist()
 
     def describe(self) -> str:
         return f"mean {self.centre:.6g}, standard deviation {self.spread:.6g}"

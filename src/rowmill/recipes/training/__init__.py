@@ -1,1 +1,1 @@
-"""From data to a saved model: survey the rows, spool them, and fit."""
+"""One trainer, the search that calls it, and the run that saves the search's model."""

@@ -3,7 +3,11 @@
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+
+class Stopped(KeyboardInterrupt):
+    """The work is saved. Leaving `deferred` with this delivers the signal."""
 
 
 @contextmanager
@@ -25,7 +29,8 @@ def deferred() -> Iterator[list[int]]:
     for number in before:
         signal.signal(number, collect)
     try:
-        yield received
+        with suppress(Stopped):
+            yield received
     finally:
         restore()
     if received:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,20 @@ from rowmill.recipes.data.features.pairs import PairFeature
 from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Targets
 from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.data.reading.chunk import Chunk, Selection
-from rowmill.recipes.tasks.base import LearningTask
-from rowmill.recipes.tasks.quantities import weights_of
+
+
+@dataclass(frozen=True)
+class Label:
+    """What a model predicts. Each task is a subclass, whose fields are stored as JSON."""
+
+    kind: ClassVar[str]  # as `--task` names it
+
+    name: str  # of the column
+
+    @property
+    def outputs(self) -> int:
+        """The number of values that the model gives at a time."""
+        return 1
 
 
 class RowWeight(NamedTuple):
@@ -27,7 +39,7 @@ class RowWeight(NamedTuple):
 
 @dataclass(frozen=True)
 class Schema:
-    label: LearningTask
+    label: Label
     numbers: tuple[NumberFeature, ...]
     tokens: tuple[TokenFeature, ...]  # categorical columns first, then bags and texts
     pairs: tuple[PairFeature, ...] = ()
@@ -54,12 +66,9 @@ class Schema:
         columns = [feature.column for feature in self.features]
         return selection_of(columns, [self.label.name] * labelled + list(also))
 
-    def encode(self, chunk: Chunk, *, labelled: bool) -> EncodedRows:
-        """The chunk's rows. Labelled ones are weighted if the chunk has the weights' column."""
-        targets = self.label.encode(chunk) if labelled else Targets(np.zeros(len(chunk), np.int32))
-        if labelled and self.weight and self.weight.name in chunk.cells:
-            weights = self.weight.scaled(weights_of(chunk, self.weight.name))
-            targets = targets._replace(weights=weights)
+    def encode(self, chunk: Chunk, targets: Targets | None = None) -> EncodedRows:
+        """Return the chunk's rows, with the `targets` that a task has read from it."""
+        targets = targets or Targets(np.zeros(len(chunk), np.int32))
         spelled = hashed_spellings([feature.column for feature in self.tokens], chunk)
         columns = zip(self.tokens, spelled, strict=True)
         found = [(feature.rows(own.tokens, own.hashes), own.lengths) for feature, own in columns]

@@ -2,21 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
+
+import torch
 
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.models import DCN, DLRM, DeepFM, Field, Linear
-from rowmill.recipes.models.base import TableModel
+from rowmill.recipes.models.base import FieldModel, SkipRandomInit
 from rowmill.recipes.models.towers import TwoTowers
 from rowmill.recipes.settings import TrainOptions
 
 TWO_TOWERS = "two-towers"
-_CLASSES: dict[str, Callable[..., TableModel]] = {
+_CLASSES: dict[str, Callable[..., FieldModel]] = {
     "deepfm": DeepFM,
     "dcn": DCN,
     "dlrm": DLRM,
     "linear": Linear,
+    TWO_TOWERS: lambda fields, numbers, outputs, **options: TwoTowers(fields, **options),
 }
 
 
@@ -41,7 +43,7 @@ class Architecture:
         dim = settings.dim or (min(2 * outputs - 1, 16) if model == "linear" else 16)
         return cls(model, dim, text_dim, hidden, settings.freeze)
 
-    def build(self, schema: Schema) -> TableModel:
+    def build(self, schema: Schema) -> FieldModel:
         """A model with fresh weights, whose tables are named as their columns are."""
         fields = []
         for position, (name, feature) in enumerate(schema.tables):
@@ -49,7 +51,11 @@ class Architecture:
             text = isinstance(feature, TokenFeature) and feature.column.kind == "text"
             dim, frozen = (self.text_dim, self.freeze_text) if text else (self.dim, False)
             fields.append(Field(name, rows, dim, text, frozen))
-        if self.model == TWO_TOWERS:
-            return cast(TableModel, TwoTowers(fields, self.log_sizes))
-        options = {"hidden": self.hidden} if self.hidden else {}
+        options = {"hidden": self.hidden, "log_sizes": self.log_sizes}
+        options = {name: value for name, value in options.items() if value}
         return _CLASSES[self.model](fields, len(schema.numbers), schema.label.outputs, **options)
+
+    def build_empty(self, schema: Schema) -> FieldModel:
+        """Return the model on the meta device, where its weights take no memory."""
+        with torch.random.fork_rng(devices=[]), torch.device("meta"), SkipRandomInit():
+            return self.build(schema)

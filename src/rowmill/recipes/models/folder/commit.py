@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rowmill.io import disk
+from rowmill.migrations.folders import VERSION_1_FILES
 from rowmill.recipes.data import forks
 from rowmill.recipes.data.features.fingerprints import Source
 from rowmill.recipes.models.folder import description as descriptions
@@ -67,7 +68,7 @@ def check_target(folder: Path, overwrite: bool) -> None:
     """Refuse a folder in which saving would replace anything but a model that may be replaced."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; a model is saved as a folder")
-    names = (DESCRIPTION, *_names(descriptions.VERSION_1_FILES), CURVE)
+    names = (DESCRIPTION, *_names(VERSION_1_FILES), CURVE)
     taken = [name for name in names if (folder / name).exists()]
     if taken and not (_is_model(folder) or _is_model(folder / UNFINISHED)):
         raise FileExistsError(f"{folder / taken[0]} is not part of a rowmill model; save elsewhere")
@@ -130,7 +131,7 @@ def publish_update(saved: SavedModel, description: Description, weights: str, mo
     folder, vocabulary = saved.folder, list(saved.files["vocabulary"])
     whole, *changes = ((folder / name).stat().st_size for name in vocabulary)
     is_long = len(changes) >= parts.MOST_PARTS or sum(changes) > whole
-    if is_long or saved.files == descriptions.VERSION_1_FILES:
+    if is_long or saved.files == VERSION_1_FILES:
         vocabulary = _write_vocabulary(folder, description)
     elif before := descriptions.entries_of(saved.description.schema):
         changed = parts.changes_between(before, descriptions.entries_of(description.schema))

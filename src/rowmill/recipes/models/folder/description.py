@@ -1,10 +1,11 @@
 """A model folder's description of itself: the one place that knows this stored format.
 
-`model.json` names every other file of the model, each under its role. In version 1 those had fixed
-names; since version 2 each save makes new ones, as `commit` explains.
+`model.json` names every other file of the model, each under its role. Each save makes new names, as
+`commit` explains.
 """
 
 import io
+import itertools
 import json
 import re
 import time
@@ -16,19 +17,22 @@ from typing import Any, TypeVar
 import numpy as np
 import polars as pl
 import xxhash
+from torch import nn
 
+import rowmill as rm
 from rowmill.io import jsontext
+from rowmill.io.checkpoint import manifest
+from rowmill.migrations.folders import FORMER_NAME, upgrade
 from rowmill.migrations.values import column_of
 from rowmill.recipes.data import forks, parallel
 from rowmill.recipes.data.features.numeric import NumberFeature
 from rowmill.recipes.data.features.pairs import PairFeature
-from rowmill.recipes.data.features.schema import RowWeight, Schema
+from rowmill.recipes.data.features.schema import Label, RowWeight, Schema
 from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.data.features.vocabulary import Vocabulary
 from rowmill.recipes.models.folder import parts
 from rowmill.recipes.models.folder.architecture import Architecture
-from rowmill.recipes.tasks import catalogue
-from rowmill.recipes.tasks.metrics import Scores
+from rowmill.recipes.models.folder.record import RunRecord
 
 FORMAT, VERSION = "rowmill-model", 3
 
@@ -39,15 +43,11 @@ CHECKPOINT = "checkpoint"
 UNFINISHED = "unfinished"
 
 # A file or folder that a save made: its role, a random tag or a checksum, and perhaps a suffix.
-SAVED_NAME = re.compile(
-    r"(weights|checkpoint|vocabulary|waiting|learnt|model|curve)-[0-9a-f]{16}(\.[a-z]+)?"
-)
+SAVED_NAME = re.compile(r"(weights|vocabulary|waiting|learnt|model|curve)-[0-9a-f]{16}(\.[a-z]+)?")
 Files = Mapping[str, Sequence[str]]  # names by role
-VERSION_1_FILES: Files = {"weights": ["weights"], "vocabulary": ["vocabulary.parquet"]}
-
-_LISTS = ("hidden", "table_rows", "log_sizes")  # among an architecture's fields
 
 Result = TypeVar("Result")
+LabelClasses = Callable[[str], type[Label]]  # by the name of their task
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,10 @@ class Description:
     schema: Schema
     architecture: Architecture
     file_columns: tuple[str, ...] = ()  # of a file without a header, if training had one
-    training: dict[str, Any] = field(default_factory=dict)  # a record; prediction needs none of it
+    training: RunRecord = field(default_factory=RunRecord)
     bits: int | None = None  # of each number in the tables, if they are quantised
     plain_lines: bool = False  # whether training read fastText's lines, which need no header
     constant: tuple[float, ...] = ()  # the best outputs for the training labels without any column
-
-    def scores(self) -> Scores:
-        """A collector of the task's metrics, which compares them with the constant's."""
-        return self.schema.label.scores(self.constant)
 
 
 @dataclass(frozen=True)
@@ -79,6 +75,16 @@ class SavedModel:
     @property
     def weights(self) -> Path:
         return self.folder / self.files["weights"][0]
+
+
+def module_of(saved: SavedModel, *, mmap: bool) -> nn.Module:
+    description = saved.description
+    # A mapped or quantised model must not need room for its float32 tables.
+    module: nn.Module = description.architecture.build_empty(description.schema)
+    if description.bits is not None:
+        module = rm.quantize(module, description.bits)
+    rm.load(saved.weights, module, mmap=mmap)
+    return module.eval()
 
 
 def entries_of(schema: Schema) -> list[pl.DataFrame]:
@@ -111,7 +117,7 @@ def encode(description: Description, files: Files, vocabulary: bytes) -> bytes:
         "version": VERSION,
         "saved_at": time.time_ns() // 1000,
         "files": files,
-        "label": catalogue.stored(schema.label),
+        "label": {"task": schema.label.kind} | asdict(schema.label),
         "numbers": [
             {"column": asdict(f.column), "edges": f.edges.tolist(), "counts": f.counts.tolist()}
             for f in schema.numbers
@@ -134,25 +140,22 @@ def encode(description: Description, files: Files, vocabulary: bytes) -> bytes:
         "architecture": asdict(description.architecture),
         "file_columns": description.file_columns,
         "plain_lines": description.plain_lines,
-        "training": description.training,
+        "training": asdict(description.training),
         "bits": description.bits,
     }
     return json.dumps(document, indent=1).encode() + b"\n"
 
 
-def read(folder: Path) -> SavedModel:
-    """The folder's model, for a caller that holds the folder or does not need the weights."""
-    return using(folder, lambda saved: saved)
-
-
-def using(folder: Path, use: Callable[[SavedModel], Result]) -> Result:
+def using(
+    folder: Path, use: Callable[[SavedModel], Result], labels: LabelClasses, name: str = DESCRIPTION
+) -> Result:
     """Call `use` on the folder's model, and on the next if a save removes its files meanwhile."""
-    stored = _stored(folder)
+    stored = _stored(folder / name)
     while True:
         try:
-            return use(_decode(stored, folder))
+            return use(_decode(stored, folder / name, labels))
         except (OSError, ValueError):
-            if stored == (stored := _stored(folder)):
+            if stored == (stored := _stored(folder / name)):
                 raise
 
 
@@ -166,10 +169,10 @@ def files_in_use(folder: Path, name: str = DESCRIPTION) -> Files | None:
         return None
 
 
-def _stored(folder: Path) -> bytes:
-    if not (folder / DESCRIPTION).is_file():
-        raise _no_model(folder)
-    return (folder / DESCRIPTION).read_bytes()
+def _stored(path: Path) -> bytes:
+    if not path.is_file():
+        raise _no_model(path.parent)
+    return path.read_bytes()
 
 
 def _document(stored: bytes, path: Path) -> dict[str, Any]:
@@ -181,27 +184,26 @@ def _document(stored: bytes, path: Path) -> dict[str, Any]:
             f"{path} has format version {document['version']}, and this rowmill reads up to "
             f"{VERSION}; upgrade rowmill"
         )
-    return document
+    return upgrade(document)
 
 
 def _files(document: dict[str, Any]) -> Files:
-    if document["version"] == 1:
-        return VERSION_1_FILES
-    for names in document["files"].values():
-        if foreign := [name for name in names if not SAVED_NAME.fullmatch(name)]:
-            raise KeyError(foreign[0])
+    for name in itertools.chain(*document["files"].values()):
+        if not (SAVED_NAME.fullmatch(name) or FORMER_NAME.fullmatch(name)):
+            raise KeyError(name)
     return document["files"]
 
 
-def _decode(stored: bytes, folder: Path) -> SavedModel:
-    path = folder / DESCRIPTION
+def _decode(stored: bytes, path: Path, labels: LabelClasses) -> SavedModel:
+    folder = path.parent
     try:
         document = _document(stored, path)
         files = _files(document)
         if len(files["weights"]) != 1:
             raise KeyError("weights")
-        description = _description(document, [folder / name for name in files["vocabulary"]])
-        return SavedModel(folder, description, files, int(document.get("saved_at", 1)))
+        vocabulary = [folder / name for name in files["vocabulary"]]
+        description = _description(document, vocabulary, labels)
+        return SavedModel(folder, description, files, int(document["saved_at"]))
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged, or not a rowmill model's: {error!r}") from None
 
@@ -214,12 +216,14 @@ def _entries(document: dict[str, Any], paths: Sequence[Path]) -> list[pl.DataFra
         raise ValueError(f"{paths[0]} is damaged, or belongs to another model")
     with parallel.unpinned():  # In `predict` this is what starts Polars' threads.
         entries = pl.read_parquet(stored, columns=["token", "count"])
-    sizes = [item["rows"] for item in (*document["tokens"], *document.get("pairs", ()))]
+    sizes = [item["rows"] for item in (*document["tokens"], *document["pairs"])]
     sizes += [item.get("spellings", 0) for item in document["tokens"]]
     return parts.tables_after(entries, list(map(parts.read_part, paths[1:])), sizes)
 
 
-def _description(document: dict[str, Any], vocabulary_files: Sequence[Path]) -> Description:
+def _description(
+    document: dict[str, Any], vocabulary_files: Sequence[Path], labels: LabelClasses
+) -> Description:
     tables, count = _entries(document, vocabulary_files), len(document["tokens"])
     entries, spellings = tables[count : len(tables) - count], tables[len(tables) - count :]
     tokens = [
@@ -227,29 +231,35 @@ def _description(document: dict[str, Any], vocabulary_files: Sequence[Path]) -> 
         for item, own, others in zip(document["tokens"], tables, spellings, strict=False)
     ]
     pairs = []
-    for item, own in zip(document.get("pairs", ()), entries, strict=True):
+    for item, own in zip(document["pairs"], entries, strict=True):
         keys, counts = own["token"][1:].cast(pl.Int64).to_numpy(), own["count"].to_numpy()
         pairs.append(PairFeature(item["name"], item["first"], item["second"], keys, counts))
     numbers = [
         NumberFeature(column_of(item["column"]), np.array(item["edges"]), np.array(item["counts"]))
         for item in document["numbers"]
     ]
-    task, shape = catalogue.restored(document["label"]), document["architecture"]
-    weight = RowWeight(**document["weight"]) if document.get("weight") else None
+    label = _with_tuples(document["label"])
+    task = labels(label.pop("task"))(**label)
+    weight = RowWeight(**document["weight"]) if document["weight"] else None
     return Description(
         schema=Schema(task, tuple(numbers), tuple(tokens), tuple(pairs), weight),
-        constant=tuple(document.get("constant", ())),
-        architecture=Architecture(**shape | {name: tuple(shape.get(name, ())) for name in _LISTS}),
+        constant=tuple(document["constant"]),
+        architecture=Architecture(**_with_tuples(document["architecture"])),
         file_columns=tuple(document["file_columns"]),
-        training=document["training"],
-        bits=document.get("bits"),
-        plain_lines=document.get("plain_lines", False),
+        training=RunRecord.from_json(document["training"]),
+        bits=document["bits"],
+        plain_lines=document["plain_lines"],
     )
+
+
+def _with_tuples(stored: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
 
 
 def _no_model(folder: Path) -> FileNotFoundError:
     if (work := folder / UNFINISHED).joinpath(DESCRIPTION).is_file():
-        usable = any(work.glob("weights*/manifest.json"))
+        names = (files_in_use(work) or {}).get("weights", ())
+        usable = any((work / name / manifest.NAME).exists() for name in names)
         return FileNotFoundError(
             f"the training of {folder} is unfinished; go on with `rowmill train ... --resume`"
             + (f", or use the best model so far, {work}" if usable else "")

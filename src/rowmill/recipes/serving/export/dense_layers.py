@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.serving.export.builder import OPSETS
 from rowmill.recipes.serving.predictor import Predictor
+from rowmill.recipes.tasks.supervised.label import row_label
 
 
 class _Head(nn.Module):
@@ -19,7 +20,7 @@ class _Head(nn.Module):
 
     def __init__(self, model: Predictor) -> None:
         super().__init__()
-        self.task, module = model.description.schema.label, cast(TableModel, model.module)
+        self.task, module = row_label(model.description.schema), cast(TableModel, model.module)
         # The exporter must not see the tables, which it would check and might copy.
         self.network = copy.deepcopy(module, {id(module.tables): nn.Identity()})
 

@@ -11,8 +11,7 @@ from rowmill.ops.lookup import packed
 from rowmill.recipes.data.names import key, listed, shown
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.serving.predictor import Predictor
-from rowmill.recipes.tasks.retrieval.label import Retrieval
-from rowmill.recipes.tasks.retrieval.recommender import Recommender
+from rowmill.recipes.tasks.base import task_of
 
 
 def table_of(model: Predictor, name: str) -> torch.Tensor:
@@ -26,8 +25,7 @@ def table_of(model: Predictor, name: str) -> torch.Tensor:
 
 def export_vectors(model: Predictor, column: str, path: Path) -> int:
     """Write the vectors of all but rare and empty values, and return how many there are."""
-    ranks = isinstance(model.description.schema.label, Retrieval)
-    if ranks and (found := Recommender(model.description, model.module).vectors(column)):
+    if found := task_of(model.description.schema).vectors(model.description, model.module, column):
         rm.write_vectors(path, *found)
         return len(found[0])
     features = {key(feature.column.name): feature for feature in model.description.schema.tokens}

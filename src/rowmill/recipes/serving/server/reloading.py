@@ -7,14 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from rowmill.recipes.models.folder import description as descriptions
-from rowmill.recipes.models.folder.description import DESCRIPTION, SavedModel
-from rowmill.recipes.serving.predictor import module_of, scorer_for
+from rowmill.recipes.models.folder.description import DESCRIPTION, SavedModel, module_of
 from rowmill.recipes.serving.server.sharing import log, shared_module
 from rowmill.recipes.serving.server.signature import TensorSpec, placeholder_record, specs_of
-from rowmill.recipes.tasks.records.encoder import Raw, typical_record
-from rowmill.recipes.tasks.records.scorer import Answer, RecordScorer
-from rowmill.recipes.tasks.retrieval.recommender import Recommender
+from rowmill.recipes.tasks import catalogue
+from rowmill.recipes.tasks.base import Answerer, task_of
+from rowmill.recipes.tasks.records.encoder import Raw
+from rowmill.recipes.tasks.records.scorer import Answer
 
 # A damaged commit is tried again at doubling intervals, since it may be a copy that is under way.
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 60.0
@@ -24,7 +23,7 @@ _SEVERAL = 8  # records, which go through other kernels than a single one does
 class LoadedModel(NamedTuple):
     """One version of the model. `example` is a record of made-up values, which may be shown."""
 
-    scorer: RecordScorer | Recommender
+    scorer: Answerer
     version: int
     example: Raw
     inputs: dict[str, TensorSpec]
@@ -50,7 +49,7 @@ class LiveModel:
         self.on_reload: Callable[[int | None], None] = lambda version: None
         self._seen = self._stamp()
         self._retry_at, self._retry_after = float("inf"), _FIRST_RETRY_SECONDS
-        self.current = descriptions.using(folder, self._load)
+        self.current = catalogue.using(folder, self._load)
 
     def _stamp(self) -> tuple[int, ...]:
         try:
@@ -64,12 +63,12 @@ class LiveModel:
             module = shared_module(saved, self._scratch, mmap=self._mmap)
         else:
             module = module_of(saved, mmap=self._mmap)
-        scorer = scorer_for(saved.description, module, serves=True)
         schema = saved.description.schema
-        example = scorer.warmed() if isinstance(scorer, Recommender) else typical_record(schema)
+        scorer = task_of(schema).scorer(saved.description, module, serves=True)
+        example = scorer.warmed()
         for count in (1, _SEVERAL):  # so that no request waits for the compiler
             scorer.many([example] * count)
-        made_up = placeholder_record(saved.description.schema)
+        made_up = placeholder_record(schema)
         showable = {name: made_up.get(name) for name in example}
         header = b"model-version", b"%d" % saved.version
         return LoadedModel(scorer, saved.version, showable, specs_of(made_up), header)
@@ -81,7 +80,7 @@ class LiveModel:
             return
         self._seen, self._retry_at = stamp, float("inf")
         try:
-            self.current = descriptions.using(self._folder, self._load)
+            self.current = catalogue.using(self._folder, self._load)
         except Exception as error:
             self._retry_after = _FIRST_RETRY_SECONDS if is_new else 2 * self._retry_after
             self._retry_after = min(self._retry_after, _LAST_RETRY_SECONDS)

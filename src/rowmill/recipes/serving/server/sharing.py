@@ -17,8 +17,7 @@ import rowmill as rm
 from rowmill.io import disk
 from rowmill.io.checkpoint import manifest
 from rowmill.io.checkpoint.reader import Reader
-from rowmill.recipes.models.folder.description import SavedModel
-from rowmill.recipes.serving.predictor import module_of
+from rowmill.recipes.models.folder.description import SavedModel, module_of
 
 log = logging.getLogger("rowmill.serve")
 

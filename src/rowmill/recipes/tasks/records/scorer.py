@@ -12,7 +12,7 @@ from torch import nn
 import rowmill as rm
 from rowmill.fusion.pinned import pin
 from rowmill.recipes.data.features.schema import Schema
-from rowmill.recipes.tasks.records.encoder import Raw, RecordEncoder, located
+from rowmill.recipes.tasks.records.encoder import Raw, RecordEncoder, located, typical_record
 from rowmill.recipes.tasks.records.native import (
     GROUP_RECORDS,
     GroupWorkspace,
@@ -20,6 +20,7 @@ from rowmill.recipes.tasks.records.native import (
     Workspace,
 )
 from rowmill.recipes.tasks.supervised import scoring
+from rowmill.recipes.tasks.supervised.label import row_label
 
 Answer = dict[str, Any]
 
@@ -38,11 +39,15 @@ class RecordScorer:
     """
 
     def __init__(self, schema: Schema, module: nn.Module, *, is_ours: bool = False) -> None:
-        self.module, self._answer, self._is_ours = module, schema.label.answer, is_ours
+        self.module, self._answer, self._is_ours = module, row_label(schema).answer, is_ours
+        self._schema = schema
         self._encoder = RecordEncoder(schema)
         self._plan, self._idle = RecordPlan.of(self._encoder), list[Workspace]()
         self._idle_groups: list[GroupWorkspace] = []
         self._fused = rm.fuse(copy.copy(module.eval()))
+
+    def warmed(self) -> Raw:
+        return typical_record(self._schema)
 
     def one(self, record: Raw, top: int | None = None) -> Answer:
         if self._plan is None:

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,15 +10,16 @@ import torch
 import rowmill as rm
 from rowmill.recipes.data.features.rows import EncodedRows, Ragged
 from rowmill.recipes.data.features.vocabulary import RARE
-from rowmill.recipes.models.towers import TwoTowers
+from rowmill.recipes.models.base import FieldModel
 from rowmill.recipes.settings import TrainOptions
+from rowmill.recipes.tasks.base import Feed
 from rowmill.recipes.tasks.retrieval.log import Entities, InteractionLog
 from rowmill.recipes.tasks.retrieval.ranking import log_popularity
 from rowmill.recipes.tasks.retrieval.sides import is_described
 
 _GROUP = 8  # The most pairs of one user that share a comparison with the negatives.
 _NEGATIVES = 256, 2048  # the fewest and the most in a step
-_HIDDEN = 0.3  # How often a described id is passed off as unknown, so that descriptions learn.
+_ID_DROPOUT = 0.3  # How often a described id passes for unknown, so that descriptions learn.
 
 
 def prior_of(temperature: float) -> float:
@@ -27,24 +27,29 @@ def prior_of(temperature: float) -> float:
     return temperature * min(5 * temperature, 1)
 
 
-class PairBatch(NamedTuple):
+@dataclass
+class PairBatch:
     users: EncodedRows  # each with a few of its pairs
     offsets: np.ndarray
     items: EncodedRows  # those of the pairs, then the negatives
     biases: np.ndarray  # of the items' logits
     strengths: np.ndarray
 
+    def __len__(self) -> int:
+        return len(self.strengths)
 
-class PairFeed:
+
+class PairFeed(Feed[PairBatch]):
     """A log's batches, which depend on nothing but the log, the settings and the epoch."""
 
     def __init__(self, memory: InteractionLog, settings: TrainOptions) -> None:
         assert settings.batch_size is not None
         assert settings.temperature is not None
-        self._memory, self._seed = memory, settings.seed
+        self._memory, self._seed, self._temperature = memory, settings.seed, settings.temperature
         interactions = self._interactions = memory.interactions.where(
             memory.interactions.amounts > 0
         )
+        self.rows = len(interactions.items)
         self._groups = -(-np.diff(interactions.offsets) // _GROUP)  # of each user
         self.steps = min(
             math.ceil(len(interactions.items) / settings.batch_size), int(self._groups.sum())
@@ -73,14 +78,28 @@ class PairFeed:
             draws = np.arange(round(reach[-1])) + rng.random()
             negatives = pool[reach.searchsorted(draws, "right").clip(max=len(pool) - 1)]
             ids = np.append(interactions.items[pairs.ids], negatives)
-            items = _with_hidden_ids(self._memory.items, ids, rng)
+            items = _with_id_dropout(self._memory.items, ids, rng)
             yield PairBatch(
-                _with_hidden_ids(self._memory.users, users[own], rng),
+                _with_id_dropout(self._memory.users, users[own], rng),
                 pairs.offsets,
                 items,
                 self._priors[items.ids[:, 0]] - self._log_q[ids],
                 strengths[pairs.ids],
             )
+
+    def loss(self, model: FieldModel, batch: PairBatch) -> torch.Tensor:
+        users, items = self._memory.users.side, self._memory.items.side
+        count, biases = len(batch), torch.from_numpy(batch.biases)
+        return rm.sampled_softmax(
+            users.forward(model, batch.users),
+            items.forward(model, batch.items[:count]),
+            items.forward(model, batch.items[count:]),
+            temperature=self._temperature,
+            offsets=torch.from_numpy(batch.offsets),
+            positive_bias=biases[:count],
+            negative_bias=biases[count:],
+            weights=torch.from_numpy(batch.strengths),
+        )
 
     def _grouped(self, rng: np.random.Generator) -> tuple[np.ndarray, Ragged]:
         """Groups in random order: the user of each, and the places of its pairs."""
@@ -94,25 +113,9 @@ class PairFeed:
         return owners[order], Ragged(shuffled, np.append(starts, len(users))).take(order)
 
 
-def _with_hidden_ids(entities: Entities, ids: np.ndarray, rng: np.random.Generator) -> EncodedRows:
+def _with_id_dropout(entities: Entities, ids: np.ndarray, rng: np.random.Generator) -> EncodedRows:
     rows = entities.rows[ids]
     if not rows.bags:
         return rows
-    is_hidden = (rng.random(len(ids)) < _HIDDEN) & is_described(rows)
-    return replace(rows, ids=np.where(is_hidden[:, None], RARE, rows.ids))
-
-
-def loss_of(
-    model: TwoTowers, memory: InteractionLog, batch: PairBatch, temperature: float
-) -> torch.Tensor:
-    count, biases = len(batch.strengths), torch.from_numpy(batch.biases)
-    return rm.sampled_softmax(
-        memory.users.side.forward(model, batch.users),
-        memory.items.side.forward(model, batch.items[:count]),
-        memory.items.side.forward(model, batch.items[count:]),
-        temperature=temperature,
-        offsets=torch.from_numpy(batch.offsets),
-        positive_bias=biases[:count],
-        negative_bias=biases[count:],
-        weights=torch.from_numpy(batch.strengths),
-    )
+    is_dropped = (rng.random(len(ids)) < _ID_DROPOUT) & is_described(rows)
+    return replace(rows, ids=np.where(is_dropped[:, None], RARE, rows.ids))

@@ -57,8 +57,7 @@ def _jittered(directions: Tensor) -> Tensor:
 @torch.no_grad()
 def start(model: TwoTowers, memory: InteractionLog) -> None:
     """Start the ids near the graph's leading singular vectors. One without a pair gets zeros."""
-    for field in model.fields:
-        model.tables.weight(field.name).normal_(std=INITIAL_SCALE / 10)[0] = 0
+    model.initialize()
     tables = _id_tables(model, memory)
     graph, items = (
         InteractionGraph(memory.interactions, len(tables[1])),
@@ -89,9 +88,12 @@ def start_newcomers(model: TwoTowers, memory: InteractionLog) -> None:
 
 
 @torch.no_grad()
-def smoothing_step(model: TwoTowers, memory: InteractionLog) -> Tensor:
-    """For each item, a vector as long as its own that points as its users' do."""
+def smooth(model: TwoTowers, memory: InteractionLog, share: float) -> None:
+    """Move each item's vector towards its users', by this share of its length."""
+    if not share:
+        return
     users, items = memory.users, memory.items
     graph = InteractionGraph(memory.interactions, len(items.rows))
     towards = functional.normalize(graph.to_items(users.side.vectors(model, users.rows)))
-    return towards * items.side.forward(model, items.rows).norm(dim=1, keepdim=True)
+    step = towards * items.side.forward(model, items.rows).norm(dim=1, keepdim=True)
+    model.tables.weight(items.side.name).add_(step, alpha=share)

@@ -12,19 +12,17 @@ from rowmill.recipes.data.features.inference import choose_columns, refuse_lists
 from rowmill.recipes.data.features.schema import RowWeight, Schema
 from rowmill.recipes.data.names import find, key, listed, shown
 from rowmill.recipes.data.reading.dataset import Dataset
-from rowmill.recipes.data.reading.layout import Expected
 from rowmill.recipes.data.values.rules import ValueRules
 from rowmill.recipes.models.folder.architecture import TWO_TOWERS, Architecture
 from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.monitor import Monitor, log
 from rowmill.recipes.settings import TrainOptions
+from rowmill.recipes.tasks.base import TrainingJob
 from rowmill.recipes.tasks.retrieval import id_map, requests
-from rowmill.recipes.tasks.retrieval.label import Retrieval
+from rowmill.recipes.tasks.retrieval.label import RetrievalLabel, retrieval_label
 from rowmill.recipes.tasks.retrieval.log import InteractionLog, learn
 from rowmill.recipes.tasks.retrieval.ranking import GroundTruth, truth_of
 from rowmill.recipes.tasks.retrieval.recommender import OWN_COLUMNS
-from rowmill.recipes.tasks.retrieval.sides import task_of
-from rowmill.recipes.tasks.supervised.preparing import Inputs
 
 _SHARE = 0.2  # of a user's items that is held out
 # Validation scores every item for each user, so it takes only as many users as this allows.
@@ -51,29 +49,30 @@ class PreparedLog:
         return digest.hexdigest()
 
 
-def prepare(inputs: Inputs, settings: TrainOptions, monitor: Monitor) -> PreparedLog:
-    """Read everything, the test data too, so that no fault in it shows only after training."""
-    if inputs.valid is not None and settings.valid_fraction is not None:
-        raise ValueError("pass either --valid or --valid-fraction, not both")
-    source, (user, item) = _open(inputs, settings)
-    weight, time = (
-        name and find(name, source.names, source.origin)
-        for name in (settings.weight, settings.time)
-    )
+def prepare(task_class: type[RetrievalLabel], job: TrainingJob) -> PreparedLog:
+    settings, monitor = job.settings, job.monitor
+    if not (settings.user and settings.item):
+        raise ValueError("retrieval needs the columns of the ids, as --user and --item")
+    if settings.precision == "bf16":
+        raise ValueError("--precision bf16 does not apply to retrieval")
+    if job.ranks.size > 1:
+        raise ValueError("--task retrieval trains in one process; run it without torchrun")
+    source, (user, item) = _open(job)
+    weight, time = job.weight_and_time(source)
     if taken := {weight, time} & {user[0], item[0]}:
         raise ValueError(
             f"{listed(filter(None, taken))} is an id, and cannot be --weight or --time"
         )
     monitor.stage("Reading")
-    columns = _columns(source, user, item, settings, inputs)
-    _refuse_idle_options([c for own in columns for c in own[1:]], settings, inputs)
+    columns = _columns(source, user, item, job)
+    _refuse_idle_options([c for own in columns for c in own[1:]], job)
     rows = id_map.read(source, columns, monitor, weight, time)
     if not len(rows.weights):
         raise ValueError(f"{source} has no rows of data")
     if not 0 < (mean := float(f"{rows.weights.mean():.6g}")) < np.inf:
         raise ValueError(f"the weights in {shown(str(weight))} add up to {mean}")
     empty = Schema(
-        Retrieval(item[0], user, item), (), (), (), RowWeight(weight, mean) if weight else None
+        task_class(item[0], user, item), (), (), (), RowWeight(weight, mean) if weight else None
     )
     schema, whole, who, what = learn(empty, None, columns, rows, settings.min_count)
     monitor.columns(_summary(schema, source, time))
@@ -89,14 +88,14 @@ def prepare(inputs: Inputs, settings: TrainOptions, monitor: Monitor) -> Prepare
         ids, users = whole.items.side.id.vocabulary.tokens, len(whole.users.rows)
         refuse_lists_of_ids(item[0], ids, one_row_each=len(who) < 1.1 * users)
     architecture = Architecture(TWO_TOWERS, 1, 1, (), freeze_text=False)
-    description = Description(schema, architecture, file_columns=inputs.reading.names)
+    description = Description(schema, architecture, file_columns=job.reading.names)
 
     def truth(data: Any, name: str) -> GroundTruth:
-        given = requests.read_log(description, data, inputs.reading, Monitor())
+        given = requests.read_log(description, data, job.reading, Monitor())
         return requests.scorable(requests.truth_in(given, whole), name)
 
-    if inputs.valid is not None:
-        training, validation = whole, truth(inputs.valid, "--valid")
+    if job.valid is not None:
+        training, validation = whole, truth(job.valid, "--valid")
     else:
         times = None
         if time:
@@ -108,19 +107,20 @@ def prepare(inputs: Inputs, settings: TrainOptions, monitor: Monitor) -> Prepare
                 f"{source} has too few users with several items to hold any out for validation; "
                 "pass --valid or a larger --valid-fraction"
             )
-    test = None if inputs.test is None else truth(inputs.test, "--test")
+    test = None if job.test is None else truth(job.test, "--test")
     sources = read_sources(source, [*columns[0], *columns[1]], [item[0], weight, time])
     return PreparedLog(description, whole, training, validation, test, len(who), sources)
 
 
-def _refuse_idle_options(describing: list[Column], settings: TrainOptions, inputs: Inputs) -> None:
+def _refuse_idle_options(describing: list[Column], job: TrainingJob) -> None:
+    settings = job.settings
     counts_values = any(column.kind != "numeric" for column in describing)
     if settings.min_count != TrainOptions.min_count and not counts_values:
         raise ValueError(
             "--min-count is for the values that describe users or items, and there are none; "
             "every id gets a row, so take rare ones out of the log if you do not want them"
         )
-    if settings.time and inputs.valid is not None and not describing:
+    if settings.time and job.valid is not None and not describing:
         raise ValueError("pass either --valid or --time, not both")
 
 
@@ -136,18 +136,11 @@ def _split(
     return replace(whole, interactions=interactions.where(~held)), truth
 
 
-def _open(inputs: Inputs, settings: TrainOptions) -> tuple[Dataset, list[tuple[str, ...]]]:
+def _open(job: TrainingJob) -> tuple[Dataset, list[tuple[str, ...]]]:
     """The data, and the users' and the items' columns as it spells them."""
-    reading, given = inputs.reading, (settings.user or (), settings.item or ())
+    given = job.settings.user or (), job.settings.item or ()
     ids = [name for own in given for name in dict.fromkeys([own[0], own[0].split(",")[0]])]
-    expected = Expected(reading.names or ids, [reading.names] if reading.names else [])
-    source = Dataset(inputs.data, reading, expected)
-    named, partitions = set(map(key, reading.names)), set(map(key, source.partitions))
-    if named and named | partitions != set(map(key, source.names)):
-        raise ValueError(
-            f"{source.origin}: the file names its own columns, {listed(source.names)}; "
-            f"leave out --{'format' if reading.format else 'columns'}"
-        )
+    source = job.open(ids)
     sides = [_found(names, source) for names in given]
     if both := [name for name in sides[0] if name in sides[1]]:
         raise ValueError(f"{shown(both[0])} is both --user and --item")
@@ -167,13 +160,10 @@ def _found(given: Any, source: Dataset) -> tuple[str, ...]:
 
 
 def _columns(
-    source: Dataset,
-    user: tuple[str, ...],
-    item: tuple[str, ...],
-    settings: TrainOptions,
-    inputs: Inputs,
+    source: Dataset, user: tuple[str, ...], item: tuple[str, ...], job: TrainingJob
 ) -> list[list[Column]]:
     """Each side's, with the id's first."""
+    settings = job.settings
     describing, ids = (*user[1:], *item[1:]), (user[0], item[0])
     kinds: dict[str, Any] = {kind: _found(getattr(settings, kind), source) for kind in KINDS}
     kinds["categorical"] = [name for name in kinds["categorical"] if name not in ids]
@@ -189,10 +179,10 @@ def _columns(
     if describing:
         others = [name for name in source.names if name not in (*describing, item[0])]
         stated = replace(settings, **kinds, ignore=others, weight=None, time=None)
-        columns, _ = choose_columns(source, item[0], stated, inputs.reading)
+        columns, _ = choose_columns(source, item[0], stated, job.reading)
     elif settings.bigrams:
         raise ValueError("--bigrams needs a text column; name one with --text")
-    rules = columns[0].rules if columns else ValueRules(decimal=inputs.reading.decimal)
+    rules = columns[0].rules if columns else ValueRules(decimal=job.reading.decimal)
     return [
         [Column(own[0], "categorical", rules=rules), *(c for c in columns if c.name in own)]
         for own in (user, item)
@@ -201,7 +191,7 @@ def _columns(
 
 def _summary(schema: Schema, source: Dataset, time: str | None) -> list[tuple[str, str, str]]:
     """Every column of the source, in its order."""
-    lines, task = {}, task_of(schema)
+    lines, task = {}, retrieval_label(schema)
     if schema.weight:
         lines[schema.weight.name] = "weight", f"mean {schema.weight.mean:.6g}"
     if time:

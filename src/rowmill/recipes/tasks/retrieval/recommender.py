@@ -1,6 +1,7 @@
 """A trained model's answers: each user's best items, and each item's nearest."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,10 +21,10 @@ from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.settings import ReadOptions, check_range
 from rowmill.recipes.tasks.records.encoder import Raw, RecordEncoder, located
 from rowmill.recipes.tasks.retrieval import requests
-from rowmill.recipes.tasks.retrieval.label import warn_if_no_better
+from rowmill.recipes.tasks.retrieval.label import retrieval_label
 from rowmill.recipes.tasks.retrieval.log import Entities, InteractionLog
 from rowmill.recipes.tasks.retrieval.ranking import BLOCK_QUERIES, Candidates, EntityList
-from rowmill.recipes.tasks.retrieval.sides import completed, task_of
+from rowmill.recipes.tasks.retrieval.sides import completed
 
 TOP = 10
 OWN_COLUMNS = ("similar", "rank", "score", "basis")
@@ -51,7 +52,7 @@ class Recommender:
     """
 
     def __init__(self, description: Description, module: Any, *, strict: bool = False) -> None:
-        self._prior = task_of(description.schema).prior
+        self._prior = retrieval_label(description.schema).prior
         self._description, self.module, self._strict = description, module, strict
         self._memory = InteractionLog.of(description.schema, module)
         self._catalogue = Candidates(module, self._memory, self._prior)
@@ -91,7 +92,7 @@ class Recommender:
         if data is None:
             return self._catalogue, None
         # Names for the columns of a file without a header are those of the main input.
-        reading = ReadOptions(encoding=reading.encoding, decimal=reading.decimal)
+        reading = replace(reading, format=None, columns=())
         given = requests.read_listed(
             self._description, self._memory.items, data, reading, merge=True
         )
@@ -105,14 +106,14 @@ class Recommender:
         top: int,
         reading: ReadOptions,
         *,
-        similar: bool,
-        seen: bool,
-        items: Any,
-        monitor: Monitor,
+        similar: bool = False,
+        seen: bool = False,
+        items: Any = None,
+        monitor: Monitor | None = None,
     ) -> Iterator[pl.DataFrame]:
         """The results for a block of users, or with `similar` of items, at a time."""
         forks.claim_polars()
-        top = _checked(top)
+        top, monitor = _checked(top), monitor or Monitor()
         if data is None and items is None and (reading.encoding or reading.decimal):
             raise ValueError("--encoding and --decimal are for a file, and none was given")
         memory = self._memory
@@ -154,9 +155,7 @@ class Recommender:
         candidates, given = self._candidates(items, reading)
         monitor.stage("Evaluating")
         truth = requests.scorable(requests.truth_in(rows, self._memory, given), "the data")
-        result = candidates.report(truth, monitor)
-        warn_if_no_better(result, "users")
-        return result
+        return candidates.report(truth, monitor)
 
     def vectors(self, column: str) -> tuple[list[str], Tensor] | None:
         """If that is the users' or the items' id: vectors whose inner products are the scores."""

@@ -17,13 +17,13 @@ from rowmill.recipes.settings import ReadOptions
 from rowmill.recipes.tasks.retrieval import id_map as reader
 from rowmill.recipes.tasks.retrieval.id_map import IdMap, LogRows, bag_of, grown
 from rowmill.recipes.tasks.retrieval.interactions import Interactions
+from rowmill.recipes.tasks.retrieval.label import retrieval_label
 from rowmill.recipes.tasks.retrieval.log import Entities, InteractionLog
 from rowmill.recipes.tasks.retrieval.ranking import EntityList, GroundTruth, truth_of
 from rowmill.recipes.tasks.retrieval.sides import (
     completed,
     is_described,
     sides_of,
-    task_of,
     tower_input,
 )
 
@@ -61,7 +61,7 @@ def read_listed(
 
     With `merge` they come by number, and otherwise by spelling, in the order of the data.
     """
-    side, task = entities.side, task_of(description.schema)
+    side, task = entities.side, retrieval_label(description.schema)
     own = task.user if side.name == task.user[0] else task.item
     forms: list[Sequence[str]] = [description.file_columns, own, own[:1]]
     positional = [reading.names] if reading.names else forms if description.file_columns else []

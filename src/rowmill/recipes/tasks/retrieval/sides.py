@@ -15,8 +15,8 @@ from torch.nn import functional
 from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Targets
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.data.features.vocabulary import RARE
-from rowmill.recipes.models.towers import TwoTowers
-from rowmill.recipes.tasks.retrieval.label import Retrieval
+from rowmill.recipes.models.base import FieldModel
+from rowmill.recipes.tasks.retrieval.label import retrieval_label
 
 _BLOCK_ROWS = 1 << 14
 
@@ -46,11 +46,11 @@ class Side:
         ids = lists.pop([f is self.id for f in self.schema.features].index(True)).ids
         return tower_input(ids, [kept(bag, bag.ids != RARE) for bag in lists])
 
-    def forward(self, model: TwoTowers, rows: EncodedRows) -> Tensor:
+    def forward(self, model: FieldModel, rows: EncodedRows) -> Tensor:
         return model(self.tables, *rows.batch()[1:])
 
     @torch.no_grad()
-    def vectors(self, model: TwoTowers, rows: EncodedRows) -> Tensor:
+    def vectors(self, model: FieldModel, rows: EncodedRows) -> Tensor:
         """Of length 1, or 0 for those of which nothing is known."""
         vectors = torch.empty(len(rows), model.fields[0].dim, dtype=torch.float32)
         for start in range(0, len(rows), _BLOCK_ROWS):
@@ -62,16 +62,7 @@ class Side:
 
 def sides_of(schema: Schema) -> tuple[Side, Side]:
     """The users' and the items'."""
-    return Side(schema, task_of(schema).user), Side(schema, task_of(schema).item)
-
-
-def task_of(schema: Schema) -> Retrieval:
-    if not isinstance(schema.label, Retrieval):
-        raise ValueError(
-            f"this model was trained for {schema.label.kind}, and ranks no items; train one with "
-            "--task retrieval, --user and --item"
-        )
-    return schema.label
+    return Side(schema, retrieval_label(schema).user), Side(schema, retrieval_label(schema).item)
 
 
 def tower_input(ids: np.ndarray, bags: Sequence[Ragged]) -> EncodedRows:

@@ -8,11 +8,9 @@ from torch import Tensor
 
 from rowmill.recipes.data.features.rows import EncodedRows, Targets
 from rowmill.recipes.models.base import TableModel
-from rowmill.recipes.tasks.base import LearningTask
 from rowmill.recipes.tasks.supervised import scoring
-from rowmill.recipes.training.starting import output_layers
+from rowmill.recipes.tasks.supervised.label import RowLabel
 
-_MOST_OUTPUTS = 2_000_000
 # How far the slope and the shift are expected to lie from 1 and 0. Few rows move them little.
 _PRIOR_SPREAD = (0.5, 0.15)
 
@@ -25,19 +23,19 @@ class Calibration(NamedTuple):
 
     @torch.no_grad()
     def fold_into(self, model: TableModel) -> None:
-        layers = output_layers(model)
+        layers = model.output_layers()
         for parameter in (p for layer in layers for p in layer.parameters()):
             parameter.mul_(self.slope)
         layers[0].bias.add_(torch.tensor(self.offsets))
 
 
-def fit(model: TableModel, task: LearningTask, held: Iterable[EncodedRows]) -> Calibration:
+def fit(model: TableModel, task: RowLabel, held: Iterable[EncodedRows]) -> Calibration:
     """One slope, about each output's mean, and one shift for all outputs: Platt's scaling."""
     parts, outputs = [], []
-    for rows, own in scoring.logits(model, held):
+    for rows, own in scoring.logits(model, task, held):
         parts.append(rows)
         outputs.append(own)
-        if sum(map(Tensor.numel, outputs)) >= _MOST_OUTPUTS:
+        if sum(map(Tensor.numel, outputs)) >= scoring.MOST_OUTPUTS:
             break
     joined = torch.cat(outputs)
     means = joined.mean(0)
@@ -45,7 +43,7 @@ def fit(model: TableModel, task: LearningTask, held: Iterable[EncodedRows]) -> C
     return Calibration(1 + stretch, (shift - stretch * means).tolist())
 
 
-def _newton(task: LearningTask, outputs: Tensor, centred: Tensor, targets: Targets) -> list[float]:
+def _newton(task: RowLabel, outputs: Tensor, centred: Tensor, targets: Targets) -> list[float]:
     def cost(change: Tensor) -> Tensor:
         loss = task.loss(outputs + change[0] * centred + change[1], targets)
         return (

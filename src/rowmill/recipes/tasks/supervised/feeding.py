@@ -1,20 +1,26 @@
 """From spooled rows to what a model is trained and validated on."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
+from torch import Tensor
 
 from rowmill.recipes.data import parallel
 from rowmill.recipes.data.features.rows import EncodedRows, regroup
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.data.spool import Spool
+from rowmill.recipes.models.base import FieldModel
+from rowmill.recipes.settings import TrainOptions
+from rowmill.recipes.tasks.base import Feed
+from rowmill.recipes.tasks.supervised.label import row_label
 
-_HIDDEN_PER_RARE = 2.0
-_MOST_HIDDEN = 0.25
+_DROPOUT_PER_RARE = 2.0
+_MOST_DROPOUT = 0.25
 
 
-def hidden_shares(schema: Schema) -> dict[int, float]:
+def id_dropout(schema: Schema) -> dict[int, float]:
     """For each categorical column of the ids, how often training puts the shared row in its place.
 
     Unseen ids get the row that rare ones share. Rare ids are a peculiar kind, such as those who
@@ -23,25 +29,38 @@ def hidden_shares(schema: Schema) -> dict[int, float]:
     shares = {}
     for column, feature in enumerate(schema.categories, len(schema.numbers)):
         least = min(0.01, 500 / max(feature.counts.sum(), 1))
-        shares[column] = min(max(_HIDDEN_PER_RARE * feature.rare_share, least), _MOST_HIDDEN)
+        shares[column] = min(max(_DROPOUT_PER_RARE * feature.rare_share, least), _MOST_DROPOUT)
     return shares
 
 
-def batches(
-    rows: Spool, schema: Schema, size: int, seed: int, epoch: int, *, hides_ids: bool = True
-) -> Iterator[EncodedRows]:
-    """An epoch's batches, which depend on nothing but the arguments."""
-    shares = hidden_shares(schema) if hides_ids else {}
+class RowFeed(Feed[EncodedRows]):
+    """Shuffles spooled rows, whose pairs' ids it adds after the id dropout."""
 
-    def parts() -> Iterator[EncodedRows]:
+    def __init__(self, spool: Spool, schema: Schema, settings: TrainOptions) -> None:
+        assert settings.batch_size is not None
+        self._spool, self._schema, self._label = spool, schema, row_label(schema)
+        self.settings, self._size = settings, settings.batch_size
+        self.rows, self.steps = len(spool), math.ceil(len(spool) / self._size)
+
+    def batches(self, epoch: int) -> Iterator[EncodedRows]:
+        return regroup(parallel.ahead(self._shuffled(epoch)), self._size)
+
+    def _shuffled(self, epoch: int) -> Iterator[EncodedRows]:
+        seed, shares = self.settings.seed, id_dropout(self._schema)
         rng = np.random.default_rng([seed, epoch, 1])
-        for part in rows.shuffled(np.random.default_rng([seed, epoch])):
+        for part in self._spool.shuffled(np.random.default_rng([seed, epoch])):
             for column, share in shares.items():
-                hidden = rng.integers(len(part), size=rng.binomial(len(part), share))
-                part.ids[hidden, column] = RARE
-            yield schema.paired(part)
+                dropped = rng.integers(len(part), size=rng.binomial(len(part), share))
+                part.ids[dropped, column] = RARE
+            yield self._schema.paired(part)
 
-    return regroup(parallel.ahead(parts()), size)
+    def loss(self, model: FieldModel, batch: EncodedRows) -> Tensor:
+        outputs = model(*batch.batch()).float()
+        # A rank that has no rows of a short batch must still take part in the backward pass.
+        return self._label.loss(outputs, batch.targets) if len(batch) else outputs.sum()
+
+    def part(self, batch: EncodedRows, rows: slice) -> EncodedRows:
+        return batch[rows]
 
 
 class ValidationRows:

@@ -7,7 +7,8 @@ import numpy as np
 from torch import nn
 
 from rowmill.recipes.data.features.rows import EncodedRows
-from rowmill.recipes.data.features.schema import Schema
+from rowmill.recipes.models.folder.description import Description
+from rowmill.recipes.tasks.base import task_of
 from rowmill.recipes.tasks.supervised import scoring
 
 _MOST_ROWS, _FEWEST_ROWS = 50_000, 200
@@ -17,7 +18,8 @@ _MOST_LOOKUPS = 200_000_000  # over all the columns' passes
 class Importance:
     """Keeps an even random sample of the rows that it is shown, so that memory stays bounded."""
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, description: Description) -> None:
+        schema, self._description = description.schema, replace(description, constant=())
         self._schema, self._rng = schema, np.random.default_rng(0)
         affordable = _MOST_LOOKUPS // len(schema.features) // len(schema.tables)
         self._size = min(max(affordable, _FEWEST_ROWS), _MOST_ROWS)
@@ -31,13 +33,13 @@ class Importance:
 
     def result(self, module: nn.Module) -> dict[str, float]:
         """The rise of the task's objective for each column, the largest first."""
-        (rows,), task = self._sample, self._schema.label
+        (rows,), task = self._sample, task_of(self._schema)
         positions = defaultdict(list)  # A column that is read both ways has two features.
         for position, feature in enumerate(self._schema.features):
             positions[feature.column.name].append(position)
 
         def loss(rows: EncodedRows) -> float:
-            return scoring.score(module, task.scores(), [rows])[task.objective]
+            return scoring.score(module, self._description, [rows])[task.objective]
 
         whole, others = loss(rows), rows[self._rng.permutation(len(rows))]
         rises = {

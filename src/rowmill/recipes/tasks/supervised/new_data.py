@@ -1,4 +1,4 @@
-"""Reading data for a model whose columns are settled."""
+"""Reading data for a model whose columns are fitted already."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -14,6 +14,8 @@ from rowmill.recipes.data.reading.layout import Expected
 from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.monitor import Monitor, log
 from rowmill.recipes.settings import ReadOptions
+from rowmill.recipes.tasks.quantities import weights_of
+from rowmill.recipes.tasks.supervised.label import row_label
 
 
 def open_for(
@@ -38,7 +40,11 @@ def encoded(
     """Each chunk and its rows. Later chunks are read and encoded while the caller works."""
 
     def encode(chunk: Chunk) -> tuple[Chunk, EncodedRows]:
-        return chunk, schema.encode(chunk, labelled=labelled)
+        targets = row_label(schema).encode(chunk) if labelled else None
+        if targets and schema.weight and schema.weight.name in chunk.cells:
+            weights = schema.weight.scaled(weights_of(chunk, schema.weight.name))
+            targets = targets._replace(weights=weights)
+        return chunk, schema.encode(chunk, targets)
 
     watch = DriftWatch(schema)
     with closing(parallel.mapped(encode, chunks)) as results:

@@ -1,49 +1,52 @@
-"""A model's outputs and metrics for encoded rows."""
+"""A model's outputs and metrics for encoded rows, in memory that does not grow with the classes."""
 
 import copy
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-import rowmill as rm
 from rowmill.recipes.data.features.rows import EncodedRows, regroup
-from rowmill.recipes.tasks.metrics import Scores
+from rowmill.recipes.models.base import FUSE_FROM_ROWS, fused
+from rowmill.recipes.models.folder.description import Description
+from rowmill.recipes.models.folder.record import Metrics
+from rowmill.recipes.ranks import ALONE, RankGroup
+from rowmill.recipes.tasks.supervised.label import RowLabel, row_label
 
 BATCH_ROWS = 4096
-# Fusing compiles a model of a new shape for a second or two, which only this many rows repay.
-FUSE_FROM_ROWS = 100_000
-
-
-class SkipRandomInit(torch.overrides.TorchFunctionMode):
-    """Skips `normal_`, which on the meta device spends a second importing torch's compiler."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if func is Tensor.normal_ else func(*args, **kwargs or {})
+MOST_OUTPUTS = 2_000_000  # that are held at a time
 
 
 class Scorer:
     """Runs a model on chunk after chunk, and a fused copy of it if the input proves large."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module, self._rows, self._is_fused = module.eval(), 0, False
+    def __init__(self, module: nn.Module, label: RowLabel) -> None:
+        self._module, self._label, self._rows, self._is_fused = module.eval(), label, 0, False
 
-    def __call__(self, rows: EncodedRows, done: float) -> Tensor:
-        """The outputs for `rows`, with which the share `done` of the input has been read."""
+    def __call__(self, rows: EncodedRows, done: float) -> Iterator[tuple[slice, Tensor]]:
+        """Yield pieces of `rows` with their outputs. The share `done` of the input is read."""
         self._rows += len(rows)
         if not self._is_fused and self._rows >= FUSE_FROM_ROWS * max(done, 0.01):
-            self._module, self._is_fused = rm.fuse(copy.copy(self._module)), True
-        return torch.cat([outputs for _, outputs in logits(self._module, [rows])])
+            self._module, self._is_fused = fused(copy.copy(self._module)), True
+        size = MOST_OUTPUTS // self._label.outputs
+        for piece in (slice(start, start + size) for start in range(0, len(rows), size)):
+            batches = logits(self._module, self._label, [rows[piece]])
+            yield piece, torch.cat([outputs for _, outputs in batches])
 
 
-def logits(module: nn.Module, parts: Iterable[EncodedRows]) -> Iterator[tuple[EncodedRows, Tensor]]:
-    """Batches and the model's outputs for them, always in float32."""
+def logits(
+    module: nn.Module, label: RowLabel, parts: Iterable[EncodedRows], ranks: RankGroup = ALONE
+) -> Iterator[tuple[EncodedRows, Tensor]]:
+    """Yield batches and their float32 outputs. Every rank gets all, and so decides alike."""
     module.eval()
-    for rows in regroup(parts, BATCH_ROWS):
+    for rows in regroup(parts, min(BATCH_ROWS, MOST_OUTPUTS // label.outputs) * ranks.size):
         with torch.no_grad():
-            outputs = module(*rows.batch())
+            if ranks.size == 1:
+                outputs = module(*rows.batch())
+            else:
+                own = module(*rows[ranks.share(len(rows))].batch())
+                outputs = torch.from_numpy(np.concatenate(ranks.gather_objects(own.numpy())))
         yield rows, finite(outputs)
 
 
@@ -53,7 +56,14 @@ def finite(outputs: Tensor) -> Tensor:
     return outputs
 
 
-def score(module: nn.Module, scores: Scores, parts: Iterable[EncodedRows]) -> dict[str, Any]:
-    for rows, outputs in logits(module, parts):
+def score(
+    module: nn.Module,
+    description: Description,
+    parts: Iterable[EncodedRows],
+    ranks: RankGroup = ALONE,
+) -> Metrics:
+    label = row_label(description.schema)
+    scores = label.scores(description.constant)
+    for rows, outputs in logits(module, label, parts, ranks):
         scores.add(outputs, rows.targets)
     return scores.result()

@@ -35,8 +35,8 @@ from rowmill.recipes.data.reading.dataset import Dataset
 from rowmill.recipes.monitor import Monitor, log
 from rowmill.recipes.ranks import RankGroup
 from rowmill.recipes.settings import TrainOptions
-from rowmill.recipes.tasks.base import LearningTask, TaskSurvey
 from rowmill.recipes.tasks.quantities import times_of, weights_of
+from rowmill.recipes.tasks.supervised.label import LabelSurvey, RowLabel
 
 _SAMPLE_ROWS = 100_000
 _SAMPLE_CELLS = 4_000_000
@@ -60,7 +60,7 @@ class Survey:
 
     def __init__(
         self,
-        labels: TaskSurvey,
+        labels: LabelSurvey,
         columns: Sequence[Column],
         scratch: Path,
         ranks: RankGroup,
@@ -131,7 +131,7 @@ class Survey:
         by_start = {start: times for own in parts for start, times in own.items()}
         return np.concatenate([by_start[start] for start in sorted(by_start)])
 
-    def task(self, positive: str | None) -> LearningTask:
+    def task(self, positive: str | None) -> RowLabel:
         return self._labels.merged(self._ranks.gather_objects(self._labels)).task(positive)
 
     def _row_weight(self) -> RowWeight | None:
@@ -153,7 +153,7 @@ class Survey:
             yield start + np.arange(len(draft.targets.labels)), draft
 
     def fit(
-        self, task: LearningTask, held_out: HeldOut, settings: TrainOptions, pretrained: pl.Series
+        self, task: RowLabel, held_out: HeldOut, settings: TrainOptions, pretrained: pl.Series
     ) -> Schema:
         """Features from the rows that are not `held_out`.
 

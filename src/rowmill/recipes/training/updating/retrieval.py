@@ -5,21 +5,22 @@ from typing import Any
 
 import torch
 
-import rowmill as rm
-from rowmill.io.checkpoint.reader import Reader
 from rowmill.recipes.data.names import listed
 from rowmill.recipes.data.reading.dataset import Data
-from rowmill.recipes.models.folder.description import CURVE, SavedModel
+from rowmill.recipes.models.folder import commit
+from rowmill.recipes.models.folder.description import CURVE, SavedModel, module_of
+from rowmill.recipes.models.folder.record import Updates
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.serving.predictor import module_of
-from rowmill.recipes.settings import ReadOptions, TrainOptions
+from rowmill.recipes.settings import ReadOptions
 from rowmill.recipes.tasks.retrieval import graph, requests
-from rowmill.recipes.tasks.retrieval.fitting import TowerFit
+from rowmill.recipes.tasks.retrieval.experiment import FINE_TUNING_EPOCHS, with_log
+from rowmill.recipes.tasks.retrieval.feeding import PairFeed
+from rowmill.recipes.tasks.retrieval.label import retrieval_label
 from rowmill.recipes.tasks.retrieval.log import InteractionLog, learn
-from rowmill.recipes.tasks.retrieval.planning import CHOICES
 from rowmill.recipes.tasks.retrieval.ranking import Candidates
-from rowmill.recipes.tasks.retrieval.run import SETTLING_EPOCHS, publish
-from rowmill.recipes.tasks.retrieval.sides import sides_of, task_of
+from rowmill.recipes.tasks.retrieval.sides import sides_of
+from rowmill.recipes.tasks.schedule import Decay, TrainingSchedule
+from rowmill.recipes.training.trainer import Trainer
 
 
 def update(
@@ -27,9 +28,9 @@ def update(
 ) -> dict[str, Any]:
     """The caller is `commit.writing`. Learning from the new pairs alone would undo the old ones."""
     before, record = saved.description, saved.description.training
-    done, chosen = record.get("updates", {"count": 0, "rows": 0}), record["summary"]["chosen"]
-    settings = TrainOptions(**record["settings"] | {name: chosen[name] for name in CHOICES})
-    settings.seed = (settings.seed + 1 + done["count"]) % (1 << 32)
+    assert record.summary is not None
+    done, chosen, settings = record.updates, record.summary.chosen, record.chosen_settings()
+    settings.seed = (settings.seed + 1 + done.count) % (1 << 32)
     monitor.stage("Reading")
     rows = requests.read_log(before, data, reading, monitor, settings.time)
 
@@ -39,7 +40,9 @@ def update(
     truth = requests.truth_in(rows, old)
     result: dict[str, Any] = truth.counts | {"users": 0}
     if len(truth.users):
-        result = Candidates(served, old, task_of(before.schema).prior).report(truth, monitor)
+        result = Candidates(served, old, retrieval_label(before.schema).prior).report(
+            truth, monitor
+        )
     del served
 
     columns = [side.columns for side in sides_of(before.schema)]
@@ -48,21 +51,21 @@ def update(
         log.warning(f"the new rows lack {listed(sorted(absent))}, so new ids go undescribed there")
     schema, memory, _, _ = learn(before.schema, old, columns, rows, settings.min_count)
     model: Any = before.architecture.build(schema)
-    fit = TowerFit(model, memory, settings, monitor)
+    trainer = Trainer(model, retrieval_label(schema), settings, monitor)
     with torch.no_grad():
         next(model.parameters()).zero_()
-    with Reader(saved.weights) as reader:
-        has_state = reader.content["optimizer"] is not None
-    rm.load(saved.weights, model, fit.optimizer if has_state else None, grow=True)
+    trainer.load(saved.weights, grow=True)
     torch.default_generator.manual_seed(settings.seed)
     graph.start_newcomers(model, memory)
-    fit.settle(epochs := epochs or SETTLING_EPOCHS, "Epoch")
-    fit.smooth(chosen["smoothing"])
+    epochs = epochs or FINE_TUNING_EPOCHS
+    trainer.fit(PairFeed(memory, settings), TrainingSchedule(epochs, Decay.LINEAR))
+    graph.smooth(model, memory, chosen["smoothing"])
 
     monitor.stage("Saving")
-    done = {"count": done["count"] + 1, "rows": done["rows"] + result["rows"]}
-    after = replace(before, schema=schema, training=record | {"updates": done})
-    picture = saved.folder / CURVE
-    publish(saved.folder, after, fit, picture.read_bytes() if picture.exists() else b"")
+    done = Updates(done.count + 1, done.rows + result["rows"])
+    after = replace(before, schema=schema, training=replace(record, updates=done))
+    after, picture = with_log(after, model, memory), saved.folder / CURVE
+    trainer.save(saved.folder / (weights := commit.fresh_name("weights")))
+    commit.publish(saved.folder, after, weights, picture.read_bytes() if picture.exists() else b"")
     sizes = [sum(len(feature.counts) for feature in own.tokens) for own in (before.schema, schema)]
-    return result | {"new_ids": sizes[1] - sizes[0], "epochs": epochs, "updates": done["count"]}
+    return result | {"new_ids": sizes[1] - sizes[0], "epochs": epochs, "updates": done.count}

@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-import rowmill as rm
-from rowmill.io.checkpoint.reader import Reader
 from rowmill.recipes.data import parallel
 from rowmill.recipes.data.features.rows import EncodedRows, Targets
 from rowmill.recipes.data.names import shown
@@ -20,23 +18,22 @@ from rowmill.recipes.data.reading.dataset import Data, rereadable
 from rowmill.recipes.data.spool import Spool
 from rowmill.recipes.models.folder import commit
 from rowmill.recipes.models.folder import description as descriptions
-from rowmill.recipes.models.folder.description import Description, SavedModel
+from rowmill.recipes.models.folder.description import Description, SavedModel, module_of
+from rowmill.recipes.models.folder.record import Updates
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.ranks import RankGroup
-from rowmill.recipes.serving.predictor import module_of
 from rowmill.recipes.settings import ReadOptions, TrainOptions, check_range
+from rowmill.recipes.tasks import catalogue
+from rowmill.recipes.tasks.base import task_of
 from rowmill.recipes.tasks.regression import Regression
-from rowmill.recipes.tasks.retrieval.label import Retrieval
-from rowmill.recipes.tasks.supervised import feeding, planning, scoring
+from rowmill.recipes.tasks.retrieval.task import Retrieval
+from rowmill.recipes.tasks.schedule import Decay, TrainingSchedule
+from rowmill.recipes.tasks.supervised import scoring
+from rowmill.recipes.tasks.supervised.feeding import RowFeed
+from rowmill.recipes.tasks.supervised.label import row_label
 from rowmill.recipes.tasks.supervised.new_data import labelled_rows
-from rowmill.recipes.training.learner import Learner
+from rowmill.recipes.training.trainer import Trainer
 from rowmill.recipes.training.updating import growth, retrieval, waiting
 
-# Of training's options, those that hold for an update too.
-_LASTING = (
-    *("optimizer", "lr", "dense_lr", "weight_decay"),
-    *("batch_size", "precision", "seed", "min_count"),
-)
 _MOST_EPOCHS = 3  # by default: the longer a model sees only new rows, the more it forgets
 # In training's standard deviations: for any one label, and for the median of enough of them.
 _FAR_ALONE, _FAR_TOGETHER, _ENOUGH_LABELS = 100, 10, 20
@@ -47,9 +44,9 @@ def update(
 ) -> dict[str, Any]:
     check_range("epochs", epochs, 1, 1 << 30)
     if not (folder / descriptions.DESCRIPTION).is_file():
-        descriptions.read(folder)  # which says why this is no model
+        catalogue.read(folder)  # which says why this is no model
     with commit.writing(folder), torch.random.fork_rng(devices=[]), parallel.unpinned():
-        saved, data = descriptions.read(folder), rereadable(data, reading)
+        saved, data = catalogue.read(folder), rereadable(data, reading)
         before, settings = saved.description, _settings_of(saved)
         if isinstance(before.schema.label, Retrieval):
             return retrieval.update(saved, data, reading, epochs, monitor)
@@ -71,22 +68,25 @@ def update(
             shape = growth.with_room(before.architecture, served, schema)
             after = replace(before, schema=schema, architecture=shape)
             del served
-            learner = _restored(saved, after, settings, len(rows))
-            result["new_ids"] = growth.start_new_rows(learner.model, before.schema, schema)
-            best_epoch = before.training.get("summary", {}).get("best_epoch", 1)
-            result["epochs"] = epochs or min(best_epoch, _MOST_EPOCHS)
-            _learn(learner, rows, after, result["epochs"], monitor)
+            torch.default_generator.manual_seed(settings.seed)
+            model: Any = shape.build(schema)
+            trainer = Trainer(model, task_of(schema), settings, monitor)
+            trainer.load(saved.weights, grow=True)
+            result["new_ids"] = growth.start_new_rows(model, before.schema, schema)
+            assert before.training.summary is not None
+            result["epochs"] = epochs or min(before.training.summary.best_epoch, _MOST_EPOCHS)
+            trainer.fit(
+                RowFeed(rows, schema, settings), TrainingSchedule(result["epochs"], Decay.LINEAR)
+            )
 
         monitor.stage("Saving")
-        done = before.training.get("updates", {"count": 0, "rows": 0})
-        done = {"count": done["count"] + 1, "rows": done["rows"] + result["rows"]}
-        after = replace(after, training=before.training | {"updates": done})
+        done = before.training.updates
+        done = Updates(done.count + 1, done.rows + result["rows"])
+        after = replace(after, training=replace(before.training, updates=done))
         weights = commit.adopt(folder, saved.weights)
-        extra = {"dense_optimizer": learner.dense_optimizer.state_dict()}
-        optimizer = learner.table_optimizer
-        rm.save(folder / weights, learner.model, optimizer, extra=extra, incremental=True)
+        trainer.save(folder / weights, incremental=True)
         commit.publish_update(saved, after, weights, {waiting.ROLE: room.save()})
-    return result | {"updates": done["count"]}
+    return result | {"updates": done.count}
 
 
 def _settings_of(saved: SavedModel) -> TrainOptions:
@@ -96,13 +96,12 @@ def _settings_of(saved: SavedModel) -> TrainOptions:
             f"{saved.folder} is quantised to {bits} bits and cannot learn; update its original, "
             "and quantise that again"
         )
-    if "summary" not in record:
+    if record.summary is None:
         raise ValueError(
             f"the training of {saved.folder} is unfinished; finish it with `rowmill train --resume`"
         )
-    stored = record["settings"] | record["summary"].get("chosen", {})
-    settings = TrainOptions(**{name: stored[name] for name in _LASTING if name in stored})
-    return planning.as_released(settings, record["summary"]["train_rows"])
+    seed = (record.settings.seed + record.updates.count) % (1 << 32)
+    return replace(record.chosen_settings(), seed=seed)
 
 
 def _score(
@@ -112,7 +111,8 @@ def _score(
     counter: growth.Growth,
 ) -> dict[str, Any]:
     """The metrics of the model as it is, as `evaluate` gives them. The values are counted too."""
-    scorer, scores = scoring.Scorer(model), description.scores()
+    label = row_label(description.schema)
+    scorer, scores = scoring.Scorer(model, label), label.scores(description.constant)
     for chunk, rows in parts:
         labels, known, _ = rows.targets
         # A classifier has refused an unknown class already. Scoring several labels lets it pass.
@@ -125,7 +125,8 @@ def _score(
             )
         if isinstance(description.schema.label, Regression):
             _refuse_far_labels(description, chunk, rows.targets)
-        scores.add(scorer(rows, chunk.done), rows.targets)
+        for piece, outputs in scorer(rows, chunk.done):
+            scores.add(outputs, rows.targets.take(piece))
         counter.count(chunk, rows)
     return scores.result()
 
@@ -135,44 +136,17 @@ def _refuse_far_labels(description: Description, chunk: Chunk, targets: Targets)
 
     None of n labels can lie more than the root of n standard deviations from their mean.
     """
-    rows = description.training["summary"]["train_rows"]
+    assert description.training.summary is not None
+    rows = description.training.summary.train_rows
     counted = np.flatnonzero(targets.weights_or_ones() > 0)
     distances = np.abs(targets.labels[counted])
     far = distances > max(_FAR_ALONE, rows**0.5)
     if len(counted) >= _ENOUGH_LABELS and np.median(distances) > _FAR_TOGETHER:
         far = distances > _FAR_TOGETHER
     if far.any():
-        row, task = int(counted[far.argmax()]), description.schema.label
+        row, task = int(counted[far.argmax()]), row_label(description.schema)
         raise ValueError(
             f"{chunk.where(row)}: the label {shown(task.name)} is "
             f"{shown(chunk.text(task.name)[row])}, far from training's {task.describe()}; correct "
             "it if it is a placeholder or in another unit, and otherwise train anew"
         )
-
-
-def _restored(saved: SavedModel, grown: Description, settings: TrainOptions, rows: int) -> Learner:
-    """A folder from version 0.1, or from `Predictor.save`, has no optimizers' state."""
-    torch.default_generator.manual_seed(settings.seed)
-    model = grown.architecture.build(grown.schema)
-    learner = Learner(model, grown.schema.label, settings, rows, RankGroup())
-    with Reader(saved.weights) as reader:
-        has_state = reader.content["optimizer"] is not None
-    extra = rm.load(saved.weights, model, learner.table_optimizer if has_state else None, grow=True)
-    if has_state:
-        learner.dense_optimizer.load_state_dict(extra["dense_optimizer"])
-    return learner
-
-
-def _learn(
-    learner: Learner, rows: Spool, description: Description, epochs: int, monitor: Monitor
-) -> None:
-    """No rows are held out to stop by, so the rates fall to zero and the weights settle."""
-    seed = learner.settings.seed + description.training.get("updates", {}).get("count", 0)
-    progress = learner.progress
-    learner.set_training(True)
-    for epoch in range(epochs):
-        monitor.stage(f"Epoch {epoch + 1}")
-        for batch in feeding.batches(rows, description.schema, learner.batch_size, seed, epoch):
-            learner.step_at(1 - progress.rows / (epochs * len(rows)), batch)
-            progress.rows += len(batch)
-            monitor.advance(len(batch), progress.rows / len(rows) - epoch)

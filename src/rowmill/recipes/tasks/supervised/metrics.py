@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from rowmill.recipes.data.features.rows import Targets
-from rowmill.recipes.monitor import log
 
 _MARGIN = 1.5  # standard errors, by which a model must beat the constant
 
@@ -66,16 +65,6 @@ class Scores:
             result[f"constant_{task.objective}"] = task.reported(plain)
             result["beats_constant"] = self._gain > _MARGIN * error
         return result
-
-
-def warn_if_useless(scores: dict[str, Any], objective: str, rows: str) -> None:
-    """`rows` says which rows were scored."""
-    if scores.get("beats_constant") is False:
-        log.warning(
-            f"the model does not clearly beat a constant prediction on the {scores['rows']:,} "
-            f"{rows}: its {objective} is {scores[objective]:.4g}, and the constant's is "
-            f"{scores[f'constant_{objective}']:.4g}"
-        )
 
 
 class BinaryScores(Scores):

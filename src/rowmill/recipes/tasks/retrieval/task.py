@@ -1,0 +1,63 @@
+"""The task of ranking a catalogue of items for each user."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor, nn
+
+from rowmill.recipes.data.reading.dataset import Data
+from rowmill.recipes.models.folder.description import Description
+from rowmill.recipes.models.folder.record import Metrics
+from rowmill.recipes.monitor import Monitor
+from rowmill.recipes.settings import EvaluateOptions, ReadOptions, TrainOptions
+from rowmill.recipes.tasks.base import Answerer, TaskData, TrainingJob
+from rowmill.recipes.tasks.retrieval import preparing
+from rowmill.recipes.tasks.retrieval.experiment import LogData
+from rowmill.recipes.tasks.retrieval.label import RetrievalLabel
+from rowmill.recipes.tasks.retrieval.recommender import Recommender
+
+
+@dataclass(frozen=True)
+class Retrieval(RetrievalLabel):
+    options: ClassVar = ("user", "item", "temperature", "items")
+
+    @classmethod
+    def is_implied_by(cls, settings: TrainOptions) -> bool:
+        return bool(settings.user or settings.item)
+
+    @classmethod
+    @contextmanager
+    def prepare(cls, job: TrainingJob, earlier: Description | None) -> Iterator[TaskData]:
+        yield LogData(job, preparing.prepare(cls, job), earlier)
+
+    @classmethod
+    def example(cls, rows: int, seed: int) -> tuple[dict[str, list[Any]], dict[str, Any]]:
+        """Each user keeps to one of six genres."""
+        rng = np.random.default_rng(seed)
+        users = rng.integers(48, size=rows)
+        items = rng.integers(20, size=rows) * 6 + users % 6
+        columns = {"user": [f"u{n}" for n in users], "item": [f"i{n}" for n in items]}
+        return columns, {"user": "user", "item": "item"}
+
+    def evaluate(
+        self,
+        description: Description,
+        module: nn.Module,
+        data: Data,
+        reading: ReadOptions,
+        monitor: Monitor,
+        options: EvaluateOptions | None = None,
+    ) -> Metrics:
+        items = options.items if options else None
+        return Recommender(description, module).evaluate(data, items, monitor, reading)
+
+    def scorer(self, description: Description, module: nn.Module, *, serves: bool) -> Answerer:
+        return Recommender(description, module, strict=serves)
+
+    def vectors(
+        self, description: Description, module: nn.Module, column: str
+    ) -> tuple[list[str], Tensor] | None:
+        return Recommender(description, module).vectors(column)

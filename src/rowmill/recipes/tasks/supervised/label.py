@@ -1,0 +1,197 @@
+"""What a task with a label in each row defines: its reading, loss, metrics and predictions."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, ClassVar, Protocol, Self
+
+import numpy as np
+import polars as pl
+import torch
+from torch import Tensor
+
+from rowmill.recipes.data.features.rows import Targets
+from rowmill.recipes.data.features.schema import Schema
+from rowmill.recipes.data.limits import MAX_CLASSES
+from rowmill.recipes.data.reading.chunk import Chunk
+from rowmill.recipes.settings import TrainOptions, check_range
+from rowmill.recipes.tasks.base import LearningTask, task_of
+from rowmill.recipes.tasks.supervised.metrics import Scores
+
+
+@dataclass(frozen=True)
+class RowLabel(LearningTask):
+    """A new task subclasses `SupervisedTask`, and writes the abstract methods of this class."""
+
+    objective: ClassVar[str] = "logloss"
+
+    @classmethod
+    def survey(cls, sample: pl.Series, settings: TrainOptions) -> "LabelSurvey":
+        """Return what fits the task to the training labels, of which these are the first.
+
+        By default nothing is fitted, and the task's only field is the label's `name`.
+        """
+        return KnownLabel(cls(sample.name))
+
+    @classmethod
+    @abstractmethod
+    def example_labels(cls, signal: np.ndarray) -> list[Any]:
+        """Make labels that follow the `signal`, which is about standard normal, for `example`."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Say in a few words what the label holds."""
+
+    @abstractmethod
+    def encode(self, chunk: Chunk) -> Targets:
+        """The chunk's labels."""
+
+    @abstractmethod
+    def row_losses(self, outputs: Tensor, targets: Targets) -> Tensor:
+        """One loss for each row, without its weight."""
+
+    def loss(self, outputs: Tensor, targets: Targets) -> Tensor:
+        """What a training step lowers: the mean of the rows' losses times their weights."""
+        losses = self.row_losses(outputs, targets)
+        if targets.weights is not None:
+            losses = losses * torch.from_numpy(targets.weights)
+        return losses.mean()
+
+    def reported(self, mean_loss: float) -> float:
+        """The `objective` of rows with this mean loss."""
+        return mean_loss
+
+    def training_metric(self, mean_loss: float) -> tuple[str, float]:
+        return self.objective, self.reported(mean_loss)
+
+    @abstractmethod
+    def totals(self, targets: Targets) -> np.ndarray:
+        """The weighted sum of the labels for each output, from which `constant` starts."""
+
+    @abstractmethod
+    def constant(self, totals: np.ndarray, weight: float) -> np.ndarray:
+        """The best outputs for a model that sees no column, given rows of this summed weight."""
+
+    @abstractmethod
+    def measures(self, outputs: Tensor, targets: Targets) -> dict[str, np.ndarray]:
+        """For each metric besides the objective, the rows' values, whose mean it is."""
+
+    def scores(self, constant: Sequence[float] = ()) -> Scores:
+        """A collector of the metrics over any number of batches."""
+        return Scores(self, constant)
+
+    @abstractmethod
+    def columns(self, outputs: np.ndarray, top: int | None = None) -> dict[str, np.ndarray]:
+        """From float32 outputs [rows, outputs] to the predictions' columns, in NumPy alone."""
+
+    def answer(self, outputs: list[float], top: int | None = None) -> dict[str, Any]:
+        """One row of `columns`, as Python values."""
+        check_range("top", top, 1, MAX_CLASSES)
+        columns = self.columns(np.array([outputs], np.float32), top)
+        return {name: values.item(0) for name, values in columns.items()}
+
+    @abstractmethod
+    def estimates(self, outputs: Tensor) -> dict[str, Tensor]:
+        """`columns` in torch operations that ONNX has. A `label` is the number of its class."""
+
+    def predictions(self, outputs: Tensor, top: int | None = None) -> pl.DataFrame:
+        columns = self.columns(outputs.numpy(), top)
+        return pl.DataFrame(
+            pl.Series(name, values, pl.String if values.dtype == object else None)
+            for name, values in columns.items()
+        )
+
+
+class LabelSurvey(Protocol):
+    """Collects what defines a task during the one pass over the training data."""
+
+    name: str
+
+    def add(self, chunk: Chunk, weights: np.ndarray | None = None) -> Targets:
+        """The chunk's labels in a provisional form, which `final` turns into the task's."""
+
+    @classmethod
+    def merged(cls, surveys: Sequence[Self]) -> Self:
+        """What several ranks found together."""
+
+    def task(self, positive: str | None) -> RowLabel: ...
+
+    def final(self, task: Any, provisional: Targets) -> Targets: ...
+
+
+class KnownLabel:
+    """The survey of a label of which nothing remains to be learnt."""
+
+    def __init__(self, label: RowLabel) -> None:
+        self.name, self._label = label.name, label
+
+    def add(self, chunk: Chunk, weights: np.ndarray | None = None) -> Targets:
+        return self._label.encode(chunk)
+
+    @classmethod
+    def merged(cls, surveys: Sequence[Self]) -> Self:
+        return surveys[0]
+
+    def task(self, positive: str | None) -> RowLabel:
+        return self._label
+
+    def final(self, task: RowLabel, provisional: Targets) -> Targets:
+        return provisional
+
+
+def row_label(schema: Schema, wanted: str = "prediction for a row") -> RowLabel:
+    """Return the schema's task, or say that the model has no `wanted` thing."""
+    if not isinstance(label := schema.label, RowLabel):
+        raise ValueError(
+            f"this model was trained for {label.kind}, and has no {wanted}; {task_of(schema).usage}"
+        )
+    return label
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))
+
+
+def ranked(
+    classes: np.ndarray, outputs: np.ndarray, chances: np.ndarray, top: int | None
+) -> dict[str, np.ndarray]:
+    """The likeliest class of each row, or numbered columns for the `top` likeliest."""
+    rows = np.arange(len(outputs))
+    columns: dict[str, np.ndarray] = {}
+    for place, best in enumerate(best_of(outputs, top or 1).T, 1):
+        suffix = "" if top is None else f"_{place}"
+        columns |= {f"label{suffix}": classes[best], f"probability{suffix}": chances[rows, best]}
+    return columns
+
+
+def likeliest(outputs: Tensor, chances: Tensor) -> dict[str, Tensor]:
+    """The estimates of a task with several classes."""
+    best = outputs.argmax(1)
+    probability = chances.gather(1, best[:, None])[:, 0]
+    return {"label": best, "probability": probability, "probabilities": chances}
+
+
+def best_of(outputs: np.ndarray, count: int) -> np.ndarray:
+    """The places of each row's `count` highest outputs. Of equal ones the first comes first."""
+    if count == 1:
+        return outputs.argmax(1)[:, None]
+    if count > 16:
+        return np.argsort(-outputs, axis=1, kind="stable")[:, :count]
+    left, places = outputs.copy(), []
+    for _ in range(min(count, outputs.shape[1])):
+        places.append(left.argmax(1))
+        left[np.arange(len(left)), places[-1]] = -np.inf
+    return np.stack(places, axis=1)
+
+
+def canonical(label: str) -> str:
+    """One spelling for `1`, `+1`, `1.0` and `1e+00`; `yes` and `Yes`; `>50K` and `>50K.`."""
+    if re.fullmatch(r"[+-]?[0-9](?:\.[0-9]+)?[eE]\+0[0-9]", label):  # as `numpy.savetxt` writes
+        label = f"{Decimal(label):f}"
+    if whole := re.fullmatch(r"\+?(-?[0-9]+)(?:[.,]0*)?", label):
+        return whole[1]
+    if re.search(r"\w\.$", label):
+        label = label[:-1]
+    return label.lower() if label.lower() in ("true", "false", "yes", "no") else label
