@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from rowmill import cli, recipes
+from rowmill.recipes.training import curve
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -17,6 +18,21 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="package", autouse=True)
+def one_curve_for_each_task():
+    """Drawing takes longer than training these models does."""
+    pictures, draw = {}, curve.draw
+
+    def draw_once(progress, task):
+        if task.kind not in pictures:
+            pictures[task.kind] = draw(progress, task)
+        return pictures[task.kind]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(curve, "draw", draw_once)
+        yield
 
 
 @pytest.fixture(scope="session")

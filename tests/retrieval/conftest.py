@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from rowmill import recipes
-from tests.recipes.conftest import one_thread, rowmill  # noqa: F401  (fixtures)
+from tests.recipes.conftest import one_curve_for_each_task, one_thread, rowmill  # noqa: F401  (fixtures)
 from tests.retrieval.support import DESCRIBED, QUICK, log
 
 

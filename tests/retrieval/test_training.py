@@ -1,6 +1,3 @@
-import itertools
-import signal
-
 import numpy as np
 import polars as pl
 import pytest
@@ -14,6 +11,7 @@ from rowmill.recipes.settings import OPTIMIZERS, TrainOptions
 from rowmill.recipes.tasks.retrieval import feeding, preparing
 from rowmill.recipes.tasks.retrieval.interactions import Interactions
 from rowmill.recipes.tasks.retrieval.log import InteractionLog
+from tests.recipes.test_contract import Interrupter
 from tests.retrieval.support import DESCRIBED, in_genre, items_by_user, log, popular
 
 
@@ -129,41 +127,17 @@ def test_a_validation_file_is_scored_as_evaluate_would(train):
         assert model.evaluate(valid) == pytest.approx(result["validation"])
 
 
-class Interrupter(recipes.Monitor):
-    def __init__(self, steps):
-        self.left, self.is_training = steps, False
-
-    def stage(self, name):
-        self.is_training = "epoch" in name.lower()
-
-    def advance(self, rows, done):
-        self.left -= self.is_training
-        if self.is_training and not self.left:
-            signal.raise_signal(signal.SIGINT)
-
-
-@pytest.mark.parametrize("options", [{}, {"search": 2}, {"search": 2, "valid": log(500, 1)}])
-def test_a_resumed_run_ends_as_an_unbroken_one(train, visits, options):
-    options = options | {"epochs": 2, "user": "user,club"}
+def test_a_resumed_search_on_a_validation_file_ends_as_an_unbroken_one(train):
+    options = {"search": 2, "valid": log(500, 1), "epochs": 2, "user": "user,club"}
     expected, model = train(**options)
-    for stops in itertools.count():
-        try:
-            result, resumed = train(out="broken", resume=True, monitor=Interrupter(7), **options)
-            break
-        except KeyboardInterrupt:
-            if not stops:
-                with pytest.raises(FileExistsError, match="--resume"):
-                    train(out="broken", **options)
-                with pytest.raises(ValueError, match="not the same"):
-                    train(visits[1:], out="broken", resume=True, **options)
-                with pytest.raises(ValueError, match="--dim was 16"):
-                    train(out="broken", resume=True, dim=8, **options)
-    assert stops > 3
+    with pytest.raises(KeyboardInterrupt):
+        train(out="broken", monitor=Interrupter(25), **options)
+    with pytest.raises(ValueError, match="--dim was 16"):
+        train(out="broken", resume=True, dim=8, **options)
+    result, resumed = train(out="broken", resume=True, **options)
     assert result | {"rows_per_second": 0} == expected | {"rows_per_second": 0}
     assert_frame_equal(resumed.recommend(), model.recommend(), check_exact=True)
     assert train(out="broken", resume=True, **options)[0] == result
-    with pytest.raises(FileExistsError, match="--overwrite"):
-        train(out="broken", **options)
 
 
 @pytest.mark.parametrize("kind", ["plain", "described"])

@@ -10,7 +10,7 @@ from rowmill import recipes
 from rowmill.recipes.data.features import pairs
 from rowmill.recipes.serving.predictor import Predictor
 from rowmill.recipes.tasks.supervised.new_data import labelled_rows
-from tests.recipes.conftest import clicks, rowmill  # noqa: F401  (fixtures)
+from tests.recipes.conftest import clicks, one_curve_for_each_task, rowmill  # noqa: F401  (fixtures)
 from tests.serving.support import LABELS, POOLED, log
 
 _TEXTS = {"bag": ["tags"], "text": ["note"]}
