@@ -112,8 +112,22 @@ def _drop_second(twins):
 
 
 def _clip(twins):
+    both = twins.ours, twins.theirs
+    norms = [torch.nn.utils.clip_grad_norm_(modules.parameters(), 0.5) for modules in both]
+    torch.testing.assert_close(*norms)
+    assert all(twins.are_members())
+
+
+def _clip_twice_and_accumulate(twins):
+    twins.backward()
+    _clip(twins)
+    _clip(twins)
+    twins.backward()
+
+
+def _scale_one(twins):
     for modules in (twins.ours, twins.theirs):
-        torch.nn.utils.clip_grad_norm_(modules.parameters(), 0.5)
+        modules[3].weight.grad.mul_(-2)
 
 
 def _swap(twins):
@@ -140,6 +154,8 @@ def _drop_and_accumulate(twins):
         _drop_second,
         _drop_and_accumulate,
         _clip,
+        _clip_twice_and_accumulate,
+        _scale_one,
         _swap,
         _share,
     ],

@@ -31,6 +31,7 @@ from rowmill.kernels.jit.launch import Task, kernel
 from rowmill.kernels.tables.lookup import SOURCE_MASK
 from rowmill.kernels.tables.merge import Link
 from rowmill.kernels.tables.rows import Reduction, RowFormat, Tile
+from rowmill.kernels.tables.sort import table_at
 
 _CHUNK = 4096  # entries whose rows are listed at a time
 
@@ -217,10 +218,44 @@ def sum_squares(
 ) -> None:
     """Write each task's part of the squared norm of the gradient, as a float64."""
     segments = Segments(rows, sources, task, entries, count, gradients, scale, width, spill)
+    Array(totals, F64)[task.index] = _squared_norm(segments, rows, width)
+
+
+@kernel
+def sum_squares_by_table(
+    rows: RowFormat,
+    sources: Sources,
+    /,
+    task: Task,
+    entries: Value,
+    count: Value,
+    gradients: Value,
+    scale: Value,
+    width: Value,
+    spill: Value,
+    tables: Value,
+    table_count: Value,
+    bounds: Value,
+    totals: Value,
+) -> None:
+    """Write the squared norm of each table's gradient, for entries sorted table by table."""
+    (low, high), passed = task.share(table_count), Variable(0)
+    with loop(0, high) as index:
+        _, _, size = table_at(tables, bounds, index)
+        with when(index >= low):
+            own, share = Array(entries).at(passed.value), (as_value(0), size)
+            segments = Segments(
+                rows, sources, task, own, size, gradients, scale, width, spill, share
+            )
+            Array(totals, F64)[index] = _squared_norm(segments, rows, width)
+        passed.value += size
+
+
+def _squared_norm(segments: Segments, rows: RowFormat, width: Value) -> Value:
     total = Variable(0, F64)
     with segments.each() as (_, gradient):
         squares = Reduction()
         for tile in rows.tiles(width):
             squares.add(gradient(tile) * gradient(tile))
         total.value += squares.result().to(F64)
-    Array(totals, F64)[task.index] = total.value
+    return total.value

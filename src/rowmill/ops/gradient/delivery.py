@@ -138,8 +138,7 @@ class JoinedTarget:
                 and joined.tables is self._tables
                 and list(map(membership, earlier)) == expected
             ):
-                joined.parts.append(part)
-                return []
+                return [] if joined.accumulate(part) else list(numbers)
         is_new = list(map(operator.is_, earlier, itertools.repeat(None)))
         if any(is_new):
             members = DeferredGradient.members_of(JoinedGradient(self._tables, part))

@@ -182,3 +182,20 @@ class SortedGradient:
         kernel = segments.sum_squares(RowFormat.of("float32", self.shape[1]), self.sources)
         kernel(tasks, *self.segment_arguments(tasks, scale), totals=totals.ctypes.data)
         return math.sqrt(totals.sum())
+
+    def norms_by_table(self) -> list[float]:
+        """Return the 2-norm of each table's gradient, for parts that agree on their tables."""
+        totals = np.empty(len(self.tables) // _TABLE_FIELDS)
+        tasks, rows = (
+            min(task_count(self.lines), len(totals)),
+            RowFormat.of("float32", self.shape[1]),
+        )
+        segments.sum_squares_by_table(rows, self.sources)(
+            tasks,
+            *self.segment_arguments(tasks, 1.0),
+            tables=address_of(self.tables),
+            table_count=len(totals),
+            bounds=self.bounds,
+            totals=totals.ctypes.data,
+        )
+        return np.sqrt(totals).tolist()

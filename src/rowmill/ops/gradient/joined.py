@@ -31,20 +31,41 @@ class JoinedPart(NamedTuple):
 
 
 class JoinedGradient:
-    """The sum of some parts. Accumulating appends to them."""
+    """The sum of some parts, times a scale for each table.
 
-    __slots__ = ("parts", "tables")
+    Accumulating and clipping change it in place, so that the tables can stay together.
+    """
+
+    __slots__ = ("_norms", "_parts", "_whole", "scales", "tables")
 
     def __init__(self, tables: JoinedTables, part: JoinedPart) -> None:
-        self.tables, self.parts = tables, [part]
+        self.tables, self.scales = tables, [1.0] * len(tables.specs)
+        self._parts: list[JoinedPart] = []
+        self.accumulate(part)
+
+    def accumulate(self, part: JoinedPart) -> bool:
+        """Add a part, or return False if some table has been scaled already."""
+        if self.scales.count(1.0) < len(self.scales):
+            return False
+        self._parts.append(part)
+        # The parts agree on their tables, so rows of the same number in different ones stay apart.
+        self._whole = RowGradient(self.tables.specs[0], tuple((p.staged, 1.0) for p in self._parts))
+        self._norms: list[float] | None = None
+        return True
 
     def of_table(self, number: int) -> RowGradient:
         record = self.tables.records[number]
-        parts = tuple((part.within(record), 1.0) for part in self.parts)
-        return RowGradient(self.tables.specs[number], parts)
+        parts = tuple((part.within(record), 1.0) for part in self._parts)
+        return RowGradient(self.tables.specs[number], parts, self.scales[number])
 
-    def grouped(self) -> SortedGradient | None:
-        """Return the entries sorted by table and row, or None unless one launch can apply them."""
-        # The parts agree on their tables, so rows of the same number in different ones stay apart.
-        whole = RowGradient(self.tables.specs[0], tuple((p.staged, 1.0) for p in self.parts))
-        return whole.grouped() if whole.is_surely_finite() else None
+    def grouped(self, scale: float) -> SortedGradient | None:
+        """Return the entries sorted by table and row, if they are surely finite at this scale."""
+        return self._whole.grouped() if self._whole.times(scale).is_surely_finite() else None
+
+    def norm(self, number: int) -> float | None:
+        """Return the 2-norm of one table's gradient, or None if the kernels cannot take it."""
+        if self._norms is None:
+            if (grouped := self._whole.grouped()) is None:
+                return None
+            self._norms = grouped.norms_by_table()
+        return self._norms[number] * abs(self.scales[number])

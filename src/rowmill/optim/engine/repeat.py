@@ -72,7 +72,7 @@ class _SparseWork(NamedTuple):
     """A group's sparse gradients, checked and sorted."""
 
     single: list[tuple[Updater, SortedGradient, float]]
-    joined: list[tuple[_JoinedUpdate, SortedGradient]]
+    joined: list[tuple[_JoinedUpdate, SortedGradient, float]]
 
 
 class _GroupStep:
@@ -122,9 +122,11 @@ class _GroupStep:
             self._arrange(members)
             self._memberships = memberships
         for update in self._joined:
-            if (grouped := wholes[update.first].grouped()) is None:
+            whole = wholes[update.first]
+            scale, *others = set(itertools.compress(whole.scales, update.places))
+            if others or (grouped := whole.grouped(scale)) is None:
                 raise UnusualStepError
-            work.joined.append((update, grouped))
+            work.joined.append((update, grouped, scale))
         for position in self._single:
             rows, updater = gradients[position].resolve(), self.sparse_updaters[position]
             if not (type(rows) is RowGradient and rows.table.shape == updater.shape):
@@ -151,7 +153,7 @@ class _GroupStep:
         constants = array("d", tape.constants)
         for updater, grouped, scale in work.single:
             updater.plan_rows(commit, grouped, scale, tape, constants, None, None)
-        for update, grouped in work.joined:
+        for update, grouped, scale in work.joined:
             key = update.updater.shape[1], grouped.sources
             if key not in self._joined_kernels:
                 variant = update.updater.variant(
@@ -161,7 +163,7 @@ class _GroupStep:
             tasks = task_count(2 * grouped.lines)
             launch = self._joined_kernels[key].prepare(
                 tasks,
-                *grouped.segment_arguments(tasks, 1.0),
+                *grouped.segment_arguments(tasks, scale),
                 tables=address_of(grouped.tables),
                 table_count=len(update.places),
                 bounds=grouped.bounds,

@@ -6,8 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rowmill.ops import internals
-from rowmill.ops.gradient.deferred.tensor import HANDLERS, DeferredGradient, GradientValue
+from rowmill.ops import backend, internals
+from rowmill.ops.gradient.deferred.tensor import (
+    HANDLERS,
+    DeferredGradient,
+    GradientValue,
+    membership,
+)
 from rowmill.ops.gradient.rows import RowGradient, TableSpec
 
 aten = torch.ops.aten
@@ -100,9 +105,25 @@ def _zero(gradient: DeferredGradient) -> Tensor:
     return gradient
 
 
-@_transforms((aten.mul.Tensor, aten.mul.Scalar), (aten.mul_.Tensor, aten.mul_.Scalar))
+@_transforms((aten.mul.Tensor, aten.mul.Scalar), ())
 def _multiply(rows: RowGradient, other: object) -> RowGradient | None:
     return None if (factor := _number(other, rows.table)) is None else rows.times(factor)
+
+
+@_handles(aten.mul_.Tensor, aten.mul_.Scalar)
+def _scale(gradient: object, other: object) -> object:
+    """Clipping does this, which leaves a member of a joined gradient what it is."""
+    if not isinstance(gradient, DeferredGradient):
+        return NotImplemented
+    if (member := membership(gradient))[0] is not None:
+        joined, number = member
+        if (factor := _number(other, joined.tables.specs[number])) is not None:
+            joined.scales[number] *= factor
+            return gradient
+    if (rows := _rows(gradient)) is None or (scaled := _multiply(rows, other)) is None:
+        return NotImplemented
+    gradient._cell.rows = scaled
+    return gradient
 
 
 @_transforms((aten.div.Tensor, aten.div.Scalar), (aten.div_.Tensor, aten.div_.Scalar))
@@ -199,10 +220,13 @@ def _norm(
     keepdim: bool = False,
     dtype: torch.dtype | None = None,
 ) -> object:
-    rows = _rows(gradient)
     whole = not dim or sorted(axis % 2 for axis in dim) == [0, 1]
     if ord <= 0 or keepdim or not whole:
         return NotImplemented
+    joined, number = membership(gradient)
+    if joined is not None and ord == 2 and (norm := joined.norm(number)) is not None:
+        return torch.scalar_tensor(norm, dtype=dtype or gradient.dtype, device=backend.CPU)
+    rows = _rows(gradient)
     if (ranks := gradient._cell.ranks) is not None:
         return ranks.norm(gradient.resolve(), ord).to(dtype or gradient.dtype)
     return NotImplemented if rows is None else rows.norm(ord).to(dtype or gradient.dtype)
