@@ -26,7 +26,7 @@ QUICK ?= tests/release tests/optim/test_against_torch.py tests/state/test_pendin
 test-oldest: VERSIONS := --constraint build/oldest/floors.txt
 test-oldest test-newest: test-%:
 	$(PYTHON) -m venv --clear --system-site-packages build/$*
-	sed -n 's/.*"\([a-z.-]\{1,\}\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > build/$*/floors.txt
+	tr , '\n' < pyproject.toml | sed -n 's/.*"\([a-z.-]\{1,\}\)>=\([0-9.]*\).*/\1==\2/p' > build/$*/floors.txt
 	build/$*/bin/python $(PIP) --only-binary :all: $(VERSIONS) --editable '.[serve,onnx]' \
 		hypothesis pytest pytest-timeout scikit-learn
 	build/$*/bin/python -m pytest --quiet $(QUICK)

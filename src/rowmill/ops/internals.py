@@ -62,7 +62,13 @@ def _interruptible(switch: Switch) -> Callable[[], Any]:
     """Make up for the destructor that torch's other native context managers have."""
     if sys.version_info < (3, 14):
         return switch
-    return lambda: _ExitsWhenDropped(switch().__exit__)
+
+    def make() -> object:
+        if torch.compiler.is_dynamo_compiling():  # It can follow only torch's own.
+            return switch()
+        return _ExitsWhenDropped(switch().__exit__)
+
+    return make
 
 
 _no_functions = _find("torch._C:DisableTorchFunction", None)
