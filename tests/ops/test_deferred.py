@@ -141,7 +141,7 @@ def test_clearing_frees_a_dense_copy_that_nobody_holds(trained):
     gradient = trained[0].weight.grad
     gradient[0] = 1
     gradient.zero_()
-    assert gradient._cell.dense is None
+    assert gradient._contents.dense is None
 
 
 def test_sparse_data_can_be_assigned(trained):

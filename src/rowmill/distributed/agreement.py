@@ -30,7 +30,7 @@ class ShardRanks(NamedTuple):
     def attach_to(self, weight: Tensor) -> None:
         """Make the weight's gradient consult the other ranks where a result needs them."""
         if isinstance(gradient := weight.grad, DeferredGradient):
-            gradient._cell.ranks = self
+            gradient._contents.ranks = self
         elif gradient is not None and gradient.is_sparse:
             weight.grad = ShardGradient.of(gradient, self)
 

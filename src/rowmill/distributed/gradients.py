@@ -21,7 +21,7 @@ from rowmill.distributed.communicator import Communicator, Received, as_array
 from rowmill.distributed.placement import Placement, stable_order
 from rowmill.nn.access import TableAccess
 from rowmill.ops import backend, internals
-from rowmill.ops.gradient.deferred import DeferredGradient, GradientValue
+from rowmill.ops.gradient.deferred import DeferredGradient, GradientContents
 from rowmill.ops.gradient.grouping import StagedGradient
 from rowmill.ops.gradient.rows import KeyVersion, RowGradient, RowValues, TableSpec
 from rowmill.ops.state.table import state_of
@@ -203,8 +203,10 @@ class GradientCollector:
         gradient.key_version = KeyVersion.now(found.admissions)
         new: Tensor
         if not self._module.layout.options.sparse:
-            cell = GradientValue(RowGradient(gradient.table), gradient.to_dense(), everywhere=True)
-            new = DeferredGradient.wrap(cell)
+            contents = GradientContents(
+                RowGradient(gradient.table), gradient.to_dense(), everywhere=True
+            )
+            new = DeferredGradient.wrap(contents)
         else:
             new = DeferredGradient.wrap(gradient) if found.optimizers else gradient.to_sparse()
         old = weight.grad

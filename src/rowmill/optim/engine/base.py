@@ -331,9 +331,7 @@ class RowOptimizer(torch.optim.Optimizer):
                 if gradient is not None and (found := stepper.first_nonfinite(gradient)):
                     if group["nonfinite"] == "skip":
                         return None
-                    raise FloatingPointError(
-                        self._describe_nonfinite(stepper.param, number, *found)
-                    )
+                    raise FloatingPointError(stepper.describe_nonfinite(group, number, *found))
         return gradients
 
     def _plan(self, gradients: Gradients) -> StepCommit:
@@ -350,12 +348,8 @@ class RowOptimizer(torch.optim.Optimizer):
                     state = new_states[param] = {}
                 counters = self._counters(state, settings, gradient is not None)
                 if shared is None or counters != shared.counters:
-                    kept = (
-                        self._decay_factor(settings | counters)
-                        if settings["decay"] == "exact"
-                        else 1
-                    )
-                    shared = StepSettings(settings, tracer.kinds, counters, kept)
+                    factor = self._decay_factor(settings, counters)
+                    shared = StepSettings(settings, tracer.kinds, counters, factor)
                 if shared.tape is None and gradient is not None:
                     shared.tape = tracer.tape(self, counters)
                     shared.constants = array("d", shared.tape.constants)
@@ -374,9 +368,11 @@ class RowOptimizer(torch.optim.Optimizer):
         commit.note(internals.increment_versions, changed)
         return commit
 
-    def _decay_factor(self, settings: Group) -> float:
+    def _decay_factor(self, settings: Group, counters: dict[str, Any]) -> float:
         """Return what exact decay leaves of a row in this step."""
-        if (rate := self._decay_rate(Names(**settings))) >= 1:
+        if settings["decay"] != "exact":
+            return 1
+        if (rate := self._decay_rate(Names(**settings | counters))) >= 1:
             raise ValueError(f"exact decay needs lr * weight_decay below 1, not {rate}")
         return 1 - rate
 
@@ -397,19 +393,6 @@ class RowOptimizer(torch.optim.Optimizer):
             tracer.kinds = dict(declared)
         self._tracers[number] = tracer
         return tracer
-
-    def _describe_nonfinite(
-        self, param: Tensor, number: int, row: int, column: int, value: float
-    ) -> str:
-        group, stack = self.param_groups[number], state_of(param).stack
-        if stack is not None and stack.shape == param.shape:
-            place = stack.describe_row(row)
-        else:
-            index = next(i for i, other in enumerate(group["params"]) if other is param)
-            names = group.get("param_names")
-            name = repr(names[index]) if names else f"{index} in group {number}"
-            place = f"row {row} of parameter {name}, of shape {list(param.shape)}"
-        return f"the gradient is {value} in column {column} of {place}; nothing was updated"
 
 
 def _default_seed() -> int:

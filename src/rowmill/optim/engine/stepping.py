@@ -104,6 +104,20 @@ class Stepper:
             return gradient.first_nonfinite()
         return first_nonfinite(gradient, self._shape())
 
+    def describe_nonfinite(
+        self, group: dict[str, Any], number: int, row: int, column: int, value: float
+    ) -> str:
+        """Return the error's message. The parameter is in this group, which has this number."""
+        param, stack = self.param, self.table.stack
+        if stack is not None and stack.shape == param.shape:
+            place = stack.describe_row(row)
+        else:
+            index = next(i for i, other in enumerate(group["params"]) if other is param)
+            names = group.get("param_names")
+            name = repr(names[index]) if names else f"{index} in group {number}"
+            place = f"row {row} of parameter {name}, of shape {list(param.shape)}"
+        return f"the gradient is {value} in column {column} of {place}; nothing was updated"
+
     def plan(
         self,
         commit: StepCommit,

@@ -6,6 +6,6 @@ operation writes to it or returns a view.
 """
 
 from rowmill.ops.gradient.deferred import operations  # noqa: F401  (fills `tensor.HANDLERS`)
-from rowmill.ops.gradient.deferred.tensor import DeferredGradient, GradientValue, membership
+from rowmill.ops.gradient.deferred.tensor import DeferredGradient, GradientContents, membership
 
-__all__ = ["DeferredGradient", "GradientValue", "membership"]
+__all__ = ["DeferredGradient", "GradientContents", "membership"]

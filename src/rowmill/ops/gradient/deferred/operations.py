@@ -10,7 +10,7 @@ from rowmill.ops import backend, internals
 from rowmill.ops.gradient.deferred.tensor import (
     HANDLERS,
     DeferredGradient,
-    GradientValue,
+    GradientContents,
     membership,
 )
 from rowmill.ops.gradient.rows import RowGradient, TableSpec
@@ -30,8 +30,8 @@ def _handles(*operations: object) -> Callable[[Handler], Handler]:
 
 
 def _rows(value: object) -> RowGradient | None:
-    if isinstance(value, DeferredGradient) and value._cell.dense is None:
-        return value._cell.rows if value.is_floating_point() else None
+    if isinstance(value, DeferredGradient) and value._contents.dense is None:
+        return value._contents.rows if value.is_floating_point() else None
     return None
 
 
@@ -61,7 +61,7 @@ def _transforms(
         def change(gradient: DeferredGradient, *args: object, **kwargs: object) -> object:
             if (rows := apply(gradient, *args, **kwargs)) is None:
                 return NotImplemented
-            gradient._cell.rows = rows
+            gradient._contents.rows = rows
             return gradient
 
         return transform
@@ -72,14 +72,14 @@ def _transforms(
 @_handles(aten.alias.default, aten.detach.default)
 def _alias(gradient: DeferredGradient) -> Tensor:
     with torch.inference_mode(gradient.is_inference()):  # a view shares its base's version
-        return gradient.wrap(gradient._cell)
+        return gradient.wrap(gradient._contents)
 
 
 @_handles(aten.clone.default)
 def _clone(gradient: DeferredGradient, memory_format: torch.memory_format | None = None) -> Tensor:
-    cell = gradient._cell
-    dense = None if cell.dense is None else cell.dense.clone()
-    return gradient.derive(GradientValue(cell.rows, dense, cell.everywhere))
+    contents = gradient._contents
+    dense = None if contents.dense is None else contents.dense.clone()
+    return gradient.derive(GradientContents(contents.rows, dense, contents.everywhere))
 
 
 @_handles(aten._to_copy.default)
@@ -101,7 +101,7 @@ def _convert(
 
 @_handles(aten.zero_.default)
 def _zero(gradient: DeferredGradient) -> Tensor:
-    gradient._cell.clear()
+    gradient._contents.clear()
     return gradient
 
 
@@ -122,7 +122,7 @@ def _scale(gradient: object, other: object) -> object:
             return gradient
     if (rows := _rows(gradient)) is None or (scaled := _multiply(rows, other)) is None:
         return NotImplemented
-    gradient._cell.rows = scaled
+    gradient._contents.rows = scaled
     return gradient
 
 
@@ -180,13 +180,13 @@ def _addend(value: object, like: Tensor) -> RowGradient | None:
 def _accumulate(target: Tensor, other: object, alpha: float = 1) -> object:
     rows = _addend(other, target) if target.dim() == 2 and not target.is_sparse else None
     if isinstance(target, DeferredGradient):
-        cell = target._cell
+        contents = target._contents
         if rows is None:
-            cell.everywhere = True
+            contents.everywhere = True
             return NotImplemented
-        cell.rows = cell.rows.plus(rows.times(alpha))
-        if cell.dense is not None:
-            cell.dense.index_add_(0, *rows.coalesce(target.dtype), alpha=alpha)
+        contents.rows = contents.rows.plus(rows.times(alpha))
+        if contents.dense is not None:
+            contents.dense.index_add_(0, *rows.coalesce(target.dtype), alpha=alpha)
         return target
     if rows is None:
         return NotImplemented
@@ -227,7 +227,7 @@ def _norm(
     if joined is not None and ord == 2 and (norm := joined.norm(number)) is not None:
         return torch.scalar_tensor(norm, dtype=dtype or gradient.dtype, device=backend.CPU)
     rows = _rows(gradient)
-    if (ranks := gradient._cell.ranks) is not None:
+    if (ranks := gradient._contents.ranks) is not None:
         return ranks.norm(gradient.resolve(), ord).to(dtype or gradient.dtype)
     return NotImplemented if rows is None else rows.norm(ord).to(dtype or gradient.dtype)
 
@@ -243,7 +243,7 @@ def _find_nans(gradient: DeferredGradient) -> object:
 
 @_handles(internals.private_operator("_is_any_true"))
 def _is_any_true(mask: DeferredGradient) -> object:
-    if mask._cell.dense is not None or mask._cell.rows.parts:
+    if mask._contents.dense is not None or mask._contents.rows.parts:
         return NotImplemented
     return torch.zeros((), dtype=torch.bool, device=mask.device)
 
@@ -261,15 +261,17 @@ def _unscale(gradients: list[Tensor], found: Tensor, inverse_scale: Tensor) -> N
     for gradient in gradients:
         if (rows := _rows(gradient)) is None:
             deferred = isinstance(gradient, DeferredGradient)
-            dense.append(gradient._cell.dense if deferred else gradient)  # type: ignore[attr-defined]
+            dense.append(gradient._contents.dense if deferred else gradient)  # type: ignore[attr-defined]
             continue
         if rows.first_nonfinite():
             found.fill_(1)
         gradient.mul_(inverse_scale)
     if dense:
         internals.unscale_gradients(dense, found, inverse_scale)
-    cells = (gradient._cell for gradient in gradients if isinstance(gradient, DeferredGradient))
-    if ranks := next((cell.ranks for cell in cells if cell.ranks), None):
+    all_contents = (
+        gradient._contents for gradient in gradients if isinstance(gradient, DeferredGradient)
+    )
+    if ranks := next((contents.ranks for contents in all_contents if contents.ranks), None):
         ranks.share_overflow(found)
 
 

@@ -30,7 +30,7 @@ class OtherRanks(Protocol):
         """Set `GradScaler`'s flag on every rank if it is set on any."""
 
 
-class GradientValue:
+class GradientContents:
     """The value that a gradient and its detached aliases share."""
 
     __slots__ = ("_rows", "dense", "everywhere", "ranks")
@@ -83,14 +83,14 @@ class DeferredGradient(Tensor):
     _member: tuple[JoinedGradient, int] | tuple[None, None] = (None, None)
 
     @functools.cached_property
-    def _cell(self) -> GradientValue:
+    def _contents(self) -> GradientContents:
         """`wrap` assigns this. A member gets it here, and is independent from then on."""
         joined, number = self._member
         assert joined is not None
         assert number is not None
-        cell = self._cell = GradientValue(joined.of_table(number))
+        contents = self._contents = GradientContents(joined.of_table(number))
         del self._member
-        return cell
+        return contents
 
     @staticmethod
     def members_of(joined: JoinedGradient) -> list["DeferredGradient"]:
@@ -101,34 +101,36 @@ class DeferredGradient(Tensor):
         return members
 
     @staticmethod
-    def wrap(value: RowGradient | GradientValue) -> "DeferredGradient":
-        cell = value if isinstance(value, GradientValue) else GradientValue(value)
-        shape, dtype, device = cell._rows.table
+    def wrap(value: RowGradient | GradientContents) -> "DeferredGradient":
+        contents = value if isinstance(value, GradientContents) else GradientContents(value)
+        shape, dtype, device = contents._rows.table
         result = internals.make_wrapper_subclass(
             DeferredGradient, shape, dtype=dtype, device=device
         )
-        result._cell = cell
+        result._contents = contents
         return result
 
-    def derive(self, value: RowGradient | GradientValue) -> "DeferredGradient":
+    def derive(self, value: RowGradient | GradientContents) -> "DeferredGradient":
         """Return a new gradient that was computed from this one, and so is spread over the same
         ranks.
         """
         result = self.wrap(value)
-        result._cell.ranks = self._cell.ranks
+        result._contents.ranks = self._contents.ranks
         return result
 
     def resolve(self) -> RowGradient | Tensor:
         """Return what an optimizer is to apply: some rows, or a dense tensor that touches all."""
-        cell = self._cell
-        if cell.dense is None:
-            return cell.rows
-        if cell.everywhere:
-            return cell.dense
+        contents = self._contents
+        if contents.dense is None:
+            return contents.rows
+        if contents.everywhere:
+            return contents.dense
         # Having been looked at densely must not change which rows decay or count as seen.
-        touched = (cell.dense != 0).any(1).index_fill_(0, cell.rows.coalesce().numbers, True)
+        touched = (
+            (contents.dense != 0).any(1).index_fill_(0, contents.rows.coalesce().numbers, True)
+        )
         numbers = touched.nonzero()[:, 0]
-        return RowGradient.of_rows(cell.rows.table, numbers, cell.dense[numbers])
+        return RowGradient.of_rows(contents.rows.table, numbers, contents.dense[numbers])
 
     @classmethod
     @internals.never_compiled
@@ -140,7 +142,7 @@ class DeferredGradient(Tensor):
         kwargs: Any = None,
     ) -> Any:
         if func is _DETACH and not _inferring():  # autograd does this to all that it stores
-            return cls.wrap(args[0]._cell)
+            return cls.wrap(args[0]._contents)
         kwargs = kwargs or {}
         handler = HANDLERS.get(func)
         result = NotImplemented if handler is None else handler(*args, **kwargs)
@@ -155,7 +157,7 @@ class DeferredGradient(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self.wrap(self._cell)
+        return self.wrap(self._contents)
 
     @data.setter
     def data(self, new: Tensor) -> None:
@@ -165,33 +167,33 @@ class DeferredGradient(Tensor):
             table, new = TableSpec.of(new), new.detach()
             if new.layout is torch.strided:
                 new = self.wrap(
-                    GradientValue(RowGradient(table), new.contiguous(), everywhere=True)
+                    GradientContents(RowGradient(table), new.contiguous(), everywhere=True)
                 )
             else:
                 new = self.wrap(RowGradient.of_sparse(table, new.clone()))
         internals.set_data(self, new)
-        new._cell.ranks = new._cell.ranks or self._cell.ranks
-        self._cell = new._cell
+        new._contents.ranks = new._contents.ranks or self._contents.ranks
+        self._contents = new._contents
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
-        return self._cell.expanded(keep=True).numpy(force=force)
+        return self._contents.expanded(keep=True).numpy(force=force)
 
     def tolist(self) -> list[list[float]]:
-        return self._cell.expanded(keep=False).tolist()
+        return self._contents.expanded(keep=False).tolist()
 
     def data_ptr(self) -> int:
-        return self._cell.expanded(keep=True).data_ptr()
+        return self._contents.expanded(keep=True).data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self._cell.expanded(keep=True).untyped_storage()
+        return self._contents.expanded(keep=True).untyped_storage()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._cell.expanded(keep=True).__dlpack__(*args, **kwargs)
+        return self._contents.expanded(keep=True).__dlpack__(*args, **kwargs)
 
     def to_dense(
         self, dtype: torch.dtype | None = None, *, masked_grad: bool | None = None
     ) -> Tensor:
-        return self._cell.expanded(keep=False).to(dtype or self.dtype)
+        return self._contents.expanded(keep=False).to(dtype or self.dtype)
 
     def _snapshot(self) -> Tensor:
         value = self.resolve()
@@ -215,12 +217,12 @@ membership = operator.attrgetter("_member")
 
 def _keeping_ranks(source: object, result: Tensor) -> Tensor:
     """A scaled or clamped copy of a shard's gradient is a shard's gradient, even if dense."""
-    if not isinstance(source, DeferredGradient) or source._cell.ranks is None:
+    if not isinstance(source, DeferredGradient) or source._contents.ranks is None:
         return result
-    table = source._cell.rows.table
+    table = source._contents.rows.table
     if type(result) is not Tensor or (result.shape, result.dtype) != (table.shape, table.dtype):
         return result
-    return source.derive(GradientValue(RowGradient(table), result.contiguous(), everywhere=True))
+    return source.derive(GradientContents(RowGradient(table), result.contiguous(), everywhere=True))
 
 
 def _run_densely(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -228,15 +230,15 @@ def _run_densely(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     if torch.Tag.inplace_view in func.tags and isinstance(args[0], DeferredGradient):
         raise RuntimeError(f"a deferred gradient keeps its shape and memory, so not {func}")
     wrappers: dict[int, Tensor] = {}
-    written: list[tuple[GradientValue, Tensor]] = []
+    written: list[tuple[GradientContents, Tensor]] = []
 
     def unwrap(value: Any, argument: Any) -> Any:
         def expand(gradient: DeferredGradient) -> Tensor:
-            dense = gradient._cell.expanded(keep=argument.alias_info is not None)
+            dense = gradient._contents.expanded(keep=argument.alias_info is not None)
             if argument.is_write:
                 dense = dense.detach()  # which `out=` may resize
                 wrappers[id(dense)] = gradient
-                written.append((gradient._cell, dense))
+                written.append((gradient._contents, dense))
             return dense
 
         return internals.tree_map_only(DeferredGradient, expand, value)
@@ -245,7 +247,7 @@ def _run_densely(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     named = {argument.name: argument for argument in schema}
     args = tuple(unwrap(value, argument) for value, argument in zip(args, schema, strict=False))
     result = func(*args, **{key: unwrap(value, named[key]) for key, value in kwargs.items()})
-    for cell, dense in written:
-        if dense.shape != cell.rows.table.shape:
+    for contents, dense in written:
+        if dense.shape != contents.rows.table.shape:
             raise RuntimeError(f"a deferred gradient cannot take the shape {list(dense.shape)}")
     return internals.tree_map_only(Tensor, lambda tensor: wrappers.get(id(tensor), tensor), result)
