@@ -212,10 +212,12 @@ def test_the_shortcuts_for_numbers_and_identities_agree_on_junk():
     for mark in ".,":
         expected = [numbers.number_with(cell, mark) for cell in cells]
         assert numbers.numbers_with(pl.Series(cells), mark).to_list() == expected
-    cells += map(ValueRules().cleaned, junk(2000, wrappings=["{}"]))
-    assert identity.may_change(pl.Series(cells)).to_list() == [
-        *map(identity.may_change_text, cells)
-    ]
+    cells += junk(2000, wrappings=["{}"])
+    for cell, may_change in zip(cells, identity.may_change(pl.Series(cells)), strict=True):
+        clean = ValueRules().cleaned(cell)
+        is_own = identity.likeness(identity.identity(clean)) == clean
+        assert may_change or (is_own and clean == cell), cell
+        assert identity.may_change_text(clean) or is_own, cell
 
 
 @pytest.mark.parametrize("name", ["c", "n"])

@@ -12,6 +12,7 @@ from rowmill.recipes.data.features.numbering import hashes_of_each
 from rowmill.recipes.data.reading.chunk import Chunk, Selection
 from rowmill.recipes.data.reading.fields import FieldColumn
 from rowmill.recipes.data.values import words
+from rowmill.recipes.data.values.identity import may_change
 from rowmill.recipes.data.values.rules import ValueRules
 
 Kind = Literal["numeric", "categorical", "bag", "text"]
@@ -85,6 +86,12 @@ class Column:
             if self.bigrams:
                 tokens, rows = words.with_bigrams(tokens, rows)
         return Spellings(tokens, np.bincount(rows, minlength=len(chunk)))
+
+    def may_respell(self, spellings: pl.Series) -> pl.Series:
+        """Return False for each of these spellings that is surely its own token."""
+        if self.kind == "text" or self.caseless:
+            return pl.Series(np.full(len(spellings), self.caseless))
+        return may_change(spellings)
 
     def cleaned(self, spellings: pl.Series) -> pl.Series:
         """Return the spellings from `hashed_spellings` as the method `spellings` gives them."""

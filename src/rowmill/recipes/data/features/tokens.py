@@ -18,7 +18,6 @@ from rowmill.recipes.data.values.identity import (
     has_lost_digits,
     identities,
     likenesses,
-    may_change,
 )
 from rowmill.recipes.data.values.series import patched
 from rowmill.recipes.monitor import log
@@ -152,28 +151,25 @@ class TokenFeature:
         rows = vocabulary.rows_of_hashes(hashes)
         if column.kind == "text" or not len(missed := np.flatnonzero(rows == RARE)):
             return rows
-        written, hashes = spellings.gather(missed), hashes[missed]
-        if not (spellings := column.cleaned(written)).equals(written):
-            rows[missed] = found = vocabulary.rows_of_hashes(hashes := hashes_of(spellings))
-            left = found == RARE
-            spellings, hashes, missed = spellings.filter(left), hashes[left], missed[left]
-        if not column.has_identities:
-            return rows
-        if len(vocabulary.respelled):
-            rows[missed] = vocabulary.rows_of_alike(hashes)
-        if (is_odd := may_change(spellings)).any():
-            odd = spellings.filter(is_odd)
-            if warn:
-                self.warn_if_rounded(odd.filter(odd.str.contains(LONG_NUMBER)).head(100))
-            rows[missed[is_odd.to_numpy()]] = self._rows_of_odd(odd)
+        spellings = spellings.gather(missed)
+        if column.has_identities and len(vocabulary.respelled):
+            rows[missed] = vocabulary.rows_of_alike(hashes[missed])
+        if (is_odd := column.may_respell(spellings)).any():
+            rows[missed[is_odd.to_numpy()]] = self._rows_of_odd(spellings.filter(is_odd), warn)
         return rows
 
-    def _rows_of_odd(self, spellings: pl.Series) -> np.ndarray:
-        vocabulary, order = self.vocabulary, dates.day_order(spellings)
+    def _rows_of_odd(self, written: pl.Series, warn: bool) -> np.ndarray:
+        vocabulary, spellings = self.vocabulary, self.column.cleaned(written)
+        rows = vocabulary.rows(spellings)
+        if not self.column.has_identities or not (left := rows == RARE).any():
+            return rows
+        order = dates.day_order(spellings := spellings.filter(left))
+        if warn:
+            self.warn_if_rounded(spellings.filter(spellings.str.contains(LONG_NUMBER)).head(100))
         tokens = identities(spellings, self.column.day_first if order is None else order)
-        rows = vocabulary.rows(tokens)
+        rows[left] = found = vocabulary.rows(tokens)
         if (left := rows == RARE).any():
-            hashes = hashes_of(likenesses(tokens.filter(left)))
+            hashes = hashes_of(likenesses(tokens.filter(found == RARE)))
             found = vocabulary.rows_of_hashes(hashes)
             rows[left] = np.where(found == RARE, vocabulary.rows_of_alike(hashes), found)
         return rows
@@ -220,13 +216,11 @@ class TokenFeature:
 
 def _identified(column: Column, written: pl.Series) -> tuple[Column, pl.Series, pl.Series]:
     """Return the column with its dates' order, each spelling's token, and which ones are odd."""
-    spellings = column.cleaned(written)
-    if not column.has_identities:
-        return column, spellings, spellings != written
-    odd = spellings.filter(is_odd := may_change(spellings))
-    if (order := dates.day_order(odd)) is None:
-        order = column.day_first
-    elif column.day_first is None:
-        column = replace(column, day_first=order)
-    tokens = patched(spellings, is_odd, lambda: identities(odd, order))
-    return column, tokens, is_odd | (spellings != written)
+    tokens = column.cleaned(written.filter(is_odd := column.may_respell(written)))
+    if column.has_identities:
+        if (order := dates.day_order(tokens)) is None:
+            order = column.day_first
+        elif column.day_first is None:
+            column = replace(column, day_first=order)
+        tokens = identities(tokens, order)
+    return column, patched(written, is_odd, tokens), is_odd

@@ -5,6 +5,7 @@ a likeness in common, as `007` and `7` have, stay apart where training saw both.
 stands in for the other.
 """
 
+import functools
 import re
 from decimal import Decimal
 
@@ -49,6 +50,7 @@ _ODD_LIKENESS = "|".join(
 ).replace(r"\#", "#")
 _ZEROS = r"^[+0][0-9]+$"
 _MAY_CHANGE = f"{_WHOLE}|{_ODD_IDENTITY}|{_ZEROS}|{_ODD_LIKENESS}|{LONG_NUMBER}"
+_MAY_BE_UNCLEAN = r"^[\x00-\x20]|^[\x00-\x7f]*(?:[\x00-\x20]$|[^\x00-\x7f])"
 _may_change = re.compile(_MAY_CHANGE).match
 _FEW = 64  # values, which Python gets through sooner than Polars is called
 
@@ -101,41 +103,32 @@ def _plain(number: str) -> str:
 
 
 def may_change(spellings: pl.Series) -> pl.Series:
-    """Return False for each spelling that is surely its own identity and likeness."""
-    return spellings.str.contains(_MAY_CHANGE)
+    """Return False for each spelling that is surely clean, and its own identity and likeness."""
+    return spellings.str.contains(f"{_MAY_CHANGE}|{_MAY_BE_UNCLEAN}")
 
 
 def may_change_text(spelling: str) -> bool:
+    """Return `may_change` for one spelling that is clean."""
     return _may_change(spelling) is not None
 
 
 def identities(spellings: pl.Series, day_first: bool | None = None) -> pl.Series:
     """Return `identity` for a column. Polars rewrites `7.0` and the instants of ISO 8601."""
-
-    def by_definition(texts: pl.Series) -> pl.Series:
-        return map_distinct(lambda text: identity(text, day_first), texts)
-
-    def rewritten(odd: pl.Series) -> pl.Series:
-        is_iso = odd.str.contains(_ISO)
-        usual = odd.str.replace(_ISO, "${1} ${2}${3}").str.strip_suffix(dates.MIDNIGHT)
-        usual = usual.zip_with(is_iso, odd.str.replace(_WHOLE, "${1}"))
-        rest = odd.str.contains(_ODD_IDENTITY) & ~is_iso
-        return patched(usual, rest, lambda: by_definition(odd.filter(rest)))
-
+    define = functools.partial(identity, day_first=day_first)
     if len(spellings) <= _FEW:
-        return by_definition(spellings)
-    is_odd = spellings.str.contains(f"{_WHOLE}|{_ODD_IDENTITY}")
-    return patched(spellings, is_odd, lambda: rewritten(spellings.filter(is_odd)))
+        return map_distinct(define, spellings)
+    odd = spellings.filter(is_odd := spellings.str.contains(f"{_WHOLE}|{_ODD_IDENTITY}"))
+    is_iso = odd.str.contains(_ISO)
+    usual = odd.str.replace(_ISO, "${1} ${2}${3}").str.strip_suffix(dates.MIDNIGHT)
+    usual = usual.zip_with(is_iso, odd.str.replace(_WHOLE, "${1}"))
+    rest = odd.str.contains(_ODD_IDENTITY) & ~is_iso
+    return patched(spellings, is_odd, patched(usual, rest, map_distinct(define, odd.filter(rest))))
 
 
 def likenesses(tokens: pl.Series) -> pl.Series:
     """Return `likeness` for a column. Polars takes off leading zeros."""
-
-    def rewritten(odd: pl.Series) -> pl.Series:
-        usual, rest = odd.str.replace(_PADDED, "${1}"), ~odd.str.contains(_ZEROS)
-        return patched(usual, rest, lambda: map_distinct(likeness, odd.filter(rest)))
-
     if len(tokens) <= _FEW:
         return map_distinct(likeness, tokens)
-    is_odd = tokens.str.contains(f"{_ZEROS}|{_ODD_LIKENESS}")
-    return patched(tokens, is_odd, lambda: rewritten(tokens.filter(is_odd)))
+    odd = tokens.filter(is_odd := tokens.str.contains(f"{_ZEROS}|{_ODD_LIKENESS}"))
+    usual, rest = odd.str.replace(_PADDED, "${1}"), ~odd.str.contains(_ZEROS)
+    return patched(tokens, is_odd, patched(usual, rest, map_distinct(likeness, odd.filter(rest))))

@@ -70,18 +70,17 @@ def number_in(text: str, decimal: str | None = None, *, doubts_points: bool = Fa
 
 
 def numbers_with(cells: pl.Series, mark: str) -> pl.Series:
-    """Return `number_with` for a column. Polars reads the numbers without group marks."""
+    """Return `number_with` for a column. Polars reads the numbers that are in ASCII."""
     usual = cells if mark == "." else cells.str.replace_many([".", ","], ["x", "."])
     numbers = usual.cast(pl.Float64, strict=False).fill_nan(None)
-    if not numbers.has_nulls():
+    if not (is_left := numbers.is_null() & (cells != "")).any():
         return numbers
-    is_odd = numbers.is_null() & cells.str.contains(f"^(?:{_FORMS[mark].pattern})$|{_NEEDS_ASCII}")
-    is_odd = is_odd & (cells != "")
-    return patched(
-        numbers,
-        is_odd,
-        lambda: map_distinct(lambda t: number_with(t, mark), cells.filter(is_odd), pl.Float64),
-    )
+    left = cells.filter(is_left)
+    groups, fits = _GROUP_MARKS[mark], left.str.contains(f"^(?:{_FORMS[mark].pattern})$")
+    bare = left.set(~fits, None).str.replace_many([mark, *groups], [".", *("" for _ in groups)])
+    is_odd = left.str.contains(_NEEDS_ASCII)
+    odd = map_distinct(lambda text: number_with(text, mark), left.filter(is_odd), pl.Float64)
+    return patched(numbers, is_left, patched(bare.cast(pl.Float64, strict=False), is_odd, odd))
 
 
 def is_missing(cells: pl.Series) -> pl.Series:

@@ -16,11 +16,11 @@ def map_distinct(
     return pl.Series(cells.name, [results[value] for value in values], dtype)
 
 
-def patched(usual: pl.Series, is_odd: pl.Series, odd: Callable[[], pl.Series]) -> pl.Series:
-    """Return `usual` with the results of `odd` in the marked rows. It is called only if needed."""
-    if not is_odd.any():
-        return usual
-    return odd() if is_odd.all() else usual.clone().scatter(is_odd.arg_true(), odd())
+def patched(usual: pl.Series, is_odd: pl.Series, odd: pl.Series) -> pl.Series:
+    """Return `usual` with the values of `odd` in the marked rows."""
+    if len(odd) in (0, len(usual)):
+        return odd if len(odd) else usual
+    return usual.clone().scatter(is_odd.arg_true(), odd)
 
 
 def flat(lists: pl.Series) -> tuple[pl.Series, np.ndarray]:
