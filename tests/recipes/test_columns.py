@@ -26,6 +26,8 @@ RNG = np.random.default_rng(0)
     [
         ("age", [25, 38, "?", "NA"], "numeric"),
         ("price", ["12,5", "1.250,00"], "numeric"),
+        ("price", ["$999", "$1,250", "-$3"], "numeric"),
+        ("price", ["$999", "¥999"], "categorical"),
         ("paid", [0, 1, 250], "numeric"),
         ("visits", RNG.zipf(1.5, 20_000) % 10**6, "numeric"),
         ("weight", [*range(100), "about 3"], "numeric"),

@@ -50,8 +50,9 @@ CATEGORIES = {
 }
 NUMBERS = {
     2.0: [2, "2", b"2", np.uint8(2), "\u20032", "\uff12", "+2.", "2e0", torch.tensor(2.0)],
-    0.7: [0.7, np.float32(0.7), ".7", "0,7", b"0.7", decimal.Decimal("0.70")],
-    1234.5: ["1,234.5", "1.234,5", "1\u202f234,5", "1\u2019234.5", "1.2345E+3"],
+    0.7: [0.7, np.float32(0.7), ".7", "0,7", b"0.7", "70%", decimal.Decimal("0.70")],
+    1234.5: ["1,234.5", "1.234,5", "1\u202f234,5", "1\u2019234.5", "$1,234.50", "1.234,5\xa0€"],
+    1250.0: ["$1,250", "1.25E+3"],
     -3.0: ["\u22123", -3],
     90.0: [datetime.timedelta(seconds=90)],
     math.nan: [None, "", "n/a", b"NA", "#DIV/0!", math.nan, "\u2003"],
@@ -208,7 +209,11 @@ def test_a_columns_shortcuts_agree_with_the_definition_on_junk(rules):
 
 
 def test_the_shortcuts_for_numbers_and_identities_agree_on_junk():
-    cells = junk(4000, [*"0127,,..-+e '_", "250", "000", "inf", "nan", "\u2212", "\uff11"], ["{}"])
+    cells = junk(
+        4000,
+        [*"0127,,..-+e '_", "250", "000", "inf", "nan", "\u2212", "\uff11", "$", "%", "€"],
+        ["{}"],
+    )
     for mark in ".,":
         expected = [numbers.number_with(cell, mark) for cell in cells]
         assert numbers.numbers_with(pl.Series(cells), mark).to_list() == expected

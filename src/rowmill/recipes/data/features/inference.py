@@ -13,7 +13,7 @@ from rowmill.recipes.data.names import TYPE_SUFFIX, find, key, shown
 from rowmill.recipes.data.reading.chunk import Selection
 from rowmill.recipes.data.reading.dataset import Dataset
 from rowmill.recipes.data.values import dates, lists
-from rowmill.recipes.data.values.numbers import evident_mark, is_missing, is_number
+from rowmill.recipes.data.values.numbers import CURRENCY, evident_mark, is_missing, is_number
 from rowmill.recipes.data.values.rules import ValueRules
 from rowmill.recipes.data.values.series import flat
 from rowmill.recipes.monitor import log
@@ -221,12 +221,14 @@ def _are_ids_joined_by(distinct: pl.Series, mark: str) -> bool:
 
 
 def _numbers_among(distinct: pl.Series) -> pl.Series:
-    """`is_number` takes long to start, so plain digits and plain words are told without it."""
+    """Return none if they are in several currencies. Plain digits and words are told quickly."""
     if distinct.str.contains("^[0-9]+$").all():
         return distinct
     if distinct.str.contains("^[A-Za-z]+$").all() and not distinct.str.contains("(?i)^inf").any():
         return distinct.clear()
-    return distinct.filter(is_number(distinct))
+    numbers = distinct.filter(is_number(distinct))
+    units = numbers.str.extract(f"({CURRENCY}|%)").drop_nulls().n_unique()
+    return numbers if units < 2 else numbers.clear()
 
 
 def _are_joined_ids(

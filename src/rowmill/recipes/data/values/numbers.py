@@ -18,7 +18,10 @@ SPACES = "\xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)
 # Full-width characters, the minus sign, the curly apostrophe and all spaces have ASCII forms.
 _TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x2212: 45, 0x2019: 39}
 _TO_ASCII |= dict.fromkeys(map(ord, SPACES), ord(" "))
-_NEEDS_ASCII = f"^[-+0-9.,' eE]*[\uff01-\uff5e\u2212\u2019{SPACES}]"
+# A spreadsheet exports amounts and shares as it shows them.
+CURRENCY = "[$€£¥₹₩₽]"
+_WITH_SIGN = re.compile(rf"(?s)([-+]?){CURRENCY} ?(.*)|(.*[^ ]) ?(?:{CURRENCY}|%)")
+_UNUSUAL = f"^[-+0-9.,' eE]*(?:[%\uff01-\uff5e\u2212\u2019{SPACES}]|{CURRENCY})"
 
 # A whole number as each decimal mark's users group it, then the mark and the decimals.
 _GROUP_MARKS = {".": ", '", ",": ". '"}
@@ -36,10 +39,15 @@ def number_with(text: str, mark: str) -> float | None:
     """Return the number that the text is with this decimal mark, or None."""
     if not text.isascii():
         text = text.translate(_TO_ASCII)
+    percent = "e-2" if text.endswith("%") else ""
+    if amount := _WITH_SIGN.fullmatch(text):
+        text = "".join(amount.groups(""))
+        if mark == "," and amount[2] and text[-4:-3] == ",":  # $1,250 has no three decimals.
+            return None
     if not _FORMS[mark].fullmatch(text):
         return None
     try:
-        return float(text.translate(_FOR_FLOAT[mark]))
+        return float(text.translate(_FOR_FLOAT[mark]) + percent)
     except ValueError:  # It is a sign or a mark without digits.
         return None
 
@@ -70,7 +78,7 @@ def number_in(text: str, decimal: str | None = None, *, doubts_points: bool = Fa
 
 
 def numbers_with(cells: pl.Series, mark: str) -> pl.Series:
-    """Return `number_with` for a column. Polars reads the numbers that are in ASCII."""
+    """Return `number_with` for a column. Polars reads those of ASCII digits and marks alone."""
     usual = cells if mark == "." else cells.str.replace_many([".", ","], ["x", "."])
     numbers = usual.cast(pl.Float64, strict=False).fill_nan(None)
     if not (is_left := numbers.is_null() & (cells != "")).any():
@@ -78,7 +86,7 @@ def numbers_with(cells: pl.Series, mark: str) -> pl.Series:
     left = cells.filter(is_left)
     groups, fits = _GROUP_MARKS[mark], left.str.contains(f"^(?:{_FORMS[mark].pattern})$")
     bare = left.set(~fits, None).str.replace_many([mark, *groups], [".", *("" for _ in groups)])
-    is_odd = left.str.contains(_NEEDS_ASCII)
+    is_odd = left.str.contains(_UNUSUAL)
     odd = map_distinct(lambda text: number_with(text, mark), left.filter(is_odd), pl.Float64)
     return patched(numbers, is_left, patched(bare.cast(pl.Float64, strict=False), is_odd, odd))
 
