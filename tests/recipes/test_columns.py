@@ -1,5 +1,6 @@
 """Kinds, tokens, vocabularies and labels."""
 
+import datetime
 from collections import Counter
 
 import numpy as np
@@ -193,6 +194,8 @@ def test_labels_in_new_data():
         0,
         1,
     ]
+    days = label_of(["25.03.2024", "26.03.2024"])
+    assert days.encode(chunk_of([datetime.datetime(2024, 3, 26)])).labels.tolist() == [1]
     with pytest.raises(ValueError, match="row 2: the label '2' is not one of the model's"):
         label_of([0, 1]).encode(chunk_of([1, 2]))
 

@@ -11,6 +11,7 @@ import polars as pl
 
 from rowmill.recipes.data.names import key
 from rowmill.recipes.data.reading.frames import as_frame
+from rowmill.recipes.data.values.identity import class_name
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.ranks import RankGroup
 from rowmill.recipes.serving.predictor import Predictor
@@ -18,7 +19,6 @@ from rowmill.recipes.settings import ReadOptions, TrainOptions
 from rowmill.recipes.tasks import catalogue
 from rowmill.recipes.tasks.base import TrainingJob
 from rowmill.recipes.tasks.classification import Classification
-from rowmill.recipes.tasks.supervised.label import canonical
 from rowmill.recipes.tasks.supervised.task import SupervisedTask
 from rowmill.recipes.training import run as training
 
@@ -119,7 +119,7 @@ class Classifier(ClassifierMixin, _Estimator):
         self._train(X, numbers, sample_weight, "classification")
         self.classes_, description = classes, self.predictor_.description
         # Training saw the classes' numbers. A saved model must answer with their names.
-        names = [canonical(str(label)) for label in classes]
+        names = [class_name(str(label)) for label in classes]
         if len(set(names)) < len(names):
             names = [str(label) for label in classes]
         task = Classification(description.schema.label.name, tuple(names))

@@ -18,6 +18,7 @@ from rowmill.recipes.data.features.rows import Targets
 from rowmill.recipes.data.limits import MAX_CLASSES
 from rowmill.recipes.data.names import listed, shown
 from rowmill.recipes.data.reading.chunk import Chunk
+from rowmill.recipes.data.values.identity import class_name, identity
 from rowmill.recipes.data.values.lists import PRINTED
 from rowmill.recipes.data.values.numbers import MISSING, is_number
 from rowmill.recipes.monitor import log
@@ -25,7 +26,6 @@ from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.multilabel import Multilabel
 from rowmill.recipes.tasks.supervised.label import (
     LabelSurvey,
-    canonical,
     likeliest,
     ranked,
     sigmoid,
@@ -73,10 +73,11 @@ class Classification(SupervisedTask):
         return f"{len(self.classes):,} classes"
 
     def encode(self, chunk: Chunk) -> Targets:
-        cells, numbers = _cells(chunk, self.name), self._spellings()
+        cells, numbers = _cells(chunk, self.name), self._spellings
         found = {}
         for value in cells.unique(maintain_order=True):
-            found[value] = numbers.get(canonical(value), numbers.get(canonical(value).casefold()))
+            name = class_name(value)
+            found[value] = numbers.get(name, numbers.get(identity(name).casefold()))
             if found[value] is None:
                 where = chunk.where((cells == value).arg_true()[0])
                 _refuse_empty(value, where, self.name)
@@ -135,10 +136,12 @@ class Classification(SupervisedTask):
     def _names(self) -> np.ndarray:
         return np.array(self.classes, object)
 
+    @cached_property
     def _spellings(self) -> dict[str, int]:
         """Each class by its name, and by looser spellings that can mean no other."""
-        folded = Counter(name.casefold() for name in self.classes)
-        numbers = {c.casefold(): i for i, c in enumerate(self.classes) if folded[c.casefold()] == 1}
+        folded = [identity(name).casefold() for name in self.classes]
+        counts = Counter(folded)
+        numbers = {name: number for number, name in enumerate(folded) if counts[name] == 1}
         if self.is_binary:
             for false, true in (self.classes, self.classes[::-1]):
                 if false.casefold() in _FALSE and true.casefold() in _TRUE:
@@ -176,7 +179,7 @@ class ClassSurvey:
         numbered = pl.DataFrame({"value": cells}).with_row_index("row")
         groups = numbered.group_by("value", maintain_order=True).agg(pl.first("row"), pl.len())
         for value, row, count in groups.iter_rows():
-            name = canonical(value)
+            name = class_name(value)
             _refuse_empty(value, chunk.where(row), self.name)
             self.counts[name] += count
             self.first_seen.setdefault(name, chunk.where(row))
@@ -213,11 +216,11 @@ class ClassSurvey:
             classes.sort(key=lambda name: float(name.replace(",", ".")))
         self._check(classes)
         if positive is not None:
-            if len(classes) != 2 or canonical(positive) not in classes:
+            if len(classes) != 2 or class_name(positive) not in classes:
                 raise ValueError(
                     f"--positive must name one of two classes, and the label has {listed(classes)}"
                 )
-            classes.sort(key=lambda name: name == canonical(positive))
+            classes.sort(key=lambda name: name == class_name(positive))
         elif len(classes) == 2 and _negates(classes[1].casefold(), classes[0].casefold()):
             classes.reverse()
         return Classification(self.name, tuple(classes))

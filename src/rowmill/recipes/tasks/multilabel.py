@@ -16,12 +16,12 @@ from rowmill.recipes.data.limits import MAX_CLASSES
 from rowmill.recipes.data.names import shown
 from rowmill.recipes.data.reading.chunk import Chunk
 from rowmill.recipes.data.values import lists
+from rowmill.recipes.data.values.identity import class_name
 from rowmill.recipes.monitor import log
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.supervised.label import (
     LabelSurvey,
     best_of,
-    canonical,
     likeliest,
     ranked,
     sigmoid,
@@ -122,7 +122,7 @@ def _numbered(chunk: Chunk, name: str, marks: str, numbers: dict[str, int]) -> T
     """Each row's distinct labels by their `numbers`, to which new ones are added."""
     items, rows = chunk.items(name, marks)
     distinct = items.unique(maintain_order=True)
-    found = {item: numbers.setdefault(canonical(item), len(numbers)) for item in distinct}
+    found = {item: numbers.setdefault(class_name(item), len(numbers)) for item in distinct}
     ids = items.replace_strict(found, return_dtype=pl.Int64).to_numpy() if found else rows
     rows, ids = np.divmod(np.unique(rows * len(numbers) + ids), max(len(numbers), 1))
     lengths = np.bincount(rows, minlength=len(chunk))

@@ -91,6 +91,20 @@ def likeness(token: str) -> str:
     return {"true": "1", "false": "0"}.get(token) or dates.time_of_day(token) or token
 
 
+def class_name(label: str) -> str:
+    """Return one name for `1`, `+1`, `1.0` and `1e+00`; `yes` and `Yes`; `>50K` and `>50K.`.
+
+    Users see it in predictions, so a date keeps its form here. Its `identity` finds other forms.
+    """
+    if re.fullmatch(r"[+-]?[0-9](?:\.[0-9]+)?[eE]\+0[0-9]", label):  # as `numpy.savetxt` writes
+        label = f"{Decimal(label):f}"
+    if whole := re.fullmatch(r"\+?(-?[0-9]+)(?:[.,]0*)?", label):
+        return whole[1]
+    if re.search(r"\w\.$", label):
+        label = label[:-1]
+    return label.lower() if label.lower() in ("true", "false", "yes", "no") else label
+
+
 def has_lost_digits(spelling: str) -> bool:
     """Return whether this is a long number that was rounded for display, as 1.23457E+18 is."""
     return bool((long := re.match(LONG_NUMBER, spelling)) and len(long[1]) < int(long[2]))

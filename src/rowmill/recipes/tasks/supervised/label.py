@@ -1,10 +1,8 @@
 """What a task with a label in each row defines: its reading, loss, metrics and predictions."""
 
-import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -184,14 +182,3 @@ def best_of(outputs: np.ndarray, count: int) -> np.ndarray:
         places.append(left.argmax(1))
         left[np.arange(len(left)), places[-1]] = -np.inf
     return np.stack(places, axis=1)
-
-
-def canonical(label: str) -> str:
-    """One spelling for `1`, `+1`, `1.0` and `1e+00`; `yes` and `Yes`; `>50K` and `>50K.`."""
-    if re.fullmatch(r"[+-]?[0-9](?:\.[0-9]+)?[eE]\+0[0-9]", label):  # as `numpy.savetxt` writes
-        label = f"{Decimal(label):f}"
-    if whole := re.fullmatch(r"\+?(-?[0-9]+)(?:[.,]0*)?", label):
-        return whole[1]
-    if re.search(r"\w\.$", label):
-        label = label[:-1]
-    return label.lower() if label.lower() in ("true", "false", "yes", "no") else label
