@@ -18,6 +18,7 @@ from rowmill.migrations.values import Version1Rules, Version2Rules
 from rowmill.recipes.data.features.columns import Column
 from rowmill.recipes.data.features.inference import infer_kind, refuse_lists_of_ids
 from rowmill.recipes.data.limits import MAX_VALUE_BYTES
+from rowmill.recipes.data.names import listed
 from rowmill.recipes.data.reading import records as scanner
 from rowmill.recipes.data.values import identity, lists, numbers, text
 from rowmill.recipes.data.values.objects import PLAIN
@@ -117,7 +118,7 @@ def encoded(model, data):
     schema = model.description.schema
     selection = schema.selection(labelled=False)
     chunk = chunks(data, selection=selection)[0]
-    return chunk, schema.encode(chunk, labelled=False)
+    return chunk, schema.encode(chunk)
 
 
 @pytest.mark.parametrize(("name", "stated"), [("c", CATEGORIES), ("n", NUMBERS), ("b", BAGS)])
@@ -294,6 +295,10 @@ def test_absent_keys_are_null_and_slips_are_refused(caplog):
     for slip in ("prize", "prcie", "country_id", "Contry"):
         with pytest.raises(ValueError, match=f"is it '{slip}'"):
             matcher.completed({"user_id": 7, slip: 1})
+
+
+def test_a_message_names_a_column_once_although_it_is_read_in_two_ways():
+    assert listed(["age", "town", "age"]) == "'age', 'town'"
 
 
 def prices(folder, cells, separator=";"):
