@@ -20,7 +20,7 @@ _TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x2212: 4
 _TO_ASCII |= dict.fromkeys(map(ord, SPACES), ord(" "))
 # A spreadsheet exports amounts and shares as it shows them.
 CURRENCY = "[$€£¥₹₩₽]"
-_WITH_SIGN = re.compile(rf"(?s)([-+]?){CURRENCY} ?(.*)|(.*[^ ]) ?(?:{CURRENCY}|%)")
+_WITH_SIGN = re.compile(rf"(?s)([-+]?){CURRENCY} ?(.*)|(.*[0-9.,]) ?(?:{CURRENCY}|%)")
 _UNUSUAL = f"^[-+0-9.,' eE]*(?:[%\uff01-\uff5e\u2212\u2019{SPACES}]|{CURRENCY})"
 
 # A whole number as each decimal mark's users group it, then the mark and the decimals.
