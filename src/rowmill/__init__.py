@@ -13,6 +13,7 @@ import rowmill.migrations.pickles  # noqa: F401  (must be there before an old pi
 if TYPE_CHECKING:
     from rowmill import optim as optim
     from rowmill.distributed import distribute as distribute
+    from rowmill.fusion import explain as explain
     from rowmill.fusion import fuse as fuse
     from rowmill.io.checkpoint import load as load
     from rowmill.io.checkpoint import save as save
@@ -42,6 +43,7 @@ _HOMES = {
     "Keys": "rowmill.nn.keys",
     "convert": "rowmill.nn.convert",
     "fuse": "rowmill.fusion",
+    "explain": "rowmill.fusion",
     "quantize": "rowmill.nn.serving",
     "precompile": "rowmill.nn.serving",
     "distribute": "rowmill.distributed",

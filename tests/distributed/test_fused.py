@@ -12,7 +12,7 @@ def trained(name, order):
     model = wrapped = support.Model(keys="ddp" not in order)
     for step in order if support.place()[1] > 1 else ():
         if step == "fuse":
-            rm.fuse(model)
+            rm.fuse(model, frozen=name == "exact")
         elif step == "distribute":
             rm.distribute(model, replicate_bytes=support.SMALL)
         else:

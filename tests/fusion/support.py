@@ -22,8 +22,9 @@ class Formula(nn.Module):
         return self.function(self, *args, **kwargs)
 
 
-def twins(model, **options):
-    return model, rm.fuse(copy.deepcopy(model), **options)
+def twins(model, frozen=True, **options):
+    """Frozen unless a test is about the model's Python, since TorchDynamo's traces are slow."""
+    return model, rm.fuse(copy.deepcopy(model), frozen=frozen, **options)
 
 
 def is_fused(output):

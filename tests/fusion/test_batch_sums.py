@@ -12,15 +12,8 @@ from tests.fusion.support import Formula, assert_near, assert_same, outputs_and_
 
 
 @pytest.fixture(autouse=True)
-def seeded(monkeypatch):
+def seeded():
     torch.manual_seed(0)
-    reset = nn.BatchNorm1d.reset_parameters
-
-    def without_count(self):  # the recorder does not yet follow the count of batches
-        reset(self)
-        self.num_batches_tracked = None
-
-    monkeypatch.setattr(nn.BatchNorm1d, "reset_parameters", without_count)
 
 
 def assert_trains_alike(model, *shapes):

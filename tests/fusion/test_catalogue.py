@@ -162,6 +162,6 @@ def test_rounding_and_angles_over_the_whole_range():
     edges = torch.tensor([0, 0.5, 1.5, 2.5, 0.49999997, 8388607.5, math.inf, math.nan])
     x = torch.cat([edges, torch.logspace(-8, 9, 200)])
     x = torch.cat([x, -x])[:, None]
-    found = rm.fuse(Formula(lambda _, x: [kind(x) for kind in kinds]))(x)
+    found = rm.fuse(Formula(lambda _, x: [kind(x) for kind in kinds]), frozen=True)(x)
     for kind, own in zip(kinds, found, strict=True):
         assert_near(own, kind(x), 3e-7 if kind in (torch.sin, torch.cos) else 0, str(kind))

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rowmill as rm
-from rowmill.fusion import direct, program
+from rowmill.fusion import prepared, program, trace
 from rowmill.kernels.jit import launch
 from rowmill.ops.lookup import forward
 from rowmill.recipes.models import DeepFM, Field
@@ -35,14 +35,15 @@ def native_calls(monkeypatch):
     for module in (launch, program, forward):
         monkeypatch.setattr(module, "run", lambda given: calls.append(given) or run(given))
 
-    def counting(*args, served=direct.served):
+    def counting(*args, served=prepared.served):
         function = served(*args)
         return lambda given: calls.append(given) or function(given)
 
-    monkeypatch.setattr(direct, "served", counting)
+    monkeypatch.setattr(prepared, "served", counting)
 
     def count(function, *args):
-        function(*args)
+        for _ in range(3):
+            function(*args)
         calls.clear()
         result = function(*args)
         return len(calls), result
@@ -136,7 +137,7 @@ def test_it_follows_training_with_exact_decay():
 
 
 def test_threads_share_a_model_from_its_first_call(monkeypatch):
-    monkeypatch.setattr(direct, "_MOST_GEOMETRIES", 3)
+    monkeypatch.setattr(trace, "_MOST_GEOMETRIES", 3)
     plain = DeepFM(FIELDS, 3, 2).eval()
     requests = [request(size, form) for size in (1, 3, 70, 200) for form in ("matrix", "flat")]
     alone, shared = (rm.fuse(copy.deepcopy(plain)) for _ in range(2))
@@ -178,7 +179,7 @@ def test_a_repeated_request_still_follows_torchs_modes():
 
     for use in (dispatched, autocast, dual, mapped, differentiated):
         fused(given), fused(given)
-        assert fused.forward.shortcut is not None
+        assert fused.forward.latest.whole_call is not None
         torch.testing.assert_close(use(fused), use(plain))
 
 
@@ -187,6 +188,6 @@ def test_a_repeated_request_keeps_nothing_alive():
     model(*given)
     before = list(map(sys.getrefcount, given))
     results = [weakref.ref(model(*given)) for _ in range(3)]
-    assert model.forward.shortcut is not None
+    assert model.forward.latest.whole_call is not None
     assert [result() for result in results] == [None] * 3
     assert list(map(sys.getrefcount, given)) == before

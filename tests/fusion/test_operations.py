@@ -29,7 +29,7 @@ def seeded():
 def test_functions_over_the_whole_range(function):
     x = torch.cat([torch.tensor([*EDGES, math.nan]), torch.logspace(-8, 2, 300)])
     x = torch.cat([x, -x])[:, None]
-    found = rm.fuse(Formula(lambda _, x: function(x)))(x)
+    found = rm.fuse(Formula(lambda _, x: function(x)), frozen=True)(x)
     expected = function(x.double()).float()
     torch.testing.assert_close(found, expected, rtol=2e-6, atol=1e-38, equal_nan=True)
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import rowmill as rm
-from rowmill.fusion import forward
+from rowmill.fusion import frozen
 from tests.fusion.support import Formula, assert_near, assert_same, is_fused, twins
 
 
@@ -52,9 +52,11 @@ def train(model, optimizers, batches):
             optimizer.zero_grad()
 
 
+@pytest.mark.parametrize("is_watched", [False, True])
 @pytest.mark.parametrize("feature", ["plain", "raw keys", "exact decay", "frozen"])
-def test_training_follows_the_unfused_model(feature):
-    models = twins(Model(keys=rm.Keys(min_count=2) if feature == "raw keys" else None))
+def test_training_follows_the_unfused_model(feature, is_watched):
+    keys = rm.Keys(min_count=2) if feature == "raw keys" else None
+    models = twins(Model(keys=keys), frozen=not is_watched)
     batches, request = [batch(size) for size in (40, 7, 1, 130, 40, 40)], batch(3)
     for model in models:
         options = {"weight_decay": 0.5, "decay": "exact"} if feature == "exact decay" else {}
@@ -138,7 +140,7 @@ def test_weights_that_change_before_backward_are_an_error():
 
 
 def test_activation_checkpointing():
-    model, (numbers, ids), gradients = rm.fuse(Model(dropout=0.5)), batch(), []
+    model, (numbers, ids), gradients = rm.fuse(Model(dropout=0.5), frozen=True), batch(), []
     for call in (lambda *given: checkpoint(model, *given, use_reentrant=False), model):
         torch.manual_seed(1)
         gradients += torch.autograd.grad(call(numbers, ids).sum(), model.deep[0].weight)
@@ -150,14 +152,18 @@ def test_the_bits_do_not_depend_on_the_threads(set_threads):
     for threads in (1, 2, 5):
         set_threads(threads)
         torch.manual_seed(1)
-        model = rm.fuse(copy.deepcopy(start))
+        model = rm.fuse(copy.deepcopy(start), frozen=True)
         train(model, optimizers_of(model), batches)
         states.append(model.state_dict())
     torch.testing.assert_close(states[1:], states[:1] * 2, atol=0, rtol=0)
 
 
 def test_a_resumed_run_draws_the_same_dropout(tmp_path):
-    model, resumed, batches = rm.fuse(Model(0.5)), rm.fuse(Model(0.5)), [batch() for _ in range(6)]
+    model, resumed, batches = (
+        twins(Model(0.5))[1],
+        twins(Model(0.5))[1],
+        [batch() for _ in range(6)],
+    )
     optimizer, other = (rm.optim.AdagradW(twin.parameters()) for twin in (model, resumed))
     train(model, [optimizer], batches[:2])
     rm.save(tmp_path / "run", model, optimizer, extra=torch.get_rng_state())
@@ -187,7 +193,7 @@ def test_other_batch_sizes_are_neither_recorded_nor_compiled(monkeypatch, caplog
     plain, fused = twins(Model())
     assert_same(plain, fused, *batch(3))
     assert_same(plain, fused, *batch(40))
-    monkeypatch.setattr(forward, "Trace", None)
+    monkeypatch.setattr(frozen.FrozenCalls, "_record", lambda *_: pytest.fail("recorded again"))
     with caplog.at_level(logging.DEBUG, "rowmill.kernels"):
         for size in (2, 33, 64, 1000):
             assert_same(plain, fused, *batch(size))

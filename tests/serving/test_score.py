@@ -147,8 +147,7 @@ def test_score_follows_changes_to_the_module(shaken):
     model.module = shaken("binary").quantize(2).module
     seen.append(check())
     model.module.linear.register_forward_hook(lambda module, inputs, output: output - 2)
-    with pytest.warns(UserWarning, match="without fusing"):
-        seen.append(check())
+    seen.append(check())
     assert len(set(seen)) == len(seen)
     model.module.linear.bias.data.fill_(torch.inf)
     with pytest.raises(FloatingPointError):

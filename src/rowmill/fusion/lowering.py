@@ -1,222 +1,335 @@
-"""From recorded calls to a graph, and to the calls that must run before it.
+"""Turning recorded calls into the graph of one stretch."""
 
-Those are the lookups, whatever prepares their input, and what involves no floats of a sample:
-arithmetic on ids, or on parameters alone. Their results are the graph's given tensors.
-"""
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
-from collections.abc import Iterable, Sequence
-from typing import Any
-
+import numpy as np
 import torch
+from torch import Tensor
 
-from rowmill.fusion import graph, trees
-from rowmill.fusion.graph import Given, Node
+from rowmill.fusion import axes, graph, trees
+from rowmill.fusion.calls import RecordedCall, Traced, origins
+from rowmill.fusion.graph import Given, Scalar
 from rowmill.fusion.operations import CATALOGUE, views
-from rowmill.fusion.recording import RecordedCall, Traced
-from rowmill.fusion.refusal import UnfusableError, UnsuitedError
+from rowmill.fusion.operations.views import BatchMultiple, Placed
+from rowmill.fusion.refusal import UnfusableError
+
+FILLS = {"zeros": 0, "new_zeros": 0, "ones": 1, "new_ones": 1, "full": None, "new_full": None}
+COMPARISONS = {
+    *("eq", "ne", "lt", "le", "gt", "ge", "less", "greater", "less_equal", "greater_equal"),
+    *("not_equal", "bool"),
+}
+_ARITHMETIC = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "rdiv", "rtruediv"}
+_MOST_PARTLY_READ = 1 << 20  # numbers in a parameter; each part of a batch sums a gradient of all
+_EXACT_IN_FLOATS = 1 << 24
+
+Key = tuple[Traced, int | None]  # a value, and the dimension that has its samples, if any
 
 
-def origins(values: Iterable[Traced]) -> set[Traced]:
-    """These values, and all that they were computed from."""
-    found, waiting = set(), list(values)
-    while waiting:
-        if (value := waiting.pop()) not in found:
-            found.add(value)
-            waiting += value.call.operands if value.call else ()
-    return found
+class BatchPlace(NamedTuple):
+    """The batch that a tensor belongs to, and its dimension that has the samples, if any."""
+
+    batch: int
+    axis: int | None
 
 
-def _is_sample_float(value: Traced) -> bool:
-    return value.varies and value.dtype == torch.float32
+class OperandAxes(NamedTuple):
+    """A way to lower a call: the batch, and the dimension that has the samples in each operand."""
+
+    batch: int
+    axes: Mapping[Traced, int | None]
 
 
-def _dim_of(call: RecordedCall) -> Any:
-    args, kwargs = call.arguments
-    return args[1] if args[1:] else kwargs.get("dim", kwargs.get("axis"))
+class Needs(NamedTuple):
+    """All that some values of a stretch depend on."""
+
+    calls: set[RecordedCall]
+    givens: list[Key]
+    counts: dict[Traced, int | BatchMultiple]  # numbers that must be checked in each call
+    indices: list[Tensor]  # tensors whose values are part of the graph
+    any_batch: bool
 
 
-def _stack_within_samples(calls: Sequence[RecordedCall], wanted: Sequence[Traced]) -> None:
-    """Rewrite `stack(parts).sum(0)` as `stack(parts, 1).sum(1)`, which keeps the batch first."""
-    for stack in calls:
-        if stack.name != "stack" or _dim_of(stack) or not stack.arguments[0]:
-            continue
-        (stacked,) = stack.results
-        readers = [call for call in calls if stacked in call.operands]
-        if stacked not in wanted and all(
-            call.name in ("sum", "mean", "amax", "amin")
-            and _dim_of(call) == 0
-            and call.results[0].shape == stacked.shape[1:] != ()
-            for call in readers
-        ):
-            stack.arguments = (stack.arguments[0][0], 1), {}
-            stacked.shape = (stacked.shape[1], stacked.shape[0], *stacked.shape[2:])
-            for call in readers:
-                call.arguments = (stacked, 1), {}
+def is_number_call(call: RecordedCall) -> bool:
+    return call.name in ("size", "arithmetic")
+
+
+def source_of(value: Traced) -> Traced:
+    """Return the value of which this is a view, or else itself."""
+    while value.call is not None and value.call.is_view:
+        value = next(own for own in value.call.operands if own.memory == value.memory)
+    return value
+
+
+def _is_small(value: Any) -> bool:
+    if isinstance(value, Traced):
+        return value.constant and bool((value.example.abs() < _EXACT_IN_FLOATS).all())
+    return abs(value) < _EXACT_IN_FLOATS
+
+
+def _linear_count(function: Any, operands: list[Any]) -> int | BatchMultiple | None:
+    """Return the result of arithmetic on multiples of the batch size, if it is simple enough."""
+    if len(operands) != 2 or not all(isinstance(o, int | BatchMultiple) for o in operands):
+        return None
+    scale = [isinstance(operand, BatchMultiple) for operand in operands]
+    first, second = (getattr(operand, "factor", operand) for operand in operands)
+    if function is operator.mul and not all(scale):
+        return BatchMultiple(first * second)
+    if function in (operator.add, operator.sub) and all(scale):
+        return BatchMultiple(function(first, second))
+    if function is operator.floordiv and scale[0] and first % second == 0:
+        return first // second if scale[1] else BatchMultiple(first // second)
+    return None
 
 
 class Lowering:
-    """`outputs` has a node for each wanted value that the graph computes.
+    """The graph of the calls that run together at one `stage`, on a `batch` of samples.
 
     Args:
-        calls: all that were recorded, in order.
-        wanted: the tensors that the model returns.
-        lengths: those of the model's arguments.
+        places: of each value that any stretch has lowered so far.
+        floating: the calls that cost nothing, and so are lowered again in each stretch that needs
+            their results.
     """
 
     def __init__(
-        self, calls: Sequence[RecordedCall], wanted: Sequence[Traced], lengths: Sequence[int]
+        self,
+        stage: int,
+        batch: int,
+        places: Mapping[Traced, BatchPlace],
+        floating: Mapping[RecordedCall, OperandAxes],
     ) -> None:
-        self.lookups = [call for call in calls if call.is_lookup]
-        for_lookups = origins(result for call in self.lookups for result in call.results)
-        needed, inside = origins(wanted), set[Traced]()
-        compiled = []
-        for call in calls:
-            has_samples = any(value in inside or _is_sample_float(value) for value in call.operands)
-            if has_samples and for_lookups.isdisjoint(call.results):
-                inside.update(call.results)
-                compiled += [] if needed.isdisjoint(call.results) else [call]
-        self._inside = inside
-        _stack_within_samples(compiled, wanted)
-        errors = []
-        for batch in self._batch_sizes(compiled, lengths):
-            try:
-                self._build(compiled, wanted, batch)
-                return
-            except UnfusableError as error:
-                errors.append(error)
-        raise errors[0]
+        self.stage, self.batch, self._places, self._floating = stage, batch, places, floating
+        self.computed: dict[Traced, Placed] = {}
+        self.givens: dict[Key, Given] = {}
+        self._reads: dict[RecordedCall, list[Key]] = {}
+        self._numbers: dict[Traced, int | BatchMultiple] = {}
+        self._checked: set[Traced] = set()
+        self._indices: dict[RecordedCall, list[Tensor]] = {}
+        self._naming_batch: set[RecordedCall] = set()
+        self._windows: dict[Traced, Placed] = {}
 
-    def _build(self, calls: Sequence[RecordedCall], wanted: Sequence[Traced], batch: int) -> None:
-        self.batch, self.any_batch = batch, batch > 1
-        self.givens: dict[tuple[Traced, bool], Given] = {}
-        self.indices: set[Traced] = set()  # outside tensors whose values are part of the graph
-        self._nodes: dict[Traced, Node] = {}
-        for call in calls:
-            self._lower(call)
-        self.outputs = {value: self._output(value) for value in wanted if value in self._inside}
-
-    def is_inside(self, value: Traced) -> bool:
-        return value in self._inside
-
-    def _with_samples(self, call: RecordedCall) -> list[Traced]:
-        """The operands from outside the graph whose first dimension should be the batch."""
-        entry = CATALOGUE.get(call.name)
-        rank = max(len(v.shape) for v in call.operands) if entry and entry.broadcasts == 1 else 1
-        return [
-            value
-            for value in call.operands
-            if value.varies and value not in self._inside and len(value.shape) >= max(rank, 1)
-        ]
-
-    def _batch_sizes(self, calls: Sequence[RecordedCall], lengths: Sequence[int]) -> list[int]:
-        """What the batch size may be, the likeliest first. An input of one row may be broadcast."""
-        firsts = {value.shape[0] for call in calls for value in self._with_samples(call)}
-        if 0 in firsts:
-            raise UnsuitedError
-        batch = min(firsts - {1}, default=1)
-        # Ids may be flattened for their lookup, and the rows be given their shape back later.
-        later = {value.shape[0] for call in calls for value in call.results if value.shape}
-        unfolded = sorted(
-            n for n in later.intersection(lengths) if 1 < n < batch and batch % n == 0
-        )
-        return [*unfolded, batch, *({1} & later & {*lengths} - {batch})]
-
-    def _given(self, value: Traced, sampled: bool) -> Node:
-        if not sampled and value.call and self._shows_all_of_one(value.call):
-            return self._apply(value.call, {})[value.call.results.index(value)]
-        if not value.is_tensor:
-            raise UnfusableError("takes a jagged batch")
-        if (value, sampled) not in self.givens:
-            shape = (value.shape[0] // self.batch, *value.shape[1:]) if sampled else value.shape
-            needs_gradient = value.requires_grad and torch.is_grad_enabled()
-            self.givens[value, sampled] = Given(shape, sampled, needs_gradient)
-            lengths = {given.shape[0] for given in self.givens.values() if given.sampled}
-            if len(lengths) > 1 or (value.varies and value.shape and not sampled):
-                self.any_batch = False
-        return self.givens[value, sampled]
-
-    def _shows_all_of_one(self, call: RecordedCall) -> bool:
-        """Whether a call only reshapes or transposes a parameter, which is then read in place."""
-        if call.name not in views.VIEWS or call.in_place or len(call.operands) != 1:
+    def _is_here(self, value: Traced, axis: int | None) -> bool:
+        """Whether this stretch computes the value, or can do so for nothing."""
+        if self._places.get(value) != (self.batch, axis):
             return False
-        (source,), result = call.operands, call.results[0]
-        same = source.example.numel() == result.example.numel() and len(call.results) == 1
-        return same and not source.varies and source.requires_grad == result.requires_grad
+        return value in self.computed or value.call in self._floating
 
-    def _sampled_operands(self, call: RecordedCall) -> dict[Traced, bool]:
-        """Which operands from outside the graph have a row for each sample."""
-        sampled = {}
-        for value in self._with_samples(call):
-            sampled[value] = value.shape[0] % self.batch == 0
-            if not sampled[value] and value.shape[0] != 1:
-                raise UnfusableError(f"has {value.shape[0]} samples in a batch of {self.batch}")
-        # Such as a parameter that was expanded to the batch, to be joined to its samples.
-        entry = CATALOGUE.get(call.name)
-        if rank := entry.broadcasts if entry else call.name in views.JOINS:
-            inside = [v for v in call.operands if v in self._inside and self._nodes[v].sampled]
-            for other in (*inside, *(value for value in list(sampled) if sampled[value])):
-                for value in call.operands:
-                    alike = len(value.shape) == len(other.shape) >= rank
-                    if alike and value.shape[0] == other.shape[0] > 1 and not value.varies:
-                        sampled[value] = True
-        return sampled
+    def _operand(self, value: Traced, axis: int | None) -> Placed:
+        call = value.call
+        if call is not None and self._is_here(value, axis):
+            if value not in self.computed:
+                self.lower(call, self._floating[call])
+            return self.computed[value]
+        if call is not None and axis is None and _shows_parameter(call):
+            if value not in self._windows:
+                self._windows.update(zip(call.results, self._apply(call, {}), strict=True))
+            return self._windows[value]
+        if value.is_tensor and value.example.layout is not torch.strided:
+            raise UnfusableError("takes a sparse tensor")
+        if (value, axis) not in self.givens:
+            shape = list(value.shape)
+            if axis is not None:
+                shape.insert(0, shape.pop(axis) // self.batch)
+            needs_gradient = value.requires_grad and torch.is_grad_enabled()
+            self.givens[value, axis] = Given(shape, axis is not None, needs_gradient)
+        return Placed(self.givens[value, axis], axis)
 
-    def _index(self, value: Traced) -> torch.Tensor:
+    def count(self, number: Traced) -> int | BatchMultiple:
+        """Return a whole number as a constant, or as a multiple of the batch size."""
+        if number not in self._numbers:
+            self._numbers[number] = self._derive(number)
+        return self._numbers[number]
+
+    def _derive(self, number: Traced) -> int | BatchMultiple:
+        call, value = number.call, number.example
+        if call is not None and call.name == "arithmetic" and not is_setting(number):
+            self._reads[call] = [(operand, None) for operand in call.operands]
+            operands = list(trees.replace(call.arguments[0], Traced, self.count))
+            if not any(isinstance(operand, BatchMultiple) for operand in operands):
+                return value
+            if (result := _linear_count(call.function, operands)) is not None:
+                return result
+            self._naming_batch.add(call)
+            return value
+        scales = False
+        if call is not None and call.name == "size":
+            tensor, dim = call.arguments[0]
+            place = self._places.get(tensor)
+            scales = place is not None and place.axis == dim and value % self.batch == 0
+            if place is not None and self._is_here(tensor, place.axis):
+                self._operand(tensor, place.axis)
+                self._reads[call] = [(tensor, place.axis)]
+                return BatchMultiple(value // self.batch) if scales else value
+        self._checked.add(number)
+        return BatchMultiple(value // self.batch) if scales else value
+
+    def _number(self, call: RecordedCall, number: Traced, reads: list[Key]) -> Any:
+        reads.append((number, None))
+        is_term = call.name in _ARITHMETIC and any(number is own for own in call.arguments[0])
+        if is_setting(number):
+            if is_term:
+                return self._operand(number, None)
+            if not isinstance(number.example, int):
+                raise UnfusableError("takes a number that changes from call to call")
+        count = self.count(number)
+        if isinstance(count, BatchMultiple) and not (
+            call.name in views.VIEWS or call.name in FILLS
+        ):
+            self._naming_batch.add(call)
+            return number.example
+        return count
+
+    def _index(self, call: RecordedCall, value: Traced) -> Tensor:
         sources = origins([value])
-        if value.varies or any(source.drawn or source.requires_grad for source in sources):
+        if value.varies or any(s.drawn or s.requires_grad or s.is_table for s in sources):
             raise UnfusableError("has indices that are not constant")
-        self.indices.update(s for s in sources if s.outside is not None and not s.constant)
+        makers = [call, *(source.call for source in sources if source.call is not None)]
+        if any(maker.has_effect or maker.after for maker in makers):
+            raise UnfusableError("has indices that are overwritten")
+        watched = [s.outside for s in sources if s.outside is not None and not s.constant]
+        self._indices.setdefault(call, []).extend(watched)
         return value.outside if value.outside is not None else value.example
 
-    def _apply(self, call: RecordedCall, sampled: dict[Traced, bool]) -> list[Node]:
-        moves = call.name in views.VIEWS
-        first = trees.leaves(call.arguments[0][:1] or call.arguments[1].get("tensors"), Traced)
+    def _apply(self, call: RecordedCall, plan: Mapping[Traced, int | None]) -> list[Placed]:
+        reads = self._reads[call] = []
+        args, kwargs = call.arguments
+        moved = trees.leaves(args[:1] or kwargs.get("tensors") or kwargs.get("input"), Traced)
+        moved += trees.leaves(args[2:], Traced) if call.name == "setitem" else []
+        indices = [
+            value
+            for value in call.operands
+            if value.is_tensor and value.dtype != torch.float32 and value not in moved
+        ]
+        moves = call.name in views.VIEWS and not (
+            call.name in CATALOGUE and any(index.varies for index in indices)
+        )
+        if call.name == "setitem" and not isinstance(args[2], Traced):
+            args = (*args[:2], Placed(Scalar(float(args[2])), None))
 
-        def node_of(value: Traced) -> Any:
-            if moves and value.dtype != torch.float32 and value not in first:
-                return self._index(value)
-            if value in self._inside:
-                return self._nodes[value]
-            return self._given(value, sampled.get(value, False))
+        def lowered(value: Traced) -> Any:
+            if not value.is_tensor:
+                return self._number(call, value, reads)
+            if moves and value in indices:
+                return self._index(call, value)
+            reads.append((value, plan.get(value)))
+            return self._operand(value, plan.get(value))
 
-        arguments = trees.replace(call.arguments, Traced, node_of)
-        if moves:
-            shapes = [result.shape for result in call.results]
-            nodes, any_batch = views.rearrange(
-                call.name, call.function, arguments, shapes, self.batch
-            )
-            self.any_batch &= any_batch
-            return nodes
-        if call.name not in CATALOGUE:
+        if not (moves or call.name in FILLS or call.name in CATALOGUE):
             raise UnfusableError("is not among its operations")
-        if CATALOGUE[call.name].batch_axes:
-            raise graph.mixes_samples()
-        return CATALOGUE[call.name].apply(arguments, call.arguments, call.results)
+        arguments = trees.replace((args, kwargs), Traced, lowered)
+        shapes = [result.shape for result in call.results]
+        if call.name in FILLS:
+            return [_filled(call, arguments)]
+        if not moves:
+            return axes.apply_rule(call, arguments)
+        results, any_batch = views.rearrange(
+            call.name, call.function, arguments, shapes, self.batch
+        )
+        if not any_batch:
+            self._naming_batch.add(call)
+        return results
 
-    def _lower(self, call: RecordedCall) -> None:
+    def lower(self, call: RecordedCall, plan: OperandAxes) -> list[Placed]:
+        """Add a call to the graph, or raise an `UnfusableError`."""
+        self._naming_batch.discard(call)
         try:
-            nodes = self._apply(call, self._sampled_operands(call))
-            for node, result in zip(nodes, call.results, strict=True):
-                self._check(call, node, result)
-                cut_off = node.needs_gradient and not result.requires_grad
-                self._nodes[result] = graph.detach(node) if cut_off else node
-        except UnfusableError as error:
-            raise UnfusableError(f"{call.name}, which {error.what}", call.where) from None
+            results = self._apply(call, plan.axes)
+        except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
+            raise UnfusableError(f"cannot be fused with these arguments ({error})") from None
+        if len(results) != len(call.results):
+            raise UnfusableError("cannot be fused with these arguments")
+        for placed, value in zip(results, call.results, strict=True):
+            self._check_type(call, value)
+            if placed.shape(self.batch) != value.shape:
+                raise graph.mixes_samples()
+            if placed.node.needs_gradient and not value.requires_grad:
+                placed.node = graph.detach(placed.node)
+        self.computed.update(zip(call.results, results, strict=True))
+        return results
 
-    def _check(self, call: RecordedCall, node: Node, result: Traced) -> None:
-        kinds = (torch.float32, torch.bool, torch.int64)
-        if call.name in views.VIEWS and result.dtype not in kinds:
-            raise UnfusableError(f"gives {result.dtype}")
-        if call.in_place and result.requires_grad and not call.grad_enabled:
-            raise UnfusableError("changes a value in place, unseen by its gradient")
+    def _check_type(self, call: RecordedCall, result: Traced) -> None:
+        """The graph holds all values as float32, in which large whole numbers are not exact."""
         if not result.example.is_cpu:
             raise UnfusableError(f"moves values to {result.example.device}")
-        if graph.shape_in_batch(node, self.batch) != result.shape:
-            raise graph.mixes_samples()
+        tensors = [value for value in call.operands if value.is_tensor]
+        if any(value.example.is_complex() for value in tensors):
+            raise UnfusableError("takes complex numbers")
+        if result.dtype == torch.float32:
+            return
+        if result.dtype not in (torch.bool, torch.int64, torch.int32):
+            raise UnfusableError(f"gives {result.dtype}")
+        inexact = [value for value in tensors if self._may_be_inexact(value)]
+        if inexact and not call.is_view:
+            others = trees.leaves(call.arguments, (Traced, int, float))
+            others.remove(inexact[0])
+            is_whole = not inexact[0].example.is_floating_point()
+            if not (is_whole and call.name in COMPARISONS and all(map(self._is_exact, others))):
+                raise UnfusableError("works on numbers that float32 may not hold exactly")
 
-    def _output(self, value: Traced) -> Node:
-        assert value.call is not None
-        node, what = self._nodes[value], f"the result of {value.call.name}"
-        if value.dtype != torch.float32:
-            raise UnfusableError(f"{what} as an output, for it is {value.dtype}", value.call.where)
-        return node
+    def _is_exact(self, value: Any) -> bool:
+        """Whether rounding the other side to float32 keeps its order beside this one."""
+        call = value.call if isinstance(value, Traced) else None
+        return (call is not None and call.name == "arange") or _is_small(value)
+
+    def _may_be_inexact(self, value: Traced) -> bool:
+        if value.dtype in (torch.float32, torch.bool) or _is_small(value):
+            return False
+        source = source_of(value)
+        return source.call is None or source not in self.computed
+
+    def needs(self, values: Iterable[Traced]) -> Needs:
+        """Return what these values, which the stretch computes, depend on."""
+        calls, givens, counts = set[RecordedCall](), dict[Key, None](), {}
+        waiting = [(value, self.computed[value].axis) for value in values]
+        while waiting:
+            value, _ = key = waiting.pop()
+            if value in self._checked:
+                counts[value] = self._numbers[value]
+            if key in self.givens:
+                givens[key] = None
+            elif value not in self._checked and value.call and value.call not in calls:
+                calls.add(value.call)
+                waiting += self._reads[value.call]
+        indices = [index for call in calls for index in self._indices.get(call, ())]
+        ordered = sorted(givens, key=lambda key: self.givens[key].order)
+        return Needs(calls, ordered, counts, indices, self._naming_batch.isdisjoint(calls))
+
+
+def is_setting(number: Traced) -> bool:
+    """Whether a number comes from anything else than the sizes of tensors."""
+    call = number.call
+    if call is None or call.name != "arithmetic":
+        return call is None or call.name != "size"
+    return any(map(is_setting, call.operands))
+
+
+def _shows_parameter(call: RecordedCall) -> bool:
+    """Whether a call only shows a parameter, or a part of one, which is then read in place."""
+    if call.name not in views.VIEWS or not call.is_view or len(call.operands) != 1:
+        return False
+    (operand,), result = call.operands, call.results[0]
+    source = source_of(operand)
+    if call.is_ordered or call.after or source.outside is None or source.is_table:
+        return False
+    is_whole = source.example.numel() == result.example.numel() and len(call.results) == 1
+    is_cheap = is_whole or source.example.numel() <= _MOST_PARTLY_READ
+    return (
+        is_cheap and source.dtype == torch.float32 and operand.requires_grad == result.requires_grad
+    )
+
+
+def _filled(call: RecordedCall, arguments: Any) -> Placed:
+    """Return the value of `zeros`, `ones` or `full` with the batch among its sizes."""
+    args, kwargs = arguments
+    value = FILLS[call.name]
+    if value is None:
+        value = kwargs["fill_value"] if "fill_value" in kwargs else args[1]
+        args = args[:1]
+    sizes = trees.leaves(kwargs.get("size", args))
+    found = [axis for axis, size in enumerate(sizes) if isinstance(size, BatchMultiple)]
+    if len(found) != 1 or call.results[0].requires_grad:
+        raise graph.mixes_samples()
+    shape = (sizes.pop(found[0]).factor, *sizes)
+    node = graph.take([Scalar(float(value))], np.zeros(shape, dtype=np.int64))
+    return Placed(graph.as_sampled(node), found[0])

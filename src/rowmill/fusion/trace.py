@@ -1,236 +1,224 @@
-"""One recorded form of call: making it, and running it again."""
+"""A trace repeats one recorded run of a function, and a cache finds the trace that suits a call."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence, Set
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from rowmill.fusion import graph, trees
-from rowmill.fusion.direct import DirectCalls, Joined, LookupCall
-from rowmill.fusion.guard import Guard, Readings
-from rowmill.fusion.lowering import Lowering, origins
-from rowmill.fusion.program import FusedGraph
-from rowmill.fusion.recording import CallRecorder, RecordedCall, Traced, place_of_function
-from rowmill.fusion.refusal import UnfusableError, UnsuitedError
-from rowmill.fusion.replay import PLAIN, Replayed, ValueCell, filled
-from rowmill.fusion.shadow import LOOKUPS, Shadow, check_hooks, walk
-from rowmill.ops import backend
+from rowmill.fusion import planning, trees
+from rowmill.fusion.calls import Traced
+from rowmill.fusion.guard import Guard
+from rowmill.fusion.planning import Recordable, StepPlan
+from rowmill.fusion.prepared import PreparedCall, UnpreparableError, is_native
+from rowmill.fusion.refusal import Cause, StrictError, UnrecordableError, UnsuitedError
+from rowmill.fusion.replay import Replayed, Step, ValueCell, filled
+from rowmill.fusion.stretch import Stretch
 
-
-@runtime_checkable
-class JaggedBatch(Protocol):
-    """TorchRec's `KeyedJaggedTensor`."""
-
-    def weights_or_none(self) -> Any: ...
-
-    def offsets(self) -> Tensor: ...
+_MOST_TRACES, _MOST_GEOMETRIES = 64, 512
+_FREE_RECORDINGS, _CALLS_PER_RECORDING = 32, 200
+_recording = threading.RLock()  # one at a time, because each restores torch's random state
 
 
-class Supplied(NamedTuple):
-    """A given tensor that differs from call to call."""
-
-    number: int  # of its cell
-    node: graph.Node
-    dtype: Any
-
-
-class Recording(NamedTuple):
-    recorder: CallRecorder
-    readings: Readings
-    result: Any  # with a `Traced` for each tensor
-    lowering: Lowering
+def _split(steps: Sequence[Step]) -> tuple[list[Step], list[Step]]:
+    """Return the steps that need Python, with all that they depend on, and then the others."""
+    needed, first, last = set[int](), list[Step](), list[Step]()
+    for step in reversed(steps):
+        if not is_native(step) or not needed.isdisjoint(step.results):
+            needed.update(step.reads)
+            first.insert(0, step)
+        else:
+            last.insert(0, step)
+    return first, last
 
 
-def record(model: nn.Module, arguments: Any, lengths: Sequence[int]) -> Recording:
-    """Run the model on stand-ins for `(args, kwargs)`. Even the random state is kept."""
-    check_hooks(model)
-    lookups = [module for _, module in walk(model) if isinstance(module, LOOKUPS)]
-    recorder = CallRecorder({id(weight) for module in lookups for weight in module.parameters()})
-    shadow, readings, positions = Shadow(model, recorder), Readings(), iter(range(len(lengths)))
-    grad_enabled = torch.is_grad_enabled()
-    with (
-        torch.random.fork_rng(devices=[]),
-        torch.inference_mode(False),
-        torch.set_grad_enabled(grad_enabled),
-        torch.autograd.graph.saved_tensors_hooks(_nothing, _nothing),
-    ):
-        args, kwargs = trees.replace(
-            arguments,
-            (Tensor, JaggedBatch),
-            lambda given: recorder.stand_in(given, next(positions)),
-        )
-        given = trees.outline((args, kwargs))
-        with recorder, readings.collecting():
-            result = shadow.model.forward(*args, **kwargs)
-        if recorder.refusal is not None:
-            raise recorder.refusal
-        result = trees.replace(result, Tensor, recorder.traced)
-        _check_result(model, result)
-        lowering = Lowering(recorder.calls, trees.leaves(result, Traced), lengths)
-    recorder.check_changes()
-    shadow.check_changes()
-    if trees.outline((args, kwargs)) != given:
-        what = "a forward pass that changes a list, a dict or a dataclass among its arguments"
-        raise UnfusableError(what, place_of_function(type(model).forward))
-    return Recording(recorder, readings, result, lowering)
-
-
-def _nothing(tensor: Any) -> Any:
-    """No backward pass follows a recording, and checkpointing must not count its tensors."""
-    return None
-
-
-def _check_result(model: nn.Module, result: Any) -> None:
-    for leaf in trees.ends(result):
-        if not isinstance(leaf, (Traced, *PLAIN)):
-            what = f"a forward pass that returns a {type(leaf).__name__}"
-            raise UnfusableError(what, place_of_function(type(model).forward))
+def _can_prepare(steps: Sequence[Step]) -> bool:
+    stretches = [step for step in steps if isinstance(step, Stretch)]
+    if any(step.has_effect or step.graph.needs_gradient for step in stretches):
+        return False
+    return not any(isinstance(step, Replayed) and step.is_ordered for step in steps)
 
 
 class Trace:
-    """All that one form of call needs. `fused` is None if the kernels have nothing to do in it.
+    """All that is needed to repeat a function's run on arguments of the same form.
 
-    `counted` are the arguments whose lengths matter. Unless the trace suits `any_batch`, they must
-    be the `lengths` that it was recorded with.
+    Args:
+        guard: watches what the caller knows the run to rely on. The trace adds its tensors.
+
+    Attributes:
+        causes: why calls on the samples' values are left to torch.
+        compiled: the number of calls in each stretch.
+        stored: for its owner to keep tensors alive, and `parameters` for the ids of the model's.
+        whole_call: the latest prepared call that takes the arguments and needs no Python at all.
     """
 
-    def __init__(
-        self, model: nn.Module, arguments: Any, lengths: Sequence[int], in_halves: bool
-    ) -> None:
-        recorder, readings, result, lowering = record(model, arguments, lengths)
-        used = graph.used(lowering.outputs.values(), lowering.givens.values())
-        givens = {value: node for value, node in lowering.givens.items() if node in used}
-        fixed = {key: node for key, node in givens.items() if _is_read_in_place(*key)}
-        supplied = {key: node for key, node in givens.items() if key not in fixed}
-        self.fixed = [value.outside for value, _ in fixed]
-        others = [v.outside for v in recorder.outside if (v, False) not in fixed]
-        watched = [tensor for tensor in (*self.fixed, *others) if tensor is not None]
-        self.fused: FusedGraph | None = None
-        if any(node.sampled for node in supplied.values()) and all(map(_is_ordinary, watched)):
-            nodes = [*fixed.values(), *supplied.values()]
-            self.fused = FusedGraph(nodes, list(lowering.outputs.values()), in_halves)
-        indices = [value.outside for value in lowering.indices if value.outside is not None]
-        watched = list(filter(_is_ordinary, watched))
-        self.guard = Guard(model, readings, watched, indices if self.fused else [])
+    stored: tuple[Tensor, ...] = ()
+    parameters: Set[int] = frozenset()
 
-        measured = {value for value in recorder.measured if value.sized_by}
-        sources = {value for value, _ in supplied} | measured
-        self.counted = frozenset[int]().union(*(value.sized_by for value in sources))
-        self.lengths, self.any_batch = lengths, lowering.any_batch and not measured
-
-        returned = [
-            value for value in trees.leaves(result, Traced) if value not in lowering.outputs
+    def __init__(self, function: Recordable, arguments: Sequence[Any], guard: Guard) -> None:
+        with _recording:
+            recorder, result = planning.record(function, arguments)
+        plan = StepPlan(function, recorder, result, self._narrow)
+        self.causes: list[Cause] = plan.causes
+        self.compiled, self._presumes_sizes = plan.compiled, plan.presumes_sizes
+        self.whole_reads = [
+            (value.outside, call.where)
+            for call in plan.calls
+            for value in call.operands
+            if value.is_table and not call.is_lookup and any(r.requires_grad for r in call.results)
         ]
-        looked_up = [value for call in lowering.lookups for value in call.results]
-        inner = {value for value in measured if lowering.is_inside(value)}
-        needed = origins([*(sources - inner), *returned, *looked_up])
-        calls = [call for call in recorder.calls if not needed.isdisjoint(call.results)]
-        values = needed.union(lowering.outputs, *(call.results for call in calls))
-        cells = {v: ValueCell(v.argument) for v in values if v.argument is not None}
-        rest = [value for value in values if value not in cells]
-        cells.update((value, ValueCell(len(lengths) + n)) for n, value in enumerate(rest))
-        self.rest = [value.outside for value in rest]
-        self.steps = [Replayed(call, cells, measured) for call in calls]
-        self._lookups: list[LookupCall] | None = None  # if they can run in the graph's native call
-        self._direct: DirectCalls | None = None
-        read = origins([*returned, *(value for call in calls for value in call.operands)])
-        learns = any(
-            value.requires_grad for value in needed.union(v for v, _ in fixed).difference(looked_up)
-        )
-        if read.isdisjoint(looked_up) and not (learns and torch.is_grad_enabled()):
-            self._join(calls)
-        self.supplied = [
-            Supplied(cells[v].number, node, v.dtype) for (v, _), node in supplied.items()
+        for value in recorder.outside:
+            if value.outside is not None and not value.is_table:
+                guard.add_tensor(value.outside)
+        for tensor in plan.indices:
+            guard.add_values(tensor)
+        self.guard = guard.start()
+
+        self._result = plan.cells.stored(result)
+        self._rest, self._conditions, self._steps = plan.cells.rest, plan.conditions, plan.steps
+        self._counted = [(number, function.axes[number]) for number in sorted(plan.counted)]
+        self._lengths = self._lengths_of(arguments)
+        self._fixed = [n for n, (number, _) in enumerate(self._counted) if number in plan.fixed]
+        self._settings = {n: own for n, own in enumerate(arguments) if type(own) is int}
+        self._is_narrow, self.is_void = False, False
+
+        self._native: list[Step] = []
+        if _can_prepare(plan.steps):
+            self._steps, self._native = _split(plan.steps)
+        made = {number for step in self._native for number in step.results}
+        returned = plan.cells.numbers(trees.leaves(result, Traced))
+        self._outputs = [number for number in dict.fromkeys(returned) if number in made]
+        readers = Counter(number for step in self._native for number in step.reads)
+        between = [n for step in self._steps for n in step.results if n in readers]
+        self._inputs = [*range(len(arguments)), *between]
+        self._resizable = [
+            place
+            for place, number in enumerate(self._inputs)
+            if readers[number] == 1 and number not in plan.counted
         ]
-        self.supplied_batch = next((given for given in self.supplied if given.node.sampled), None)
-        self._outputs = [cells[value].number for value in lowering.outputs]
-        self._result = trees.replace(result, Traced, cells.__getitem__)
-        self.gives_one = isinstance(result, Traced)
-        self._copied = [cells[value].number for value in returned if value.constant]
+        has_numbers = not all(isinstance(argument, Tensor) for argument in arguments)
+        self._is_all_native = not (self._steps or (self._conditions and has_numbers))
+        self._prepared: dict[tuple[int, ...], PreparedCall] = {}
+        self._sightings = Counter[tuple[int, ...]]()
+        self.whole_call: PreparedCall | None = None
+        self.gives_one = isinstance(self._result, ValueCell) and len(self._outputs) == 1
+        is_flat = type(result) is tuple and all(isinstance(value, Traced) for value in result)
+        self._gives_outputs = is_flat and returned == self._outputs
 
-    def _join(self, calls: list[RecordedCall]) -> None:
-        """Put the lookups last, for a call in which nothing else reads their results."""
-        pairs = list(zip(calls, self.steps, strict=True))
-        lookups = [LookupCall.of(step) for call, step in pairs if call.is_lookup]
-        if (
-            self.fused is not None
-            and not (self.fused.is_random or self.fused.mixes_samples)
-            and all(lookups)
-        ):
-            self._lookups = [lookup for lookup in lookups if lookup]
-            self.steps = [step for call, step in sorted(pairs, key=lambda pair: pair[0].is_lookup)]
+    def _lengths_of(self, arguments: Sequence[Any]) -> tuple[int, ...]:
+        return tuple([arguments[number].shape[axis] for number, axis in self._counted])
 
-    def _direct_calls(self) -> DirectCalls:
-        assert self.fused is not None
-        assert self._lookups is not None
-        if (direct := self._direct) is None or not direct.checks.holds():
-            supplied = [(given.number, given.node) for given in self.supplied]
-            direct = DirectCalls(self.fused, self.guard, self._lookups, self.fixed, supplied)
-            self._direct = direct
-        return direct
+    def _narrow(self) -> None:
+        """A stretch has declined some shapes, so the next such call is to be recorded itself."""
+        self.is_void, self._is_narrow = self._is_narrow, True
+        if self._presumes_sizes:
+            raise UnsuitedError
 
-    def run(self, arguments: list[Any]) -> tuple[Any, "Shortcut | None"]:
-        """The model's result from the tensors among its arguments, and a way to repeat the call."""
-        values, steps = arguments + self.rest, self.steps
-        if self._lookups is not None:
-            first_lookup = len(steps) - len(self._lookups)
-            for step in steps[:first_lookup]:
-                step.run(values)
-            steps = steps[first_lookup:]
-            joined, tensors = self._direct_calls().find(values)
-            if joined is not None and (outputs := joined.run(tensors)) is not None:
-                if joined.shortcut is None:
-                    served = None if first_lookup else joined.as_builtin(tuple(arguments), tensors)
-                    joined.shortcut = served is not None and Shortcut(self, served, joined)
-                return self.assemble(values, outputs), joined.shortcut or None
-        for step in steps:
+    def suits(self, arguments: Sequence[Any]) -> tuple[int, ...] | None:
+        """Return the lengths of the arguments that count, if the trace is right for them."""
+        lengths = self._lengths_of(arguments)
+        if lengths != self._lengths:
+            if self._is_narrow or any(lengths[n] != self._lengths[n] for n in self._fixed):
+                return None
+            # Broadcasting and `squeeze` treat a length of 1 apart.
+            if any((a < 2) != (b < 2) for a, b in zip(lengths, self._lengths, strict=True)):
+                return None
+        if self._is_narrow and any(arguments[n] != own for n, own in self._settings.items()):
+            return None
+        if self._conditions:
+            values = [*arguments, *self._rest]
+            try:
+                for step in self._conditions:
+                    step.run(values)
+            except UnsuitedError:
+                return None
+        return lengths
+
+    def run(self, arguments: Sequence[Any], lengths: tuple[int, ...]) -> Any:
+        values = [*arguments, *self._rest]
+        for step in self._steps:
             step.run(values)
-        return self.assemble(values, self._run_graph(values)), None
+        if self._native:
+            prepared = self._prepared.get(lengths)
+            if prepared and (outputs := prepared.run(tuple(map(values.__getitem__, self._inputs)))):
+                self.whole_call = prepared if self._is_all_native else None
+                return self.assemble(values, outputs)
+            for step in self._native:
+                step.run(values)
+            self._prepare(values, lengths, len(arguments))
+        return filled(self._result, values)
 
-    def _run_graph(self, values: list[Any]) -> Sequence[Tensor]:
-        assert self.fused is not None
-        assert self.supplied_batch is not None
-        number, node, _ = self.supplied_batch
-        batch = len(values[number]) // node.shape[0]
-        tensors: list[Any] = self.fixed.copy()
-        for number, node, dtype in self.supplied:
-            tensor = values[number]
-            if tensor.dtype is not dtype or tensor.shape != graph.shape_in_batch(node, batch):
-                raise UnsuitedError
-            if not (backend.in_memory(tensor) or tensor.numel() == 0):
-                raise UnsuitedError
-            tensors.append((tensor if dtype is torch.float32 else tensor.float()).contiguous())
-        return self.fused.run(tensors, batch)
+    def _prepare(self, values: list[Any], lengths: tuple[int, ...], argument_count: int) -> None:
+        """Prepare the native steps, ever more rarely if that does not last or does not work."""
+        if len(self._sightings) > _MOST_GEOMETRIES:
+            self._sightings.clear()
+            self._prepared.clear()
+        self._sightings[lengths] += 1
+        tensors = [id(own) for own in values[:argument_count] if isinstance(own, Tensor)]
+        if self._sightings[lengths].bit_count() > 1 or len(set(tensors)) < len(tensors):
+            return
+        places = self._inputs, self._outputs, self._resizable
+        with contextlib.suppress(UnpreparableError):
+            if self._outputs:
+                prepared = PreparedCall(self._native, values, *places, [self.guard.checks])
+                self._prepared[lengths] = prepared
+                self.whole_call = prepared if self._is_all_native else None
 
-    def assemble(self, values: list[Any], outputs: Sequence[Tensor]) -> Any:
+    def assemble(self, values: Sequence[Any], outputs: tuple[Tensor, ...]) -> Any:
+        """Return the function's result, from a prepared call's outputs and the values before it."""
         if self.gives_one:
             return outputs[0]
-        for number, output in zip(self._outputs, outputs, strict=False):
+        if self._gives_outputs:
+            return outputs
+        values = [*values, *self._rest]
+        for number, output in zip(self._outputs, outputs, strict=True):
             values[number] = output
-        for number in self._copied:
-            values[number] = values[number].clone()
         return filled(self._result, values)
 
 
-class Shortcut:
-    """Repeats a small call without gradients, for arguments that are all tensors.
+class TraceCache:
+    """The traces of one function, by the form of their arguments.
 
-    `run(args)` gives the graph's outputs, or none if the call or the model is not as it was.
+    A recording takes as long as many calls. So after the first few they are rationed, and a
+    function whose form never settles runs in torch.
     """
 
-    def __init__(self, trace: Trace, run: Callable[[tuple], tuple], joined: Joined) -> None:
-        self.trace, self.joined, self.run = trace, joined, run
+    def __init__(self, on_failure: Callable[[Exception], None]) -> None:
+        self._on_failure = on_failure
+        self._traces: dict[Hashable, list[Trace]] = {}
+        self._credit = _FREE_RECORDINGS * _CALLS_PER_RECORDING
 
-    def assemble(self, args: tuple[Any, ...], outputs: Sequence[Tensor]) -> Any:
-        return self.trace.assemble([*args, *self.trace.rest], outputs)
+    def find(
+        self, form: Hashable, arguments: Sequence[Any], record: Callable[[], Trace]
+    ) -> tuple[Trace, tuple[int, ...]] | None:
+        """Return a trace and the lengths to run it with, or None if it is too soon to record."""
+        if self._credit < _FREE_RECORDINGS * _CALLS_PER_RECORDING:
+            self._credit += 1
+        for trace in self._traces.get(form, ()):
+            if not trace.is_void and (lengths := trace.suits(arguments)) is not None:
+                if trace.guard.holds():
+                    return trace, lengths
+                trace.is_void = True
+        if self._credit < _CALLS_PER_RECORDING:
+            return None
+        self._credit -= _CALLS_PER_RECORDING
+        try:
+            trace = record()
+        except (StrictError, UnrecordableError, UnsuitedError):
+            raise
+        except Exception as error:
+            self._on_failure(error)
+            return None  # torch then raises it again, unless made-up values were the cause
+        others = [own for own in self._traces.pop(form, ()) if not own.is_void]
+        if len(self._traces) >= _MOST_TRACES:
+            self._traces.pop(next(iter(self._traces)), None)
+        self._traces[form] = [trace, *others[: _MOST_TRACES - 1]]
+        lengths = trace.suits(arguments)
+        return None if lengths is None else (trace, lengths)
 
-
-def _is_ordinary(tensor: Tensor) -> bool:
-    return backend.in_memory(tensor) or (tensor.is_cpu and tensor.numel() == 0)
-
-
-def _is_read_in_place(value: Traced, sampled: bool) -> bool:
-    outside = value.outside
-    is_float = value.dtype == torch.float32
-    return outside is not None and not sampled and is_float and outside.is_contiguous()
+    def forget(self, is_stale: Callable[[Trace], bool]) -> None:
+        for form, traces in list(self._traces.items()):
+            if any(map(is_stale, traces)):
+                self._traces.pop(form, None)

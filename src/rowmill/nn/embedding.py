@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rowmill.nn import interception
 from rowmill.nn.base import TableHolder, as_matrix, output_dtype_after
 from rowmill.nn.packed_rows import plain, view_of
 from rowmill.ops import backend, internals
@@ -164,6 +165,8 @@ class Embedding(_OneTable, torch.nn.Embedding):
     from_pretrained = _taking_arrays(torch.nn.Embedding.from_pretrained)
 
     def forward(self, input: Tensor) -> Tensor:
+        if interception.is_active():
+            return interception.look_up(self, input)
         if not torch.compiler.is_compiling() and self._is_quicker_in_torch(input):
             try:
                 return torch.embedding(self._table_weight(), input)
@@ -236,6 +239,8 @@ class EmbeddingBag(_OneTable, torch.nn.EmbeddingBag):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        if interception.is_active():
+            return interception.look_up(self, input, offsets, per_sample_weights)
         closed = self.include_last_offset
         if isinstance(input, Tensor) and input.is_nested:
             input, offsets, per_sample_weights = _unnest(input, offsets, per_sample_weights)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rowmill.kernels.keys.index import PADDING
-from rowmill.nn import batches, drawing
+from rowmill.nn import batches, drawing, interception
 from rowmill.nn.base import output_dtype_after
 from rowmill.nn.handle import TableHandle
 from rowmill.nn.key_maps import KeyMaps
@@ -190,6 +190,10 @@ class Tables(torch.nn.Module):
         weights: Tensor | None = None,
         features: Sequence[str] | None = None,
     ) -> Tensor:
+        if interception.is_active():
+            if hasattr(ids, "weights_or_none") and offsets is weights is features is None:
+                ids, offsets, weights = batches.flatten(ids, self._names)
+            return interception.look_up(self, ids, offsets, weights, features)
         selection = None if features is None else select(self._layout, features)
         if not isinstance(ids, Tensor):
             if offsets is not None or weights is not None:

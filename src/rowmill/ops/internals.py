@@ -2,7 +2,8 @@
 
 Any release of torch may drop one. So each is looked up when the engine is first used, with a
 fallback that is slower and gives the same results. A name that can have no fallback raises an error
-when it is called, so that only the feature that needs it is lost.
+when it is called, so that only the feature that needs it is lost. The names that load torch's
+compiler are in `dynamo.py`.
 """
 
 import contextlib
@@ -248,6 +249,16 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
+def constant_in_graphs(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`, without loading the compiler.
+
+    The compiler then calls the function for real, rather than tracing it.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_in_graphs
 def is_exporting() -> bool:
     """The compiler of torch 2.10 and 2.11 takes `torch.compiler.is_exporting` itself as True."""
     return torch.compiler.is_exporting()
@@ -258,15 +269,11 @@ def is_compiler_at_work() -> bool:
     return bool(_compile_context())
 
 
+@constant_in_graphs
 def compiles_one_graph() -> bool:
     tracer = _find("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx", object)()
     return getattr(tracer, "one_graph", False)
 
-
-# This is `torch.compiler.assume_constant_result`, without loading the compiler: it then calls the
-# function for real, rather than tracing it.
-is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
-compiles_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 # Autograd's engine.
 

@@ -67,6 +67,11 @@ def threads() -> int:
     return sys.modules["torch"].get_num_threads() if _pool[0] else 1
 
 
+def pool_address() -> int:
+    """For native code that runs launches: where the address of `parallel_for` stands."""
+    return _pool.buffer_info()[0]
+
+
 def task_count(lines: int) -> int:
     """Return how many tasks to cut work of this size into: one, or up to a few for each thread."""
     tasks = lines // _LINES_PER_TASK
@@ -175,7 +180,7 @@ def _run_bytes(python: Interfaces, words: Value, launches: Value) -> None:
 
 @functools.cache
 def _runner() -> Callable[[Launch], int]:
-    return _run_bytes([runner_address(), _pool.buffer_info()[0]])
+    return _run_bytes([runner_address(), pool_address()])
 
 
 def run(launch: Launch) -> int:

@@ -1,4 +1,4 @@
-"""A whole small call as one built-in function: it checks, makes the outputs and runs launches."""
+"""A whole call as one built-in function: it checks, makes the outputs and runs launches."""
 
 from array import array
 from collections.abc import Callable, Sequence
@@ -20,6 +20,7 @@ from rowmill.kernels.jit.code import (
     local_array,
     loop,
     record,
+    select,
     when,
 )
 from rowmill.kernels.jit.interfaces import Interfaces, builtin, handle_of
@@ -43,12 +44,17 @@ class _Service(NamedTuple):
     output_count: Any
     heap_size: Any  # of the launches' memory, or 0 if the stack has room for it
     refusal: Any  # an empty tuple
+    lengths: Any  # records of an argument, and of an argument that must be as long
+    length_count: Any
+    threads: Any
+    pool: Any  # the place of the address of torch's `parallel_for`
 
 
 @builtin
 def _serve(python: Interfaces, words: Value, arguments: Value) -> None:
     own = _Service(*record(words, 0, len(_Service._fields)))
-    addresses, stack = local_array(I64, MOST_TENSORS + 2), local_array(I64, STACK_BYTES // 8 + 16)
+    addresses = local_array(I64, 2 * MOST_TENSORS + 2)
+    stack, sizes = local_array(I64, STACK_BYTES // 8 + 16), local_array(I64, 1)
     outputs = Variable(0)
 
     def leave_if(condition: Value, result: Value | int) -> None:
@@ -62,6 +68,17 @@ def _serve(python: Interfaces, words: Value, arguments: Value) -> None:
     holds = call(own.check, own.checklist, 0, arguments, addresses.address, result=I64)
     with when(holds == 0, likely=False):
         builder().ret(missed(python, own.refusal).ir)
+
+    def length_of(number: Value) -> Value:
+        tensor = python.call("PyTuple_GetItem", arguments, number)
+        python.call("sizes", handle_of(tensor), sizes.address, result=I32)
+        return Array(sizes[0])[0]
+
+    with loop(0, own.length_count) as number:
+        first, second = record(own.lengths, number, 2)
+        length = length_of(first)
+        leave_if(length != length_of(second), own.refusal)
+        addresses[own.argument_count + own.output_count + 2 + number] = length
 
     outputs.value = python.call("PyTuple_New", own.output_count)
     leave_if(outputs.value == 0, 0)
@@ -86,7 +103,9 @@ def _serve(python: Interfaces, words: Value, arguments: Value) -> None:
         stack[place] = addresses[source] + distance
 
     thread, size = python.call("PyEval_SaveThread"), (own.word_count - own.first_launch) * 8
-    failed = call(own.runner, stack.at(own.first_launch), size, 1, 0, result=I64)
+    parallel_for = Array(own.pool)[0]  # which is 0 after a fork
+    threads = select(parallel_for == 0, 1, own.threads)
+    failed = call(own.runner, stack.at(own.first_launch), size, threads, parallel_for, result=I64)
     python.call("PyEval_RestoreThread", thread, result=None)
     python.call("PyMem_RawFree", heap.value, result=None)
     leave_if(failed != 0, own.refusal)
@@ -101,18 +120,22 @@ def served(
     argument_count: int,
     examples: tuple[torch.Tensor, ...],
     memory_size: int,
+    lengths: Sequence[tuple[int, int]],
 ) -> Callable[[tuple], tuple]:
-    """A function that checks its arguments, runs launches on this thread, and gives new outputs.
+    """A function that checks its arguments, runs launches, and gives new outputs.
 
     It gives none if a check or a launch fails.
 
     Args:
         words: launches from `first_launch` on. They must fit in `STACK_BYTES`.
         blanks: a word's position, what it is to point to, and the distance from that. The
-            arguments are counted first, then the outputs, the launches' memory, and the words.
+            arguments are counted first, then the outputs, the launches' memory, the words, and
+            the `lengths`.
         examples: a tensor like each output.
+        lengths: pairs of arguments that the checks probe as flat, and that must be equally long.
     """
     listed, refusal = array("q", [word for blank in blanks for word in blank]), ()
+    pairs = array("q", [number for pair in lengths for number in pair])
     service = _Service(
         check=check_address(),
         checklist=checks.header,
@@ -128,5 +151,9 @@ def served(
         output_count=len(examples),
         heap_size=memory_size if memory_size + 8 * len(words) > STACK_BYTES else 0,
         refusal=id(refusal),
+        lengths=address_of(pairs),
+        length_count=len(lengths),
+        threads=launch.threads(),
+        pool=launch.pool_address(),
     )
-    return _serve(service, checks, words, listed, make, examples, refusal)
+    return _serve(service, checks, words, listed, pairs, make, examples, refusal)

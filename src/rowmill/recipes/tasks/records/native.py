@@ -7,7 +7,7 @@ from array import array
 import numpy as np
 import torch
 
-from rowmill.fusion.pinned import PinnedCall
+from rowmill.fusion.prepared import PinnedCall
 from rowmill.kernels.encoding import ranks
 from rowmill.kernels.jit import launch
 from rowmill.kernels.jit.launch import address_of

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 import rowmill as rm
-from rowmill.fusion.pinned import pin
+from rowmill.fusion.forward import pin
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.tasks.records.encoder import Raw, RecordEncoder, located, typical_record
 from rowmill.recipes.tasks.records.native import (
@@ -134,8 +133,4 @@ class RecordScorer:
         if self.module.training:
             self.module.eval()
         with torch.no_grad():
-            try:
-                return self._fused(*inputs)
-            except NotImplementedError as refusal:  # The model has been given a hook, say.
-                warnings.warn(f"scoring without fusing, and slowly: {refusal}", stacklevel=1)
-                return self._fused(*inputs)
+            return self._fused(*inputs)

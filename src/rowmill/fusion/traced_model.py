@@ -1,0 +1,156 @@
+"""Calling a model through TorchDynamo, which watches all that its Python reads and changes."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from rowmill.fusion import imitation
+from rowmill.fusion.findings import Findings
+from rowmill.fusion.guard import Guard
+from rowmill.fusion.recording import LIBRARY_FOLDERS
+from rowmill.fusion.refusal import Cause, UnsuitedError, place_of
+from rowmill.fusion.traced_graph import TracedGraph
+from rowmill.kernels.jit.checks import Checks, Probe
+from rowmill.nn import interception
+from rowmill.nn.access import TableAccess, TableModule
+from rowmill.ops import dynamo
+
+_MOST_IN_A_ROW = 8  # calls that each need a new trace
+_FIRST_PAUSE = 200  # calls that then run as they are written
+_IMMUTABLE_TYPE = 1 << 8  # among a class's flags
+
+dynamo.keep_in_graphs(interception.look_up_by_id)
+
+
+def call_model(model: nn.Module, replaced: Any, args: Any, kwargs: Any) -> Any:
+    if replaced is not None:
+        return replaced(*args, **kwargs)
+    return type(model).forward(model, *args, **kwargs)
+
+
+def _cause_of(found: dynamo.GraphBreak) -> Cause:
+    own = [frame for frame in found.stack if not frame.filename.startswith(LIBRARY_FOLDERS)]
+    where = place_of(own[-1].filename, own[-1].lineno or 0) if own else ""
+    reason = found.reason.strip().splitlines()[0].rstrip(".")
+    if "generic_jump" in reason or "ata-dependent" in reason:
+        return Cause("control flow on a tensor's values", where)
+    return Cause(f"Python that TorchDynamo cannot follow ({reason})", where)
+
+
+class _Session:
+    """One run of TorchDynamo's traces of a model. It watches what their guards do not."""
+
+    def __init__(self, model: nn.Module, in_halves: bool, findings: Findings) -> None:
+        self._model, self._in_halves, self._findings = model, in_halves, findings
+        self._graphs: list[TracedGraph] = []
+        self._has_breaks, self.frames = False, 0
+        self._guard = Guard()
+        self._guard.add_hooks(None)
+        self._guard.start()
+        self._tables: dict[TableModule, Any] = {}
+        self._table_checks = Checks([], None)
+        myself = weakref.ref(self)
+        self.call = dynamo.traced(
+            call_model,
+            lambda graph, _: myself()._add_graph(graph),
+            weakref.proxy(self),  # type: ignore[union-attr]
+        )
+
+    def _add_graph(self, graph: fx.GraphModule) -> Callable[..., Any]:
+        self._graphs.append(TracedGraph(graph, self._model, self._in_halves, self._findings))
+        own = weakref.ref(self._graphs[-1])
+        return lambda *inputs: own()(inputs)  # type: ignore[misc]
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        self.frames += 1
+        known = len(self._graphs)
+        try:
+            with interception.handled_by(self._imitate):
+                yield
+        finally:
+            self._guard.start()
+            self._watch_tables()
+            for graph in self._graphs[known:]:
+                graph.is_part = self._has_breaks
+
+    def _imitate(self, module: TableModule, args: Any) -> Tensor:
+        self._tables[module] = _form_of(module)
+        return imitation.outline_of_module(module, args).example()
+
+    def note_break(self, found: dynamo.GraphBreak) -> None:
+        self._has_breaks = True
+        for graph in self._graphs:
+            graph.is_part = True
+        self._findings.add_cause(_cause_of(found))
+
+    def note_class(self, kind: type) -> None:
+        """TorchDynamo takes the methods of a class to be fixed."""
+        for base in () if issubclass(kind, Tensor) else kind.__mro__:
+            if not base.__flags__ & _IMMUTABLE_TYPE:
+                self._guard.add_class(base)
+
+    def _watch_tables(self) -> None:
+        probes: list[tuple[Probe, Any, Any]] = []
+        for module in self._tables:
+            for own in module.modules():
+                probes += [(Probe.ITEM, own._parameters, name) for name in own._parameters]
+            probes += [(Probe.TENSOR, weight, None) for weight in TableAccess(module).weights]
+        self._table_checks = Checks(probes, None)
+
+    def holds(self) -> bool:
+        if not self._table_checks.holds():
+            if any(_form_of(module) != form for module, form in self._tables.items()):
+                return False
+            self._watch_tables()
+        return self._guard.holds()
+
+
+def _form_of(module: TableModule) -> tuple[Any, ...]:
+    access = TableAccess(module)
+    return access.output_dtype, access.layout.width, access.weights[0].device
+
+
+class TracedCalls:
+    """Traces a model's calls, and pauses while its Python keeps needing new traces."""
+
+    def __init__(
+        self, model: nn.Module, replaced: Any, in_halves: bool, findings: Findings
+    ) -> None:
+        self._model, self._replaced = model, replaced
+        self._in_halves, self._findings = in_halves, findings
+        self._session = _Session(model, in_halves, findings)
+        self._in_a_row, self._paused, self._pause = 0, 0, _FIRST_PAUSE
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._paused:
+            self._paused -= 1
+            raise UnsuitedError
+        session = self._session
+        if not session.holds():
+            session = self._session = _Session(self._model, self._in_halves, self._findings)
+        frames = session.frames
+        try:
+            result = session.call(self._model, self._replaced, args, kwargs)
+        except Exception:
+            if session.frames != frames:  # what was traced of a bad call is no use for good ones
+                self._findings.causes.clear()
+                self._session = _Session(self._model, self._in_halves, self._findings)
+                self._count_trace()
+            raise
+        if session.frames == frames:
+            self._in_a_row = 0
+        else:
+            self._count_trace()
+        if self._paused:
+            self._findings.add_cause(Cause("Python whose state differs in every call"))
+        self._findings.check()
+        return result
+
+    def _count_trace(self) -> None:
+        self._in_a_row += 1
+        if self._in_a_row >= _MOST_IN_A_ROW:
+            self._paused, self._pause = self._pause, 2 * self._pause
