@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rowmill.fusion import ordering, trees
 from rowmill.fusion.calls import RecordedCall, Traced, origins
+from rowmill.fusion.lookups import join_lookups
 from rowmill.fusion.lowering import Lowering, Needs, is_number_call
 from rowmill.fusion.numbers import StandIn
 from rowmill.fusion.partition import Partition
@@ -108,6 +109,7 @@ class StepPlan:
         ordering.order_writes(recorder.calls, exposed, recorder.stale)
         calls = ordering.fold_constants(recorder.calls, returned)
         calls = ordering.live_calls(calls, [*returned, *late])
+        calls = ordering.live_calls(join_lookups(calls, returned), [*returned, *late])
         ordering.order_tables(calls)
         self.calls, self._order = calls, {call: number for number, call in enumerate(calls)}
         self._readers = Counter(returned + [value for call in calls for value in call.operands])

@@ -17,6 +17,7 @@ from rowmill.ops.gradient.rows import RowGradient, TableSpec
 
 aten = torch.ops.aten
 Handler = Callable[..., object]
+Transform = Callable[..., RowGradient | None]
 
 
 def _handles(*operations: object) -> Callable[[Handler], Handler]:
@@ -44,10 +45,10 @@ def _number(value: object, like: TableSpec) -> float | None:
 
 def _transforms(
     new: Sequence[object], in_place: Sequence[object]
-) -> Callable[[Callable[..., RowGradient | None]], Handler]:
+) -> Callable[[Transform], Transform]:
     """Register a function from rows to rows, or to None, for an operation's two forms."""
 
-    def register(transform: Callable[..., RowGradient | None]) -> Handler:
+    def register(transform: Transform) -> Transform:
         def apply(gradient: DeferredGradient, *args: Any, **kwargs: Any) -> RowGradient | None:
             rows = _rows(gradient)
             return None if rows is None else transform(rows, *args, **kwargs)
