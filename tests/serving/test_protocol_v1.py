@@ -67,8 +67,7 @@ def test_nan_infinity_base64_and_a_byte_order_mark(app):
 
     assert answer(price=math.nan) == answer(price=None) != answer()
     assert answer(price=math.inf) == answer(price=1e300) != answer(price=-math.inf)
-    as_bytes = app.model.current.scorer.many([RECORDS[1] | {"ad": "é".encode()}])
-    assert answer(ad={"b64": "w6k="}) == {"predictions": as_bytes}
+    assert answer(ad={"b64": "w6k="}) == answer(ad="é") != answer(ad="never seen")
     assert answer(b"\xef\xbb\xbf") == answer()
     assert ask(app, b'{"instances": [{"ad": "\\ud800", "price": "\\ud800"}]}').status == 400
 

@@ -59,7 +59,8 @@ def read_json(body: bytes, *, decodes_base64: bool = False) -> object:
         body: The text, in UTF-8.
         decodes_base64: Turn each `{"b64": text}` into its bytes.
     """
-    hook = _from_base64 if decodes_base64 and b'"b64"' in body else None
+    # JSON is full of quotes, so the search without them is the quicker one.
+    hook = _from_base64 if decodes_base64 and b"b64" in body and b'"b64"' in body else None
     if hook is None and _LONG_NUMBER not in body.translate(_DIGITS_AS_ZEROS):
         try:
             return orjson.loads(body)
