@@ -1,7 +1,5 @@
 """Requests like a model's training rows, made from the counts that its folder keeps."""
 
-from typing import Any
-
 import numpy as np
 
 from rowmill.recipes.data.features.rows import EncodedRows, ModelInput, Ragged, Targets
@@ -29,7 +27,8 @@ class Requests:
         totals = (f.counts.sum() for f in schema.tokens if not f.column.is_pooled)
         record = description.training
         rows = record.summary.learnt_rows if record.summary else next(totals, None)
-        rows = rows and rows + record.updates.rows
+        if rows:
+            rows += record.updates.rows
         self._lengths = [counts[-1] / rows if rows else _USUAL_BAG for counts in self._pooled]
 
     def __call__(self, size: int) -> ModelInput:
@@ -43,20 +42,20 @@ class Requests:
         ranks = self._rng.uniform(-1, 1, (size, self._numbers)).astype(np.float32)
         return EncodedRows(Targets(np.zeros(size, np.int32)), ranks, ids, tuple(bags)).batch()
 
-    def records(self, count: int) -> list[dict[str, Any]]:
-        """Raw values for `score`, with numbers as text. Rare values become unseen ones."""
-        columns, lengths = dict[str, list[Any]](), iter(self._lengths)
+    def records(self, count: int) -> list[dict[str, object]]:
+        """Make records for `score`, with numbers as text. Rare values become unseen ones."""
+        columns, lengths = dict[str, list[object]](), iter(self._lengths)
         for number in self._schema.numbers:
             cells = ["", *(f"{edge:.6g}" for edge in number.edges)]
             rows = self._ids(number.counts.cumsum(), count)
             columns[number.column.name] = [cells[row] for row in rows]
         for feature in self._schema.tokens:
             column = feature.column
-            sizes = (
-                self._rng.poisson(next(lengths) / (1 + column.bigrams), count)
-                if column.is_pooled
-                else np.ones(count, int)
-            )
+            if column.is_pooled:
+                tokens_for_a_word = 2 if column.bigrams else 1
+                sizes = self._rng.poisson(next(lengths) / tokens_for_a_word, count)
+            else:
+                sizes = np.ones(count, int)
             rows = self._ids(feature.counts.cumsum(), sizes.sum())
             tokens = feature.vocabulary.entries["token"].gather(rows).fill_null(_UNSEEN).to_numpy()
             parts = (part.tolist() for part in np.split(tokens, sizes.cumsum()[:-1]))

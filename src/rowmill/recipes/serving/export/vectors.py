@@ -15,7 +15,7 @@ from rowmill.recipes.tasks.base import task_of
 
 
 def table_of(model: Predictor, name: str) -> torch.Tensor:
-    """A table's rows in float32, also if they are stored quantised, and without spare ones."""
+    """Return a table's rows in float32, even if they are quantised, and without spare ones."""
     module = cast(TableModel, model.module)
     dim = next(field.dim for field in module.fields if field.name == name)
     count = len(dict(model.description.schema.tables)[name].counts)
