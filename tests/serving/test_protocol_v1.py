@@ -69,7 +69,9 @@ def test_nan_infinity_base64_and_a_byte_order_mark(app):
     assert answer(price=math.inf) == answer(price=1e300) != answer(price=-math.inf)
     assert answer(ad={"b64": "w6k="}) == answer(ad="é") != answer(ad="never seen")
     assert answer(b"\xef\xbb\xbf") == answer()
-    assert ask(app, b'{"instances": [{"ad": "\\ud800", "price": "\\ud800"}]}').status == 400
+    # Half of a surrogate pair is read as in `score`, and a message can quote it.
+    assert answer(ad="x\ud800") == answer(ad="x?")
+    assert "unknown key" in ask(app, {"instances": [], "\ud800": 1}).body["error"]
 
 
 def test_versions_in_the_path(app):
