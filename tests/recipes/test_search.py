@@ -86,6 +86,8 @@ def test_a_resumed_search_gives_the_same_model(searched, interactions, tmp_path)
                 interactions, monitor=Stopper(stage, trial), **options | {"epochs": epochs}
             )
         assert len(recipes.load(tmp_path / "unfinished").predict(interactions)) == 1200
+        with pytest.raises(FileNotFoundError, match="best model so far"):
+            recipes.load(tmp_path)
     with pytest.raises(ValueError, match="data is not the same"):
         recipes.train(interactions[1:], **options)
     result = recipes.train(interactions, monitor=(monitor := Stopper()), **options)

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from polars.testing import assert_frame_equal
 from sklearn import metrics
 
 from rowmill import recipes
@@ -16,6 +17,7 @@ from rowmill.recipes.tasks.classification import Classification
 from rowmill.recipes.tasks.multilabel import Multilabel
 from rowmill.recipes.tasks.quantities import times_of
 from rowmill.recipes.tasks.regression import Regression
+from rowmill.recipes.tasks.supervised import scoring
 from rowmill.recipes.tasks.supervised.label import best_of
 from tests.recipes.support import chunk_of
 
@@ -212,3 +214,16 @@ def test_importance_finds_the_columns_that_matter(rowmill, clicks, tmp_path):
     assert list(rises)[-1] == "noise"
     assert abs(rises.pop("noise")) < 0.02 < min(rises.values())
     assert "user_id" in rowmill("evaluate", tmp_path / "m", path, "--importance").out
+
+
+def test_many_classes_are_scored_a_bounded_piece_at_a_time(tmp_path, monkeypatch):
+    data = pl.DataFrame({"x": list("abcd") * 100, "y": GROUP, "row": range(400)})
+    recipes.train(data, label="y", ignore="row", out=tmp_path, **QUICK)
+    model, sizes = recipes.load(tmp_path), []
+    predicted, scores = model.predict(data, keep="row"), model.evaluate(data)
+    monkeypatch.setattr(scoring, "MOST_OUTPUTS", 4 * 30)
+    monkeypatch.setattr(scoring, "finite", lambda outputs: sizes.append(len(outputs)) or outputs)
+    pieces = list(model.predict_chunks(data, keep="row"))
+    assert_frame_equal(pl.concat(pieces), predicted)
+    assert model.evaluate(data) == pytest.approx(scores)
+    assert max(sizes) == max(map(len, pieces)) == 30
