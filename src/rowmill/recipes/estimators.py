@@ -19,7 +19,7 @@ from rowmill.recipes.settings import ReadOptions, TrainOptions
 from rowmill.recipes.tasks import catalogue
 from rowmill.recipes.tasks.base import TrainingJob
 from rowmill.recipes.tasks.classification import Classification
-from rowmill.recipes.tasks.supervised.task import SupervisedTask
+from rowmill.recipes.tasks.regression import Regression
 from rowmill.recipes.training import run as training
 
 try:
@@ -31,7 +31,7 @@ except ImportError:
 
 _LISTS_OF_COLUMNS = ("categorical", "numeric", "bag", "text", "ignore")
 # The estimator itself and the arguments of `fit` say what the first three would.
-_NOT_OPTIONS = {"task", "label", "weight", *catalogue.foreign_options(SupervisedTask)}
+_NOT_OPTIONS = {"task", "label", "weight", *catalogue.foreign_options(Regression)}
 
 _Options: Any = make_dataclass(
     "_Options",

@@ -171,7 +171,8 @@ class Trainer:
         self._set_training(False)
         check = {"epoch": self._epochs_done(steps), f"train_{name}": loss, **validate(judged)}
         progress.history.append(check)
-        cost, best = self._task.cost(check), progress.best and self._task.cost(progress.best)
+        cost = self._task.cost(check)
+        best = self._task.cost(progress.best) if progress.best else None
         if best is None or cost < best:
             progress.best, self._holds_best = check, judged is self.model
             if self.best_folder:

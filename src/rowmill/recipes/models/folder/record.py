@@ -69,7 +69,8 @@ class SearchTrial:
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
-        return cls(**stored | {"progress": Progress(**stored["progress"])})
+        progress = Progress(**stored["progress"])
+        return cls(stored["chosen"], stored["validation"], stored["tuning"], progress)
 
 
 @dataclass(frozen=True)
@@ -106,14 +107,14 @@ class RunRecord:
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
-        parts = {
+        parts: Json = {
             "settings": TrainOptions(**stored["settings"]),
             "plan": RunPlan(**stored["plan"]),
             "trials": tuple(map(SearchTrial.from_json, stored["trials"])),
             "summary": stored["summary"] and Summary(**stored["summary"]),
             "updates": Updates(**stored["updates"]),
         }
-        lists = {name: tuple(value) for name, value in stored.items() if isinstance(value, list)}
+        lists: Json = {name: tuple(v) for name, v in stored.items() if isinstance(v, list)}
         return cls(**stored | lists | parts)
 
     def chosen_settings(self) -> TrainOptions:
