@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from rowmill.recipes.data import spool
 from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Targets, regroup
+from rowmill.recipes.models.inputs import ModelInput
 
 
 def numbered(count):
@@ -36,7 +37,7 @@ def test_regrouping_keeps_every_row_in_order(sizes, size):
 
 
 def test_a_batch_is_laid_out_feature_by_feature():
-    _, ids, offsets, weights = numbered(3).batch()
+    _, ids, offsets, weights = ModelInput.of(numbered(3))
     assert ids.tolist() == [0, 1, 2, 1, 2, 2]
     assert offsets.tolist() == [0, 1, 2, 3, 3, 4, 6]
     assert weights.tolist() == pytest.approx([1, 1, 1, 1, 0.5**0.5, 0.5**0.5])

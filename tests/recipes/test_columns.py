@@ -13,7 +13,7 @@ from rowmill.migrations.values import Version1Rules
 from rowmill.recipes.data.features.columns import Column
 from rowmill.recipes.data.features.inference import infer_kind
 from rowmill.recipes.data.features.numbering import hashes_of
-from rowmill.recipes.data.features.numeric import NumberFeature, Ranker
+from rowmill.recipes.data.features.numeric import NumberEncoder, NumberFeature
 from rowmill.recipes.data.features.vocabulary import RARE, Tally, Vocabulary
 from rowmill.recipes.tasks.classification import ClassSurvey
 from rowmill.recipes.tasks.supervised import holdout
@@ -141,7 +141,7 @@ def test_the_kernel_ranks_numbers_to_the_bit_as_numpy_does(samples, more):
     samples = [*samples, RNG.lognormal(size=9000)]
     features = [NumberFeature.fit(Column("x", "numeric"), sample) for sample in samples]
     values = np.array([np.concatenate([more, np.resize(sample, 150)]) for sample in samples])
-    ranks, ids = Ranker(features).encode(values, len(features) + 2)
+    ranks, ids = NumberEncoder(features).encode(values, len(features) + 2)
     for position, feature in enumerate(features):
         expected_ranks, expected_ids = feature.encode(values[position])
         assert np.array_equal(ranks[:, position], expected_ranks.astype(np.float32))

@@ -6,7 +6,10 @@ import decimal
 import json
 import math
 import random
+import subprocess
+import sys
 import unicodedata
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -371,3 +374,23 @@ def test_items_that_only_spaces_join_are_a_list():
             refuse_lists_of_ids("x", pl.Series(cells).unique(), one_row_each=one_row_each)
     for cells, one_row_each in ((genres, False), (postcodes, True), (people, True)):
         refuse_lists_of_ids("x", pl.Series(cells).unique(), one_row_each=one_row_each)
+
+
+def test_a_file_is_read_and_hashed_by_the_kernels_without_torch(tmp_path):
+    (path := tmp_path / "log.csv").write_text("a,n\n" + "x,1\nz,2\n" * 5)
+    program = f"""
+import sys
+from rowmill.recipes.data import parallel
+from rowmill.recipes.data.features import columns, inference, schema, vocabulary
+from rowmill.recipes.data.reading import records
+from tests.recipes.support import chunks
+
+records.KERNELS_FROM_BYTES = 0
+(chunk,) = parallel.mapped(lambda chunk: chunk, chunks({str(path)!r}, ["a"], ["n"]))
+(own,) = columns.hashed_spellings([columns.Column("a", "categorical")], chunk)
+ids = vocabulary.Tally().add(own.tokens, own.hashes)
+print(ids.sum(), chunk.numbers.sum(), "torch" in sys.modules)
+"""
+    root = Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=root)
+    assert done.stdout.split() == ["5", "15.0", "False"], done.stderr

@@ -13,6 +13,7 @@ import torch
 from rowmill import recipes
 from rowmill.recipes.data.features.rows import EncodedRows, Targets
 from rowmill.recipes.models import DCN, DLRM, DeepFM, Field, Linear
+from rowmill.recipes.models.inputs import ModelInput
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.ranks import ALONE
 from rowmill.recipes.settings import TrainOptions
@@ -177,16 +178,16 @@ def test_calibration_is_folded_into_the_model(kind):
     ids = rng.integers(50, size=(4000, 2))
     rows = EncodedRows(Targets(ids[:, 0]), np.zeros((4000, 0), "f4"), ids, ())
     with torch.no_grad():
-        outputs = model(*rows.batch())
+        outputs = model(*ModelInput.of(rows))
         slope = 4 / outputs.std().item()
         calibration.Calibration(slope, [-slope * outputs.mean().item()]).fold_into(model)
         truth = (
-            model(*rows.batch())[:, 0].numpy() / 2
+            model(*ModelInput.of(rows))[:, 0].numpy() / 2
         )  # The model is twice as sure as it should be.
     labels = (rng.logistic(size=4000) < truth).astype(int)
     rows = EncodedRows(Targets(labels), rows.numbers, ids, ())
     calibration.fit(model, Classification("y", ("0", "1")), [rows]).fold_into(model)
-    assert abs(model(*rows.batch())[:, 0].detach().numpy() - truth).mean() < 0.15
+    assert abs(model(*ModelInput.of(rows))[:, 0].detach().numpy() - truth).mean() < 0.15
 
 
 @pytest.mark.parametrize("search", [0, 1])

@@ -14,7 +14,7 @@ LONGEST_NAME = 200  # A longer one is matched only as it is.
 
 
 def key(name: str) -> str:
-    """What spellings of one column share: `User ID`, `user-id ` and `user_id` are the same."""
+    """Return what the spellings of one column share, as `User ID` and `user_id` do."""
     return _folded(name) if len(name) <= LONGEST_NAME else name
 
 

@@ -6,6 +6,7 @@ Polars, NumPy and the kernels all release the interpreter's lock while they work
 import collections
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -43,14 +44,16 @@ def _pool(count: int) -> ThreadPoolExecutor:
 
 
 def workers() -> int:
-    """As many as torch has threads, which is what the user or the launcher has allowed."""
-    import torch
-
-    return min(torch.get_num_threads(), _MOST_WORKERS)
+    """Return as many as torch has threads or will have, which is what the user has allowed."""
+    if count_threads := getattr(sys.modules.get("torch"), "get_num_threads", None):
+        return min(count_threads(), _MOST_WORKERS)
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    count = int(asked) if asked.isdecimal() else len(_CPUS)
+    return min(max(count, 1), _MOST_WORKERS)
 
 
 def ahead(items: Iterable[Item], depth: int = 2) -> Generator[Item, None, None]:
-    """The same items, of which another thread makes up to `depth` before they are needed."""
+    """Yield the items, of which another thread makes up to `depth` before they are needed."""
     iterator = iter(items)
     thread = _pool(1)
     try:
@@ -67,7 +70,7 @@ def ahead(items: Iterable[Item], depth: int = 2) -> Generator[Item, None, None]:
 def mapped(
     function: Callable[[Item], Result], items: Iterable[Item]
 ) -> Generator[Result, None, None]:
-    """`map` on several threads. Results and errors come in the order of the items."""
+    """Do `map` on several threads. Results and errors come in the order of the items."""
     count = workers()
     threads = _pool(count)
     try:

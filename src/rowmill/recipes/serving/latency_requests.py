@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from rowmill.recipes.data.features.rows import EncodedRows, ModelInput, Ragged, Targets
+from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Targets
 from rowmill.recipes.models.folder.description import Description
+from rowmill.recipes.models.inputs import ModelInput
 
 # For a model of bags alone whose training is unfinished, and has recorded no count of rows yet.
 _USUAL_BAG = 10.0
@@ -40,7 +41,9 @@ class Requests:
             lengths = self._rng.poisson(mean, size)
             bags.append(Ragged.of(self._ids(counts, lengths.sum()), lengths))
         ranks = self._rng.uniform(-1, 1, (size, self._numbers)).astype(np.float32)
-        return EncodedRows(Targets(np.zeros(size, np.int32)), ranks, ids, tuple(bags)).batch()
+        return ModelInput.of(
+            EncodedRows(Targets(np.zeros(size, np.int32)), ranks, ids, tuple(bags))
+        )
 
     def records(self, count: int) -> list[dict[str, object]]:
         """Make records for `score`, with numbers as text. Rare values become unseen ones."""

@@ -66,7 +66,7 @@ def _with_slack(edges: np.ndarray) -> np.ndarray:
     return np.where(edges - lowered < 1e-3 * room, lowered, edges)
 
 
-class Ranker:
+class NumberEncoder:
     """Does `NumberFeature.encode` for several columns in one pass."""
 
     def __init__(self, features: Sequence[NumberFeature]) -> None:

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -41,18 +40,18 @@ class PairFeature:
             raise ValueError("the vocabulary is damaged: it lists a pair twice")
         return index
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 def _scattered(keys: np.ndarray) -> np.ndarray:
-    """A hash without collisions, because each step can be undone."""
+    """Hash without collisions, because each step can be undone."""
     mixed = keys.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     return mixed ^ (mixed >> np.uint64(32))
 
 
 def worth_trying(ids: np.ndarray, columns: Sequence[int]) -> list[tuple[int, int]]:
-    """The pairs of these columns of `ids` that recur, and say more than either column does."""
+    """Return the pairs of these columns of `ids` that recur and say more than either does."""
     values = {column: np.count_nonzero(np.bincount(ids[:, column])) for column in columns}
     varied = [column for column in columns if values[column] > 1]
     chosen = []
@@ -68,7 +67,7 @@ def worth_trying(ids: np.ndarray, columns: Sequence[int]) -> list[tuple[int, int
 def fit(
     ids: np.ndarray, chosen: Iterable[tuple[int, int]], names: Sequence[str], min_count: int
 ) -> tuple[PairFeature, ...]:
-    """A feature for each `chosen` pair of columns of `ids`, whose tables have these `names`."""
+    """Fit a feature to each `chosen` pair of columns of `ids`, whose tables have these `names`."""
     features = []
     for first, second in chosen:
         keys, counts = np.unique(keys_of(ids[:, first], ids[:, second]), return_counts=True)

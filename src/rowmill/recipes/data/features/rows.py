@@ -1,21 +1,10 @@
-"""Encoded rows, and the tensors that a model takes."""
+"""Encoded rows, as flat arrays."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
-
-
-class ModelInput(NamedTuple):
-    """The arguments of every stock model, in order: `model(*batch)`."""
-
-    numbers: Tensor  # [B, numeric columns]
-    ids: Tensor  # [B, F]; or, with offsets, flat and feature by feature
-    offsets: Tensor | None = None  # F * B + 1
-    weights: Tensor | None = None  # one for each id
 
 
 class Ragged(NamedTuple):
@@ -59,7 +48,7 @@ class Targets(NamedTuple):
         return Targets(self.labels[index], lists, weights)
 
     def flat(self) -> list[np.ndarray]:
-        """Always four arrays, which are empty for what is absent."""
+        """Return four arrays, which are empty for what is absent."""
         none = np.empty(0, np.int32)
         lists = (none, none) if self.lists is None else (self.lists.ids, self.lists.lengths)
         weights = np.empty(0, np.float32) if self.weights is None else self.weights
@@ -83,7 +72,7 @@ class EncodedRows:
         return len(self.ids)
 
     def __getitem__(self, index: np.ndarray | slice) -> "EncodedRows":
-        """Consecutive rows, or those at these positions."""
+        """Return consecutive rows, or those at these positions."""
         bags = tuple(bag.take(index) for bag in self.bags)
         numbers, ids = (
             array[index] if isinstance(index, slice) else array.take(index, axis=0)
@@ -97,12 +86,12 @@ class EncodedRows:
         return EncodedRows.of_flat([np.concatenate(arrays) for arrays in same])
 
     def flat(self) -> list[np.ndarray]:
-        """Arrays that `of_flat` takes back, also after those of several parts have been joined."""
+        """Return arrays that `of_flat` takes back, also after several parts' have been joined."""
         bags = (part for bag in self.bags for part in (bag.ids, bag.lengths))
         return [*self.targets.flat(), self.numbers, self.ids, *bags]
 
     def flat_cuts(self, rows: np.ndarray) -> list[np.ndarray]:
-        """For each of the `flat` arrays, where these rows start in it."""
+        """Return where these rows start in each of the `flat` arrays."""
         lists, none = self.targets.lists, np.zeros_like(rows)
         labels = (none, none) if lists is None else (lists.offsets[rows], rows)
         weights = none if self.targets.weights is None else rows
@@ -119,19 +108,9 @@ class EncodedRows:
         bags = (part for bag in self.bags for part in bag)
         return [*self.targets.flat(), self.numbers, self.ids, *bags]
 
-    def batch(self) -> ModelInput:
-        numbers = torch.from_numpy(self.numbers)
-        if not self.bags:
-            return ModelInput(numbers, torch.from_numpy(self.ids))
-        ids = np.concatenate([self.ids.T.ravel(), *(bag.ids for bag in self.bags)])
-        lengths = np.concatenate([np.ones(self.ids.size, int), *(b.lengths for b in self.bags)])
-        # A sum over the root of its length has the same scale for short and long bags.
-        weights = np.repeat(np.maximum(lengths, 1).astype(np.float32) ** -0.5, lengths)
-        return ModelInput(numbers, *map(torch.from_numpy, (*Ragged.of(ids, lengths), weights)))
-
 
 def regroup(parts: Iterable[EncodedRows], size: int) -> Iterator[EncodedRows]:
-    """The same rows in groups of `size`, wherever the parts were cut. The last may be smaller."""
+    """Yield the rows in groups of `size`, wherever the parts were cut. The last may be smaller."""
     waiting: EncodedRows | None = None
     for part in parts:
         start = 0

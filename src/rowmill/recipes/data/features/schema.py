@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from rowmill.recipes.data.features.columns import hashed_spellings, selection_of
-from rowmill.recipes.data.features.numeric import NumberFeature, Ranker
+from rowmill.recipes.data.features.numeric import NumberEncoder, NumberFeature
 from rowmill.recipes.data.features.pairs import PairFeature
 from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Targets
 from rowmill.recipes.data.features.tokens import TokenFeature
@@ -97,8 +97,8 @@ class Schema:
         return EncodedRows(targets, ranks, ids, bags)
 
     @cached_property
-    def _ranker(self) -> Ranker:
-        return Ranker(self.numbers)
+    def _ranker(self) -> NumberEncoder:
+        return NumberEncoder(self.numbers)
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rowmill.ops import backend
+from rowmill.kernels.jit import availability
 from rowmill.recipes.data.limits import MAX_LINE_BYTES
 from rowmill.recipes.data.reading.blocks import TextBlock, TextFile, too_long
 from rowmill.recipes.data.reading.fields import Fields
@@ -66,7 +66,7 @@ class RecordScanner:
         """The block's whole records and the line after them, if they are regular as they are."""
         if self.width == 1:  # a blank line has the right number of separators here
             return None
-        if len(block.text) >= KERNELS_FROM_BYTES and backend.kernels_allowed():
+        if len(block.text) >= KERNELS_FROM_BYTES and not availability.is_portable:
             fields = Fields.of_lines(block.text, block.ends, self.splitter.separator, self.width)
             if fields is not None:
                 return _line_by_line(block, fields)

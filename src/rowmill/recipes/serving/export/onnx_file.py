@@ -116,7 +116,7 @@ def _rank_and_range(op: OnnxBuilder, feature: NumberFeature) -> tuple[str, str]:
 
 
 def _pooled(op: OnnxBuilder, feature: TokenFeature, table: str) -> str:
-    """The sum of the tokens' vectors over the root of their number, as in `EncodedRows.batch`."""
+    """The sum of the tokens' vectors over the root of their number, as in `ModelInput.of`."""
     name, one = feature.column.name, np.float32(1)
     tokens = op.input(name, TensorProto.STRING, ["rows", f"{name}_length"])
     # One more column of padding, so that no dimension is ever empty.

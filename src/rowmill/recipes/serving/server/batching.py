@@ -9,7 +9,7 @@ import contextlib
 
 from rowmill.recipes.serving.server.messages import Query
 from rowmill.recipes.serving.server.reloading import LoadedModel
-from rowmill.recipes.tasks.records.encoder import Raw
+from rowmill.recipes.tasks.records.encoder import Record
 from rowmill.recipes.tasks.records.native import GROUP_RECORDS
 from rowmill.recipes.tasks.records.scorer import Answer
 
@@ -41,11 +41,11 @@ class _Batch:
 
     def __init__(self, model: LoadedModel) -> None:
         self.model, self.is_open = model, True
-        self._records: list[Raw] = []
+        self._records: list[Record] = []
         self._answers: list[Answer] | None = None
         self._scored = asyncio.Event()
 
-    async def answers(self, records: list[Raw]) -> list[Answer]:
+    async def answers(self, records: list[Record]) -> list[Answer]:
         start = len(self._records)
         self._records += records
         self.is_open = len(self._records) < GROUP_RECORDS

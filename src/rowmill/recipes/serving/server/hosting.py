@@ -27,7 +27,7 @@ from rowmill.recipes.serving.server.app import ModelApp, ServerOptions
 from rowmill.recipes.serving.server.connection import Connection
 from rowmill.recipes.serving.server.sharing import log
 from rowmill.recipes.serving.server.supervisor import Supervisor
-from rowmill.recipes.tasks.records.encoder import Raw
+from rowmill.recipes.tasks.records.encoder import Record
 
 _POLL_SECONDS = 0.1  # between two looks at the model's folder
 _GRACE_SECONDS = 30  # for requests that are under way at SIGTERM
@@ -94,7 +94,7 @@ def serve(
         return _supervise(options, listener, workers, lambda: announce(command))
 
 
-def curl_line(listener: socket.socket, name: str, record: Raw) -> str:
+def curl_line(listener: socket.socket, name: str, record: Record) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

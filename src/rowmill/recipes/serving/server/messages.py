@@ -9,7 +9,7 @@ from typing import NamedTuple
 import orjson
 
 from rowmill.recipes.data.names import listed, shown
-from rowmill.recipes.tasks.records.encoder import Raw
+from rowmill.recipes.tasks.records.encoder import Record
 from rowmill.recipes.tasks.records.scorer import Answer
 
 Headers = Sequence[tuple[bytes, bytes]]
@@ -35,7 +35,7 @@ class Query:
         respond: Puts the records' answers in the form of the request's protocol.
     """
 
-    records: list[Raw]
+    records: list[Record]
     top: int | None
     respond: Callable[[list[Answer]], Response]
 
@@ -107,7 +107,7 @@ def check_rows(rows: int, limit: int) -> None:
         raise RequestError(413, cause)
 
 
-def records_of(columns: Mapping[str, Sequence[object]], max_rows: int) -> list[Raw]:
+def records_of(columns: Mapping[str, Sequence[object]], max_rows: int) -> list[Record]:
     """Turn a list of values for each column into a record for each row."""
     if not columns:
         raise ValueError("the request has no inputs")

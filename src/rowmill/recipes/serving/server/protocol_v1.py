@@ -8,7 +8,7 @@ from rowmill.recipes.serving.server import messages
 from rowmill.recipes.serving.server.messages import Headers, Query, Response, json_response
 from rowmill.recipes.serving.server.reloading import LoadedModel
 from rowmill.recipes.serving.server.signature import TensorSpec, columns_of, specs_of
-from rowmill.recipes.tasks.records.encoder import Raw
+from rowmill.recipes.tasks.records.encoder import Record
 from rowmill.recipes.tasks.records.scorer import Answer
 
 _SIGNATURE = "serving_default"
@@ -53,7 +53,7 @@ class ProtocolV1:
         has_records = all(type(row) is dict for row in inputs)
         return Query(records, top, _predictions if has_records else respond)
 
-    def _rows(self, rows: object, model: LoadedModel) -> list[Raw]:
+    def _rows(self, rows: object, model: LoadedModel) -> list[Record]:
         """Read the row format, in which a model with one column needs no names."""
         if type(rows) is not list:
             raise ValueError(_FORM)
@@ -63,7 +63,7 @@ class ProtocolV1:
         [name] = model.inputs
         return [row if type(row) is dict else {name: row} for row in rows]
 
-    def _columns(self, inputs: dict[str, object]) -> list[Raw]:
+    def _columns(self, inputs: dict[str, object]) -> list[Record]:
         """Read the columnar format, in which inputs that are all single values are one record."""
         lists = [type(values) is list for values in inputs.values()]
         if all(lists):

@@ -12,7 +12,7 @@ from rowmill.recipes.serving.server.sharing import log, shared_module
 from rowmill.recipes.serving.server.signature import TensorSpec, placeholder_record, specs_of
 from rowmill.recipes.tasks import catalogue
 from rowmill.recipes.tasks.base import Answerer, task_of
-from rowmill.recipes.tasks.records.encoder import Raw
+from rowmill.recipes.tasks.records.encoder import Record
 from rowmill.recipes.tasks.records.scorer import Answer
 
 # A damaged commit is tried again at doubling intervals, since it may be a copy that is under way.
@@ -25,7 +25,7 @@ class LoadedModel(NamedTuple):
 
     scorer: Answerer
     version: int
-    example: Raw
+    example: Record
     inputs: dict[str, TensorSpec]
     version_header: tuple[bytes, bytes]
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rowmill.recipes.data.features.schema import Schema
-from rowmill.recipes.tasks.records.encoder import Raw
+from rowmill.recipes.tasks.records.encoder import Record
 from rowmill.recipes.tasks.records.scorer import Answer
 
 _PLACEHOLDERS = {"numeric": 0.5, "categorical": "example", "bag": ["example"], "text": "some words"}
@@ -27,7 +27,7 @@ class TensorSpec(NamedTuple):
         return [-1, -1] if self.is_list else [-1]
 
 
-def placeholder_record(schema: Schema) -> Raw:
+def placeholder_record(schema: Schema) -> Record:
     """Make up a value for each column. None is taken from the data, so the record may be shown."""
     # A column that is read both as a number and as an id must get the number, which comes first.
     kinds: dict[str, str] = {}
@@ -36,7 +36,7 @@ def placeholder_record(schema: Schema) -> Raw:
     return {name: _PLACEHOLDERS[kind] for name, kind in kinds.items()}
 
 
-def specs_of(record: Raw) -> dict[str, TensorSpec]:
+def specs_of(record: Record) -> dict[str, TensorSpec]:
     """Describe the tensors that hold records, or answers, like this one."""
     return {name: TensorSpec.of(value) for name, value in record.items()}
 

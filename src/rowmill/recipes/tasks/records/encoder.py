@@ -11,7 +11,7 @@ from rowmill.recipes.data.names import shown
 from rowmill.recipes.tasks.records.index import TokenIndex
 from rowmill.recipes.tasks.records.keys import KeyMatcher
 
-Raw = Mapping[str, object]  # a record
+Record = Mapping[str, object]
 
 
 class RecordEncoder:
@@ -23,7 +23,7 @@ class RecordEncoder:
         self.indexes = dict(enumerate(map(TokenIndex, schema.tokens), len(schema.numbers)))
         self.completed = KeyMatcher((c.name for c in self.columns), schema.label.name).completed
 
-    def encode(self, records: Sequence[Raw]) -> EncodedRows:
+    def encode(self, records: Sequence[Record]) -> EncodedRows:
         """An error's message starts with the record's position if there are several."""
         numbers: list[float] = []
         found: dict[int, list[list[int]]] = {position: [] for position in self.indexes}
@@ -45,7 +45,7 @@ class RecordEncoder:
         by_column = np.array(numbers, np.float64).reshape(len(records), count).T
         return self.schema.paired(self.schema.assemble(unlabelled, by_column, tokens))
 
-    def number(self, record: Raw, position: int) -> float:
+    def number(self, record: Record, position: int) -> float:
         """Return the value of a numeric column in a `completed` record."""
         column = self.columns[position]
         try:
@@ -53,7 +53,7 @@ class RecordEncoder:
         except ValueError as error:
             raise self._in_column(error, position) from None
 
-    def rows(self, record: Raw, position: int) -> list[int]:
+    def rows(self, record: Record, position: int) -> list[int]:
         """Return the table rows of any other column. A categorical one has exactly one."""
         column = self.columns[position]
         try:

@@ -15,9 +15,9 @@ from rowmill.kernels.records.encode import ColumnPlan, Handling, RecordJob, enco
 from rowmill.kernels.records.pairs import PairPlan, find_pairs
 from rowmill.ops import backend
 from rowmill.recipes.data.features.numbering import Numbering
-from rowmill.recipes.data.features.numeric import Ranker
+from rowmill.recipes.data.features.numeric import NumberEncoder
 from rowmill.recipes.data.limits import MAX_VALUE_BYTES
-from rowmill.recipes.tasks.records.encoder import Raw, RecordEncoder
+from rowmill.recipes.tasks.records.encoder import Record, RecordEncoder
 
 GROUP_RECORDS = 16  # which fill the fused kernels' tile
 
@@ -25,7 +25,7 @@ GROUP_RECORDS = 16  # which fill the fused kernels' tile
 class RecordPlan:
     """What the kernels need to know of a schema. All threads share it."""
 
-    def __init__(self, encoder: RecordEncoder, ranker: Ranker) -> None:
+    def __init__(self, encoder: RecordEncoder, ranker: NumberEncoder) -> None:
         self.encoder, self.ranker = encoder, ranker
         columns = map(self._column, range(len(encoder.columns)))
         self.columns = array("q", [word for column in columns for word in column])
@@ -38,7 +38,10 @@ class RecordPlan:
     @classmethod
     def of(cls, encoder: RecordEncoder) -> "RecordPlan | None":
         """Return None if the kernels cannot take these columns."""
-        ranker, pools = Ranker(encoder.schema.numbers), any(c.is_pooled for c in encoder.columns)
+        ranker, pools = (
+            NumberEncoder(encoder.schema.numbers),
+            any(c.is_pooled for c in encoder.columns),
+        )
         if pools or not ranker.fits or not backend.kernels_allowed():
             return None
         return cls(encoder, ranker)
@@ -122,7 +125,7 @@ class Workspace:
         )
         self._job[:] = array("q", job)
 
-    def finish(self, record: Raw, left: int) -> None:
+    def finish(self, record: Record, left: int) -> None:
         """Encode the `left` columns in Python, and run what the kernel would have run next."""
         encoder, numbers = self._plan.encoder, self._plan.encoder.schema.numbers
         if (whole := encoder.completed(record)) is not record and not (left := self.encode(whole)):

@@ -11,7 +11,8 @@ from torch import nn
 import rowmill as rm
 from rowmill.fusion.forward import pin
 from rowmill.recipes.data.features.schema import Schema
-from rowmill.recipes.tasks.records.encoder import Raw, RecordEncoder, located, typical_record
+from rowmill.recipes.models.inputs import ModelInput
+from rowmill.recipes.tasks.records.encoder import Record, RecordEncoder, located, typical_record
 from rowmill.recipes.tasks.records.native import (
     GROUP_RECORDS,
     GroupWorkspace,
@@ -45,10 +46,10 @@ class RecordScorer:
         self._idle_groups: list[GroupWorkspace] = []
         self._fused = rm.fuse(copy.copy(module.eval()))
 
-    def warmed(self) -> Raw:
+    def warmed(self) -> Record:
         return typical_record(self._schema)
 
-    def one(self, record: Raw, top: int | None = None) -> Answer:
+    def one(self, record: Record, top: int | None = None) -> Answer:
         if self._plan is None:
             return self._together([record], top)[0]
         if type(record) is not dict:
@@ -70,7 +71,7 @@ class RecordScorer:
             raise FloatingPointError("the model's output is not finite")
         return self._answer(outputs, top)
 
-    def many(self, records: Sequence[Raw], top: int | None = None) -> list[Answer]:
+    def many(self, records: Sequence[Record], top: int | None = None) -> list[Answer]:
         if self._plan is None:
             return self._together(records, top) if records else []
         if len(records) == 1:
@@ -86,7 +87,7 @@ class RecordScorer:
         return answers
 
     def _group(
-        self, plan: RecordPlan, records: Sequence[Raw], first: int, top: int | None
+        self, plan: RecordPlan, records: Sequence[Record], first: int, top: int | None
     ) -> list[Answer]:
         """Answer as many records from the `first` on as a group takes."""
         try:
@@ -125,8 +126,8 @@ class RecordScorer:
         space.call = call
         return outputs[0].tolist()
 
-    def _together(self, records: Sequence[Raw], top: int | None) -> list[Answer]:
-        outputs = scoring.finite(self._outputs(*self._encoder.encode(records).batch()))
+    def _together(self, records: Sequence[Record], top: int | None) -> list[Answer]:
+        outputs = scoring.finite(self._outputs(*ModelInput.of(self._encoder.encode(records))))
         return [self._answer(own, top) for own in outputs.tolist()]
 
     def _outputs(self, *inputs: torch.Tensor | None) -> torch.Tensor:

@@ -19,7 +19,7 @@ from rowmill.recipes.data.reading.dataset import Data
 from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.settings import ReadOptions, check_range
-from rowmill.recipes.tasks.records.encoder import Raw, RecordEncoder, located
+from rowmill.recipes.tasks.records.encoder import Record, RecordEncoder, located
 from rowmill.recipes.tasks.retrieval import requests
 from rowmill.recipes.tasks.retrieval.label import retrieval_label
 from rowmill.recipes.tasks.retrieval.log import Entities, InteractionLog
@@ -173,16 +173,16 @@ class Recommender:
         both = self._memory.users, self._memory.items
         return [RecordEncoder(entities.side.schema) for entities in both]
 
-    def warmed(self) -> Raw:
+    def warmed(self) -> Record:
         """Lay out the catalogue for each kind of record, and return one of a user."""
         side, items = self._memory.users.side, self._memory.items.side
         self.many([{side.name: None}, {items.name: self._item_names[0]}])
         return {side.name: self._memory.users.spellings.get(1, side.id.vocabulary.tokens[0])}
 
-    def one(self, record: Raw, top: int | None = None) -> dict[str, Any]:
+    def one(self, record: Record, top: int | None = None) -> dict[str, Any]:
         return self.many([record], top)[0]
 
-    def many(self, records: Sequence[Raw], top: int | None = None) -> list[dict[str, Any]]:
+    def many(self, records: Sequence[Record], top: int | None = None) -> list[dict[str, Any]]:
         """The best items for a record that has a user's id, and the nearest for one of an item."""
         top = _checked(top)
         if self._strict and len(records) * min(top, len(self._item_names)) > MAX_REQUEST_RESULTS:
@@ -209,7 +209,7 @@ class Recommender:
                 }
         return [answers[number] for number in range(len(records))]
 
-    def _encoded(self, record: Raw) -> tuple[int, EncodedRows]:
+    def _encoded(self, record: Record) -> tuple[int, EncodedRows]:
         """0 for a user or 1 for an item, and the record as that side's schema encodes it."""
         if not isinstance(record, Mapping):
             raise TypeError(f"a record must map names to values, not be a {type(record).__name__}")

@@ -16,6 +16,7 @@ from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Targets
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.models.base import FieldModel
+from rowmill.recipes.models.inputs import ModelInput
 from rowmill.recipes.tasks.retrieval.label import retrieval_label
 
 _BLOCK_ROWS = 1 << 14
@@ -47,7 +48,7 @@ class Side:
         return tower_input(ids, [kept(bag, bag.ids != RARE) for bag in lists])
 
     def forward(self, model: FieldModel, rows: EncodedRows) -> Tensor:
-        return model(self.tables, *rows.batch()[1:])
+        return model(self.tables, *ModelInput.of(rows)[1:])
 
     @torch.no_grad()
     def vectors(self, model: FieldModel, rows: EncodedRows) -> Tensor:

@@ -12,6 +12,7 @@ from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.data.spool import Spool
 from rowmill.recipes.models.base import FieldModel
+from rowmill.recipes.models.inputs import ModelInput
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.base import Feed
 from rowmill.recipes.tasks.supervised.label import row_label
@@ -55,7 +56,7 @@ class RowFeed(Feed[EncodedRows]):
             yield self._schema.paired(part)
 
     def loss(self, model: FieldModel, batch: EncodedRows) -> Tensor:
-        outputs = model(*batch.batch()).float()
+        outputs = model(*ModelInput.of(batch)).float()
         # A rank that has no rows of a short batch must still take part in the backward pass.
         return self._label.loss(outputs, batch.targets) if len(batch) else outputs.sum()
 

@@ -11,6 +11,7 @@ from rowmill.recipes.data.features.rows import EncodedRows, regroup
 from rowmill.recipes.models.base import FUSE_FROM_ROWS, fused
 from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.models.folder.record import Metrics
+from rowmill.recipes.models.inputs import ModelInput
 from rowmill.recipes.ranks import ALONE, RankGroup
 from rowmill.recipes.tasks.supervised.label import RowLabel, row_label
 
@@ -43,9 +44,9 @@ def logits(
     for rows in regroup(parts, min(BATCH_ROWS, MOST_OUTPUTS // label.outputs) * ranks.size):
         with torch.no_grad():
             if ranks.size == 1:
-                outputs = module(*rows.batch())
+                outputs = module(*ModelInput.of(rows))
             else:
-                own = module(*rows[ranks.share(len(rows))].batch())
+                own = module(*ModelInput.of(rows[ranks.share(len(rows))]))
                 outputs = torch.from_numpy(np.concatenate(ranks.gather_objects(own.numpy())))
         yield rows, finite(outputs)
 

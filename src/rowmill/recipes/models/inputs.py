@@ -1,0 +1,29 @@
+"""The tensors that a stock model takes."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowmill.recipes.data.features.rows import EncodedRows, Ragged
+
+
+class ModelInput(NamedTuple):
+    """The arguments of every stock model, in order: `model(*inputs)`."""
+
+    numbers: Tensor  # [B, numeric columns]
+    ids: Tensor  # [B, F]; or, with offsets, flat and feature by feature
+    offsets: Tensor | None = None  # F * B + 1
+    weights: Tensor | None = None  # one for each id
+
+    @classmethod
+    def of(cls, rows: EncodedRows) -> "ModelInput":
+        numbers = torch.from_numpy(rows.numbers)
+        if not rows.bags:
+            return cls(numbers, torch.from_numpy(rows.ids))
+        ids = np.concatenate([rows.ids.T.ravel(), *(bag.ids for bag in rows.bags)])
+        lengths = np.concatenate([np.ones(rows.ids.size, int), *(b.lengths for b in rows.bags)])
+        # A sum over the root of its length has the same scale for short and long bags.
+        weights = np.repeat(np.maximum(lengths, 1).astype(np.float32) ** -0.5, lengths)
+        return cls(numbers, *map(torch.from_numpy, (*Ragged.of(ids, lengths), weights)))
