@@ -29,6 +29,12 @@ def test_an_update_says_when_it_merges_look_alikes(plain, copied, visits, caplog
     assert "'7' is taken for the known '0007'" in caplog.text
 
 
+def test_an_item_is_recommended_as_the_log_wrote_it(plain, copied):
+    rows = {"user": ["ann", "bob", "bob"], "film": [" La\xa0Haine", "La Haine", b"La Haine"]}
+    recipes.update(folder := copied(plain), rows)
+    assert [film for film in films_of(recipes.load(folder)) if "La" in film] == ["La\xa0Haine"]
+
+
 def test_training_warns_of_numbers_spelled_in_two_ways(train, visits, caplog):
     train(pl.concat([visits, visits[:1].with_columns(film=pl.lit("7"))]), epochs=1)
     assert "has both '0007' and '7'; they stay apart" in caplog.text

@@ -10,17 +10,21 @@ from collections.abc import Iterable, Sequence
 TYPE_SUFFIX = re.compile(r":(token_seq|token|float_seq|float)$")
 
 
-LONGEST_NAME = 200  # A longer one is matched only as it is.
+LONGEST_NAME = 200  # A longer one is not normalised, remembered or searched for a slip.
 
 
 def key(name: str) -> str:
     """Return what the spellings of one column share, as `User ID` and `user_id` do."""
-    return _folded(name) if len(name) <= LONGEST_NAME else name
+    return _short_key(name) if len(name) <= LONGEST_NAME else _folded(name)
 
 
 @functools.lru_cache(maxsize=1 << 14)
+def _short_key(name: str) -> str:
+    return _folded(unicodedata.normalize("NFKC", name))
+
+
 def _folded(name: str) -> str:
-    folded = unicodedata.normalize("NFKC", name).casefold().replace("\ufeff", "")
+    folded = name.casefold().replace("\ufeff", "")
     return re.sub(r"[\s_-]+", "_", TYPE_SUFFIX.sub("", folded.strip()))
 
 

@@ -109,7 +109,7 @@ def read(
                 f"{chunk.where(0)}: the column {shown(nested[0])} holds lists; give each id its "
                 "own row"
             )
-        ids = [own.id.spellings(chunk).tokens for own in found]
+        ids = [chunk.as_written(own.id.name).str.strip_chars(chunk.rules.blanks) for own in found]
         if (lacks := np.array([own.is_in(_MISSING).to_numpy() for own in ids])).any():
             row, side = np.argwhere(lacks.T)[0]
             first_skipped = first_skipped or f"{chunk.where(row)}: no {shown(found[side].id.name)}"
