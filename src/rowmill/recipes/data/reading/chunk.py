@@ -28,14 +28,6 @@ class Selection:
         return set() if self.rules.may_group_with_points else set(self.numbers) - set(self.cells)
 
 
-class CleanedCells(dict[str, pl.Series]):
-    """A chunk's columns. `originals` has those of text or Python objects as they were before."""
-
-    def __init__(self, cells: Mapping[str, pl.Series], originals: Mapping[str, pl.Series]) -> None:
-        super().__init__(cells)
-        self.originals = originals
-
-
 @dataclass(frozen=True)
 class Chunk:
     """Some rows of one file or frame.
@@ -57,6 +49,9 @@ class Chunk:
     is_clean: bool = False  # whether its text is known to need no cleaning
     # JSON comes as text. This gives a column with its types, slowly, for where they matter.
     json_values: Callable[[str], pl.Series] | None = None
+    written: Mapping[str, pl.Series] = field(default_factory=dict)  # text before it was cleaned
+    # For a column of Python's objects, this says which cells were neither text nor bytes.
+    typed: Mapping[str, pl.Series] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -66,12 +61,14 @@ class Chunk:
 
     def take(self, rows: np.ndarray) -> "Chunk":
         """Return a chunk of the rows at these positions."""
-        originals = self.cells.originals if isinstance(self.cells, CleanedCells) else {}
-        cells = CleanedCells(
-            {name: own.gather(rows) for name, own in self.cells.items()},
-            {name: own.gather(rows) for name, own in originals.items()},
+        cells, written, typed = (
+            {name: column.gather(rows) for name, column in columns.items()}
+            for columns in (self.cells, self.written, self.typed)
         )
-        return replace(self, cells=cells, lines=self.lines[rows], numbers=self.numbers[:, rows])
+        lines, numbers = self.lines[rows], self.numbers[:, rows]
+        return replace(
+            self, cells=cells, written=written, typed=typed, lines=lines, numbers=numbers
+        )
 
     def text(self, name: str) -> pl.Series:
         """Return a column as its CSV would have it."""
@@ -83,17 +80,14 @@ class Chunk:
 
     def as_written(self, name: str) -> pl.Series:
         """Return a column as text that is not cleaned. A duration is a number."""
-        cells = self._original(name)
-        if cells.dtype == pl.Object:
-            cells = self.cells[name]
+        cells = self.written[name] if name in self.written else self.cells[name]
         return self.rules.texts(self.rules.durations_as_numbers(cells))
 
     def kept(self, name: str) -> pl.Series:
         """Return a column for a results file, where it must still match the user's own data."""
-        cells = self._original(name)
-        if cells.dtype != pl.String:
+        if name not in self.written:
             return self.text(name)
-        return cells.fill_null("").str.strip_chars(self.rules.blanks)
+        return self.as_written(name).str.strip_chars(self.rules.blanks)
 
     def items(self, name: str, marks: str) -> tuple[pl.Series, np.ndarray]:
         """Return all the items of a column of lists, and the row that each is from."""
@@ -126,10 +120,9 @@ class Chunk:
                 numbers[place] = widened(cells).to_numpy()
             else:
                 numbers[place], text = np.nan, self.rules.texts(cells).alias(name)
-                if (values := self._original(name)).dtype == pl.Object:
+                if name in self.typed:
                     # A number among texts is not subject to their decimal mark.
-                    typed = pl.Series([not isinstance(v, str | bytes) for v in values.to_list()])
-                    stored = text.set(~typed, "").cast(pl.Float64, strict=False)
+                    stored = text.set(~self.typed[name], "").cast(pl.Float64, strict=False)
                     numbers[place], text = stored.to_numpy(), text.set(stored.is_not_null(), "")
                 texts[place] = text
         if texts:
@@ -137,11 +130,6 @@ class Chunk:
             for place, column in zip(texts, read, strict=True):
                 np.copyto(numbers[place], column.to_numpy(), where=np.isnan(numbers[place]))
         return numbers
-
-    def _original(self, name: str) -> pl.Series:
-        if isinstance(self.cells, CleanedCells) and name in self.cells.originals:
-            return self.cells.originals[name]
-        return self.cells[name]
 
 
 # This parses some rows when it is called. Ranks share the reading by each calling only some.

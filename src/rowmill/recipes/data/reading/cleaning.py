@@ -7,7 +7,7 @@ import polars as pl
 
 from rowmill.recipes.data.limits import MAX_VALUE_BYTES
 from rowmill.recipes.data.names import shown
-from rowmill.recipes.data.reading.chunk import Chunk, CleanedCells, Selection
+from rowmill.recipes.data.reading.chunk import Chunk, Selection
 from rowmill.recipes.data.values.objects import unwrapped
 from rowmill.recipes.data.values.series import flat, nested
 from rowmill.recipes.data.values.text import TOO_LONG
@@ -19,18 +19,18 @@ def cleaned(chunk: Chunk, selection: Selection) -> Chunk:
     """Return the chunk as `Chunk` describes it, with the selection's numbers."""
     chunk = replace(chunk, rules=selection.rules)
     if not chunk.is_clean:
-        chunk = replace(chunk, cells=_cleaned_cells(chunk, selection), json_values=None)
+        chunk = _with_clean_cells(chunk, selection)
     return replace(chunk, numbers=chunk.read_numbers(list(dict.fromkeys(selection.numbers))))
 
 
-def _cleaned_cells(chunk: Chunk, selection: Selection) -> CleanedCells:
+def _with_clean_cells(chunk: Chunk, selection: Selection) -> Chunk:
     rules, single = selection.rules, {*selection.single, *selection.numbers}
-    columns, originals = {}, {}
+    columns, typed = {}, {}
     for name, cells in chunk.cells.items():
         if chunk.json_values and _needs_types(cells, name in single, selection):
             cells = chunk.json_values(name)
         if cells.dtype == pl.Object:
-            originals[name] = cells
+            typed[name] = pl.Series([not isinstance(v, str | bytes) for v in cells.to_list()])
             cells = _of_objects(chunk, cells, name in single)
         if cells.dtype == pl.List and name in single and rules.refuses_lists:
             _refuse_lists(chunk, name, cells.is_not_null())
@@ -39,7 +39,7 @@ def _cleaned_cells(chunk: Chunk, selection: Selection) -> CleanedCells:
         columns[name] = rules.texts(cells) if cells.dtype == pl.Binary else cells
     if texts := {name: cells for name, cells in columns.items() if cells.dtype == pl.String}:
         columns |= rules.cleaned_columns(pl.DataFrame(texts)).to_dict()
-    return CleanedCells(columns, texts | originals)
+    return replace(chunk, cells=columns, written=texts, typed=typed, json_values=None)
 
 
 def _needs_types(cells: pl.Series, is_single: bool, selection: Selection) -> bool:

@@ -156,7 +156,7 @@ def _odd_items(
 ) -> tuple[pl.Series, np.ndarray]:
     rows, known = np.flatnonzero(chosen.to_numpy()), dict[str, list[str]]()
     texts = cells.gather(rows).to_list()
-    for row, text in zip(rows, texts, strict=True):
+    for row, text in zip(rows.tolist(), texts, strict=True):
         if text not in known:
             try:
                 known[text] = items_in(text, marks)

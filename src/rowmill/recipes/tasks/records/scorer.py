@@ -120,7 +120,7 @@ class RecordScorer:
         """Return the outputs by an ordinary call, after which the next takes the short way."""
         outputs = self._outputs(*space.inputs)
         if (call := pin(self._fused, *space.inputs)) is not None:
-            space.outputs = memoryview(call.output.numpy()[0])
+            space.outputs = call.output.numpy()[0].data
             if self._is_ours:
                 space.include(call.launches)
         space.call = call
