@@ -74,7 +74,7 @@ class ReadOptions:
         "Reading", (), "Of files without a header.", metavar="A,B,...", flag_type=str | None
     )
     encoding: str | None = _option("Reading", None, "Of files that are not UTF-8, such as cp1252.")
-    decimal: str | None = _option("Reading", None, "The decimal mark, if it is ambiguous: . or ,")
+    decimal: str | None = _option("Reading", None, "The decimal mark: . or , (a model keeps it)")
     separator: str | None = _option("Reading", None, "What separates fields, such as tab or ::.")
 
     @classmethod

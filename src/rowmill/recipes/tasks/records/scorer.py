@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -120,7 +120,7 @@ class RecordScorer:
         """Return the outputs by an ordinary call, after which the next takes the short way."""
         outputs = self._outputs(*space.inputs)
         if (call := pin(self._fused, *space.inputs)) is not None:
-            space.outputs = call.output.numpy()[0].data
+            space.outputs = cast("memoryview[float]", call.output.numpy()[0].data)
             if self._is_ours:
                 space.include(call.launches)
         space.call = call
