@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import itertools
+import pickle
 
 import pytest
 import torch
@@ -78,3 +80,23 @@ def test_matches_torch_when_every_row_is_touched(name, options, path):
         if step == 11:
             ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
     close(bag.weight, dense)
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "gained", "step"),
+    [
+        ("SGD", {"lr": 0.01}, ["dampening", "maximize"], 0.01 * 1e-8),
+        ("Adagrad", {"eps": 1e-8}, ["lr_decay", "initial_accumulator_value", "maximize"], 0.005),
+    ],
+)
+def test_an_optimizer_of_an_earlier_release_keeps_its_own_defaults(name, stored, gained, step):
+    kind = getattr(rm.optim, name)
+    old, new = (kind([torch.nn.Parameter(torch.zeros(1))], **own) for own in (stored, {}))
+    for options, key in itertools.product((old.defaults, *old.param_groups), gained):
+        del options[key]
+    new.load_state_dict(old.state_dict())
+    for optimizer in (new, pickle.loads(pickle.dumps(old))):
+        (weight,) = optimizer.param_groups[0]["params"]
+        weight.grad = torch.full((1,), 1e-8)
+        optimizer.step()
+        assert weight.item() == pytest.approx(-step, rel=1e-5, abs=0)

@@ -9,7 +9,7 @@ from rowmill.kernels.jit.memory import Scratch
 _POOLED_FROM = 1 << 16
 
 
-class _PooledBlock:
+class _BorrowedBytes:
     """This is an array's base, which returns the memory once the last view of it has gone."""
 
     def __init__(self, size: int) -> None:
@@ -18,7 +18,7 @@ class _PooledBlock:
 
 
 def empty_bytes(size: int) -> np.ndarray:
-    return np.empty(size, np.uint8) if size < _POOLED_FROM else np.asarray(_PooledBlock(size))
+    return np.empty(size, np.uint8) if size < _POOLED_FROM else np.asarray(_BorrowedBytes(size))
 
 
 def empty_rows(count: int, width: int, dtype: torch.dtype) -> Tensor:

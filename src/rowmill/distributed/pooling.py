@@ -163,13 +163,18 @@ class Pooling:
         return [bags for holding, bags in self._shares if holding.owner == owner]
 
     def _run(
-        self, kernel: Callable[..., Kernel], holding: _HeldFeatures, samples: Tensor, **others: int
+        self,
+        kernel: Callable[..., Kernel],
+        holding: _HeldFeatures,
+        share: BagShare,
+        samples: Tensor,
+        **others: int,
     ) -> int:
-        """Run a kernel on a holding's columns of [batch, width]."""
+        """Run a kernel on the held features' columns of [batch, width]."""
         width, features = self._placement.widths[holding.stack], len(holding.positions)
-        lines = features * self._batch * (1 + width // 16) // 2
-        return features and kernel(RowFormat.of("float32", width))(
-            1 if kernel is kernels.sum_by_row else task_count(lines),
+        if not features:
+            return 0
+        job = kernels.PoolingJob(
             shares=address_of(holding.records),
             features=features,
             batch=self._batch,
@@ -177,8 +182,12 @@ class Pooling:
             factors=array_address(self._factors),
             samples=samples.data_ptr(),
             sample_stride=4 * self._layout.width,
-            **others,
+            id_count=len(share.rows),
+            **share.addresses(),
         )
+        words, lines = array("q", job), features * self._batch * (1 + width // 16) // 2
+        tasks = 1 if kernel is kernels.sum_by_row else task_count(lines)
+        return kernel(RowFormat.of("float32", width))(tasks, address_of(words), **others)
 
     def _pool_copies(
         self, holding: _HeldFeatures, bags: BagShare, weight: Tensor, out: Tensor
@@ -187,13 +196,12 @@ class Pooling:
         self._run(
             kernels.pool_copies,
             holding,
+            bags,
             out,
-            count=len(bags.rows),
             table=stored.data_ptr(),
             row_stride=4 * stored.stride(0),
             stamps=0 if decay is None else decay.stamps.data_ptr(),
             product=0 if decay is None else backend.float64_bits(decay.product),
-            **bags.addresses(),
         )
 
     def _sum_by_row(self, holding: _HeldFeatures, bags: BagShare, gradient: Tensor) -> RowValues:
@@ -206,12 +214,11 @@ class Pooling:
         count = self._run(
             kernels.sum_by_row,
             holding,
+            bags,
             gradient,
-            count=len(bags.rows),
             places=places.address,
             numbers=array_address(numbers),
             sums=sums.data_ptr(),
-            **bags.addresses(),
         )
         return RowValues(torch.from_numpy(numbers[:count]), sums[:count])
 
@@ -231,7 +238,7 @@ class Pooling:
             if sums is None:
                 retry_if_settled(self._pool_copies, holding, bags, weights[bags.stack], out)
             else:
-                self._run(kernels.place_sums, holding, out, bags=array_address(sums))
+                self._run(kernels.place_sums, holding, bags, out, bags=array_address(sums))
         parts = [] if rest is None else [rest]
         for stack in {bags.stack: None for _, bags in self._shares}:
             split = functools.partial(self._split, stack)
@@ -257,7 +264,7 @@ class Pooling:
             elif holding.stack == stack:
                 values = empty_bytes(4 * bags.size * self._placement.widths[stack])
                 peak = self._run(
-                    kernels.take_gradients, holding, gradient, bags=array_address(values)
+                    kernels.take_gradients, holding, bags, gradient, bags=array_address(values)
                 )
                 by_owner.append(BagGradient(bags, values, peak))
         return SplitGradient(stack, by_owner, copied)

@@ -108,24 +108,15 @@ def renew_rows(
 
 @kernel
 def put_rows(
-    unit: int,
-    /,
-    task: Task,
-    target: Value,
-    target_stride: Value,
-    rows: Value,
-    count: Value,
-    source: Value,
-    source_stride: Value,
-    size: Value,
+    unit: int, /, task: Task, target: Value, rows: Value, count: Value, source: Value, size: Value
 ) -> None:
     """Copy `size` bytes, a multiple of `unit`, to each of the distinct `rows`."""
-    targets, numbers = Array(target, stride=target_stride), Array(rows)
+    targets, numbers = Array(target, stride=size), Array(rows)
     with loop(*task.share(count)) as at:
         later, own = targets.at(numbers[minimum(at + _AHEAD, count - 1)]), targets.at(numbers[at])
         with loop(0, size, unit) as byte:
             prefetch(later + byte, write=True)
-            store(own + byte, load(source + at * source_stride + byte, vector(I8, unit)))
+            store(own + byte, load(source + at * size + byte, vector(I8, unit)))
 
 
 @kernel

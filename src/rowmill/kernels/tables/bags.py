@@ -109,22 +109,42 @@ def pick(
             starts[slot * batch + sample + 1] = kept.value
 
 
+class PoolingJob(NamedTuple):
+    """This is what the kernels below know of a lookup, as int64 fields in memory."""
+
+    shares: Any
+    features: Any
+    batch: Any
+    width: Any
+    factors: Any  # of each bag's mean
+    samples: Any  # the output or its gradient
+    sample_stride: Any
+    # These are what `pick` picked.
+    id_count: Any
+    ids: Any
+    offsets: Any
+    weights: Any
+
+
+def _job_at(address: Value) -> PoolingJob:
+    return PoolingJob(*record(address, 0, len(PoolingJob._fields)))
+
+
 def _each_bag(
-    rows: RowFormat, given: dict[str, Any]
+    rows: RowFormat, task: Task, job: PoolingJob
 ) -> Iterator[tuple[ShareRecord, Value, Value, Value]]:
     """Loop over the bags: the number of each, its address in `samples`, and its mean's factor."""
-    batch = given["batch"]
-    low, high = given["task"].share(batch)
+    low, high = task.share(job.batch)
     with loop(low, high, _SAMPLES) as first:
-        with loop(0, given["features"]) as slot:
-            share = ShareRecord(*record(given["shares"], slot, len(ShareRecord._fields)))
-            samples = Array(given["samples"] + 4 * share.column, stride=given["sample_stride"])
+        with loop(0, job.features) as slot:
+            share = ShareRecord(*record(job.shares, slot, len(ShareRecord._fields)))
+            samples = Array(job.samples + 4 * share.column, stride=job.sample_stride)
             with loop(first, minimum(first + _SAMPLES, high)) as sample:
                 factor = Variable(1, F32)
                 with when(share.mean != 0):
-                    factor.value = Array(given["factors"], F32)[share.position * batch + sample]
+                    factor.value = Array(job.factors, F32)[share.position * job.batch + sample]
                 prefetch(samples.at(sample + _SAMPLES), rows.leading_bytes)
-                yield share, slot * batch + sample, samples.at(sample), factor.value
+                yield share, slot * job.batch + sample, samples.at(sample), factor.value
 
 
 def _row_of_bag(rows: RowFormat, bags: Value, width: Value, bag: Value) -> Value:
@@ -133,57 +153,34 @@ def _row_of_bag(rows: RowFormat, bags: Value, width: Value, bag: Value) -> Value
     return by_bag.at(bag)
 
 
-def _each_id(given: dict[str, Any], bag: Value) -> Iterator[tuple[Value, Value, Value]]:
+def _each_id(job: PoolingJob, bag: Value) -> Iterator[tuple[Value, Value, Value]]:
     """Loop over what `pick` picked for a bag: each row, its weight, and a row that comes soon."""
-    ids, offsets, weights = Array(given["ids"], I32), Array(given["offsets"], I32), given["weights"]
+    ids, offsets, weights = Array(job.ids, I32), Array(job.offsets, I32), job.weights
     with loop(offsets[bag], offsets[bag + 1]) as at:
         weight = Variable(1, F32)
         with when(weights != 0):
             weight.value = Array(weights, F32)[at]
-        yield ids[at], weight.value, ids[minimum(at + _SAMPLES, given["count"] - 1)]
+        yield ids[at], weight.value, ids[minimum(at + _SAMPLES, job.id_count - 1)]
 
 
 @kernel
-def place_sums(
-    rows: RowFormat,
-    /,
-    task: Task,
-    shares: Value,
-    features: Value,
-    batch: Value,
-    width: Value,
-    factors: Value,
-    bags: Value,
-    samples: Value,
-    sample_stride: Value,
-) -> None:
+def place_sums(rows: RowFormat, /, task: Task, described: Value, bags: Value) -> None:
     """Write or add one rank's sums, which lie feature by feature, to their columns of `samples`."""
-    for share, bag, target, factor in _each_bag(rows, dict(locals())):
-        source = _row_of_bag(rows, bags, width, bag)
-        for tile in rows.tiles(width):
+    job = _job_at(described)
+    for share, bag, target, factor in _each_bag(rows, task, job):
+        source = _row_of_bag(rows, bags, job.width, bag)
+        for tile in rows.tiles(job.width):
             earlier = select(share.adds != 0, tile.load(target), 0)
             tile.store(target, earlier + tile.load(source) * factor)
 
 
 @kernel
-def take_gradients(
-    rows: RowFormat,
-    /,
-    task: Task,
-    shares: Value,
-    features: Value,
-    batch: Value,
-    width: Value,
-    factors: Value,
-    bags: Value,
-    samples: Value,
-    sample_stride: Value,
-) -> None:
+def take_gradients(rows: RowFormat, /, task: Task, described: Value, bags: Value) -> None:
     """Run the backward pass of `place_sums`. Returns the bits of the largest magnitude."""
-    given, peak = dict(locals()), Reduction("smax", 0, I32)
-    for _, bag, source, factor in _each_bag(rows, given):
-        target = _row_of_bag(rows, bags, width, bag)
-        for tile in rows.tiles(width):
+    job, peak = _job_at(described), Reduction("smax", 0, I32)
+    for _, bag, source, factor in _each_bag(rows, task, job):
+        target = _row_of_bag(rows, bags, job.width, bag)
+        for tile in rows.tiles(job.width):
             tile.store(target, value := tile.load(source) * factor)
             peak.add(floats.magnitude_bits(value))
     task.report(peak.result().to(I64))
@@ -194,28 +191,18 @@ def pool_copies(
     rows: RowFormat,
     /,
     task: Task,
-    shares: Value,
-    features: Value,
-    batch: Value,
-    width: Value,
-    factors: Value,
-    samples: Value,
-    sample_stride: Value,
-    ids: Value,
-    offsets: Value,
-    weights: Value,
-    count: Value,
+    described: Value,
     table: Value,
     row_stride: Value,
     stamps: Value,
     product: Value,
 ) -> None:
     """Pool bags straight into their columns, from tables so small that they stay in the cache."""
-    given = dict(locals())
-    for _, bag, target, factor in _each_bag(rows, given):
-        for block in rows.blocks(width):
+    job = _job_at(described)
+    for _, bag, target, factor in _each_bag(rows, task, job):
+        for block in rows.blocks(job.width):
             totals = [Variable(tile.zeros()) for tile in block]
-            for row, weight, soon in _each_id(given, bag):
+            for row, weight, soon in _each_id(job, bag):
                 prefetch(*rows.span(table + soon * row_stride, block))
                 scale = Variable(weight)
                 with when(stamps != 0):
@@ -228,43 +215,29 @@ def pool_copies(
 
 @kernel
 def sum_by_row(
-    rows: RowFormat,
-    /,
-    task: Task,
-    shares: Value,
-    features: Value,
-    batch: Value,
-    width: Value,
-    factors: Value,
-    samples: Value,
-    sample_stride: Value,
-    ids: Value,
-    offsets: Value,
-    weights: Value,
-    count: Value,
-    places: Value,
-    numbers: Value,
-    sums: Value,
+    rows: RowFormat, /, task: Task, described: Value, places: Value, numbers: Value, sums: Value
 ) -> None:
     """Run the backward pass of `pool_copies`, for one task. Returns how many rows have a gradient.
 
     They are listed in `numbers`, which needs one spare. `places` is room for an int32 a row.
     """
-    given, found, size = dict(locals()), Variable(0), 4 * rows.width(width)
-    place_of, listed, all_ids = Array(places, I32), Array(numbers), Array(ids, I32)
-    with loop(0, count) as at:  # so that a small batch costs little, however many rows there are
+    job = _job_at(described)
+    found, size = Variable(0), 4 * rows.width(job.width)
+    place_of, listed, all_ids = Array(places, I32), Array(numbers), Array(job.ids, I32)
+    # Only the batch's rows are written, so that a small one costs little in a large table.
+    with loop(0, job.id_count) as at:
         place_of[all_ids[at]] = at
-    with loop(0, count) as at:
+    with loop(0, job.id_count) as at:
         listed[found.value] = all_ids[at]
         found.value += (place_of[all_ids[at]] == at).to(I64)
     with loop(0, found.value) as place:
         place_of[listed[place]] = place
     clear(sums, found.value * size)
-    for _, bag, source, factor in _each_bag(rows, given):
-        for row, weight, soon in _each_id(given, bag):
+    for _, bag, source, factor in _each_bag(rows, task, job):
+        for row, weight, soon in _each_id(job, bag):
             prefetch(sums + place_of[soon] * size, rows.leading_bytes)
             target = sums + place_of[row] * size
-            for tile in rows.tiles(width):
+            for tile in rows.tiles(job.width):
                 tile.store(target, tile.load(target) + tile.load(source) * (factor * weight))
     task.report(found.value)
 

@@ -50,12 +50,16 @@ class RowReset:
         fits = target.shape[0] > self._last
         return fits and not backend.forced_portable and backend.in_memory(target)
 
+    def _put(self, target: Tensor, values: Tensor) -> None:
+        rows = torch.from_numpy(self.rows).to(target.device)
+        if len(rows) and (last := int(self.rows.max())) >= len(target):
+            raise IndexError(f"cannot write row {last} of a tensor that has {len(target)} rows")
+        self.commit.call(target.data.index_copy_, 0, rows, values.to(target.device, target.dtype))
+
     def fill(self, target: Tensor, value: float) -> None:
         size, kind = _row_bytes(target), _PATTERNS.get(target.dtype)
         if not (size and kind and self._suits_kernels(target)):
-            plan_rows(
-                self.commit, target, self.rows, target.new_full((1, *target.shape[1:]), value)
-            )
+            self._put(target, target.new_full((len(self.rows), *target.shape[1:]), value))
             return
         (pattern,) = struct.unpack("q", struct.pack(kind, *[value] * len(kind)))
         stride = target.stride(0) * target.element_size()
@@ -86,7 +90,7 @@ class RowReset:
         starts = (mix(keys) ^ mix(seeds[tables]))[:, None]
         words = mix(starts + np.arange(-(-width // 4), dtype=np.uint64))
         values = quantiles.take(words.view(np.uint16)[:, :width]) * deviations[tables, None]
-        plan_rows(self.commit, target, self.rows, torch.from_numpy(values))
+        self._put(target, torch.from_numpy(values))
 
     def finish(self) -> None:
         if self._kept:
@@ -110,36 +114,22 @@ def _row_bytes(tensor: Tensor) -> int:
     return math.prod(shape[1:]) * tensor.element_size()
 
 
-def plan_rows(commit: Commit, target: Tensor, rows: np.ndarray, values: Tensor) -> None:
-    """Have `commit` do `target[rows] = values`, for distinct int64 rows and an unguarded target."""
+def put_rows(target: Tensor, rows: np.ndarray, values: Tensor) -> None:
+    """Do `target[rows] = values`, for distinct int64 rows and matrices on the CPU."""
     if not len(rows):
         return
     if (last := int(rows.view(np.uint64).max())) >= target.shape[0]:
         raise IndexError(f"cannot write row {last} of a tensor that has {len(target)} rows")
-    values = values.to(target.device, target.dtype)
-    size = _row_bytes(target)
-    if backend.forced_portable or not (
-        backend.in_memory(target) and _row_bytes(values) == size > 0
-    ):
-        numbers = torch.from_numpy(rows).to(target.device)
-        commit.call(
-            target.data.index_copy_, 0, numbers, values.expand(len(rows), *target.shape[1:])
-        )
+    values, size = values.to(target.dtype), _row_bytes(target)
+    is_dense = target.is_contiguous() and values.is_contiguous()
+    if backend.forced_portable or not is_dense or not 0 < size * len(rows) == values.nbytes:
+        target.index_copy_(0, torch.from_numpy(rows), values)
         return
-    rows, item = np.ascontiguousarray(rows), target.element_size()
-    launch = kernels.put_rows(math.gcd(size, 64)).prepare(
+    kernels.put_rows(math.gcd(size, 64))(
         task_count(len(rows) * (2 + size // 64)),
         target=target.data_ptr(),
-        target_stride=target.stride(0) * item,
         rows=array_address(rows),
         count=len(rows),
         source=values.data_ptr(),
-        source_stride=values.stride(0) * item if values.shape[0] > 1 else 0,
         size=size,
     )
-    commit.launch(launch, (target, rows, values))
-
-
-def put_rows(target: Tensor, rows: np.ndarray, values: Tensor) -> None:
-    plan_rows(commit := Commit(), target, rows, values)
-    commit.run()
