@@ -93,7 +93,7 @@ def save_as_ranks(folder, weight, cuts):
         if previous:
             previous.verify()
         pieces = [
-            writer.Piece("w", Spec.of(weight), weight[a:b], a, a * Spec.of(weight).row_bytes)
+            writer.TensorPiece("w", Spec.of(weight), weight[a:b], a, a * Spec.of(weight).row_bytes)
             for a, b in itertools.pairwise(bounds)
         ]
         index = manifest.merge(writer.write(folder, [piece], previous) for piece in pieces)
@@ -122,7 +122,7 @@ def test_any_history_of_saves_and_any_range_of_rows(tmp_path, monkeypatch, data)
 
 
 def test_writers_must_cover_every_row(tmp_path):
-    piece = writer.Piece("w", Spec(torch.float32, (4,)), torch.ones(2), start=2)
+    piece = writer.TensorPiece("w", Spec(torch.float32, (4,)), torch.ones(2), start=2)
     with pytest.raises(ValueError, match="gap at row 0"):
         folders.commit(tmp_path, writer.write(tmp_path, [piece]), {})
 

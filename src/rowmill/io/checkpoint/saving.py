@@ -29,7 +29,7 @@ class Snapshot(NamedTuple):
     """This holds the manifest's account of the saved objects, and views of their tensors."""
 
     content: JsonObject
-    pieces: list[writer.Piece]
+    pieces: list[writer.TensorPiece]
 
 
 def save(
@@ -97,7 +97,7 @@ def _not_shared(folder: Path) -> FileNotFoundError:
 
 
 def _write(
-    folder: Path, pieces: list[writer.Piece], incremental: bool, ranks: int
+    folder: Path, pieces: list[writer.TensorPiece], incremental: bool, ranks: int
 ) -> manifest.FileIndex:
     previous = _open_previous(folder, pieces) if incremental else None
     with previous or contextlib.nullcontext():
@@ -123,7 +123,7 @@ def snapshot(model: nn.Module, optimizer: Optimizer | None, extra: object) -> Sn
     return Snapshot(content, list(encoder.pieces.values()))
 
 
-def _open_previous(folder: Path, pieces: list[writer.Piece]) -> Reader | None:
+def _open_previous(folder: Path, pieces: list[writer.TensorPiece]) -> Reader | None:
     """Open the folder's checkpoint, if its rows of these pieces are fit to build on."""
     if not (folder / manifest.NAME).exists():
         return None

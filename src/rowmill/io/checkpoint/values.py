@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rowmill.io.checkpoint.writer import Piece
+from rowmill.io.checkpoint.writer import TensorPiece
 from rowmill.io.jsontext import Json
 from rowmill.io.tensorfile import DTYPE_NAMES, DTYPES, Spec
 
@@ -23,7 +23,7 @@ class Encoder:
     """This collects the tensors of all the values that it encodes, as `pieces`."""
 
     def __init__(self) -> None:
-        self.pieces: dict[str, Piece] = {}
+        self.pieces: dict[str, TensorPiece] = {}
 
     def add(
         self,
@@ -38,7 +38,7 @@ class Encoder:
         """Set a tensor aside, and return the name that it will be stored under.
 
         With `total`, it holds only the rows from `first` on, of a tensor that has `total` rows.
-        `origin` and `sharded` are as in `Piece`.
+        `origin` and `sharded` are as in `TensorPiece`.
         """
         _check_storable(name, tensor)
         name = name.encode("utf-8", "backslashreplace").decode()
@@ -46,7 +46,9 @@ class Encoder:
             name += "'"
         tensor = tensor.detach().resolve_conj().resolve_neg()
         spec = Spec.of(tensor).with_rows(total) if total else Spec.of(tensor)
-        self.pieces[name] = Piece(name, spec, tensor, start=first, origin=origin, sharded=sharded)
+        self.pieces[name] = TensorPiece(
+            name, spec, tensor, start=first, origin=origin, sharded=sharded
+        )
         return name
 
     def encode(self, value: object, where: str) -> Json:

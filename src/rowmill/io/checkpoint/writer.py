@@ -27,7 +27,7 @@ MOST_FILES_OF_ALL_RANKS = 512
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorPiece:
     """These are the rows from `start` on of the stored tensor `name`, as this process holds them.
 
     If it may be mapped beside other pieces, as a table of a stack or one rank's rows are, `origin`
@@ -46,7 +46,7 @@ class Piece:
     def rows(self) -> int:
         return Spec.of(self.tensor).rows
 
-    def cut(self, row: int) -> tuple["Piece", "Piece"]:
+    def cut(self, row: int) -> tuple["TensorPiece", "TensorPiece"]:
         head, tail = self.tensor[:row], self.tensor[row:]
         return replace(self, tensor=head), replace(self, tensor=tail, start=self.start + row)
 
@@ -58,7 +58,7 @@ class Piece:
 class _PieceWrite:
     """This says what to write of a piece: every row, or `count` rows as a patch to `base`."""
 
-    piece: Piece
+    piece: TensorPiece
     base: Part | None = None
     count: int = 0
     changed: list[np.ndarray] = field(default_factory=list)  # For each chunk, one bit a row.
@@ -70,7 +70,7 @@ class _PieceWrite:
 
 
 def write(
-    folder: Path, pieces: Iterable[Piece], previous: Reader | None = None, ranks: int = 1
+    folder: Path, pieces: Iterable[TensorPiece], previous: Reader | None = None, ranks: int = 1
 ) -> FileIndex:
     """Write and sync data files, and return the index of these pieces.
 
@@ -107,7 +107,7 @@ def _part(job: _PieceWrite, file: str) -> Part:
     return replace(job.base, patches=(*job.base.patches, file)) if job.count else job.base
 
 
-def _changes(piece: Piece, previous: Reader) -> list[_PieceWrite]:
+def _changes(piece: TensorPiece, previous: Reader) -> list[_PieceWrite]:
     """Plan one write, or for a tensor that has grown, one for its first part and one more."""
     stored = previous.index.tensors.get(piece.name)
     first = stored.parts[0] if stored and stored.parts else None
@@ -121,7 +121,7 @@ def _changes(piece: Piece, previous: Reader) -> list[_PieceWrite]:
     return [kept, _difference(replace(tail, origin=end), previous)]
 
 
-def _difference(piece: Piece, previous: Reader) -> _PieceWrite:
+def _difference(piece: TensorPiece, previous: Reader) -> _PieceWrite:
     """Compare with what the folder holds. Unlike tracking writes, that cannot miss one."""
     stored = previous.index.tensors.get(piece.name)
     parts = stored.parts if stored and _differ_only_in_rows(stored.spec, piece.spec) else ()
