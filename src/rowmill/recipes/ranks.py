@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 
 
 class RankGroup:
-    """This class is for a single process, and `join` gives the one that suits."""
+    """A process group. This class is for a single process, and `join` gives the one that suits."""
 
     rank, size = 0, 1
 
@@ -38,15 +38,15 @@ class RankGroup:
                 function(*args)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, which must suit JSON."""
+        """Return every rank's value, which must suit JSON."""
         return [value]
 
     def gather_objects(self, value: Item) -> list[Item]:
-        """The same for arrays, frames and whatever else can be pickled."""
+        """Return every rank's value, which may be an array or anything else that pickles."""
         return [value]
 
     def in_order(self, own: Iterable[tuple[int, Item]]) -> Iterator[Item]:
-        """All ranks' items, by the number that comes with each. A rank's own are in order."""
+        """Merge all ranks' items by the number that comes with each. A rank's own are in order."""
         return (item for _, item in own)
 
     def require_same(self, value: object) -> None:
@@ -54,7 +54,7 @@ class RankGroup:
             raise ValueError("every rank must be given the same data and the same options")
 
     def first_row(self, held: Tensor, rows: int) -> int:
-        """Where this rank's part of a table of `rows` rows begins."""
+        """Return where this rank's part of a table of `rows` rows begins."""
         return 0 if len(held) == rows else Shard.of(rows, self.rank, self.size).first
 
     def share(self, rows: int) -> slice:
@@ -62,7 +62,7 @@ class RankGroup:
         return slice(*Shard.of(rows, self.rank, self.size)[:2])
 
     def backward(self, loss: Tensor, parameters: Sequence[Tensor]) -> None:
-        """`loss.backward()` for parameters that have no gradients yet.
+        """Do as `loss.backward()` does, for parameters that have no gradients yet.
 
         Before torch first stores a table's gradient itself, it imports all of its distributed
         tensors, which takes a second.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import polars as pl
 import torch
@@ -19,7 +19,8 @@ from rowmill.recipes.models.folder.description import Description, SavedModel, m
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.settings import EvaluateOptions, ReadOptions, check_range
 from rowmill.recipes.tasks import catalogue
-from rowmill.recipes.tasks.base import task_of
+from rowmill.recipes.tasks.base import Answerer, task_of
+from rowmill.recipes.tasks.retrieval.label import retrieval_label
 from rowmill.recipes.tasks.retrieval.recommender import Recommender
 from rowmill.recipes.tasks.supervised import scoring
 from rowmill.recipes.tasks.supervised.label import row_label
@@ -98,22 +99,23 @@ class Predictor:
             record: values by column name. None, or no such key, is a missing value.
             top: as for `predict`.
         """
-        scorer = self.__dict__.get("_scorer")
-        if scorer is None or scorer.module is not self.module:
-            scorer = task_of(self.description.schema).scorer(
-                self.description, self.module, serves=False
-            )
-            self.__dict__["_scorer"] = scorer
+        scorer = self._answerer()
         if type(record) is dict or not isinstance(record, list | tuple):
             return scorer.one(record, top)
         return scorer.many(record, top)
 
-    def recommender(self) -> Recommender:
-        """Return what `recommend` and `similar` ask, which refuses a model that ranks no items."""
+    def _answerer(self) -> Answerer:
         scorer = self.__dict__.get("_scorer")
-        if not isinstance(scorer, Recommender) or scorer.module is not self.module:
-            scorer = self.__dict__["_scorer"] = Recommender(self.description, self.module)
+        if scorer is None or scorer.module is not self.module:
+            task = task_of(self.description.schema)
+            scorer = task.scorer(self.description, self.module, serves=False)
+            self.__dict__["_scorer"] = scorer
         return scorer
+
+    def recommender(self) -> Recommender:
+        """Return what answers `recommend` and `similar`. A model that ranks no items has none."""
+        retrieval_label(self.description.schema)
+        return cast(Recommender, self._answerer())
 
     def recommend(
         self,

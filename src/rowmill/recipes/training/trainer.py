@@ -42,8 +42,8 @@ class Trainer:
 
     Attributes:
         best_folder: If set, the best weights are kept there instead of in memory.
-        after_step: Is called after each step, and is told whether it changed `best_folder` or
-            returned to it. It may save a checkpoint, and raise an exception to stop training.
+        after_step: Is called after each step. It may save a checkpoint, and raise an exception to
+            stop training. It is told when a checkpoint is needed to keep up with `best_folder`.
     """
 
     def __init__(
@@ -107,9 +107,10 @@ class Trainer:
                 is_checked = False
                 if validate and (is_checked := self._is_due(schedule.checks, steps)):
                     self._check(schedule, steps, validate)
+                is_over = self._is_over(schedule, steps, validate)
                 if self.after_step:
-                    self.after_step(self, is_checked and self.best_folder is not None)
-                if self._is_over(schedule, steps, validate):
+                    self.after_step(self, is_checked and bool(self.best_folder) and not is_over)
+                if is_over:
                     break
         self._set_training(False)
         if validate:

@@ -64,7 +64,7 @@ class Schema:
     def selection(self, *, labelled: bool, also: Sequence[str] = ()) -> Selection:
         """The columns that `encode` needs."""
         columns = [feature.column for feature in self.features]
-        return selection_of(columns, [self.label.name] * labelled + list(also))
+        return selection_of(columns, [self.label.name, *also] if labelled else list(also))
 
     def encode(self, chunk: Chunk, targets: Targets | None = None) -> EncodedRows:
         """Return the chunk's rows, with the `targets` that a task has read from it."""

@@ -44,21 +44,21 @@ class RowLabel(LearningTask):
 
     @abstractmethod
     def encode(self, chunk: Chunk) -> Targets:
-        """The chunk's labels."""
+        """Read the chunk's labels."""
 
     @abstractmethod
     def row_losses(self, outputs: Tensor, targets: Targets) -> Tensor:
-        """One loss for each row, without its weight."""
+        """Return one loss for each row, without its weight."""
 
     def loss(self, outputs: Tensor, targets: Targets) -> Tensor:
-        """What a training step lowers: the mean of the rows' losses times their weights."""
+        """Return the mean of the rows' losses times their weights."""
         losses = self.row_losses(outputs, targets)
         if targets.weights is not None:
             losses = losses * torch.from_numpy(targets.weights)
         return losses.mean()
 
     def reported(self, mean_loss: float) -> float:
-        """The `objective` of rows with this mean loss."""
+        """Return the `objective` of rows with this mean loss."""
         return mean_loss
 
     def training_metric(self, mean_loss: float) -> tuple[str, float]:
@@ -66,33 +66,33 @@ class RowLabel(LearningTask):
 
     @abstractmethod
     def totals(self, targets: Targets) -> np.ndarray:
-        """The weighted sum of the labels for each output, from which `constant` starts."""
+        """Return the labels' weighted sum for each output, from which `constant` starts."""
 
     @abstractmethod
     def constant(self, totals: np.ndarray, weight: float) -> np.ndarray:
-        """The best outputs for a model that sees no column, given rows of this summed weight."""
+        """Return the best outputs without any column, for rows of this summed weight."""
 
     @abstractmethod
     def measures(self, outputs: Tensor, targets: Targets) -> dict[str, np.ndarray]:
-        """For each metric besides the objective, the rows' values, whose mean it is."""
+        """Return each further metric's value for every row. Their mean is reported."""
 
     def scores(self, constant: Sequence[float] = ()) -> Scores:
-        """A collector of the metrics over any number of batches."""
+        """Return a collector of the metrics over any number of batches."""
         return Scores(self, constant)
 
     @abstractmethod
     def columns(self, outputs: np.ndarray, top: int | None = None) -> dict[str, np.ndarray]:
-        """From float32 outputs [rows, outputs] to the predictions' columns, in NumPy alone."""
+        """Turn float32 outputs [rows, outputs] into the predictions' columns, in NumPy alone."""
 
     def answer(self, outputs: list[float], top: int | None = None) -> dict[str, Any]:
-        """One row of `columns`, as Python values."""
+        """Return one row of `columns`, as Python values."""
         check_range("top", top, 1, MAX_CLASSES)
         columns = self.columns(np.array([outputs], np.float32), top)
         return {name: values.item(0) for name, values in columns.items()}
 
     @abstractmethod
     def estimates(self, outputs: Tensor) -> dict[str, Tensor]:
-        """`columns` in torch operations that ONNX has. A `label` is the number of its class."""
+        """Compute `columns` with torch operations that ONNX has. A `label` is a class's number."""
 
     def predictions(self, outputs: Tensor, top: int | None = None) -> pl.DataFrame:
         columns = self.columns(outputs.numpy(), top)
@@ -108,11 +108,11 @@ class LabelSurvey(Protocol):
     name: str
 
     def add(self, chunk: Chunk, weights: np.ndarray | None = None) -> Targets:
-        """The chunk's labels in a provisional form, which `final` turns into the task's."""
+        """Read the labels in a provisional form, which `final` turns into the task's."""
 
     @classmethod
     def merged(cls, surveys: Sequence[Self]) -> Self:
-        """What several ranks found together."""
+        """Combine what several ranks found."""
 
     def task(self, positive: str | None) -> RowLabel: ...
 
@@ -155,7 +155,7 @@ def sigmoid(logits: np.ndarray) -> np.ndarray:
 def ranked(
     classes: np.ndarray, outputs: np.ndarray, chances: np.ndarray, top: int | None
 ) -> dict[str, np.ndarray]:
-    """The likeliest class of each row, or numbered columns for the `top` likeliest."""
+    """Return each row's likeliest class, or numbered columns for the `top` likeliest."""
     rows = np.arange(len(outputs))
     columns: dict[str, np.ndarray] = {}
     for place, best in enumerate(best_of(outputs, top or 1).T, 1):
@@ -165,14 +165,14 @@ def ranked(
 
 
 def likeliest(outputs: Tensor, chances: Tensor) -> dict[str, Tensor]:
-    """The estimates of a task with several classes."""
+    """Return the estimates of a task with several classes."""
     best = outputs.argmax(1)
     probability = chances.gather(1, best[:, None])[:, 0]
     return {"label": best, "probability": probability, "probabilities": chances}
 
 
 def best_of(outputs: np.ndarray, count: int) -> np.ndarray:
-    """The places of each row's `count` highest outputs. Of equal ones the first comes first."""
+    """Return the places of each row's `count` highest outputs, the first of equals first."""
     if count == 1:
         return outputs.argmax(1)[:, None]
     if count > 16:

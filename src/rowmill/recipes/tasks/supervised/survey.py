@@ -108,7 +108,8 @@ class Survey:
                 sizes.append((chunk.batch, len(sizes), len(chunk), ranks.rank))
                 monitor.advance(len(chunk) * ranks.size, chunk.done)
         for _, _, size, rank in sorted(s for own in ranks.gather_objects(sizes) for s in own):
-            self._starts += [self.rows] * (rank == ranks.rank)
+            if rank == ranks.rank:
+                self._starts.append(self.rows)
             self.rows += size
         if not self.rows:
             raise ValueError(f"{source} has no rows of data")
