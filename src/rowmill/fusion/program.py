@@ -23,7 +23,7 @@ from rowmill.ops import backend, internals
 
 FEW_SAMPLES = 4  # so many are quicker one by one than in a tile that is mostly empty
 _LARGE = 1 << 18  # numbers in a gradient whose fresh pages would cost more than filling them
-_CHEAP_DEPTH = 48  # of a product that is done again sooner than read back from memory
+_CHEAP_DEPTH = 20  # of a product that is done again sooner than read back from memory
 _MOST_VALUES = 1 << 22  # of one sample in a graph, so that distances in a tile fit 32 bits
 
 # The slots of a call's tensors. The givens are followed by the outputs or by their gradients,
