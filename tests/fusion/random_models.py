@@ -124,8 +124,28 @@ def rearrangement(rng, x, pick):
     return rng.choice(kinds)
 
 
+def along_positions(rng, x, pick):
+    dim, size = rng.randrange(1, x.dim()), x.shape[1]
+    kinds = [lambda x: x.max(dim, keepdim=True).values, lambda x: x.cumsum(dim) / x.shape[dim]]
+    if x.dim() == 3:
+        kinds += [nn.Conv1d(size, rng.choice(WIDTHS), kernel, padding="same") for kernel in (1, 3)]
+        kinds += [lambda x: functional.scaled_dot_product_attention(x, x, x, is_causal=True)]
+        kinds += [WithParameter(lambda x, w: torch.einsum("bfd,fde->bfe", x, w), *x.shape[1:], 3)]
+    return rng.choice(kinds)
+
+
+def across_samples(rng, x, pick):
+    dims = [0, *(dim for dim in range(1, x.dim()) if rng.random() < 0.5)]
+    kinds = [
+        lambda x: x - x.mean(dims, keepdim=True) / 2,
+        lambda x: x / (1 + x.var(dims, correction=0, keepdim=True)),
+        lambda x: x * x.tanh().square().mean(),
+    ]
+    return rng.choice(kinds)
+
+
 STEPS = [linear, linear, activation, normalisation, arithmetic, with_parameter, reduction, product]
-STEPS += [rearrangement] * 2
+STEPS += [rearrangement, rearrangement, along_positions, across_samples]
 
 
 class RandomModel(nn.Module):

@@ -17,7 +17,7 @@ def seeded():
 
 
 def assert_trains_alike(model, *shapes):
-    plain, fused = twins(model)
+    plain, fused = twins(model, strict=True)
     for shape in shapes:
         x = torch.randn(shape) * 2 + 1
         expected, found = (outputs_and_gradients(twin, x) for twin in (plain, fused))
@@ -78,7 +78,7 @@ def test_the_variance_is_accurate_beside_a_large_mean():
     ],
 )
 def test_sums_and_means_over_the_batch(function):
-    plain, fused = twins(Formula(function, layer=nn.Linear(4, 4)))
+    plain, fused = twins(Formula(function, layer=nn.Linear(4, 4)), strict=True)
     for batch in (2, 70):
         assert_same(plain, fused, torch.randn(batch, 3, 4))
 

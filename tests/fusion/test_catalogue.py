@@ -19,7 +19,7 @@ def seeded():
 
 def assert_fused_alike(function, x, **parts):
     """A batch of two runs sample by sample, and the whole batch in tiles."""
-    plain, fused = twins(Formula(function, **parts))
+    plain, fused = twins(Formula(function, **parts), strict=True)
     for given in (x, x[:2]):
         assert_same(plain, fused, given)
 
@@ -95,7 +95,7 @@ def test_ties_and_nan_are_settled_as_torch_does():
 
     x = torch.randint(3, (40, 6)).float()
     x[::3, 2], x[::6, 4], x[1::4, 1], x[5] = math.nan, math.nan, math.inf, -math.inf
-    assert_same(*twins(Formula(chosen)), x)
+    assert_same(*twins(Formula(chosen), strict=True), x)
 
 
 def test_indices_from_outside():
@@ -107,7 +107,7 @@ def test_indices_from_outside():
             x[..., 0].scatter_add(1, index, x[:, :4, 1]) + x[..., 0].scatter(1, index, x[:, :4, 2]),
         ]
 
-    plain, fused = twins(Formula(indexed))
+    plain, fused = twins(Formula(indexed), strict=True)
     for batch in (19, 2):
         x, index = torch.randn(batch, 6, 3), torch.randint(6, (batch, 4))
         assert_same(plain, fused, x, index)
@@ -153,7 +153,7 @@ def test_more_activations():
     kinds += [nn.Hardsigmoid(), nn.Hardswish(), nn.LogSigmoid(), nn.Softsign(), torch.sin]
     kinds += [torch.cos, torch.expm1, lambda x: x.abs().add(1).log2() + x.exp().log10()]
     x = torch.cat([torch.randn(30, 4) * 3, torch.tensor([[0.0, 1, -1, 6], [3, -3, 0, 0]])])
-    assert_same(*twins(Formula(lambda _, x: [kind(x) for kind in kinds])), x)
+    assert_same(*twins(Formula(lambda _, x: [kind(x) for kind in kinds]), strict=True), x)
 
 
 def test_rounding_and_angles_over_the_whole_range():

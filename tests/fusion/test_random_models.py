@@ -7,12 +7,19 @@ from pathlib import Path
 
 import pytest
 
+from rowmill.kernels.dense.tiles import Geometry
 from rowmill.kernels.jit import host
 from tests.fusion import random_models
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_on_this_processor(seed):
+    random_models.check(seed)
+
+
+@pytest.mark.parametrize("seed", range(20, 22))
+def test_with_the_tiles_of_the_widest_processors(monkeypatch, seed):
+    monkeypatch.setattr(Geometry, "of_host", lambda: Geometry(lanes=16, samples=32, across=4))
     random_models.check(seed)
 
 
