@@ -64,7 +64,7 @@ def test_a_pickled_estimator(kind):
 def test_a_model_folder_takes_an_update(name, tmp_path):
     folder = shutil.copytree(STORED / f"model-{name}", tmp_path / "model")
     columns, _ = models.FINISHED[name.partition("-")[0]]
-    recipes.update(folder, models.rows(day=2).select(columns), epochs=1)
+    recipes.update(folder, models.rows(day=2).select(columns), epochs=1, force="retrieval" in name)
     assert models.answers(recipes.load(folder), name) != ANSWERS[name]
 
 

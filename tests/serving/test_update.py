@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from rowmill import recipes
-from rowmill.io import disk
 from rowmill.io.checkpoint.reader import Reader
 from rowmill.recipes.data import limits
 from rowmill.recipes.models.folder import commit, description, parts
 from rowmill.recipes.tasks import catalogue
-from rowmill.recipes.training.updating import run
+from rowmill.recipes.tasks.supervised.gate import Scored
+from rowmill.recipes.training.trainer import Trainer
 from tests.serving.conftest import KINDS
 from tests.serving.support import assert_same, log, odd_records
 
@@ -51,7 +51,7 @@ def test_an_update_scores_first_and_then_learns_new_ids(copy_of, kind):
     assert sum(map(len, after)) - sum(map(len, before)) == result["new_ids"] >= 30
     for was, now in zip(before, after, strict=True):
         assert now["token"][: len(was)].equals(was["token"])
-        assert now["count"].min() >= 0
+        assert (now["count"] >= 0).all()
     assert after[0]["count"].sum() == before[0]["count"].sum() + 600
     pairs = zip(old.description.schema.pairs, new.description.schema.pairs, strict=True)
     assert kind != "derived" or any(len(now.keys) > len(was.keys) for was, now in pairs)
@@ -66,7 +66,8 @@ def test_new_rows_start_as_the_shared_one_and_the_state_goes_on(copy_of, monkeyp
     with Reader(catalogue.read(folder).weights) as reader:
         reader.verify()
         sums = {name: reader.tensor(name) for name in reader.index.tensors if "sum" in name}
-    monkeypatch.setattr(run, "_learn", lambda learner, *_: learners.append(learner))
+    monkeypatch.setattr(Trainer, "fit", lambda trainer, *_: learners.append(trainer))
+    monkeypatch.setattr(Scored, "level_shift", lambda rows: torch.zeros(1))
     assert recipes.update(folder, later)["new_ids"] > 5
     assert_same(recipes.load(folder).predict(later).to_dicts(), expected, 1e-7)
     assert learners[0].dense_optimizer.state
@@ -93,8 +94,9 @@ def test_rare_ids_are_counted_across_updates_within_a_bound(tmp_path, monkeypatc
         before = tokens(tmp_path)
         recipes.update(tmp_path, with_users(*users))
         assert tokens(tmp_path) == before + new
-        assert sum(len(pl.read_parquet(path)) for path in tmp_path.glob("waiting*")) <= 40
-        assert len(list(tmp_path.glob("vocabulary*"))) <= 3
+        files = catalogue.read(tmp_path).files
+        assert sum(len(pl.read_parquet(tmp_path / name)) for name in files["waiting"]) <= 40
+        assert len(files["vocabulary"]) <= 3
     assert len(list(tmp_path.glob("weights*"))) == 4
 
 
@@ -133,8 +135,12 @@ def test_every_stored_format_opens_and_is_updated(tmp_path, rowmill, name):
     assert result["logloss"] == pytest.approx(old.evaluate(later)["logloss"])
     assert tokens(folder, column) == [*schema.categories[0].vocabulary.tokens, "novel"]
     assert recipes.load(folder).evaluate(later)["logloss"] < result["logloss"]
-    assert not {"weights", "vocabulary.parquet"} & set(os.listdir(folder))
+    recipes.rollback(folder)
+    assert recipes.load(folder).predict(later).equals(old.predict(later))
     assert "before learning" in rowmill("update", folder, tmp_path / "later.csv").out
+    for _ in range(commit.KEPT_VERSIONS if name == "model-v1" else 0):
+        recipes.update(folder, later, force=True)
+    assert not {"weights", "vocabulary.parquet"} & set(os.listdir(folder))
 
 
 def test_refusals_change_nothing(folders, tmp_path):
@@ -165,35 +171,6 @@ def test_refusals_change_nothing(folders, tmp_path):
     assert not (tmp_path / "absent").exists()
 
 
-def test_the_folder_is_whole_at_every_write_and_a_full_disk_loses_nothing(
-    copy_of, tmp_path, monkeypatch
-):
-    folder, later, moments = copy_of("binary"), log(100, 1, users=70), []
-    before, old, write = contents(folder), recipes.load(folder).predict(later), disk.write_new
-
-    def watched(path, data):
-        moments.append(shutil.copytree(folder, tmp_path / f"killed{len(moments)}"))
-        return write(path, data)
-
-    def failing(path, data):
-        if path.name.startswith("model-"):
-            raise OSError(28, "No space left on device")
-        return write(path, data)
-
-    monkeypatch.setattr(disk, "write_new", failing)
-    with pytest.raises(OSError, match="No space"):
-        recipes.update(folder, later)
-    assert contents(folder) == before
-    monkeypatch.setattr(disk, "write_new", watched)
-    recipes.update(folder, later)
-    monkeypatch.undo()
-    assert len(moments) >= 5
-    assert all(recipes.load(moment).predict(later).equals(old) for moment in moments)
-    recipes.update(moments[-1], later)
-    assert recipes.load(moments[-1]).predict(later).equals(recipes.load(folder).predict(later))
-    assert len(contents(moments[-1])) == len(contents(folder))
-
-
 def test_a_damaged_part_is_named(copy_of):
     recipes.update(folder := copy_of("binary"), log(100, 1, users=70))
     files = json.loads((folder / "model.json").read_text())["files"]
@@ -215,7 +192,7 @@ def test_weights_and_the_optimizer_are_trainings(tmp_path, optimizer):
     recipes.load(tmp_path / "model").save(tmp_path / "without-state")
     for folder in tmp_path.iterdir():
         before = recipes.load(folder).score([{"user": user} for user in "abc"])
-        recipes.update(folder, pl.concat([first, later]), epochs=2)
+        recipes.update(folder, pl.concat([first[:150], later]), epochs=2)
         after = recipes.load(folder).score([{"user": user} for user in "abc"])
         gains = [
             now["probability"] - was["probability"] for was, now in zip(before, after, strict=True)

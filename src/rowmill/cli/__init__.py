@@ -12,10 +12,12 @@ from rowmill.cli import (
     doctor,
     evaluate,
     export,
+    info,
     latency,
     predict,
     quantize,
     recommend,
+    rollback,
     run,
     serve,
     train,
@@ -36,6 +38,8 @@ app.command()(recommend.recommend)
 app.command()(recommend.similar)
 app.command()(quantize.quantize)
 app.command()(update.update)
+app.command()(rollback.rollback)
+app.command()(info.info)
 app.command()(serve.serve)
 app.command()(export.export)
 app.command()(latency.latency)

@@ -1,18 +1,12 @@
 """`rowmill update`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from rowmill import recipes
-from rowmill.cli.data import (
-    Files,
-    Model,
-    describe,
-    describe_rows,
-    display,
-    flags_of,
-)
+from rowmill.cli.data import Files, Model, describe, describe_rows, display, flags_of
 from rowmill.cli.output import JsonFlag, print_json, printable
 from rowmill.recipes.settings import ReadOptions
 
@@ -21,21 +15,50 @@ from rowmill.recipes.settings import ReadOptions
 def update(
     model: Model,
     files: Files,
+    check: Annotated[
+        list[Path] | None,
+        typer.Option(help="Refuse a model that does clearly worse on these rows.", metavar="FILE"),
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Learn even rows that look wrong or were learnt before.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Report, and save nothing.")] = False,
     epochs: Annotated[
         int | None,
         typer.Option(
-            help="Passes over the new rows. Default: as in training, up to 3; for retrieval 2, "
+            help="Passes over the new rows. Default: while held-out ones gain; for retrieval 2, "
             "over the whole log."
         ),
     ] = None,
     json: JsonFlag = False,
     **reading: Any,
 ) -> None:
-    """Let a model learn from further labelled rows, in place."""
+    """Let a model learn from further labelled rows, in place. A bad day's rows are refused."""
     with display() as monitor:
-        result = recipes.update(model, files, epochs=epochs, monitor=monitor, **reading)
+        result = recipes.update(
+            model,
+            files,
+            force=force,
+            dry_run=dry_run,
+            check=check or None,
+            epochs=epochs,
+            monitor=monitor,
+            **reading,
+        )
     if json:
-        return print_json(result)
+        print_json(result)
+        return
+    if not result["rows"]:
+        skipped = f"{result['skipped_rows']:,}"
+        print(printable(f"All {skipped} rows were learnt already, so {model} stays as it is."))
+        return
     scores = describe(result) or "no new pair to score"
     print(f"{describe_rows(result, 'new rows')}, before learning from them: {scores}")
-    return print(printable(f"Updated {model}, which has {result['new_ids']:,} new ids."))
+    for when, metrics in result.get("check", {}).items():
+        print(f"{describe_rows(metrics, 'rows to check')}, {when}: {describe(metrics)}")
+    if dry_run:
+        print(
+            printable(f"Dry run: {model} stays as it is, and would gain {result['new_ids']:,} ids.")
+        )
+    else:
+        print(printable(f"Updated {model}, which has {result['new_ids']:,} new ids."))

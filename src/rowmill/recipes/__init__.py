@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rowmill.recipes.estimators import Classifier, Regressor
     from rowmill.recipes.serving.predictor import Predictor
 
-__all__ = ["Classifier", "Regressor", "load", "train", "update"]
+__all__ = ["Classifier", "Regressor", "load", "rollback", "train", "update"]
 
 
 def __getattr__(name: str) -> Any:
@@ -58,23 +58,44 @@ def update(
     folder: "FilePath",
     data: "Data",
     *,
+    force: bool = False,
+    dry_run: bool = False,
+    check: "Data | None" = None,
     epochs: int | None = None,
     monitor: Monitor | None = None,
     **reading: Any,
 ) -> dict[str, Any]:
     """Let a saved model learn from more rows, and return what `rowmill update --json` prints.
 
+    Rows that were learnt already are skipped. A bad day's rows raise a `ValueError` with the
+    evidence, and the model stays as it is.
+
     Args:
         folder: It holds the old model or the new one, whatever happens.
         data: Labelled rows, in any form that `train` takes.
-        epochs: Passes over them. The default is as many as training did best with, up to 3.
+        force: Learn from all the rows, even if they look wrong or were learnt already.
+        dry_run: Do everything but save.
+        check: Labelled rows on which the new model must not do clearly worse, even with `force`.
+        epochs: Passes over the rows. By default they go on for as long as held-out rows gain.
             A retrieval model makes 2 passes, over its whole log.
         reading: `columns`, `format`, `encoding` and `decimal`.
     """
     from rowmill.recipes.training.updating import run as updating
 
     how = ReadOptions.of("update", reading)
-    return updating.update(Path(folder), data, how, epochs, monitor or Monitor())
+    options = updating.UpdateOptions(epochs, force, dry_run, check)
+    return updating.update(Path(folder), data, how, options, monitor or Monitor())
+
+
+def rollback(folder: "FilePath") -> dict[str, Any]:
+    """Undo a model's last update, and return what `rowmill rollback --json` prints.
+
+    Args:
+        folder: It keeps the three versions before its current one.
+    """
+    from rowmill.recipes.training.updating import versions
+
+    return versions.rollback(Path(folder))
 
 
 def load(path: "FilePath", *, mmap: bool = False) -> "Predictor":

@@ -2,12 +2,13 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence, Sized
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 from torch import Tensor, nn
 
 from rowmill.recipes.data.features.fingerprints import Source
@@ -16,8 +17,15 @@ from rowmill.recipes.data.names import find, key, listed
 from rowmill.recipes.data.reading.dataset import Data, Dataset
 from rowmill.recipes.data.reading.layout import Expected
 from rowmill.recipes.models.base import FieldModel
-from rowmill.recipes.models.folder.description import Description
-from rowmill.recipes.models.folder.record import Choices, Metrics, RunPlan, SearchTrial, Tuning
+from rowmill.recipes.models.folder.description import Description, Files, SavedModel
+from rowmill.recipes.models.folder.record import (
+    Choices,
+    Metrics,
+    RunPlan,
+    SearchTrial,
+    Summary,
+    Tuning,
+)
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.ranks import RankGroup
 from rowmill.recipes.settings import EvaluateOptions, ReadOptions, TrainOptions
@@ -139,6 +147,78 @@ class TaskData(ABC):
         """Score the finished model on the test data, which the job must have."""
 
 
+@dataclass
+class UpdateJob:
+    """All that a task is given to update a model."""
+
+    saved: SavedModel
+    settings: TrainOptions  # those that the model was trained with, and a seed for this update
+    reading: ReadOptions
+    monitor: Monitor
+    stack: ExitStack  # is closed when the update ends
+
+    @property
+    def summary(self) -> Summary:
+        assert self.saved.description.training.summary is not None
+        return self.saved.description.training.summary
+
+
+class Measurement(NamedTuple):
+    """How a model did on the rows of `--check`."""
+
+    metrics: Metrics
+    losses: np.ndarray  # of each row times its weight; empty if the task's metrics are not by row
+
+
+Fit = Callable[[Feed[Any], TrainingSchedule], None]  # has the trainer go on with the model
+
+
+class Update(ABC):
+    """A task's part in one update. Its methods are first called in the order below."""
+
+    changes_few_rows: ClassVar[bool] = True  # If so, only the changed rows are written.
+
+    def __init__(self, job: UpdateJob) -> None:
+        self.job = job
+        self.description = job.saved.description  # It gains the new ids in `read`.
+
+    @abstractmethod
+    def open(self, data: Data) -> Dataset:
+        """Open labelled rows as the model reads them."""
+
+    @abstractmethod
+    def measure(self, module: nn.Module, data: Data) -> Measurement:
+        """Score a module that fits `description`, before the update or after it."""
+
+    @abstractmethod
+    def read(self, module: nn.Module, data: Data) -> Metrics:
+        """Score the new rows with the saved module, warn as `evaluate` does, and admit new ids."""
+
+    def build(self) -> FieldModel:
+        """Build the grown model, into which the saved weights are then loaded."""
+        return self.description.architecture.build(self.description.schema)
+
+    @abstractmethod
+    def start(self, model: FieldModel) -> None:
+        """Give the new ids their first weights."""
+
+    @abstractmethod
+    def objection(self) -> str | None:
+        """Return the evidence that the new rows are a bad day's, as a question or a statement."""
+
+    @abstractmethod
+    def learn(self, model: FieldModel, fit: Fit, epochs: int | None) -> int:
+        """Train the model, make it ready to be served, and return the number of passes."""
+
+    @abstractmethod
+    def is_clearly_worse(self, before: Measurement, after: Measurement) -> bool:
+        """Return whether the difference is too large to ignore, and too sure to be chance."""
+
+    def write_files(self) -> Files:
+        """Write what else the next update needs, and return the files' names by role."""
+        return {}
+
+
 class Answerer(Protocol):
     """Answers records one at a time or together, in any number of threads."""
 
@@ -180,6 +260,10 @@ class LearningTask(Label, ABC):
     def example(cls, rows: int, seed: int) -> tuple[dict[str, list[Any]], dict[str, Any]]:
         """Make columns that are easy to learn, and `train`'s options, for the contract tests."""
 
+    @abstractmethod
+    def describe(self) -> str:
+        """Say in a few words what the label holds."""
+
     def cost(self, metrics: Metrics) -> float:
         """Return the number that early stopping and the search make as low as they can."""
         return metrics[self.objective]
@@ -206,6 +290,10 @@ class LearningTask(Label, ABC):
     @abstractmethod
     def scorer(self, description: Description, module: nn.Module, *, serves: bool) -> Answerer:
         """Build what answers records. One that `serves` has the module to itself."""
+
+    @abstractmethod
+    def update(self, job: UpdateJob) -> Update:
+        """Begin an update of a model of this task."""
 
     def vectors(
         self, description: Description, module: nn.Module, column: str

@@ -24,6 +24,7 @@ from rowmill.recipes.data.values.numbers import MISSING, is_number
 from rowmill.recipes.monitor import log
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.multilabel import Multilabel
+from rowmill.recipes.tasks.supervised.gate import ClassGate
 from rowmill.recipes.tasks.supervised.label import (
     LabelSurvey,
     likeliest,
@@ -71,6 +72,9 @@ class Classification(SupervisedTask):
         if self.is_binary:
             return f"{shown(self.classes[1])} (positive) or {shown(self.classes[0])}"
         return f"{len(self.classes):,} classes"
+
+    def gate(self) -> ClassGate:
+        return ClassGate(self.classes)
 
     def encode(self, chunk: Chunk) -> Targets:
         cells, numbers = _cells(chunk, self.name), self._spellings

@@ -19,6 +19,7 @@ from rowmill.recipes.data.values import lists
 from rowmill.recipes.data.values.identity import class_name
 from rowmill.recipes.monitor import log
 from rowmill.recipes.settings import TrainOptions
+from rowmill.recipes.tasks.supervised.gate import ClassGate
 from rowmill.recipes.tasks.supervised.label import (
     LabelSurvey,
     best_of,
@@ -59,6 +60,9 @@ class Multilabel(SupervisedTask):
 
     def describe(self) -> str:
         return f"any of {len(self.classes):,} labels"
+
+    def gate(self) -> ClassGate:
+        return ClassGate(self.classes)
 
     def encode(self, chunk: Chunk) -> Targets:
         numbers = dict(self._numbers)

@@ -15,6 +15,7 @@ from rowmill.recipes.data.names import shown
 from rowmill.recipes.data.reading.chunk import Chunk
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.quantities import numbers_of
+from rowmill.recipes.tasks.supervised.gate import NumberGate
 from rowmill.recipes.tasks.supervised.label import LabelSurvey
 from rowmill.recipes.tasks.supervised.task import SupervisedTask
 
@@ -39,6 +40,9 @@ class Regression(SupervisedTask):
 
     def describe(self) -> str:
         return f"mean {self.centre:.6g}, standard deviation {self.spread:.6g}"
+
+    def gate(self) -> NumberGate:
+        return NumberGate(self.centre, self.spread)
 
     def encode(self, chunk: Chunk) -> Targets:
         return self.standardised(numbers_of(chunk, self.name, "label"))

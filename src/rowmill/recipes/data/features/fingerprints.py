@@ -35,7 +35,7 @@ class Source(NamedTuple):
     fingerprints: np.ndarray  # of its last rows, in order; a large input does not keep them all
 
 
-class _Piece(NamedTuple):
+class _LoggedChunk(NamedTuple):
     batch: int
     part: int
     source: Source
@@ -45,12 +45,12 @@ class SourceLog:
     """Collects the fingerprints of one pass over a `Dataset`, in bounded memory."""
 
     def __init__(self) -> None:
-        self._pieces: list[_Piece] = []
+        self._pieces: list[_LoggedChunk] = []
         self._oldest_kept = self._kept_rows = 0
 
     def add(self, chunk: Chunk, fingerprints: np.ndarray) -> None:
         source = Source("", len(chunk), int(fingerprints.sum()), fingerprints)
-        self._pieces.append(_Piece(chunk.batch, chunk.part, source))
+        self._pieces.append(_LoggedChunk(chunk.batch, chunk.part, source))
         self._kept_rows += len(chunk)
         while True:
             oldest = self._pieces[self._oldest_kept]

@@ -137,16 +137,17 @@ def publish_update(saved: SavedModel, description: Description, weights: str, mo
         changed = parts.changes_between(before, descriptions.entries_of(description.schema))
         vocabulary.append(parts.write_part(folder, "vocabulary", changed))
     replaced = parts.write_checked(folder, "model", (folder / DESCRIPTION).read_bytes(), ".json")
-    earlier = [replaced, *earlier_names(folder, saved.files)][:KEPT_VERSIONS]
+    earlier = [replaced, *earlier_names(folder)][:KEPT_VERSIONS]
     files = {"weights": [weights], "vocabulary": vocabulary, EARLIER: earlier, **more}
     _switch(folder, description, files)
 
 
-def earlier_names(folder: Path, files: Files) -> list[str]:
-    """The descriptions of the versions before the one with these `files`, the latest first.
+def earlier_names(folder: Path) -> list[str]:
+    """Return the descriptions of the versions before the current one, the latest first.
 
     A version that a rollback brought back still lists older ones that have been removed since.
     """
+    files = descriptions.files_in_use(folder) or {}
     return [name for name in files.get(EARLIER, ()) if (folder / name).exists()]
 
 
@@ -188,7 +189,7 @@ def _names_in_use(folder: Path) -> set[str] | None:
     if (files := descriptions.files_in_use(folder)) is None:
         return None
     names = set(_names(files))
-    for name in earlier_names(folder, files):
+    for name in earlier_names(folder):
         earlier = descriptions.files_in_use(folder, name) or {}
         names.update(_names({**earlier, EARLIER: ()}))
     return names

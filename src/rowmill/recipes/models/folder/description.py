@@ -169,6 +169,11 @@ def files_in_use(folder: Path, name: str = DESCRIPTION) -> Files | None:
         return None
 
 
+def version_of(path: Path) -> int:
+    """Return the number of the version that has this description."""
+    return int(_document(_stored(path), path)["saved_at"])
+
+
 def _stored(path: Path) -> bytes:
     if not path.is_file():
         raise _no_model(path.parent)

@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from rowmill.recipes.data.features.schema import Schema
+from rowmill.recipes.data.names import shown
 from rowmill.recipes.models.folder.record import Metrics
 from rowmill.recipes.monitor import log
 from rowmill.recipes.tasks.base import LearningTask
@@ -28,6 +29,9 @@ class RetrievalLabel(LearningTask):
     user: tuple[str, ...]  # the id's column, then those that describe the user
     item: tuple[str, ...]
     prior: float = 0.0
+
+    def describe(self) -> str:
+        return f"items for each {shown(self.user[0])}"
 
     def cost(self, metrics: Metrics) -> float:
         """Recall alone cannot tell models apart on a catalogue of hardly more than 20 items."""

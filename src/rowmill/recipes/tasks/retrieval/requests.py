@@ -28,6 +28,13 @@ from rowmill.recipes.tasks.retrieval.sides import (
 )
 
 
+def open_log(description: Description, data: Data, reading: ReadOptions) -> Dataset:
+    columns, ids = reading.names or description.file_columns, sides_of(description.schema)
+    return Dataset(
+        data, reading, Expected([side.name for side in ids], [columns] if columns else [])
+    )
+
+
 def read_log(
     description: Description,
     data: Data,
@@ -36,10 +43,8 @@ def read_log(
     time: str | None = None,
 ) -> LogRows:
     """The rows are weighted if training's were, and the data has that column."""
-    schema, columns = description.schema, reading.names or description.file_columns
+    schema, source = description.schema, open_log(description, data, reading)
     sides = sides_of(schema)
-    expected = Expected([side.name for side in sides], [columns] if columns else [])
-    source = Dataset(data, reading, expected)
     present, weight = set(map(key, source.names)), schema.weight.name if schema.weight else None
     if weight and key(weight) not in present:
         log.warning(f"{source} has no column {shown(weight)}, so its rows count alike")

@@ -13,11 +13,12 @@ from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.models.folder.record import Metrics
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.settings import EvaluateOptions, ReadOptions, TrainOptions
-from rowmill.recipes.tasks.base import Answerer, TaskData, TrainingJob
+from rowmill.recipes.tasks.base import Answerer, TaskData, TrainingJob, Update, UpdateJob
 from rowmill.recipes.tasks.retrieval import preparing
 from rowmill.recipes.tasks.retrieval.experiment import LogData
 from rowmill.recipes.tasks.retrieval.label import RetrievalLabel
 from rowmill.recipes.tasks.retrieval.recommender import Recommender
+from rowmill.recipes.tasks.retrieval.update import LogUpdate
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ class Retrieval(RetrievalLabel):
 
     def scorer(self, description: Description, module: nn.Module, *, serves: bool) -> Answerer:
         return Recommender(description, module, strict=serves)
+
+    def update(self, job: UpdateJob) -> Update:
+        return LogUpdate(job)
 
     def vectors(
         self, description: Description, module: nn.Module, column: str

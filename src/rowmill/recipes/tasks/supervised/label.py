@@ -39,10 +39,6 @@ class RowLabel(LearningTask):
         """Make labels that follow the `signal`, which is about standard normal, for `example`."""
 
     @abstractmethod
-    def describe(self) -> str:
-        """Say in a few words what the label holds."""
-
-    @abstractmethod
     def encode(self, chunk: Chunk) -> Targets:
         """Read the chunk's labels."""
 

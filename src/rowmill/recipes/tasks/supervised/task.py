@@ -13,13 +13,15 @@ from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.models.folder.record import Metrics
 from rowmill.recipes.monitor import Monitor, log
 from rowmill.recipes.settings import EvaluateOptions, ReadOptions
-from rowmill.recipes.tasks.base import Answerer, TaskData, TrainingJob
+from rowmill.recipes.tasks.base import Answerer, TaskData, TrainingJob, Update, UpdateJob
 from rowmill.recipes.tasks.records.scorer import RecordScorer
 from rowmill.recipes.tasks.supervised import preparing, scoring
 from rowmill.recipes.tasks.supervised.experiment import RowData
+from rowmill.recipes.tasks.supervised.gate import LabelGate
 from rowmill.recipes.tasks.supervised.importance import Importance
 from rowmill.recipes.tasks.supervised.label import RowLabel
 from rowmill.recipes.tasks.supervised.new_data import labelled_rows
+from rowmill.recipes.tasks.supervised.update import RowUpdate
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,13 @@ class SupervisedTask(RowLabel):
                 f"{rows}: its {name} is {metrics[name]:.4g}, and the constant's is "
                 f"{metrics[f'constant_{name}']:.4g}"
             )
+
+    def update(self, job: UpdateJob) -> Update:
+        return RowUpdate(job, self.gate())
+
+    def gate(self) -> LabelGate:
+        """Return what refuses an update's bad labels. This one suits any task."""
+        return LabelGate()
 
     def scorer(self, description: Description, module: nn.Module, *, serves: bool) -> Answerer:
         return RecordScorer(description.schema, module, is_ours=serves)

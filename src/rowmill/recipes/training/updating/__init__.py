@@ -1,1 +1,1 @@
-"""`rowmill update`: a saved model learns from further rows."""
+"""A saved model learns from further rows, and can go back to its version before."""

@@ -1,92 +1,85 @@
-"""One update: score the new rows, give new values rows, learn, and commit what changed."""
+"""One update of any task's model: skip, score, judge, learn, check and commit."""
 
 import sys
-from collections.abc import Iterable
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Sized
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from rowmill.recipes.data import parallel
-from rowmill.recipes.data.features.rows import EncodedRows, Targets
-from rowmill.recipes.data.names import shown
-from rowmill.recipes.data.reading.chunk import Chunk
-from rowmill.recipes.data.reading.dataset import Data, rereadable
-from rowmill.recipes.data.spool import Spool
-from rowmill.recipes.models.folder import commit
-from rowmill.recipes.models.folder import description as descriptions
-from rowmill.recipes.models.folder.description import Description, SavedModel, module_of
-from rowmill.recipes.models.folder.record import Updates
-from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.settings import ReadOptions, TrainOptions, check_range
+from rowmill.recipes.data.features.fingerprints import Source, read_sources
+from rowmill.recipes.data.features.schema import Schema
+from rowmill.recipes.data.reading.dataset import Data, RowSubset, rereadable
+from rowmill.recipes.models.folder import commit, ledger
+from rowmill.recipes.models.folder.description import DESCRIPTION, SavedModel, module_of, version_of
+from rowmill.recipes.models.folder.record import Json, Metrics, Updates
+from rowmill.recipes.monitor import Monitor, log
+from rowmill.recipes.settings import ReadOptions, TrainOptions, check_range, metric_titles
 from rowmill.recipes.tasks import catalogue
-from rowmill.recipes.tasks.base import task_of
-from rowmill.recipes.tasks.regression import Regression
-from rowmill.recipes.tasks.retrieval.task import Retrieval
-from rowmill.recipes.tasks.schedule import Decay, TrainingSchedule
-from rowmill.recipes.tasks.supervised import scoring
-from rowmill.recipes.tasks.supervised.feeding import RowFeed
-from rowmill.recipes.tasks.supervised.label import row_label
-from rowmill.recipes.tasks.supervised.new_data import labelled_rows
+from rowmill.recipes.tasks.base import Feed, Measurement, Update, UpdateJob, task_of
+from rowmill.recipes.tasks.schedule import TrainingSchedule
 from rowmill.recipes.training.trainer import Trainer
-from rowmill.recipes.training.updating import growth, retrieval, waiting
+from rowmill.recipes.training.updating import repeats, versions
 
-_MOST_EPOCHS = 3  # by default: the longer a model sees only new rows, the more it forgets
-# In training's standard deviations: for any one label, and for the median of enough of them.
-_FAR_ALONE, _FAR_TOGETHER, _ENOUGH_LABELS = 100, 10, 20
+
+@dataclass(frozen=True)
+class UpdateOptions:
+    """`recipes.update` explains them."""
+
+    epochs: int | None
+    force: bool
+    dry_run: bool
+    check: Data | None
+
+    def __post_init__(self) -> None:
+        check_range("epochs", self.epochs, 1, 1 << 30)
 
 
 def update(
-    folder: Path, data: Data, reading: ReadOptions, epochs: int | None, monitor: Monitor
-) -> dict[str, Any]:
-    check_range("epochs", epochs, 1, 1 << 30)
-    if not (folder / descriptions.DESCRIPTION).is_file():
-        catalogue.read(folder)  # which says why this is no model
-    with commit.writing(folder), torch.random.fork_rng(devices=[]), parallel.unpinned():
-        saved, data = catalogue.read(folder), rereadable(data, reading)
-        before, settings = saved.description, _settings_of(saved)
-        if isinstance(before.schema.label, Retrieval):
-            return retrieval.update(saved, data, reading, epochs, monitor)
-        room = waiting.WaitingRoom(folder, saved.files.get(waiting.ROLE, ()))
-        counter = growth.Growth(
-            before.schema, before.architecture.freeze_text, settings.min_count, room
-        )
-        served: Any = module_of(saved, mmap=sys.platform != "win32")
-        monitor.stage("Scoring the new rows")
-        result = _score(served, before, labelled_rows(before, data, reading, monitor), counter)
+    folder: Path, data: Data, reading: ReadOptions, options: UpdateOptions, monitor: Monitor
+) -> Json:
+    with ExitStack() as stack:
+        stack.enter_context(versions.changing(folder))
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(parallel.unpinned())
+        saved = catalogue.read(folder)
+        job = UpdateJob(saved, _settings_of(saved), reading, monitor, stack)
+        task_update = task_of(saved.description.schema).update(job)
+        data, learnt = rereadable(data, reading), ledger.read(saved)
+        sources = _sources(task_update, data)
+        is_new = repeats.new_rows(sources, [entry.source for entry in learnt])
+        if options.force:
+            is_new = [np.ones_like(own) for own in is_new]
+        done = saved.description.training.updates
+        result: Json = {"rows": 0, "skipped_rows": _report_skipped(sources, is_new)}
+        result |= {"new_ids": 0, "epochs": 0}
+        unchanged = {"saved": False, "version": saved.version, "updates": done.count}
+        if not any(own.any() for own in is_new):
+            return result | unchanged
 
-        monitor.stage("Encoding")
-        after = replace(before, schema=counter.with_tokens())
-        with closing(Spool(folder)) as rows:
-            for _, part in labelled_rows(after, data, reading, monitor, warns=False):
-                rows.append(part)
-            rows.finish()
-            schema = counter.with_pairs(after.schema, rows.in_order())
-            shape = growth.with_room(before.architecture, served, schema)
-            after = replace(before, schema=schema, architecture=shape)
-            del served
-            torch.default_generator.manual_seed(settings.seed)
-            model: Any = shape.build(schema)
-            trainer = Trainer(model, task_of(schema), settings, monitor)
-            trainer.load(saved.weights, grow=True)
-            result["new_ids"] = growth.start_new_rows(model, before.schema, schema)
-            assert before.training.summary is not None
-            result["epochs"] = epochs or min(before.training.summary.best_epoch, _MOST_EPOCHS)
-            trainer.fit(
-                RowFeed(rows, schema, settings), TrainingSchedule(result["epochs"], Decay.LINEAR)
-            )
+        trainer, report = _learn(task_update, RowSubset(data, is_new), options)
+        if options.dry_run:
+            return result | report | unchanged
 
         monitor.stage("Saving")
-        done = before.training.updates
-        done = Updates(done.count + 1, done.rows + result["rows"])
-        after = replace(after, training=replace(before.training, updates=done))
-        weights = commit.adopt(folder, saved.weights)
-        trainer.save(folder / weights, incremental=True)
-        commit.publish_update(saved, after, weights, {waiting.ROLE: room.save()})
-    return result | {"updates": done.count}
+        done, after = Updates(done.count + 1, done.rows + report["rows"]), task_update.description
+        after = replace(after, training=replace(after.training, updates=done))
+        is_incremental = task_update.changes_few_rows
+        weights = (
+            commit.adopt(folder, saved.weights) if is_incremental else commit.fresh_name("weights")
+        )
+        trainer.save(folder / weights, incremental=is_incremental)
+        entries = repeats.entries_for(done.count, sources, is_new)
+        files = {
+            ledger.ROLE: ledger.write_next(saved, learnt, entries),
+            **task_update.write_files(),
+        }
+        commit.publish_update(saved, after, weights, files)
+        version = version_of(folder / DESCRIPTION)
+        return result | report | {"saved": True, "version": version, "updates": done.count}
 
 
 def _settings_of(saved: SavedModel) -> TrainOptions:
@@ -100,53 +93,86 @@ def _settings_of(saved: SavedModel) -> TrainOptions:
         raise ValueError(
             f"the training of {saved.folder} is unfinished; finish it with `rowmill train --resume`"
         )
-    seed = (record.settings.seed + record.updates.count) % (1 << 32)
+    seed = (record.settings.seed + 1 + record.updates.count) % (1 << 32)
     return replace(record.chosen_settings(), seed=seed)
 
 
-def _score(
-    model: torch.nn.Module,
-    description: Description,
-    parts: Iterable[tuple[Chunk, EncodedRows]],
-    counter: growth.Growth,
-) -> dict[str, Any]:
-    """The metrics of the model as it is, as `evaluate` gives them. The values are counted too."""
-    label = row_label(description.schema)
-    scorer, scores = scoring.Scorer(model, label), label.scores(description.constant)
-    for chunk, rows in parts:
-        labels, known, _ = rows.targets
-        # A classifier has refused an unknown class already. Scoring several labels lets it pass.
-        if known is not None and (unknown := labels > known.lengths).any():
-            row = int(unknown.argmax())
-            cell = chunk.text(description.schema.label.name)[row]
-            raise ValueError(
-                f"{chunk.where(row)}: a label among {shown(cell)} is not one of the model's "
-                "classes, and an update cannot add one; train anew"
-            )
-        if isinstance(description.schema.label, Regression):
-            _refuse_far_labels(description, chunk, rows.targets)
-        for piece, outputs in scorer(rows, chunk.done):
-            scores.add(outputs, rows.targets.take(piece))
-        counter.count(chunk, rows)
-    return scores.result()
+def _sources(task_update: Update, data: Data) -> list[Source]:
+    job, schema = task_update.job, task_update.description.schema
+    job.monitor.stage("Looking for rows that were learnt already")
+    roles = schema.label.name, schema.weight.name if schema.weight else None, job.settings.time
+    dataset = task_update.open(data)
+    if not (sources := read_sources(dataset, [f.column for f in schema.features], roles)):
+        raise ValueError(f"{dataset} has no rows of data")
+    return sources
 
 
-def _refuse_far_labels(description: Description, chunk: Chunk, targets: Targets) -> None:
-    """A placeholder such as 999999, or labels in another unit, would ruin the model in place.
-
-    None of n labels can lie more than the root of n standard deviations from their mean.
-    """
-    assert description.training.summary is not None
-    rows = description.training.summary.train_rows
-    counted = np.flatnonzero(targets.weights_or_ones() > 0)
-    distances = np.abs(targets.labels[counted])
-    far = distances > max(_FAR_ALONE, rows**0.5)
-    if len(counted) >= _ENOUGH_LABELS and np.median(distances) > _FAR_TOGETHER:
-        far = distances > _FAR_TOGETHER
-    if far.any():
-        row, task = int(counted[far.argmax()]), row_label(description.schema)
-        raise ValueError(
-            f"{chunk.where(row)}: the label {shown(task.name)} is "
-            f"{shown(chunk.text(task.name)[row])}, far from training's {task.describe()}; correct "
-            "it if it is a placeholder or in another unit, and otherwise train anew"
+def _report_skipped(sources: list[Source], is_new: list[np.ndarray]) -> int:
+    """Warn of the rows that are not new, and return their number."""
+    names = [source.name for source, own in zip(sources, is_new, strict=True) if not own.all()]
+    if count := sum(int((~own).sum()) for own in is_new):
+        others = f" and {len(names) - 1:,} more" if names[1:] else ""
+        log.warning(
+            f"skipped {count:,} rows of {names[0]}{others} that the model has "
+            "learnt already; --force learns them again"
         )
+    return count
+
+
+def _learn(task_update: Update, data: Data, options: UpdateOptions) -> tuple[Trainer, Json]:
+    """Return the trainer of the updated model and what to report, or refuse. Nothing is saved."""
+    job, before = task_update.job, task_update.description.schema
+    served = module_of(job.saved, mmap=sys.platform != "win32")
+    check = None if options.check is None else rereadable(options.check, job.reading)
+    baseline = None if check is None else task_update.measure(served, check)
+    report = dict(task_update.read(served, data))
+    del served
+
+    schema = task_update.description.schema
+    torch.default_generator.manual_seed(job.settings.seed)
+    trainer = Trainer(task_update.build(), task_of(schema), job.settings, job.monitor)
+    trainer.load(job.saved.weights, grow=True)
+    task_update.start(trainer.model)
+    if not options.force and (objection := task_update.objection()):
+        raise _bad_day(job, objection, report)
+
+    def fit(feed: Feed[Sized], schedule: TrainingSchedule) -> None:
+        trainer.restart()
+        trainer.fit(feed, schedule)
+
+    report["new_ids"] = _id_count(schema) - _id_count(before)
+    report["epochs"] = task_update.learn(trainer.model, fit, options.epochs)
+    if baseline is not None:
+        report["check"] = _checked(task_update, baseline, task_update.measure(trainer.model, check))
+    return trainer, report
+
+
+def _refusal(job: UpdateJob, reason: str) -> ValueError:
+    return ValueError(f"the update is refused, and {job.saved.folder} stays as it is: {reason}")
+
+
+def _bad_day(job: UpdateJob, objection: str, metrics: Metrics) -> ValueError:
+    sentences = [objection if objection.endswith("?") else f"{objection}."]
+    name, validation = task_of(job.saved.description.schema).objective, job.summary.validation
+    if name in metrics and name in validation:
+        sentences.append(
+            f"The model's {metric_titles(metrics)[name]} is {metrics[name]:.4g} on these rows, "
+            f"and was {validation[name]:.4g} in validation."
+        )
+    return _refusal(job, " ".join([*sentences, "If they are right, pass --force or train anew."]))
+
+
+def _checked(task_update: Update, before: Measurement, after: Measurement) -> dict[str, Metrics]:
+    if task_update.is_clearly_worse(before, after):
+        changes = (
+            f"{title} {before.metrics[name]:.4g} to {after.metrics[name]:.4g}"
+            for name, title in metric_titles(before.metrics).items()
+            if before.metrics.get(name) is not None and not name.startswith("mean_")
+        )
+        worse = f"it would do clearly worse on the {before.metrics['rows']:,} rows of --check"
+        raise _refusal(task_update.job, f"{worse} ({', '.join(changes)})")
+    return {"before": before.metrics, "after": after.metrics}
+
+
+def _id_count(schema: Schema) -> int:
+    return sum(len(feature.counts) for _, feature in schema.tables)

@@ -18,7 +18,7 @@ from rowmill.recipes.data.features.vocabulary import RARE, Tally
 from rowmill.recipes.data.reading.chunk import Chunk
 from rowmill.recipes.models.base import TableModel
 from rowmill.recipes.models.folder.architecture import Architecture
-from rowmill.recipes.training.updating.waiting import WaitingRoom
+from rowmill.recipes.tasks.supervised.waiting import WaitingRoom
 
 _MOST_PIECES = 16  # of counts, before they are added up
 
@@ -55,7 +55,7 @@ class Growth:
             if not (frozen_text and feature.column.kind == "text")  # its rows could learn nothing
         }
 
-    def count(self, chunk: Chunk, rows: EncodedRows) -> None:
+    def count(self, chunk: Chunk) -> None:
         columns = [self._schema.tokens[position].column for position in self._tallies]
         for tally, own in zip(
             self._tallies.values(), hashed_spellings(columns, chunk), strict=True
@@ -111,12 +111,9 @@ def with_room(architecture: Architecture, model: TableModel, schema: Schema) -> 
 
 
 @torch.no_grad()
-def start_new_rows(model: TableModel, before: Schema, after: Schema) -> int:
-    """A new value starts from the row that it has shared so far. Returns how many there are."""
-    count = 0
+def start_new_rows(model: TableModel, before: Schema, after: Schema) -> None:
+    """A new value starts from the row that it has shared so far."""
     for (name, old), (_, new) in zip(before.tables, after.tables, strict=True):
-        if gained := len(new.counts) - len(old.counts):
+        if len(new.counts) > len(old.counts):
             table = model.tables.weight(name)
             table[len(old.counts) : len(new.counts)] = table[RARE]
-            count += gained
-    return count

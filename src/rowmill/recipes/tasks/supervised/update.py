@@ -1,0 +1,228 @@
+"""The update of a model that predicts a label for each row."""
+
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rowmill.recipes.data.features.rows import EncodedRows, Targets
+from rowmill.recipes.data.features.schema import Schema
+from rowmill.recipes.data.names import shown
+from rowmill.recipes.data.reading.chunk import Chunk
+from rowmill.recipes.data.reading.dataset import Data, Dataset
+from rowmill.recipes.data.spool import Spool
+from rowmill.recipes.models.base import FieldModel, TableModel
+from rowmill.recipes.models.folder.description import Files
+from rowmill.recipes.models.folder.record import Metrics
+from rowmill.recipes.tasks.base import Fit, Measurement, Update, UpdateJob
+from rowmill.recipes.tasks.gate import weights_objection
+from rowmill.recipes.tasks.schedule import Decay, TrainingSchedule
+from rowmill.recipes.tasks.supervised import growth, holdout, scoring, waiting
+from rowmill.recipes.tasks.supervised.calibration import Calibration
+from rowmill.recipes.tasks.supervised.feeding import RowFeed
+from rowmill.recipes.tasks.supervised.gate import LabelGate, Scored
+from rowmill.recipes.tasks.supervised.label import row_label
+from rowmill.recipes.tasks.supervised.new_data import labelled_rows, open_for
+from rowmill.recipes.tasks.supervised.novelty import Novelty
+from rowmill.recipes.tasks.supervised.shrinkage import RowCounts, Shrinkage, Strength
+
+_FEWEST_TO_HOLD_OUT, _HELD_SHARE, _MOST_HELD = 100, 0.2, 10_000
+_MOST_SAMPLED, _MOST_SAMPLED_OUTPUTS, _FEWEST_SAMPLED = 50_000, 1_000_000, 500
+_MOST_EPOCHS = 6
+_MIN_GAIN = 0.002  # the share of the held-out loss for which another pass is made
+_USUAL = Strength(known=0.5, new=1.0)
+_KNOWN_STRENGTHS, _NEW_STRENGTHS = (0.125, 1.0, 2.0, 4.0), (0.5, 2.0)
+# The new rows' overall level, such as a click rate, is weighed against at most this many old rows.
+_LEVEL_MEMORY = 10_000
+_CLEARLY_WORSE = 0.005  # of the loss, for `--check`
+
+
+class RowUpdate(Update):
+    """Reads the new rows twice: to score them and count their values, and then to encode them."""
+
+    def __init__(self, job: UpdateJob, gate: LabelGate) -> None:
+        super().__init__(job)
+        folder, self._before = job.saved.folder, job.saved.description.schema
+        self._gate, self._label = gate, row_label(self._before)
+        self._room = waiting.WaitingRoom(folder, job.saved.files.get(waiting.ROLE, ()))
+        self._training = job.stack.enter_context(closing(Spool(folder)))
+        self._held = job.stack.enter_context(closing(Spool(folder)))
+        self._objection: str | None = None
+        self._sampled_weights: list[np.ndarray] = []
+
+    def open(self, data: Data) -> Dataset:
+        selection = self._before.selection(labelled=True)
+        return open_for(self.description, data, self.job.reading, selection)
+
+    def measure(self, module: nn.Module, data: Data) -> Measurement:
+        scorer, losses = scoring.Scorer(module, self._label), []
+        scores, job = self._label.scores(self.description.constant), self.job
+        parts = labelled_rows(self.description, data, job.reading, job.monitor, warns=False)
+        for chunk, rows in parts:
+            for piece, outputs in scorer(rows, chunk.done):
+                scores.add(outputs, targets := rows.targets.take(piece))
+                losses.append(self._losses(outputs, targets))
+        return Measurement(scores.result(), np.concatenate(losses))
+
+    def _losses(self, outputs: Tensor, targets: Targets) -> np.ndarray:
+        return self._label.row_losses(outputs, targets).numpy() * targets.weights_or_ones()
+
+    def read(self, module: nn.Module, data: Data) -> Metrics:
+        job, before = self.job, self.description
+        frozen = before.architecture.freeze_text
+        census = growth.Growth(before.schema, frozen, job.settings.min_count, self._room)
+        job.monitor.stage("Scoring the new rows")
+        scorer, scores = scoring.Scorer(module, self._label), self._label.scores(before.constant)
+        for chunk, rows in labelled_rows(before, data, job.reading, job.monitor):
+            self._refuse_unknown_labels(chunk, rows.targets)
+            found = self._gate.check_chunk(chunk, rows.targets, job.summary.train_rows)
+            self._objection = self._objection or found
+            for piece, outputs in scorer(rows, chunk.done):
+                scores.add(outputs, rows.targets.take(piece))
+            census.count(chunk)
+        self._label.warn_if_useless(metrics := scores.result())
+
+        job.monitor.stage("Encoding")
+        self._spool(data, schema := census.with_tokens(), metrics["rows"])
+        schema = census.with_pairs(schema, self._all_rows())
+        shape = growth.with_room(before.architecture, cast(TableModel, module), schema)
+        self.description = replace(before, schema=schema, architecture=shape)
+        return metrics
+
+    def _refuse_unknown_labels(self, chunk: Chunk, targets: Targets) -> None:
+        """A classifier has refused an unknown class already, but several labels are scored."""
+        if targets.lists is not None and (unknown := targets.labels > targets.lists.lengths).any():
+            row = int(unknown.argmax())
+            raise ValueError(
+                f"{chunk.where(row)}: a label among {shown(chunk.text(self._label.name)[row])} is "
+                "not one of the model's classes, and an update cannot add one; train anew"
+            )
+
+    def _spool(self, data: Data, schema: Schema, count: int) -> None:
+        """Encode the `count` new rows, hold some out, and keep a sample of them all in memory."""
+        job, start, sample = self.job, 0, []
+        held_share = min(_HELD_SHARE, _MOST_HELD / count) if count >= _FEWEST_TO_HOLD_OUT else 0
+        sampled = np.clip(
+            _MOST_SAMPLED_OUTPUTS // self._label.outputs, _FEWEST_SAMPLED, _MOST_SAMPLED
+        )
+        description = replace(self.description, schema=schema)
+        for _, rows in labelled_rows(description, data, job.reading, job.monitor, warns=False):
+            places = np.arange(start, start + len(rows))
+            start += len(rows)
+            is_held = holdout.at_random(places, held_share, job.settings.seed)
+            self._training.append(rows[np.flatnonzero(~is_held)])
+            self._held.append(rows[np.flatnonzero(is_held)])
+            is_sampled = holdout.at_random(places, min(sampled / count, 1), 0)
+            has_weight = rows.targets.weights_or_ones() > 0
+            self._sampled_weights.append(rows.targets.weights_or_ones()[is_sampled])
+            is_sampled[has_weight.argmax()] = True  # Few rows may have any weight.
+            sample.append(rows[np.flatnonzero(is_sampled & has_weight)])
+        self._training.finish()
+        self._held.finish()
+        self._sample = EncodedRows.join(sample)
+
+    def _all_rows(self) -> Iterable[EncodedRows]:
+        return (part for rows in (self._training, self._held) for part in rows.in_order())
+
+    def start(self, model: FieldModel) -> None:
+        model, schema = cast(TableModel, model), self.description.schema
+        growth.start_new_rows(model, self._before, schema)
+        rows = self._sample
+        self._novelty = Novelty(self._before, rows)
+        outputs = [own for _, own in scoring.logits(model, self._label, [schema.paired(rows)])]
+        self._scored = Scored(self._label, torch.cat(outputs).double(), rows.targets)
+        self._familiar = self._scored.where(self._novelty.is_familiar(rows))
+
+    def objection(self) -> str | None:
+        return (
+            self._objection
+            or weights_objection(self._before.weight, np.concatenate(self._sampled_weights))
+            or self._gate.check_sample(self._scored, self._familiar, self.job.summary.validation)
+        )
+
+    def learn(self, model: FieldModel, fit: Fit, epochs: int | None) -> int:
+        """Pass over the rows for as long as the held-out ones gain, and then over those too.
+
+        A day's level may be an accident of that day. So the model takes it on while it learns, or
+        every id would absorb some of it, and afterwards keeps only the new rows' share of it.
+        """
+        model, schema = cast(TableModel, model), self.description.schema
+        old_rows = self.job.summary.learnt_rows + self.description.training.updates.rows
+        new_rows = len(self._training) + len(self._held)
+        level = self._familiar.level_shift() if len(self._familiar.outputs) else torch.zeros(1)
+        Calibration(1.0, level.tolist()).fold_into(model)
+        counts = RowCounts(schema)
+        for rows in self._all_rows():
+            counts.add(schema.paired(rows))
+        shrinkage = Shrinkage(model, self._before, counts, old_rows, new_rows)
+
+        def one_pass(rows: Spool, number: int) -> None:
+            settings = replace(self.job.settings, seed=(self.job.settings.seed + number) % 2**32)
+            fit(RowFeed(rows, schema, settings), TrainingSchedule(1, Decay.LINEAR))
+
+        strength, passes = _USUAL, 0
+        best = float(self._held_losses(model).mean()) if len(self._held) else math.inf
+        while passes < (epochs or (_MOST_EPOCHS if len(self._held) else 1)):
+            one_pass(self._training, passes := passes + 1)
+            if len(self._held) and epochs in (None, passes):
+                strength, loss = self._choose_strength(model, shrinkage)
+                if loss > best * (1 - _MIN_GAIN):
+                    break
+                best = loss
+        for number in range(passes if len(self._held) else 0):
+            one_pass(self._held, number)
+        shrinkage.blend(shrinkage.weights(), strength)
+
+        memory = min(old_rows, _LEVEL_MEMORY)
+        Calibration(1.0, (-level * memory / (memory + new_rows)).tolist()).fold_into(model)
+        return passes
+
+    @cached_property
+    def _held_rows(self) -> EncodedRows:
+        return self.description.schema.paired(EncodedRows.join(list(self._held.in_order())))
+
+    def _held_losses(self, model: TableModel) -> np.ndarray:
+        batches = scoring.logits(model, self._label, [self._held_rows])
+        return np.concatenate([self._losses(outputs, rows.targets) for rows, outputs in batches])
+
+    def _choose_strength(self, model: TableModel, shrinkage: Shrinkage) -> tuple[Strength, float]:
+        """Return the strength that suits the held-out rows, and their loss. The model stays."""
+        trained, is_familiar = shrinkage.weights(), self._novelty.is_familiar(self._held_rows)
+
+        def losses_at(strength: Strength) -> np.ndarray:
+            shrinkage.blend(trained, strength)
+            return self._held_losses(model)
+
+        # What the model knew is judged where it applies, so that new ids cannot drag it along.
+        strengths = [_USUAL, *(_USUAL._replace(known=own) for own in _KNOWN_STRENGTHS)]
+        losses = [losses_at(own) for own in strengths]
+        place = _surely_best([own[is_familiar] for own in losses])
+        strengths = [strengths[place], *(strengths[place]._replace(new=n) for n in _NEW_STRENGTHS)]
+        losses = [losses[place], *map(losses_at, strengths[1:])]
+        place = _surely_best(losses)
+        shrinkage.restore(trained)
+        return strengths[place], float(losses[place].mean())
+
+    def is_clearly_worse(self, before: Measurement, after: Measurement) -> bool:
+        rise, error = _mean_and_error(after.losses - before.losses)
+        return rise > max(2 * error, _CLEARLY_WORSE * float(before.losses.mean()))
+
+    def write_files(self) -> Files:
+        return {waiting.ROLE: self._room.save()}
+
+
+def _surely_best(losses: Sequence[np.ndarray]) -> int:
+    """Return the place of the best rows' losses. Others must beat the first by a standard error."""
+    return int(np.argmin([0.0, *(sum(_mean_and_error(own - losses[0])) for own in losses[1:])]))
+
+
+def _mean_and_error(values: np.ndarray) -> tuple[float, float]:
+    if len(values) < 2:
+        return 0.0, math.inf
+    return float(values.mean()), float(values.std(ddof=1)) / math.sqrt(len(values))
