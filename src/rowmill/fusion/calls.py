@@ -42,6 +42,25 @@ def memory_of(tensor: Tensor) -> int:
     return internals.storage_id(tensor.untyped_storage())
 
 
+def may_overlap(first: Tensor, second: Tensor) -> bool:
+    """Return False for views of one tensor that have other parts of each of its rows."""
+    if not (first.dim() and second.dim() and first.dtype == second.dtype):
+        return True
+    row = first.stride(0)
+    if (len(first), row) != (len(second), second.stride(0)) or not row:
+        return True
+    marks = torch.zeros(row, dtype=torch.bool, device="cpu")
+    try:
+        own, other = (
+            marks.as_strided(view.shape[1:], view.stride()[1:], view.storage_offset())
+            for view in (first, second)
+        )
+    except RuntimeError:  # one does not start in the first row, or goes past its end
+        return True
+    own.fill_(True)
+    return bool(other.any())
+
+
 class RecordedCall:
     """One call. Its `arguments` are `(args, kwargs)`, with a `Traced` for each tensor."""
 

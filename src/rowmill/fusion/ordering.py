@@ -43,7 +43,10 @@ def order_writes(
         for number, call in enumerate(users):
             if number:
                 call.after.append(users[min(number, count) - 1])
-            if memory in stale and not any(operand.requires_grad for operand in call.operands):
+            gives_floats = any(
+                result.example.is_floating_point() for result in call.results if result.is_tensor
+            )
+            if memory in stale and (call.is_view or call.is_lookup or not gives_floats):
                 call.is_ordered = True  # these may be ids, which must not be read any sooner
             if number < count:
                 call.has_effect = True

@@ -8,6 +8,7 @@ import functools
 import operator
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping
 from types import FrameType
 from typing import Any, NoReturn
@@ -18,7 +19,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from rowmill.fusion import imitation, numbers, trees
-from rowmill.fusion.calls import RecordedCall, Traced, memory_of
+from rowmill.fusion.calls import RecordedCall, Traced, may_overlap, memory_of
 from rowmill.fusion.refusal import Cause, UnrecordableError, place_of
 from rowmill.nn import batches
 from rowmill.nn.access import TableModule
@@ -132,6 +133,7 @@ class CallRecorder(TorchFunctionMode):
         self._versions: dict[Traced, int] = {}
         self._memories: dict[Hashable, Hashable] = {}  # from a copy's memory to its original's
         self._own_memory: set[int] = set()
+        self._writes = defaultdict[Hashable, list[tuple[int, Tensor]]](list)  # with the versions
         self._sizes: dict[tuple[Traced, int], Traced] = {}
 
     def refuse(self, what: str) -> NoReturn:
@@ -178,11 +180,18 @@ class CallRecorder(TorchFunctionMode):
             self.refuse(f"{value.grad_fn.name()}, an autograd function")
         if is_read and traced not in self._versions:
             self._use_copy(traced, traced.memory)
-        if is_read and internals.version(traced.example) != self._versions[traced]:
+        if is_read and self._was_overwritten(traced):
             self.stale.add(traced.memory)
             traced.varies |= traced.call is not None
             traced.requires_grad = traced.example.requires_grad
         return traced
+
+    def _was_overwritten(self, traced: Traced) -> bool:
+        since, writes = self._versions[traced], self._writes[traced.memory]
+        if internals.version(traced.example) == since:
+            return False
+        later = [tensor for version, tensor in writes if version > since]
+        return not later or any(may_overlap(traced.example, tensor) for tensor in later)
 
     def _add_outside(self, tensor: Tensor) -> Traced:
         is_table = id(tensor) in self._tables
@@ -263,6 +272,13 @@ class CallRecorder(TorchFunctionMode):
             for operand, version in zip(tensors, versions, strict=True)
             if internals.version(operand.example) != version
         ]
+        for operand in call.written:
+            target = (
+                args[0]
+                if call.in_place and operand.memory == tensors[0].memory
+                else operand.example
+            )
+            self._writes[operand.memory].append((internals.version(target), target))
         if call.name in _CASTS and result is args[0] and call.operands[0].call is None:
             return result
         if call.name == "item":

@@ -97,7 +97,7 @@ class Stretch:
         self.reads += cells.numbers(value for value, _ in needs.givens)
         first, node = next((place, node) for place, node in self._supplied if node.sampled)
         self._first, self._rows_per_sample = self.givens[first], node.shape[0]
-        self._only_batch = None if needs.any_batch else lowering.batch
+        self._batch, self._any_batch = lowering.batch, needs.any_batch and lowering.batch > 1
         self._shapes: tuple[int, list[tuple[int, tuple[int, ...]]]] = (-1, [])
         self.conversions = [
             (place, Output(own.axis or 0, value.example.dtype, value.example.is_contiguous()))
@@ -112,7 +112,8 @@ class Stretch:
 
     def tensors(self, values: list[Any], batch: int) -> list[Tensor] | None:
         """Return the graph's givens, or None if it cannot take these values."""
-        if self._only_batch not in (None, batch):
+        # Broadcasting and `squeeze` treat a batch of one apart.
+        if batch != self._batch and not (self._any_batch and batch > 1):
             return None
         for number, count in self._counts:
             if values[number] != (count.factor * batch if type(count) is BatchMultiple else count):

@@ -214,7 +214,7 @@ class TraceCache:
         others = [own for own in self._traces.pop(form, ()) if not own.is_void]
         if len(self._traces) >= _MOST_TRACES:
             self._traces.pop(next(iter(self._traces)), None)
-        self._traces[form] = [trace, *others[: _MOST_TRACES - 1]]
+        self._traces[form] = [*others[1 - _MOST_TRACES :], trace]
         lengths = trace.suits(arguments)
         return None if lengths is None else (trace, lengths)
 

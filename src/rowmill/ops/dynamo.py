@@ -20,9 +20,12 @@ import torch
 from torch import _dynamo, _guards, fx
 from torch._dynamo import exc, utils
 from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.variables import ConstantVariable, NumpyNdarrayVariable
 from torch._dynamo.variables.dicts import ConstDictVariable
 from torch._dynamo.variables.misc import RandomVariable
 from torch._subclasses import fake_tensor
+
+from rowmill.ops import internals
 
 _WANTED_SETTINGS = {
     "allow_rnn": True,
@@ -52,7 +55,7 @@ _SETTINGS = {name: own for name, own in _WANTED_SETTINGS.items() if hasattr(_dyn
 _ISOLATION = {"isolate_recompiles": True}
 if not _ISOLATION.keys() <= inspect.signature(_dynamo.eval_frame._optimize).parameters.keys():
     _ISOLATION = {}
-_SMALL_CONSTANT = 256  # numbers
+_SMALL_CONSTANT = 256  # numbers in an array whose values the compiler is to keep track of
 _numbering = itertools.count()
 
 keep_in_graphs = _dynamo.allow_in_graph
@@ -75,13 +78,13 @@ class Listener(Protocol):
         """Take note of a class that the traced Python has looked at, or at an instance of."""
 
 
-def _preceded(kind: type, name: str, first: Callable[..., None]) -> Any:
-    """Return a patch by which `first` is called before a method, with the same arguments."""
+def _preceded(kind: type, name: str, first: Callable[..., Any]) -> Any:
+    """Return a patch that calls `first` before a method, or in its place if it has an answer."""
     method = getattr(kind, name)
 
     def both(*args: Any, **kwargs: Any) -> Any:
-        first(*args, **kwargs)
-        return method(*args, **kwargs)
+        answer = first(*args, **kwargs)
+        return method(*args, **kwargs) if answer is None else answer
 
     return mock.patch.object(kind, name, both)
 
@@ -90,6 +93,15 @@ def _guard_missing_key(mapping: Any, _: Any, key: Any) -> None:
     """The compiler takes a key whose `KeyError` was caught to be missing for good."""
     if key not in mapping:
         mapping.install_dict_keys_match_guard()
+
+
+def _constant_item(array: Any, tracer: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Read a number of a constant NumPy array, such as a slice's bound, without a graph break."""
+    known = getattr(example_of(array.as_proxy().node), "constant", None)
+    if name != "item" or args or known is None:
+        return None
+    with internals.ignoring_dispatch_modes():
+        return ConstantVariable.create(known.item())
 
 
 @contextlib.contextmanager
@@ -106,7 +118,7 @@ def _our_settings(listener: Listener) -> Iterator[None]:
             _dynamo.config.patch(_SETTINGS),
             # The compiler would build the present state of a `random.Random` into the trace.
             mock.patch.object(RandomVariable, "is_supported_random_obj", return_value=False),
-            # It then knows the values of small constants, such as an array with a slice's bounds.
+            _preceded(NumpyNdarrayVariable, "call_method", _constant_item),
             mock.patch.object(fake_tensor, "CONSTANT_NUMEL_LIMIT", _SMALL_CONSTANT, create=True),
             _preceded(
                 ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_missing_key

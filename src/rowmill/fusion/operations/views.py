@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rowmill.fusion import graph, trees
 from rowmill.fusion.graph import Node, Shape
+from rowmill.fusion.refusal import UnfusableError
 
 JOINS = {
     *("cat", "concat", "concatenate", "stack", "hstack", "column_stack", "vstack", "dstack"),
@@ -112,8 +113,6 @@ def _may_cut_batch(name: str, args: Sequence[Any], results: int) -> bool:
     if not isinstance(source, Placed) or source.axis is None:
         return False
     rank = len(source.node.shape)
-    if name == "squeeze":  # it would take away a batch of one
-        return len(args) == 1 or not isinstance(args[1], int) or args[1] % rank == source.axis
     if name not in ("getitem", "setitem"):
         return "split" in name and results == 1
     index = args[1] if isinstance(args[1], tuple) else (args[1],)
@@ -133,7 +132,7 @@ def rearrange(
     """Return the results of a call that gave these `shapes`, from `Placed` operands."""
     try:
         results = _try(call, arguments, shapes, 5 if batch == 3 else 3)
-    except (RuntimeError, IndexError, ValueError):
+    except (RuntimeError, IndexError, ValueError, UnfusableError):
         results = []
     if [result.shape(batch) for result in results] != list(shapes):
         return Rearranged(_try(call, arguments, shapes, batch), any_batch=False)
