@@ -148,7 +148,7 @@ def test_zero_rows_and_zero_gradients_give_no_nan(mode, eps, path):
         v.isfinite().all() for v in [bag.weight, *optimizer.state_dict()["state"][0].values()]
     )
     assert (bag.weight[0] == 0).all()
-    assert (bag.weight[2] < 0).all()
+    assert (bag.weight[2] > 0 if mode[1].get("maximize") else bag.weight[2] < 0).all()
 
 
 @pytest.mark.parametrize("name", FORMULAS)

@@ -342,6 +342,10 @@ def direct_apply(function: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply
 
 
+# The processor.
+
+has_bfloat16_products = _find("torch.cpu:_is_avx512_bf16_supported", lambda: False)
+
 # Optimizers and DistributedDataParallel.
 
 _pre_hooks = _find("torch.optim.optimizer:_global_optimizer_pre_hooks", {"unknown": None})

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import rowmill as rm
 from rowmill.io.checkpoint.reader import Reader
+from rowmill.ops import internals
 from rowmill.recipes.models.base import FUSE_FROM_ROWS, FieldModel, fused
 from rowmill.recipes.models.folder.record import Json, Metrics, Progress
 from rowmill.recipes.monitor import Monitor
@@ -30,7 +31,7 @@ def uses_bf16(model: FieldModel, settings: TrainOptions) -> bool:
     if settings.precision != "auto":
         return settings.precision == "bf16"
     is_large = (settings.batch_size or 0) >= 1024
-    return is_large and bool(model.dense_parameters()) and torch.cpu._is_avx512_bf16_supported()
+    return is_large and bool(model.dense_parameters()) and internals.has_bfloat16_products()
 
 
 class Trainer:
@@ -207,7 +208,7 @@ class Trainer:
 
     def _fuse_if_worthwhile(self, rows: int) -> None:
         # Fused, a CPU without bf16 products would compute in fp32, and so ignore the option.
-        honours_precision = not self._bf16 or torch.cpu._is_avx512_bf16_supported()
+        honours_precision = not self._bf16 or internals.has_bfloat16_products()
         is_worthwhile = rows >= FUSE_FROM_ROWS and self.dense_optimizer is not None
         if is_worthwhile and honours_precision and not self._is_fused:
             self._is_fused = True
