@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+import sys
 
 import pytest
 import torch
@@ -270,6 +271,41 @@ def test_ids_are_followed_through_any_cutting(seed, joined_runs):
         compare(fused, plain, size)
     assert joined_runs
     assert all(joined_runs)
+
+
+class Fields(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(ROWS, 16, sparse=True) for _ in range(count))
+        self.head = nn.Linear(16 * count, 1)
+
+    def forward(self, x):
+        parts = [table(x[:, n].long()) for n, table in enumerate(self.tables)]
+        return self.head(torch.cat(parts, 1).tanh())
+
+
+def python_lines_in_a_step(count):
+    model = rm.fuse(Fields(count), frozen=True)
+    optimizer, lines = rm.optim.Adam(model.parameters()), []
+
+    def trace(frame, event, _):
+        lines.append((frame.f_code.co_name, event))
+        return trace
+
+    before = sys.gettrace()
+    for step in range(4):
+        sys.settrace(trace if step == 3 else before)
+        try:
+            model(torch.randint(ROWS, (5, count)).float()).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        finally:
+            sys.settrace(before)
+    return len(lines)
+
+
+def test_a_step_runs_no_python_for_each_table():
+    assert abs(python_lines_in_a_step(40) - python_lines_in_a_step(4)) < 36
 
 
 def test_a_tower_that_the_loss_leaves_out_gets_no_gradient(joined_runs):

@@ -8,7 +8,7 @@ import itertools
 import operator
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
@@ -32,9 +32,14 @@ from rowmill.optim.engine.symbols import Tape
 from rowmill.optim.engine.tracing import HasRule, RuleTracer
 from rowmill.optim.engine.update import DenseBatch, Updater, is_plain
 
-# What is passed to the check: the groups, the optimizer's state, and then each gradient.
-_GROUPS, _STATES, _FIRST_GRADIENT = Argument(0), Argument(1), 2
+# What is passed to the check: the groups, and then each gradient.
+_GROUPS, _FIRST_GRADIENT = Argument(0), 1
 _gradient_of = operator.attrgetter("grad")
+
+
+def _contents(states: Mapping[Tensor, object]) -> list[object]:
+    """List an optimizer's states with their keys, since hashing a tensor would run Python."""
+    return [*states, *states.values()]
 
 
 class UnusualStepError(Exception):
@@ -207,7 +212,8 @@ class RepeatedStep:
         ]
         self._found: list[object] = []
         given, places = self._given(optimizer), itertools.count(_FIRST_GRADIENT)
-        self._probes += (Probe.LENGTH, _GROUPS, None), (Probe.LENGTH, _STATES, None)
+        self._probes.append((Probe.LENGTH, _GROUPS, None))
+        self._states = _contents(optimizer.state)
         for number, group in enumerate(optimizer.param_groups):
             if group["decay"] == "exact":
                 raise UnusualStepError
@@ -224,7 +230,7 @@ class RepeatedStep:
         self._compare = Checks(self._probes, self._found, given).compare
 
     def _given(self, optimizer: _Stepping) -> tuple[Any, ...]:
-        return optimizer.param_groups, optimizer.state, *map(_gradient_of, self._params)
+        return optimizer.param_groups, *map(_gradient_of, self._params)
 
     def _watch_item(self, holder: object, key: object, item: object) -> None:
         self._probes.append((Probe.ITEM, holder, key))
@@ -242,7 +248,7 @@ class RepeatedStep:
         for name in ("decay", "admissions"):
             if getattr(table, name) is not None and (name != "admissions" or gradient is None):
                 raise UnusualStepError
-            self._probes.append((Probe.ATTRIBUTE, table, name))
+            self._probes.append((Probe.ITEM, vars(table), name))
         self._probes += (Probe.TYPE, param, None), (Probe.TYPE, place, None)
         self._found += type(param), type(gradient)
         if gradient is None:
@@ -251,7 +257,6 @@ class RepeatedStep:
                 return
         if state is None or type(state.get("iter")) is not int:
             raise UnusualStepError
-        self._watch_item(_STATES, param, state)
         if gradient is None:
             group.idle_states.append(state)
             return
@@ -280,6 +285,9 @@ class RepeatedStep:
         """Make the step, or change nothing and return False."""
         given = self._given(optimizer)
         if (found := self._compare(given)) is None:
+            return False
+        states = _contents(optimizer.state)
+        if len(states) != len(self._states) or not all(map(operator.is_, states, self._states)):
             return False
         addresses = array("q", found)
         if not self._all_dense.is_finite(addresses):

@@ -89,8 +89,8 @@ class JoinedLookup:
             probes.append((Probe.TYPE, weight, None))  # which tells whether decay is pending
             if key not in self._decaying:
                 probes.append((Probe.TENSOR, weight, None))
-            probes.append((Probe.ITEM, vars(state_of(weight)), "admissions"))
             if torch.is_grad_enabled():
+                probes.append((Probe.ITEM, vars(state_of(weight)), "admissions"))
                 probes.append((Probe.ATTRIBUTE, weight, "requires_grad"))
         self.checks = Checks(probes, fields)
         # The checks miss a step that another thread made just now, and a decaying table's move.
