@@ -216,6 +216,20 @@ def test_a_new_commit_is_taken_up_and_a_damaged_one_is_not(copy_of, caplog, monk
     assert counts["rowmill_model_version"] == saved.version
 
 
+def test_the_server_follows_a_rollback(copy_of, tmp_path):
+    folder, request = copy_of("binary"), {"instances": RECORDS}
+    (scratch := tmp_path / "scratch").mkdir()
+    app = ModelApp(ServerOptions(folder, "m", scratch=scratch))
+    first = ask(app, request)
+    recipes.update(folder, log(200, seed=1, users=60), epochs=1)
+    app.model.refresh()
+    assert ask(app, request).body != first.body
+    recipes.rollback(folder)
+    app.model.refresh()
+    last = ask(app, request)
+    assert (last.body, int(last.version)) == (first.body, catalogue.read(folder).version)
+
+
 def test_under_load_each_answer_is_wholly_one_versions(copy_of):
     app, stop = (
         ModelApp(ServerOptions(folder := copy_of("binary"), "m", mmap=True)),
