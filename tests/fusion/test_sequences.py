@@ -1,14 +1,16 @@
 """Torch's attention, transformer and recurrent layers, beside the unfused ones."""
 
 import math
+import pickle
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import rowmill as rm
-from tests.fusion.support import Formula, assert_near, assert_same, twins
+from tests.fusion.support import Formula, assert_near, assert_same, outputs_and_gradients, twins
 
 LENGTH, WIDTH = 9, 12
 
@@ -143,3 +145,39 @@ def test_a_recurrent_layer_with_the_batch_second_and_a_first_state():
         return self.gru(outputs[0], last[0]), *self.lstm(outputs[1], (last[0], outputs[0]))
 
     assert_fused_alike(run, layer=nn.GRU(WIDTH, 5), gru=nn.GRUCell(5, 5), lstm=nn.LSTMCell(5, 5))
+
+
+def test_heads_that_are_stacked_in_front_of_the_batch():
+    def attend(_, x, padding):
+        heads = torch.stack(x.split(4, 2))
+        weights = torch.einsum("hbik,hbjk->hbij", heads, heads.tanh()).softmax(-1)
+        return torch.einsum("hbij,hbjk->bihk", weights, heads)
+
+    assert_fused_alike(attend)
+
+
+def run_packed(self, x, lengths, first=None):
+    packed = pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+    outputs, last = self.layer(packed, first)
+    return pad_packed_sequence(outputs, batch_first=True)[0], last
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(nn.GRU, {}), (nn.LSTM, {"num_layers": 2, "bidirectional": True, "bias": False})],
+)
+def test_packed_sequences(monkeypatch, kind, options):
+    plain, fused = twins(Formula(run_packed, layer=kind(4, 2, **options)), frozen=False)
+    fused = pickle.loads(pickle.dumps(fused))
+    for longest, has_first in ((37, False), (17, True)):
+        lengths = torch.randint(1, longest, (20,)).index_fill(0, torch.tensor(3), longest)
+        first = torch.randn(1, 20, 2) if kind is nn.GRU else tuple(torch.randn(2, 4, 20, 2))
+        given = torch.randn(20, 40, 4), lengths, first if has_first else None
+        expected = outputs_and_gradients(plain, *given)
+        with monkeypatch.context() as patch:
+            patch.setattr(kind, "permute_hidden", None)  # which torch's own forward calls
+            found = outputs_and_gradients(fused, *given)
+        for name in expected:
+            assert_near(found[name], expected[name], what=name)
+    with pytest.raises(RuntimeError):
+        fused(torch.randn(20, 40, 3), lengths)

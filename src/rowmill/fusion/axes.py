@@ -74,6 +74,24 @@ def _keeps_to_last_dims(name: str, operands: list[Placed], rank: int, axis: int)
     return name == "matmul" and alike and axis < rank - 2
 
 
+def _einsum(call: RecordedCall, equation: str, operands: list[Placed]) -> Placed:
+    """Move the batch's letter to the front of each subscript, as it is in the nodes."""
+    given, arrow, wanted = equation.replace(" ", "").partition("->")
+    if not arrow or "." in equation:
+        raise UnfusableError("does not have the samples as its first dimension")
+    subscripts, letters = given.split(","), set()
+    for number, (own, operand) in enumerate(zip(subscripts, operands, strict=True)):
+        if (axis := operand.axis) is not None:
+            letters.add(letter := own[axis])
+            subscripts[number] = letter + own[:axis] + own[axis + 1 :]
+    if len(letters) > 1 or letter not in wanted:
+        raise graph.mixes_samples()
+    moved = f"{','.join(subscripts)}->{letter}{wanted.replace(letter, '')}"
+    nodes = (moved, *(operand.node for operand in operands)), {}
+    (node,) = CATALOGUE["einsum"].apply(nodes, nodes, call.results)
+    return Placed(node, wanted.index(letter))
+
+
 def apply_rule(call: RecordedCall, arguments: Any) -> list[Placed]:
     """Return the results of a call, from `(args, kwargs)` with a `Placed` for each tensor."""
     name, operands = call.name, trees.leaves(arguments, Placed)
@@ -81,6 +99,8 @@ def apply_rule(call: RecordedCall, arguments: Any) -> list[Placed]:
         result_axes = layout(*call.arguments[0], **call.arguments[1])[1]
         pairs = zip(_nodes(call, arguments), result_axes, strict=False)
         return [Placed(node, axis) for node, axis in pairs]
+    if name == "einsum" and any(operand.axis for operand in operands):
+        return [_einsum(call, arguments[0][0], operands)]
     sampled = [operand for operand in operands if operand.axis is not None]
     broadcasts = CATALOGUE[name].broadcasts == 1
     rank = max(len(operand.node.shape) for operand in operands)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rowmill.fusion.findings import Findings
 from rowmill.fusion.frozen import FrozenCalls, NeedsTracerError
 from rowmill.fusion.modes import kernels_can_run
+from rowmill.fusion.packed import add_packed_forwards, remove_packed_forwards
 from rowmill.fusion.prepared import PinnedCall
 from rowmill.fusion.refusal import Cause, StrictError, UnsuitedError
 from rowmill.fusion.trace import Trace
@@ -139,6 +140,7 @@ class FusedForward:
         raise UnsuitedError
 
     def remove(self) -> None:
+        remove_packed_forwards(self.model)
         own, place = home_of_forward(self.model)
         if own.get(place) is self:
             own[place] = self.__wrapped__
@@ -182,6 +184,7 @@ def fuse(
     if not isinstance(model, TableModule):  # those are compiled already
         own, place = home_of_forward(model)
         own[place] = FusedForward(model, precision, replaced_forward(model), strict, frozen)
+        add_packed_forwards(model)
     return model
 
 

@@ -11,7 +11,7 @@ import torch
 
 from rowmill.fusion import graph
 from rowmill.fusion.graph import Node, Noise, Primitive, Term
-from rowmill.fusion.operations.catalogue import Dtypes, operation
+from rowmill.fusion.operations.catalogue import CATALOGUE, Dtypes, operation
 from rowmill.fusion.refusal import UnfusableError
 from rowmill.kernels.dense import functions
 from rowmill.kernels.jit.code import F32, Value, intrinsic, select
@@ -37,10 +37,12 @@ equal = _comparison("eq", lambda a, b: a == b)
 unequal = _comparison("ne not_equal", lambda a, b: a != b)
 both = _comparison("logical_and", lambda a, b: (a != 0) & (b != 0))
 either = _comparison("logical_or", lambda a, b: (a != 0) | (b != 0))
-_differs = _comparison("logical_xor", lambda a, b: (a != 0).to(F32) != (b != 0).to(F32))
-for _name, _logical in (("and", both), ("or", either), ("xor", _differs)):
+_comparison("logical_xor", lambda a, b: (a != 0).to(F32) != (b != 0).to(F32))
+for _name in ("and", "or", "xor"):
     # These work on the bits of integers too, but only a result that is a mask is taken.
-    operation(_name, f"r{_name}", f"bitwise_{_name}", gives_truth=True)(_logical)
+    CATALOGUE.update(
+        dict.fromkeys([_name, f"r{_name}", f"bitwise_{_name}"], CATALOGUE[f"logical_{_name}"])
+    )
 operation("invert", "logical_not", "bitwise_not", gives_truth=True)(lambda input: equal(input, 0))
 operation("isnan", gives_truth=True)(lambda input: unequal(input, input))
 

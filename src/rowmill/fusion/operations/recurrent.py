@@ -38,7 +38,7 @@ def _plain(activation: Primitive, given: Node, hidden: Node, state: Sequence[Nod
     return [activation(given + hidden)]
 
 
-class _Weights(NamedTuple):
+class CellWeights(NamedTuple):
     input_weight: Node
     hidden_weight: Node
     input_bias: Node | None = None
@@ -67,15 +67,23 @@ def _stacked(nodes: Sequence[Node]) -> Node:
     return graph.reshape(graph.join(nodes, 1), (samples, len(nodes), width))
 
 
-def _run(
-    cell: Cell, input: Node, state: Sequence[Node], weights: _Weights, backwards: bool
+def unrolled(
+    cell: Cell,
+    input: Node,
+    state: Sequence[Node],
+    weights: CellWeights,
+    backwards: bool,
+    is_real: Node | None = None,
 ) -> tuple[Node, Sequence[Node]]:
-    """One layer's outputs in one direction, and its last state."""
-    givens, outputs = _unbound(linear(input, weights.input_weight, weights.input_bias)), []
-    for given in givens[::-1] if backwards else givens:
-        state = cell(given, linear(state[0], weights.hidden_weight, weights.hidden_bias), state)
-        outputs.append(state[0])
-    return _stacked(outputs[::-1] if backwards else outputs), state
+    """One layer's outputs in one direction, and its last state, which skips steps of padding."""
+    givens = _unbound(linear(input, weights.input_weight, weights.input_bias))
+    masks, outputs = _unbound(is_real) if is_real else [], {}
+    for step in sorted(range(len(givens)), reverse=backwards):
+        hidden = linear(state[0], weights.hidden_weight, weights.hidden_bias)
+        pairs = zip(cell(givens[step], hidden, state), state, strict=True)
+        state = [each.where(masks[step], new, old) if masks else new for new, old in pairs]
+        outputs[step] = state[0]
+    return _stacked([outputs[step] for step in sorted(outputs)]), state
 
 
 def _layers(
@@ -103,8 +111,8 @@ def _layers(
         input, outputs = each.dropout(input, dropout, train and layer > 0), []
         for direction in range(directions):
             number = layer * directions + direction
-            weights = _Weights(*params[number * count : (number + 1) * count])
-            output, last = _run(cell, input, firsts[number], weights, backwards=direction == 1)
+            weights = CellWeights(*params[number * count : (number + 1) * count])
+            output, last = unrolled(cell, input, firsts[number], weights, backwards=direction == 1)
             outputs.append(output)
             lasts.append(last)
         input = graph.join(outputs, 2)
@@ -132,12 +140,12 @@ def _step_axes(
     return [0, *states, *(None for weight in weights if weight is not None)], states
 
 
-_CELLS: dict[str, Cell] = {
+CELLS: dict[str, Cell] = {
     "gru": _gru,
     "lstm": _lstm,
     "rnn_tanh": functools.partial(_plain, each.tanh),
     "rnn_relu": functools.partial(_plain, each.relu),
 }
-for _name, _cell in _CELLS.items():
+for _name, _cell in CELLS.items():
     operation(_name, broadcasts=0, batch_axes=_layer_axes)(functools.partial(_layers, _cell))
     operation(f"{_name}_cell", broadcasts=0, batch_axes=_step_axes)(functools.partial(_step, _cell))
