@@ -1,7 +1,9 @@
 """Separators beyond CSV's own, and formats that only look like tables."""
 
+import polars as pl
 import pytest
 
+from rowmill import recipes
 from rowmill.recipes.data import limits
 from tests.recipes.support import texts
 
@@ -54,6 +56,27 @@ def test_a_named_separator_is_the_only_one(save):
         texts(save(joined([NAMES, *ROWS], ",")), NAMES, separator=";")
     with pytest.raises(ValueError, match="--separator"):
         texts(save(joined(ROWS, "^")), NAMES, columns=NAMES)
+
+
+@pytest.mark.parametrize(("separator", "has_header"), [("^", True), (" -> ", False), (";", False)])
+def test_a_model_remembers_its_separator(save, tmp_path, separator, has_header):
+    """Every row has one comma too, which by itself would make a table of two columns."""
+    names, rows = ["y", "name"], [(str(n % 2), f"Doe,J{n % 6}") for n in range(120)]
+    path = save(joined([names, *rows] if has_header else rows, separator))
+    reading = {"separator": separator} | ({} if has_header else {"columns": names})
+    recipes.train(path, label="y", out=tmp_path / "model", epochs=1, search=0, **reading)
+    model, frame = recipes.load(tmp_path / "model"), pl.DataFrame(rows, names, orient="row")
+    assert model.evaluate(path) == model.evaluate(frame)
+    assert model.predict(path, keep="name").equals(model.predict(frame, keep="name"))
+    assert model.predict(save(frame.write_csv())).equals(model.predict(frame))
+    assert recipes.update(tmp_path / "model", save(joined([names, *rows[:9]], separator)))
+
+
+def test_remembered_spaces_leave_a_lone_column_of_words_whole(save, tmp_path):
+    rows = [("y", "town"), *((str(n % 2), f"t{n % 6}") for n in range(120))]
+    recipes.train(save(joined(rows, " ")), label="y", out=tmp_path / "model", epochs=1, search=0)
+    found = recipes.load(tmp_path / "model").predict(save("town\nLa Paz\nEl Paso\n"), keep="town")
+    assert found["town"].to_list() == ["La Paz", "El Paso"]
 
 
 def test_words_and_scopes_in_values_are_not_split(save):

@@ -27,7 +27,9 @@ Model = Annotated[Path, typer.Argument(help="A folder that `rowmill train` wrote
 Mmap = Annotated[
     bool, typer.Option("--mmap", help="Map the tables, and share them among processes.")
 ]
-Out = Annotated[Path | None, typer.Option(help="A .csv or .tsv file. Default: standard output.")]
+Out = Annotated[
+    Path | None, typer.Option(help="A .csv, .tsv or .parquet file. Default: standard output.")
+]
 
 _LOG_SECONDS = 30.0
 

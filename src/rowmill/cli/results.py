@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 from rowmill.cli.data import display, say
 from rowmill.cli.output import print_json
@@ -13,6 +13,8 @@ from rowmill.recipes.monitor import Monitor
 
 if TYPE_CHECKING:
     import polars as pl
+
+_OTHER_FORMATS = (".json", ".jsonl", ".xlsx", ".pq", ".arrow", ".zip", ".bz2", ".xz", ".zst")
 
 
 def write_results(
@@ -35,7 +37,10 @@ def write_results(
         # A bar would be drawn over the results.
         results = frames(Monitor() if out is None and sys.stdout.isatty() else monitor)
         with _opened(out) as stream:
-            rows = writing.write(results, stream, "\t" if ".tsv" in _suffixes(out) else ",")
+            if out is not None and ".parquet" in _suffixes(out)[-1:]:
+                rows = writing.write_parquet(results, stream, out.parent)
+            else:
+                rows = writing.write(results, stream, "\t" if ".tsv" in _suffixes(out) else ",")
     if json:
         print_json({"rows": rows, "out": str(out)})
     elif out:
@@ -47,19 +52,22 @@ def _suffixes(out: Path | None) -> list[str]:
 
 
 @contextmanager
-def _opened(out: Path | None) -> Iterator[Any]:
+def _opened(out: Path | None) -> Iterator[BinaryIO]:
     """A file gets all of the results, or stays as it was."""
     from rowmill.io.disk import replacing
 
     with ExitStack() as stack:
         stream = stack.enter_context(replacing(out)) if out else sys.stdout.buffer
-        packed = _suffixes(out)[-1:] == [".gz"]
-        yield stack.enter_context(gzip.GzipFile("", "wb", 6, stream)) if packed else stream
+        if _suffixes(out)[-1:] == [".gz"]:
+            stream = cast(BinaryIO, stack.enter_context(gzip.GzipFile("", "wb", 6, stream)))
+        yield stream
 
 
 def _check_target(out: Path, model: Path, files: list[Path], what: str) -> None:
-    if out.suffix.lower() in (".parquet", ".json", ".jsonl", ".xlsx", ".zip", ".bz2", ".xz"):
-        raise ValueError(f"--out {out}: {what} are written as .csv or .tsv, plain or .gz")
+    if out.suffix.lower() in _OTHER_FORMATS or _suffixes(out) == [".parquet", ".gz"]:
+        raise ValueError(
+            f"--out {out}: {what} are written as .csv or .tsv, plain or .gz, or as .parquet"
+        )
     if out.is_dir():
         raise IsADirectoryError(f"--out {out} is a folder; name a file")
     if not out.exists():

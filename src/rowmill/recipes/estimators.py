@@ -29,7 +29,7 @@ except ImportError:
     BaseEstimator, ClassifierMixin, RegressorMixin = (type("Plain", (), {}) for _ in range(3))
     NotFittedError = ValueError
 
-_LISTS_OF_COLUMNS = ("categorical", "numeric", "bag", "text", "ignore")
+_LISTS_OF_COLUMNS = ("categorical", "numeric", "bag", "text", "features", "ignore")
 # The estimator itself and the arguments of `fit` say what the first three would.
 _NOT_OPTIONS = {"task", "label", "weight", *catalogue.foreign_options(Regression)}
 

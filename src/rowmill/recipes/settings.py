@@ -129,6 +129,7 @@ class TrainOptions:
     numeric: Sequence[str] = _names("Columns", (), "Quantities.")
     bag: Sequence[str] = _names("Columns", (), "Lists, such as Drama|War.")
     text: Sequence[str] = _names("Columns", (), "Free text.")
+    features: Sequence[str] = _names("Columns", (), "The only columns to learn from.")
     ignore: Sequence[str] = _names("Columns", (), "Columns to leave out.")
     weight: str | None = _option("Columns", None, "Each row's weight.", metavar="COLUMN")
     time: str | None = _option("Columns", None, "Validate on the latest rows.", metavar="COLUMN")

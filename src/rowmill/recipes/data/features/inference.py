@@ -34,14 +34,19 @@ def choose_columns(
     source: Dataset, label: str, settings: TrainOptions, reading: ReadOptions
 ) -> tuple[list[Column], pl.Series]:
     """Return the model's columns, in the order of its features, and the first labels."""
-    stated = _declared_kinds(source, reading) | _stated_kinds(source, label, settings)
-    left_out = ("label", "ignore", "weight", "time")
-    names = [name for name in source.names if stated.get(name) not in left_out]
+    given = _stated_kinds(source, label, settings)
+    stated = _declared_kinds(source, reading) | given
+    if settings.features:
+        names = _only_features(source, settings, given)
+    else:
+        left_out = ("label", "ignore", "weight", "time")
+        names = [name for name in source.names if stated.get(name) not in left_out]
     sample, columns = _sample(source, [*names, label]), []
     labels = sample.pop(label)
     for name, cells in sample.items():
         kind = next((kind for kind in KINDS if kind == stated.get(name)), None)
-        if kind is None and name in _MAYBE_INDEX and _counts_rows(_RULES.texts(cells)):
+        may_be_index = kind is None and name in _MAYBE_INDEX and not settings.features
+        if may_be_index and _counts_rows(_RULES.texts(cells)):
             log.warning(f"the column {shown(name)} only numbers the rows, and is left out")
         else:
             columns += _readings(cells, kind, settings.bigrams, source.separator)
@@ -101,12 +106,9 @@ def _counts_rows(values: pl.Series) -> bool:
 def _stated_kinds(source: Dataset, label: str, settings: TrainOptions) -> dict[str, str]:
     stated = {label: "label"}
     for option in (*KINDS, "ignore"):
-        for given in getattr(settings, option):
-            whole = key(given) in map(key, source.names)
-            for part in [given] if whole else given.split(","):
-                name = find(part, source.names, source.origin)
-                if stated.setdefault(name, option) != option:
-                    raise ValueError(f"{shown(name)} is both --{stated[name]} and --{option}")
+        for name in _named(getattr(settings, option), source):
+            if stated.setdefault(name, option) != option:
+                raise ValueError(f"{shown(name)} is both --{stated[name]} and --{option}")
     # These two are no features, unless they are also given a kind.
     for option in ("weight", "time"):
         if (given := getattr(settings, option)) is not None:
@@ -114,6 +116,26 @@ def _stated_kinds(source: Dataset, label: str, settings: TrainOptions) -> dict[s
                 raise ValueError(f"{shown(name)} is both --label and --{option}")
             stated.setdefault(name, option)
     return stated
+
+
+def _only_features(source: Dataset, settings: TrainOptions, stated: dict[str, str]) -> list[str]:
+    """Return the columns that `--features` names, unless another option contradicts it."""
+    features = _named(settings.features, source)
+    for name, option in stated.items():
+        if name in features and option in ("label", "ignore"):
+            raise ValueError(f"{shown(name)} is both --{option} and --features")
+        if name not in features and option in KINDS:
+            raise ValueError(f"--{option} names {shown(name)}, which is not among --features")
+    return features
+
+
+def _named(given: Sequence[str], source: Dataset) -> list[str]:
+    """Return an option's columns as the source spells them. Commas part all but a whole name."""
+    present, names = set(map(key, source.names)), []
+    for text in given:
+        parts = [text] if key(text) in present else text.split(",")
+        names += [find(part, source.names, source.origin) for part in parts]
+    return list(dict.fromkeys(names))
 
 
 def _sample(source: Dataset, names: Sequence[str]) -> dict[str, pl.Series]:

@@ -93,6 +93,10 @@ class Dataset:
         self.partitions = list(first.partition)
         self.is_fasttext = isinstance(first.part, lines.FastTextFile)
         self.separator = first.part.separator if isinstance(first.part, DelimitedFile) else None
+        # A model remembers this, so that later files of the same kind need no `--separator`.
+        layouts = (m.part.layout for m in self._members if isinstance(m.part, DelimitedFile))
+        unusual = next(filter(None, (own.unusual_separator for own in layouts)), None)
+        self.unusual_separator = reading.separator or unusual
         for member in self._members:
             _check_names(member.names, member.part.origin)
 
@@ -206,7 +210,7 @@ def _open_text(file: TextFile, reading: ReadOptions, expected: Expected) -> Inpu
     head, whole = file.head()
     if not head.strip():
         return None
-    if reading.separator is None and lines.is_vowpal_wabbit(head):
+    if not (reading.separator or expected.separator) and lines.is_vowpal_wabbit(head):
         raise ValueError(
             f"{file.path} is in Vowpal Wabbit's format, which rowmill does not read; write it as "
             "CSV, with a column for each namespace, or in libsvm's format"

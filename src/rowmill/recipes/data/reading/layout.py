@@ -33,7 +33,7 @@ class Expected:
     plain_lines: bool = False  # whether a file without a header has one text on each line
     # Whether a frame's every row needs an answer, so that none may be left out as a totals row.
     every_row: bool = False
-    separator: str | None = None  # a rare one, which training's files had
+    separator: str | None = None  # training's, if that was unusual
     no_other_names: bool = False  # whether columns besides `names` need not be found
 
 
@@ -45,6 +45,12 @@ class FileLayout:
     names: tuple[str, ...]  # one for each field; "" where a field has none
     first_line: int  # of the data
     has_header: bool
+
+    @property
+    def unusual_separator(self) -> str | None:
+        """The separator as `--separator` names it, unless it is one that is always looked for."""
+        written = " " if self.splitter.written == SPACES else self.splitter.written
+        return None if written in _SEPARATORS else written
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,15 @@ class _Split:
         width, count = widths.most_common(1)[0]
         return width, count / widths.total()
 
+    def may_be_table(self) -> bool:
+        """Return whether most rows have the same number of fields, which is more than one."""
+        if not self.rows:
+            return False
+        width, share = self.usual_width()
+        # Below a header of one word, spaces part the words of a value.
+        is_words = self.splitter.written in (" ", SPACES) and len(self.rows[0]) == 1
+        return width > 1 and share > 0.5 and not is_words
+
     def is_table(self) -> bool:
         """Whether the rows have several fields, and all as many, but for a header."""
         widths = set(map(len, self.rows[1:] or self.rows))
@@ -76,16 +91,18 @@ def detect(
         separator: The one that the user named, if any.
     """
     if separator is not None:
-        named = (" ", SPACES) if separator == " " else (separator,)
-        readings = [_read(head, whole, own) for own in named]
-        return _layout(file, head, readings, expected)
-    usual = [_read(head, whole, own) for own in _SEPARATORS]
+        return _layout(file, head, _read_as_named(head, whole, separator), expected)
+    usual = []
+    if expected.separator is not None and expected.separator in head:
+        # These come first, and so win a tie. A lone column's values may have it in them.
+        remembered = _read_as_named(head, whole, expected.separator)
+        usual = [reading for reading in remembered if reading.may_be_table()]
+    usual += [_read(head, whole, own) for own in _SEPARATORS]
     rare = {own: _read(head, whole, own) for own in _RARE_SEPARATORS if own[0] in head}
     rare = {own: reading for own, reading in rare.items() if reading.is_table()}
     # A text of several words is no table, unless it cannot be read otherwise.
-    usual += [rare.pop(own) for own in list(rare) if own in ("::", expected.separator)]
-    if expected.separator not in (None, *_RARE_SEPARATORS):
-        usual.append(_read(head, whole, expected.separator))
+    if "::" in rare:
+        usual.append(rare.pop("::"))
     try:
         return _layout(file, head, usual, expected)
     except ValueError:
@@ -124,6 +141,12 @@ def _layout(file: TextFile, head: str, readings: list[_Split], expected: Expecte
     rows = [r for r in reading.rows[row + layout.has_header :] if len(r) == len(layout.names)]
     profiles = profiles_of([fields for fields in rows if "\n" not in "".join(fields)])
     return replace(layout, splitter=replace(layout.splitter, profiles=profiles))
+
+
+def _read_as_named(head: str, whole: bool, separator: str) -> list[_Split]:
+    """Split the head at a separator that is known. A space may also stand for any run of them."""
+    named = (" ", SPACES) if separator == " " else (separator,)
+    return [_read(head, whole, own) for own in named]
 
 
 def _read(text: str, whole: bool, separator: str) -> _Split:

@@ -61,6 +61,7 @@ class Description:
     bits: int | None = None  # of each number in the tables, if they are quantised
     plain_lines: bool = False  # whether training read fastText's lines, which need no header
     constant: tuple[float, ...] = ()  # the best outputs for the training labels without any column
+    separator: str | None = None  # of training's files, if it was named or is unusual
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,7 @@ def encode(description: Description, files: Files, vocabulary: bytes) -> bytes:
         "architecture": asdict(description.architecture),
         "file_columns": description.file_columns,
         "plain_lines": description.plain_lines,
+        "separator": description.separator,
         "training": asdict(description.training),
         "bits": description.bits,
     }
@@ -254,6 +256,7 @@ def _description(
         training=RunRecord.from_json(document["training"]),
         bits=document["bits"],
         plain_lines=document["plain_lines"],
+        separator=document.get("separator"),
     )
 
 

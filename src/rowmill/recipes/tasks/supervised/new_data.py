@@ -29,6 +29,7 @@ def open_for(
         positional=[columns, unlabelled] if columns else [],
         plain_lines=description.plain_lines,
         every_row=label not in (*selection.cells, *selection.numbers),
+        separator=description.separator,
         no_other_names=True,
     )
     return Dataset(data, reading, expected)

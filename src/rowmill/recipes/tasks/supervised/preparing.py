@@ -75,6 +75,7 @@ def prepare(
             _describe(survey, task, uncounted, settings, pretrained),
             file_columns=job.reading.names,
             plain_lines=source.is_fasttext,
+            separator=source.unusual_separator,
         )
         monitor.columns(_summary(description.schema, source, time))
         monitor.stage("Encoding")

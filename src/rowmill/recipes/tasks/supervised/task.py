@@ -29,7 +29,7 @@ class SupervisedTask(RowLabel):
     """Trains, evaluates and serves any `RowLabel`, whose abstract methods a subclass supplies."""
 
     options: ClassVar[tuple[str, ...]] = (
-        *("label", "model", "hidden", "dense_lr", "vectors", "freeze"),
+        *("label", "features", "model", "hidden", "dense_lr", "vectors", "freeze"),
         "importance",
     )
 
