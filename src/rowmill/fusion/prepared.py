@@ -135,6 +135,8 @@ def _launches(step: Step, values: list[Any], memory: LaunchMemory) -> launch.Lau
         tensors = step.tensors(values, batch) if batch else None
         if tensors is None or not all(map(operator.is_, tensors, given)):
             return None
+        if step.looks_for_repeats(batch):
+            return None
         addresses = list(map(memory.address, given))
         for result in results:
             memory.add_result(result)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,10 +41,18 @@ class _PooledBlock:
     def __init__(self, shape: Sequence[int]) -> None:
         self.memory = Scratch(4 * math.prod(shape))
         data = (self.memory.address, False)
-        self.__array_interface__ = {"shape": shape, "typestr": "=f4", "data": data, "version": 3}
+        self.__array_interface__ = {
+            "shape": tuple(shape),
+            "typestr": "=f4",
+            "data": data,
+            "version": 3,
+        }
 
 
-def _pooled_tensor(shape: Sequence[int]) -> Tensor:
+def batch_tensor(shape: Sequence[int]) -> Tensor:
+    """An uninitialised tensor that lives for one step. A large one gets memory from the pool."""
+    if math.prod(shape) < _LARGE:
+        return new_tensor(shape)
     return torch.from_numpy(np.asarray(_PooledBlock(shape)))
 
 
@@ -90,13 +98,23 @@ class Saved(NamedTuple):
 class FusedGraph:
     """Computes `outputs` from `givens`. Each pass is scheduled when it is first needed.
 
+    Args:
+        in_halves: whether products with weights are in bfloat16.
+        substitutes: nodes that take the places of some of the graph's own.
+
     Attributes:
         is_random: whether a call draws a seed, for dropout.
         mixes_samples: whether a call sums over the batch, as BatchNorm does in training.
     """
 
-    def __init__(self, givens: Sequence[Given], outputs: Sequence[Node], in_halves: bool) -> None:
-        self.givens, self.outputs, self._in_halves = givens, outputs, in_halves
+    def __init__(
+        self,
+        givens: Sequence[Given],
+        outputs: Sequence[Node],
+        in_halves: bool,
+        substitutes: Mapping[Node, Node] | None = None,
+    ) -> None:
+        self.givens, self.outputs, self.in_halves = givens, outputs, in_halves
         self._geometry = Geometry.of_host()
         self._numbers: dict[Node, int] = {given: number for number, given in enumerate(givens)}
         self._locations = {node: Location(_FIRST_GIVEN + n) for node, n in self._numbers.items()}
@@ -104,7 +122,7 @@ class FusedGraph:
 
         written = [(node, self._first_output + number) for number, node in enumerate(outputs)]
         written += [(g.updated, self._locations[g].slot) for g in givens if g.updated is not None]
-        pruned = pruning.prune([node for node, _ in written])
+        pruned = pruning.prune(pruning.substitute([node for node, _ in written], substitutes or {}))
         self._pruned = pruned[: len(outputs)]
         self._results = [
             Written(own, slot, node.sampled)
@@ -139,7 +157,7 @@ class FusedGraph:
             noises=self._noises,
             gradients={},
             own_slot=_FORWARD_MEMORY,
-            paired_slot=self._first_output + len(self.outputs) if self._in_halves else None,
+            paired_slot=self._first_output + len(self.outputs) if self.in_halves else None,
         )
 
     @functools.cached_property
@@ -189,7 +207,7 @@ class FusedGraph:
             noises=self._noises,
             gradients=slots,
             own_slot=_BACKWARD_MEMORY,
-            paired_slot=first_gradient + len(reached) if self._in_halves else None,
+            paired_slot=first_gradient + len(reached) if self.in_halves else None,
         )
         return _Backward(scheduled, [numbers[node] for node in reached])
 
@@ -253,7 +271,7 @@ class FusedGraph:
         gradients: list[Tensor | None] = [None] * len(tensors)
         for number in reached:
             node = self.givens[number]
-            make = _pooled_tensor if node.sampled and node.size * batch >= _LARGE else new_tensor
+            make = batch_tensor if node.sampled else new_tensor
             gradients[number] = tensor = make(shape_in_batch(node, batch))
             if node in scheduled.partial:
                 tensor.zero_()
@@ -288,7 +306,8 @@ class Fused(torch.autograd.Function):
             raise RuntimeError("a fused model has no second derivatives, so no create_graph=True")
         fused, tensors = ctx.fused, ctx.saved_tensors
         if list(map(Tensor.data_ptr, tensors)) != ctx.addresses:
-            tensors = _checked(fused, tensors, ctx.saved.batch)
+            shapes = [shape_in_batch(node, ctx.saved.batch) for node in fused.givens]
+            tensors = unchanged(tensors, shapes)
         given = list(map(_as_kernels_take, seeds))
         gradients = fused.run_backward(tensors, given, ctx.needs_input_grad[1:], ctx.saved)
         if not internals.keeps_graph():
@@ -296,10 +315,9 @@ class Fused(torch.autograd.Function):
         return None, *gradients
 
 
-def _checked(fused: FusedGraph, tensors: Sequence[Tensor], batch: int) -> list[Tensor]:
-    """Saved tensors that have moved since the forward pass, as they do under checkpointing."""
-    for tensor, node in zip(tensors, fused.givens, strict=True):
-        shape = shape_in_batch(node, batch)
+def unchanged(tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Saved tensors, which may have moved since the forward pass, as under checkpointing."""
+    for tensor, shape in zip(tensors, shapes, strict=True):
         if tensor.shape != shape or tensor.dtype != torch.float32 or not tensor.is_cpu:
             raise RuntimeError("a tensor was replaced between a fused call and its backward pass")
     return [tensor.contiguous() for tensor in tensors]

@@ -4,7 +4,7 @@ A model that reads only the last position of a transformer's result needs the fe
 at that position alone. One that reads a triangle of dot products needs half of them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -102,13 +102,25 @@ def prune(outputs: Sequence[Node]) -> list[Node]:
     # In torch, a tensor that is only sliced away gets a gradient of zeros, which is not None.
     if any(isinstance(n, Given) and n.needs_gradient and not needed[n].any() for n in nodes):
         return list(outputs)
+    return _rebuild(outputs, needed, {})
 
-    replaced: dict[Node, Node] = {}
-    for node in nodes:
+
+def substitute(outputs: Sequence[Node], substitutes: Mapping[Node, Node]) -> list[Node]:
+    """The outputs as they are with other nodes in the places of some."""
+    if not substitutes:
+        return list(outputs)
+    needed = {node: np.ones(node.size, bool) for node in graph.ancestors(outputs)}
+    return _rebuild(outputs, needed, dict(substitutes))
+
+
+def _rebuild(
+    outputs: Sequence[Node], needed: Mapping[Node, np.ndarray], replaced: dict[Node, Node]
+) -> list[Node]:
+    """`needed` has the elements to compute of each node, in the order of evaluation."""
+    for node, computed in needed.items():
         sources = [replaced.get(source, source) for source in node.sources]
-        is_whole = isinstance(node, Taken) or needed[node].all()
-        if not sources or not needed[node].any() or (is_whole and tuple(sources) == node.sources):
-            continue
-        rebuilt = _rebuilt(node, needed[node], sources)
-        replaced[node] = graph.as_sampled(rebuilt) if node.sampled else rebuilt
+        is_same = tuple(sources) == node.sources and (isinstance(node, Taken) or computed.all())
+        if sources and computed.any() and not is_same and node not in replaced:
+            rebuilt = _rebuilt(node, computed, sources)
+            replaced[node] = graph.as_sampled(rebuilt) if node.sampled else rebuilt
     return [replaced.get(output, output) for output in outputs]

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from rowmill.fusion import graph
 from rowmill.fusion.calls import RecordedCall, Traced, origins
+from rowmill.fusion.distinct_rows import DistinctRows
+from rowmill.fusion.lookups.fields import looked_up_fields
 from rowmill.fusion.lowering import Key, Lowering, Needs
 from rowmill.fusion.operations.views import BatchMultiple
 from rowmill.fusion.program import FusedGraph
@@ -95,6 +97,13 @@ class Stretch:
         self._counts = [(cells.number(number), count) for number, count in needs.counts.items()]
         self.reads = [*self.givens, *(number for number, _ in self._counts)]
         self.reads += cells.numbers(value for value, _ in needs.givens)
+        pairs = zip(needs.givens, sources, nodes, strict=True)
+        fields, ids = looked_up_fields(
+            [own if key == (own, 0) and node.shape[0] == 1 else None for key, own, node in pairs]
+        )
+        self._distinct = DistinctRows.of(self.graph, fields)
+        self._ids = cells.numbers(ids) if self._distinct else []
+        self.reads += self._ids
         first, node = next((place, node) for place, node in self._supplied if node.sampled)
         self._first, self._rows_per_sample = self.givens[first], node.shape[0]
         self._batch, self._any_batch = lowering.batch, needs.any_batch and lowering.batch > 1
@@ -132,6 +141,10 @@ class Stretch:
             tensors[place] = tensor.contiguous()
         return tensors
 
+    def looks_for_repeats(self, batch: int) -> bool:
+        """Return whether a call of this size chooses its graph by how often its ids repeat."""
+        return self._distinct is not None and batch >= self._distinct.fewest_samples
+
     def run(self, values: list[Any]) -> None:
         batch = self.batch(values)
         tensors = self.tensors(values, batch) if batch else None
@@ -141,7 +154,10 @@ class Stretch:
             for step in self._fallback:
                 step.run(values)
             return
-        outputs = self.graph.run(tensors, batch)
+        if self._distinct is not None and self.looks_for_repeats(batch):
+            outputs = self._distinct.run(tensors, batch, [values[n] for n in self._ids])
+        else:
+            outputs = self.graph.run(tensors, batch)
         for number, output in zip(self.results, outputs, strict=True):
             values[number] = output
         for place, output in self.conversions:

@@ -77,7 +77,7 @@ class JoinedCall:
         shapes: Sequence[tuple[int, ...]],
         source_shapes: Sequence[tuple[int, ...]],
     ) -> None:
-        self._members, self._shapes = members, shapes
+        self.members, self._shapes = members, shapes
         # A position means something only in a source of the shape that it was found in.
         used = {number for member in members for number, _ in member.elements}
         self._source_shapes = {number: source_shapes[number] for number in used}
@@ -88,14 +88,14 @@ class JoinedCall:
         if (joined := self._joined) is not None and not joined[0].is_stale and joined[1].holds():
             return joined
         fields: list[LookupField] = []
-        for member in self._members:
+        for member in self.members:
             if (own := member.fields()) is None or not JoinedLookup.is_possible(own[:1]):
                 return None
             fields += own
         lookup = JoinedLookup(fields, self._shapes, self._source_shapes)
         probes: Probes = list(lookup.checks.probes)
         found: list[object] = [lookup]
-        for member in self._members:
+        for member in self.members:
             member.single.watch(probes, found)
         self._joined = joined = lookup, Checks(probes, found)
         return joined
@@ -106,7 +106,7 @@ class JoinedCall:
         if any(sources[number].shape[1:] != shape for number, shape in self._source_shapes.items()):
             raise UnsuitedError
         parts: list[list[Tensor]] = [[] for _ in self._shapes]
-        for member in self._members:
+        for member in self.members:
             parts[member.output].append(member.run(sources))
         if len({len(part) for own in parts for part in own}) > 1:
             raise UnsuitedError  # the sources had one length only by chance

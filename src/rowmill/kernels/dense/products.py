@@ -36,11 +36,11 @@ def depth_at_once(depth_stride: int) -> int:
     return 512 if depth_stride < 2048 else 48
 
 
-class _Block:
+class RegisterBlock:
     """Sums of outer products of DOWN numbers and a few vectors, held in registers."""
 
-    def __init__(self, geometry: Geometry, across: int, halves: bool) -> None:
-        self._kind, self._halves = geometry.vector, halves
+    def __init__(self, kind: Any, across: int, halves: bool = False) -> None:
+        self._kind, self._halves = kind, halves
         self.sums = [[Variable(0, self._kind) for _ in range(across)] for _ in range(DOWN)]
 
     def add(self, numbers: Sequence[Value], vectors: Sequence[Value]) -> None:
@@ -104,7 +104,7 @@ def multiply(geometry: Geometry, halves: bool, /, group: Group, fields: Product)
         corner = fields.target + (position * fields.outputs + first) * (2 * size)
         for tile, tiles in _runs(group.tiles, (2, 1) if geometry.across == 4 else (1,)):
             starts = [group.tile(tile + n) + half for n in range(tiles) for half in (0, size)]
-            block = _Block(geometry, len(starts), halves)
+            block = RegisterBlock(geometry.vector, len(starts), halves)
             targets = {
                 total: start + corner + down * 2 * size
                 for down, sums in enumerate(block.sums)
@@ -250,7 +250,7 @@ def add_outer(geometry: Geometry, halves: bool, /, group: Group, fields: Outer) 
     stride = fields.vectors * size
     for column, across in _runs(fields.vectors, (4, 2, 1) if geometry.across == 4 else (2, 1)):
         with loop(0, fields.count, DOWN) as first:
-            block = _Block(geometry, across, halves)
+            block = RegisterBlock(geometry.vector, across, halves)
             corner = group.sums + fields.start + first * stride + column * size
             for down in range(DOWN):
                 prefetch(corner + down * stride, across * size, write=True)
