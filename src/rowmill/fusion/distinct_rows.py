@@ -32,8 +32,8 @@ _FEWEST_OUTPUTS = 32  # a strip of two vectors, on any processor
 _WIDEST_ROW = 128
 
 # The costs for one sample and one output, in multiplications within an ordinary product.
-_DISTINCT_COST = 1.25  # of a multiplication on a distinct row
-_POOLING_COST = 2.5  # of adding one field's product
+_DISTINCT_COST = 1.4  # of a multiplication on a distinct row
+_POOLING_COST = 3  # of adding one field's product
 _HANDING_COST = 24  # of handing the result to the graph
 
 
