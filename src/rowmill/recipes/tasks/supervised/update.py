@@ -36,8 +36,12 @@ _FEWEST_TO_HOLD_OUT, _HELD_SHARE, _MOST_HELD = 100, 0.2, 10_000
 _MOST_SAMPLED, _MOST_SAMPLED_OUTPUTS, _FEWEST_SAMPLED = 50_000, 1_000_000, 500
 _MOST_EPOCHS = 6
 _MIN_GAIN = 0.002  # the share of the held-out loss for which another pass is made
-_USUAL = Strength(known=0.5, new=1.0)
-_KNOWN_STRENGTHS, _NEW_STRENGTHS = (0.125, 1.0, 2.0, 4.0), (0.5, 2.0)
+# With fewer held-out rows the strength is cautious, and a pass must gain 1 in summed loss.
+_MANY_HELD = 500
+# Another strength must beat the usual one by so many standard errors, and by this summed loss.
+_SURE_ERRORS, _SURE_GAIN = 3.0, 6.0
+_CAUTIOUS, _FULL = Strength(known=0.5, new=1.0), Strength(known=1.0, new=1.0)
+_KNOWN_FACTORS, _NEW_STRENGTHS = (0.25, 2.0, 4.0), (0.5, 2.0)
 # The new rows' overall level, such as a click rate, is weighed against at most this many old rows.
 _LEVEL_MEMORY = 10_000
 _CLEARLY_WORSE = 0.005  # of the loss, for `--check`
@@ -166,13 +170,14 @@ class RowUpdate(Update):
             settings = replace(self.job.settings, seed=(self.job.settings.seed + number) % 2**32)
             fit(RowFeed(rows, schema, settings), TrainingSchedule(1, Decay.LINEAR))
 
-        strength, passes = _USUAL, 0
+        strength, passes = _CAUTIOUS, 0
         best = float(self._held_losses(model).mean()) if len(self._held) else math.inf
         while passes < (epochs or (_MOST_EPOCHS if len(self._held) else 1)):
             one_pass(self._training, passes := passes + 1)
             if len(self._held) and epochs in (None, passes):
                 strength, loss = self._choose_strength(model, shrinkage)
-                if loss > best * (1 - _MIN_GAIN):
+                noise = 0.0 if len(self._held) >= _MANY_HELD else 1 / len(self._held)
+                if best - loss < max(best * _MIN_GAIN, noise):
                     break
                 best = loss
         for number in range(passes if len(self._held) else 0):
@@ -200,7 +205,8 @@ class RowUpdate(Update):
             return self._held_losses(model)
 
         # What the model knew is judged where it applies, so that new ids cannot drag it along.
-        strengths = [_USUAL, *(_USUAL._replace(known=own) for own in _KNOWN_STRENGTHS)]
+        usual = _FULL if len(self._held) >= _MANY_HELD else _CAUTIOUS
+        strengths = [usual, *(usual._replace(known=usual.known * f) for f in _KNOWN_FACTORS)]
         losses = [losses_at(own) for own in strengths]
         place = _surely_best([own[is_familiar] for own in losses])
         strengths = [strengths[place], *(strengths[place]._replace(new=n) for n in _NEW_STRENGTHS)]
@@ -218,8 +224,15 @@ class RowUpdate(Update):
 
 
 def _surely_best(losses: Sequence[np.ndarray]) -> int:
-    """Return the place of the best rows' losses. Others must beat the first by a standard error."""
-    return int(np.argmin([0.0, *(sum(_mean_and_error(own - losses[0])) for own in losses[1:])]))
+    """Return the place of the lowest losses, which is 0 unless others surely beat the first.
+
+    A few rows that lack a rare class understate the error, so the summed gain must be large too.
+    """
+    bounds = [0.0]
+    for own in losses[1:]:
+        rise, error = _mean_and_error(own - losses[0])
+        bounds.append(rise + max(_SURE_ERRORS * error, _SURE_GAIN / max(len(own), 1)))
+    return int(np.argmin(bounds))
 
 
 def _mean_and_error(values: np.ndarray) -> tuple[float, float]:
