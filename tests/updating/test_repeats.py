@@ -29,6 +29,7 @@ def test_the_same_rows_in_any_form_are_skipped(model_of, shop_models, tmp_path, 
     for again in (first, packed, typed, rows.with_columns(exported=1), [rows[:5], rows[5:]]):
         assert counts(folder, again) == (0, 300)
     assert counts(folder, [shop_models(kind).with_name("train.csv"), first]) == (0, 3300)
+    assert kind != "weighted" or recipes.update(folder, first)["auc"] > 0.5
     said = rowmill("update", folder, first)
     assert "All 300 rows were learnt already" in said.out
     assert "skipped 300 rows" in said.err

@@ -190,6 +190,10 @@ class Update(ABC):
     def measure(self, module: nn.Module, data: Data) -> Measurement:
         """Score a module that fits `description`, before the update or after it."""
 
+    def score_learnt(self, module: nn.Module, data: Data) -> Metrics:
+        """Score rows that were all learnt already, so that a retry's report has the usual keys."""
+        return self.measure(module, data).metrics
+
     @abstractmethod
     def read(self, module: nn.Module, data: Data) -> Metrics:
         """Score the new rows with the saved module, warn as `evaluate` does, and admit new ids."""

@@ -43,6 +43,10 @@ class LogUpdate(Update):
         metrics = label.evaluate(description, module, data, job.reading, job.monitor)
         return Measurement(metrics, np.empty(0))
 
+    def score_learnt(self, module: nn.Module, data: Data) -> Metrics:
+        """Pairs that the log has are never scored."""
+        return {"users": 0}
+
     def read(self, module: nn.Module, data: Data) -> Metrics:
         job, before, towers = self.job, self.description.schema, cast(TwoTowers, module)
         job.monitor.stage("Reading")

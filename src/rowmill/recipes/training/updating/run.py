@@ -58,7 +58,7 @@ def update(
         result |= {"new_ids": 0, "epochs": 0}
         unchanged = {"saved": False, "version": saved.version, "updates": done.count}
         if not any(own.any() for own in is_new):
-            return result | unchanged
+            return task_update.score_learnt(_served(saved), data) | result | unchanged
 
         trainer, report = _learn(task_update, RowSubset(data, is_new), options)
         if options.dry_run:
@@ -97,6 +97,10 @@ def _settings_of(saved: SavedModel) -> TrainOptions:
     return replace(record.chosen_settings(), seed=seed)
 
 
+def _served(saved: SavedModel) -> torch.nn.Module:
+    return module_of(saved, mmap=sys.platform != "win32")
+
+
 def _sources(task_update: Update, data: Data) -> list[Source]:
     job, schema = task_update.job, task_update.description.schema
     job.monitor.stage("Looking for rows that were learnt already")
@@ -122,7 +126,7 @@ def _report_skipped(sources: list[Source], is_new: list[np.ndarray]) -> int:
 def _learn(task_update: Update, data: Data, options: UpdateOptions) -> tuple[Trainer, Json]:
     """Return the trainer of the updated model and what to report, or refuse. Nothing is saved."""
     job, before = task_update.job, task_update.description.schema
-    served = module_of(job.saved, mmap=sys.platform != "win32")
+    served = _served(job.saved)
     check = None if options.check is None else rereadable(options.check, job.reading)
     baseline = None if check is None else task_update.measure(served, check)
     report = dict(task_update.read(served, data))
