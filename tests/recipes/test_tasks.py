@@ -53,6 +53,12 @@ def test_a_classifiers_metrics(classes, weights):
         expected["auc"] = metrics.roc_auc_score(labels, chances[:, 1], sample_weight=weights)
         expected["mean_prediction"] = np.average(chances[:, 1], weights=weights)
         expected["mean_label"] = np.average(labels, weights=weights)
+        expected["means_agree"] = True
+        precision = metrics.average_precision_score(labels, chances[:, 1], sample_weight=weights)
+        expected["average_precision"] = precision
+    else:
+        options = {"average": "macro", "sample_weight": weights}
+        expected["macro_f1"] = metrics.f1_score(labels, chances.argmax(1), **options)
     assert scored(task, logits, Targets(labels, weights=weights)) == pytest.approx(expected)
 
 
@@ -76,6 +82,7 @@ def test_a_regressions_metrics(weights):
             "mean_label": np.average(labels, weights=weights),
             "constant_rmse": metrics.root_mean_squared_error(y_pred=[50] * 1000, **options),
             "beats_constant": False,
+            "means_agree": True,
         }
     )
 
@@ -88,7 +95,8 @@ def test_the_metrics_of_several_labels():
     truth = np.array([[1, 0, 0, 0, 0, 0, 1], [0, 1, 0, 0, 0, 0, 0], [0] * 7])
     expected = {"rows": 3, "precision@1": 1 / 3, "precision@5": 2 / 15, "recall@5": 2 / 3}
     expected["logloss"] = (np.logaddexp(0, logits) - truth * logits).sum() / 3
-    expected |= {"mean_prediction": 3.5, "mean_label": 4 / 3}
+    expected |= {"mean_prediction": 3.5, "mean_label": 4 / 3, "means_agree": True}
+    expected["macro_f1"] = (1 / 2 + 1 / 2 + 0 + 0) / 4  # a, b and c are predicted, and g is missed
     assert scored(task, logits, targets) == pytest.approx(expected)
 
 
@@ -225,5 +233,7 @@ def test_many_classes_are_scored_a_bounded_piece_at_a_time(tmp_path, monkeypatch
     monkeypatch.setattr(scoring, "finite", lambda outputs: sizes.append(len(outputs)) or outputs)
     pieces = list(model.predict_chunks(data, keep="row"))
     assert_frame_equal(pl.concat(pieces), predicted)
-    assert model.evaluate(data) == pytest.approx(scores)
+    again = model.evaluate(data)
+    assert again.pop("classes") == scores.pop("classes")
+    assert again == pytest.approx(scores)
     assert max(sizes) == max(map(len, pieces)) == 30

@@ -1,5 +1,6 @@
 """`rowmill evaluate`."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rowmill import recipes
@@ -12,9 +13,12 @@ from rowmill.cli.data import (
     display,
     figure,
     flags_of,
+    say,
 )
-from rowmill.cli.output import JsonFlag, print_json, print_table
-from rowmill.recipes.settings import EvaluateOptions, ReadOptions
+from rowmill.cli.output import JsonFlag, print_json, print_table, printable, wide_stdout
+from rowmill.recipes.settings import EvaluateOptions, ReadOptions, metric_titles
+
+_MOST_LINES = 30
 
 
 @flags_of(EvaluateOptions, ReadOptions)
@@ -30,8 +34,36 @@ def evaluate(
         result = recipes.load(model, mmap=mmap).evaluate(files, monitor=monitor, **options)
     if json:
         print_json(result)
-    else:
-        print(f"{describe_rows(result)}: {describe(result)}")
-        if "importance" in result:
-            rises = [(name, figure(rise)) for name, rise in result["importance"].items()]
-            print_table(("column", "rise in the loss when it is shuffled"), rises)
+        return
+    print(f"{describe_rows(result)}: {describe(result)}")
+    if "groups" in result:
+        print(f"GAUC is over the {result['groups']:,} groups that have both classes.")
+    if "classes" in result:
+        _print_largest(result["classes"], "class", "class")
+    if "segments" in result:
+        _print_largest(result["segments"], "segment", options["by"])
+    if "importance" in result:
+        rises = [(name, figure(rise)) for name, rise in result["importance"].items()]
+        print()
+        print_table(("column", "rise in the loss when it is shuffled"), rises)
+    if options["plot"]:
+        say(f"Drew {options['plot']}.")
+
+
+def _print_largest(entries: Sequence[Mapping[str, Any]], key: str, title: str) -> None:
+    """Print a table of the metrics of the classes or segments that have the most rows."""
+    largest = sorted(entries, key=lambda entry: -entry["rows"])[:_MOST_LINES]
+    titles = {name: own for entry in largest for name, own in metric_titles(entry).items()}
+    lines = [
+        [
+            entry[key] or "(empty)",
+            f"{entry['rows']:,}",
+            *("-" if entry.get(name) is None else figure(entry[name]) for name in titles),
+        ]
+        for entry in largest
+    ]
+    print()
+    # A narrow terminal may wrap these lines, but no figure is cut in two.
+    print_table((printable(title), "rows", *titles.values()), lines, wide_stdout)
+    if more := len(entries) - len(largest):
+        print(f"{more:,} more are left out; --json has them all.")

@@ -8,16 +8,14 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from rowmill.recipes.data.names import printable as printable
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 # Markup and emoji codes are off, so that text from a user's data is never interpreted.
 stdout = Console(markup=False, emoji=False, highlight=False)
+wide_stdout = Console(markup=False, emoji=False, highlight=False, width=200)
 stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def print_json(result: Mapping[str, object]) -> None:

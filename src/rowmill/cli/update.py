@@ -30,6 +30,10 @@ def update(
             "over the whole log."
         ),
     ] = None,
+    negative_rate: Annotated[
+        float | None,
+        typer.Option(help="The share of the negative rows that they kept. Default: training's."),
+    ] = None,
     json: JsonFlag = False,
     **reading: Any,
 ) -> None:
@@ -42,6 +46,7 @@ def update(
             dry_run=dry_run,
             check=check or None,
             epochs=epochs,
+            negative_rate=negative_rate,
             monitor=monitor,
             **reading,
         )

@@ -62,6 +62,7 @@ def update(
     dry_run: bool = False,
     check: "Data | None" = None,
     epochs: int | None = None,
+    negative_rate: float | None = None,
     monitor: Monitor | None = None,
     **reading: Any,
 ) -> dict[str, Any]:
@@ -78,12 +79,13 @@ def update(
         check: Labelled rows on which the new model must not do clearly worse, even with `force`.
         epochs: Passes over the rows. By default they go on for as long as held-out rows gain.
             A retrieval model makes 2 passes, over its whole log.
+        negative_rate: The share of the negatives that these rows kept. By default, training's.
         reading: `columns`, `format`, `encoding` and `decimal`.
     """
     from rowmill.recipes.training.updating import run as updating
 
     how = ReadOptions.of("update", reading)
-    options = updating.UpdateOptions(epochs, force, dry_run, check)
+    options = updating.UpdateOptions(epochs, force, dry_run, check, negative_rate)
     return updating.update(Path(folder), data, how, options, monitor or Monitor())
 
 

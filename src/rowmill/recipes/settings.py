@@ -21,6 +21,11 @@ _METRIC_TITLES = {
     "rmse": "RMSE",
     "mae": "MAE",
     "auc": "AUC",
+    "gauc": "GAUC",
+    "average_precision": "average precision",
+    "f1": "F1",
+    "macro_f1": "macro F1",
+    "thinned_logloss": "log loss of the thinned rows",
     "mean_prediction": "mean prediction",
     "mean_label": "mean label",
 }
@@ -63,6 +68,8 @@ def _names(panel: str, default: object, help: str, metavar: str = "A,B,...") -> 
 
 _COUNT = (1, 1 << 30)
 _BY_DATA = "Default: by the data."
+_PLOT_FORMATS = ("png", "svg", "pdf")
+NEGATIVE_RATES = (1e-6, 1.0)
 
 
 @dataclass
@@ -116,6 +123,26 @@ class EvaluateOptions:
     items: object = _option(
         None, None, "Rank only this file's items.", metavar="FILE", flag_type=list[Path] | None
     )
+    by: str | None = _option(None, None, "Also score each value's rows apart.", metavar="COLUMN")
+    group: str | None = _option(None, None, "Add GAUC: the AUC within each id.", metavar="COLUMN")
+    plot: str | Path | None = _option(  # noqa: RUF009
+        None, None, "Draw a .png, .svg or .pdf file.", metavar="FILE", flag_type=Path | None
+    )
+    negative_rate: float | None = _option(
+        None, None, "The share of the negative rows that these files kept. Default: 1."
+    )
+
+    def __post_init__(self) -> None:
+        check_range("negative_rate", self.negative_rate, *NEGATIVE_RATES)
+        for name, column in (("--by", self.by), ("--group", self.group)):
+            if column is not None and not (isinstance(column, str) and column):
+                raise ValueError(f"{name} takes the name of one column, not {column!r}")
+        if self.plot is not None and self.plot_format not in _PLOT_FORMATS:
+            raise ValueError(f"--plot must name a .png, .svg or .pdf file, not {str(self.plot)!r}")
+
+    @property
+    def plot_format(self) -> str:
+        return Path(self.plot or "").suffix[1:].lower()
 
 
 @dataclass(kw_only=True)
@@ -134,6 +161,9 @@ class TrainOptions:
     weight: str | None = _option("Columns", None, "Each row's weight.", metavar="COLUMN")
     time: str | None = _option("Columns", None, "Validate on the latest rows.", metavar="COLUMN")
     positive: str | None = _option("Columns", None, "The class to give the probability of.")
+    negative_rate: float | None = _option(
+        "Columns", None, "The share of the negative rows that the log kept.", limits=NEGATIVE_RATES
+    )
     bigrams: bool = _option("Columns", False, "Use word pairs too.")
     min_count: int = _option("Columns", 2, "Rarer values share a row.", limits=_COUNT)
 

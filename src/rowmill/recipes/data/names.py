@@ -46,6 +46,11 @@ def shown(value: str) -> str:
     return repr(value if len(value) <= 60 else value[:57] + "...")
 
 
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey and a picture cannot show."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def listed(values: Iterable[str], most: int = 12) -> str:
     values = list(dict.fromkeys(values))
     more = f" and {len(values) - most:,} more" if len(values) > most else ""

@@ -61,6 +61,10 @@ class Predictor:
         self,
         data: Data,
         *,
+        by: str | None = None,
+        group: str | None = None,
+        plot: FilePath | None = None,
+        negative_rate: float | None = None,
         importance: bool = False,
         items: Any = None,
         monitor: Monitor | None = None,
@@ -70,11 +74,18 @@ class Predictor:
 
         Args:
             data: Labelled rows, in any form that `train` takes.
+            by: Add `segments`: the metrics of the rows with each value of this column.
+            group: Add `gauc`: the mean AUC within this column's values, weighted by their rows.
+            plot: Draw the task's picture into this .png, .svg or .pdf file.
+            negative_rate: The share of the negatives that these rows kept. By default, all.
             importance: Add how much the loss rises when each column is shuffled.
             items: For a retrieval model, the only ones to choose among, as `recommend` takes them.
             monitor: Is told of the progress.
         """
-        task, options = task_of(self.description.schema), EvaluateOptions(importance, items)
+        task = task_of(self.description.schema)
+        options = EvaluateOptions(
+            importance, items, by=by, group=group, plot=plot, negative_rate=negative_rate
+        )
         catalogue.refuse_foreign_options(type(task), options)
         how, monitor = ReadOptions.of("evaluate", reading), monitor or Monitor()
         result = task.evaluate(self.description, self.module, data, how, monitor, options)

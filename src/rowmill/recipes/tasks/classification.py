@@ -3,10 +3,10 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import polars as pl
@@ -14,15 +14,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rowmill.recipes.data.features.rows import Targets
+from rowmill.recipes.data.features.rows import EncodedRows, Targets
 from rowmill.recipes.data.limits import MAX_CLASSES
 from rowmill.recipes.data.names import listed, shown
 from rowmill.recipes.data.reading.chunk import Chunk
 from rowmill.recipes.data.values.identity import class_name, identity
 from rowmill.recipes.data.values.lists import PRINTED
 from rowmill.recipes.data.values.numbers import MISSING, is_number
+from rowmill.recipes.models.folder.record import Metrics
 from rowmill.recipes.monitor import log
-from rowmill.recipes.settings import TrainOptions
+from rowmill.recipes.settings import EvaluateOptions, TrainOptions, flag
 from rowmill.recipes.tasks.multilabel import Multilabel
 from rowmill.recipes.tasks.supervised.gate import ClassGate
 from rowmill.recipes.tasks.supervised.label import (
@@ -31,7 +32,8 @@ from rowmill.recipes.tasks.supervised.label import (
     ranked,
     sigmoid,
 )
-from rowmill.recipes.tasks.supervised.metrics import BinaryScores, Scores
+from rowmill.recipes.tasks.supervised.metrics import BinaryScores, ClassScores, Decisions, Scores
+from rowmill.recipes.tasks.supervised.plots import ConfusionPlot, CurvesPlot, Plot
 from rowmill.recipes.tasks.supervised.task import SupervisedTask
 
 _TRUE = ("1", "true", "yes", "y", "t")
@@ -42,17 +44,19 @@ _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
 @dataclass(frozen=True)
 class Classification(SupervisedTask):
     kind: ClassVar = "classification"
-    options: ClassVar = (*SupervisedTask.options, "positive")
+    options: ClassVar = (*SupervisedTask.options, "positive", "negative_rate", "group", "plot")
 
     classes: tuple[str, ...]  # of two, the second is the positive one
+    negative_rate: float = 1.0  # the share of the negatives that the log kept
 
     @classmethod
     def survey(cls, sample: pl.Series, settings: TrainOptions) -> LabelSurvey:
         """Without `--task`, labels that are lists of several values mean multilabel."""
         if settings.task or sample.dtype != pl.List or not (sample.list.len() > 1).any():
-            return ClassSurvey(sample.name)
-        if settings.positive is not None:
-            raise ValueError("--positive does not apply to multilabel")
+            return ClassSurvey(sample.name, settings.negative_rate or 1.0)
+        for name in ("positive", "negative_rate"):
+            if getattr(settings, name) is not None:
+                raise ValueError(f"{flag(name)} does not apply to multilabel")
         return Multilabel.survey(sample, settings)
 
     @classmethod
@@ -69,12 +73,56 @@ class Classification(SupervisedTask):
         return 1 if self.is_binary else len(self.classes)
 
     def describe(self) -> str:
-        if self.is_binary:
-            return f"{shown(self.classes[1])} (positive) or {shown(self.classes[0])}"
-        return f"{len(self.classes):,} classes"
+        if not self.is_binary:
+            return f"{len(self.classes):,} classes"
+        both = f"{shown(self.classes[1])} (positive) or {shown(self.classes[0])}"
+        return both if self.negative_rate == 1 else f"{both} (thinned to {self.negative_rate:g})"
 
     def gate(self) -> ClassGate:
         return ClassGate(self.classes)
+
+    def check(self, options: EvaluateOptions) -> None:
+        for name in ("group", "negative_rate"):
+            if getattr(options, name) is not None:
+                self._require_two_classes(name)
+
+    def _require_two_classes(self, option: str) -> None:
+        if not self.is_binary:
+            raise ValueError(
+                f"{flag(option)} needs two classes, and the label {shown(self.name)} has "
+                f"{len(self.classes):,}"
+            )
+
+    def thinned(self, negative_rate: float) -> Self:
+        if negative_rate == self.negative_rate:
+            return self
+        self._require_two_classes("negative_rate")
+        return replace(self, negative_rate=negative_rate)
+
+    def thinned_as(self, rows: Iterable[EncodedRows], constant: Sequence[float]) -> Self:
+        """The rows are whole if their odds of a positive are nearer the true than the thinned."""
+        if self.negative_rate == 1 or not constant:
+            return self
+        totals, weight = np.zeros(1), 0.0
+        for part in rows:
+            totals += self.totals(part.targets)
+            weight += part.targets.weights_or_ones().sum()
+        whole = self.thinned(1.0)
+        distances = [abs(own.constant(totals, weight)[0] - constant[0]) for own in (whole, self)]
+        return whole if distances[0] < distances[1] else self
+
+    def as_logged(self, outputs: Tensor) -> Tensor:
+        """Keeping a tenth of the negatives multiplies every row's odds by ten."""
+        return outputs if self.negative_rate == 1 else outputs - math.log(self.negative_rate)
+
+    def unthinned(self, targets: Targets) -> Targets:
+        if self.negative_rate == 1:
+            return targets
+        factors = np.where(targets.labels, 1, 1 / self.negative_rate)
+        return targets._replace(weights=targets.weights_or_ones() * factors)
+
+    def training_metric(self, mean_loss: float) -> tuple[str, float]:
+        return ("logloss" if self.negative_rate == 1 else "thinned_logloss"), mean_loss
 
     def encode(self, chunk: Chunk) -> Targets:
         cells, numbers = _cells(chunk, self.name), self._spellings
@@ -104,7 +152,7 @@ class Classification(SupervisedTask):
 
     def constant(self, totals: np.ndarray, weight: float) -> np.ndarray:
         others = max(weight - totals[0], 0) if self.is_binary else totals.mean()
-        return np.log((totals + 0.5) / (others + 0.5))
+        return np.log((totals + 0.5) / (others + 0.5)) + math.log(self.negative_rate)
 
     def measures(self, outputs: Tensor, targets: Targets) -> dict[str, np.ndarray]:
         if not self.is_binary:
@@ -116,7 +164,30 @@ class Classification(SupervisedTask):
         }
 
     def scores(self, constant: Sequence[float] = ()) -> Scores:
-        return (BinaryScores if self.is_binary else Scores)(self, constant)
+        return (BinaryScores if self.is_binary else ClassScores)(self, constant)
+
+    def decisions(self, outputs: np.ndarray, targets: Targets) -> Decisions:
+        rows, predicted = np.arange(len(outputs)), outputs.argmax(1)
+        return Decisions((rows, targets.labels), (rows, predicted), predicted == targets.labels)
+
+    def are_far_apart(self, mean_prediction: float, mean_label: float) -> bool:
+        is_far = super().are_far_apart
+        return is_far(mean_prediction, mean_label) or is_far(1 - mean_prediction, 1 - mean_label)
+
+    def cause_of_bias(self, metrics: Metrics) -> str:
+        if metrics["mean_label"] > metrics["mean_prediction"]:
+            return "if these rows have only a share of their negatives, give it as --negative-rate"
+        if self.negative_rate < 1:
+            return (
+                f"is --negative-rate right, both for these rows and for training's, where it was "
+                f"{self.negative_rate:g}?"
+            )
+        return "if training had only a share of the negatives, train with --negative-rate"
+
+    def plot(self) -> Plot:
+        if self.is_binary:
+            return CurvesPlot(lambda targets: targets.labels[:, None])
+        return ConfusionPlot(self.classes)
 
     def columns(self, outputs: np.ndarray, top: int | None = None) -> dict[str, np.ndarray]:
         if self.is_binary:
@@ -172,8 +243,8 @@ def _refuse_empty(value: str, where: str, name: str) -> None:
 class ClassSurvey:
     """Collects the classes, and refuses a column that cannot be a label as soon as that shows."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, negative_rate: float) -> None:
+        self.name, self.negative_rate = name, negative_rate
         self.counts: Counter[str] = Counter()
         self.first_seen: dict[str, str] = {}
         self._numbers: dict[str, int] = {}
@@ -208,7 +279,7 @@ class ClassSurvey:
 
     @classmethod
     def merged(cls, surveys: Sequence["ClassSurvey"]) -> "ClassSurvey":
-        whole = cls(surveys[0].name)
+        whole = cls(surveys[0].name, surveys[0].negative_rate)
         for survey in surveys:
             whole.counts += survey.counts
             whole.first_seen = survey.first_seen | whole.first_seen
@@ -227,7 +298,7 @@ class ClassSurvey:
             classes.sort(key=lambda name: name == class_name(positive))
         elif len(classes) == 2 and _negates(classes[1].casefold(), classes[0].casefold()):
             classes.reverse()
-        return Classification(self.name, tuple(classes))
+        return Classification(self.name, tuple(classes)).thinned(self.negative_rate)
 
     def _check(self, classes: list[str]) -> None:
         name, rows = shown(self.name), self.counts.total()

@@ -27,6 +27,8 @@ from rowmill.recipes.tasks.supervised.label import (
     ranked,
     sigmoid,
 )
+from rowmill.recipes.tasks.supervised.metrics import ClassScores, Decisions, Scores
+from rowmill.recipes.tasks.supervised.plots import CurvesPlot, Plot
 from rowmill.recipes.tasks.supervised.task import SupervisedTask
 
 
@@ -35,6 +37,7 @@ class Multilabel(SupervisedTask):
     """`Targets.lists` has a row's known labels. `Targets.labels` counts the unknown ones too."""
 
     kind: ClassVar = "multilabel"
+    options: ClassVar = (*SupervisedTask.options, "plot")
 
     classes: tuple[str, ...]
     marks: str  # that may join the labels in a cell
@@ -94,6 +97,18 @@ class Multilabel(SupervisedTask):
             "mean_prediction": outputs.sigmoid().sum(1).numpy(),
             "mean_label": targets.labels,
         }
+
+    def scores(self, constant: Sequence[float] = ()) -> Scores:
+        return ClassScores(self, constant)
+
+    def decisions(self, outputs: np.ndarray, targets: Targets) -> Decisions:
+        """A label is predicted where its probability is over a half."""
+        ids, rows = _pairs(targets)
+        predicted_rows, predicted = np.divmod(np.flatnonzero(outputs > 0), self.outputs)
+        return Decisions((rows, ids), (predicted_rows, predicted), outputs[rows, ids] > 0)
+
+    def plot(self) -> Plot:
+        return CurvesPlot(self._truth)
 
     def columns(self, outputs: np.ndarray, top: int | None = None) -> dict[str, np.ndarray]:
         return ranked(self._names, outputs, sigmoid(outputs), top)

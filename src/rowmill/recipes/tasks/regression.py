@@ -17,7 +17,10 @@ from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.quantities import numbers_of
 from rowmill.recipes.tasks.supervised.gate import NumberGate
 from rowmill.recipes.tasks.supervised.label import LabelSurvey
+from rowmill.recipes.tasks.supervised.plots import ErrorsPlot, Plot
 from rowmill.recipes.tasks.supervised.task import SupervisedTask
+
+_FAR_DEVIATIONS = 0.2  # of the training labels, between the mean prediction and the mean label
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Regression(SupervisedTask):
 
     kind: ClassVar = "regression"
     objective: ClassVar = "rmse"
+    options: ClassVar = (*SupervisedTask.options, "plot")
 
     centre: float  # the training labels' mean
     spread: float  # and their standard deviation
@@ -69,6 +73,12 @@ class Regression(SupervisedTask):
             "mean_prediction": predicted * self.spread + self.centre,
             "mean_label": targets.labels * self.spread + self.centre,
         }
+
+    def are_far_apart(self, mean_prediction: float, mean_label: float) -> bool:
+        return abs(mean_prediction - mean_label) > _FAR_DEVIATIONS * self.spread
+
+    def plot(self) -> Plot:
+        return ErrorsPlot(self.centre, self.spread)
 
     def columns(self, outputs: np.ndarray, top: int | None = None) -> dict[str, np.ndarray]:
         if top is not None:

@@ -18,7 +18,7 @@ from rowmill.recipes.models.folder.record import Choices, Metrics, SearchTrial, 
 from rowmill.recipes.tasks.base import Experiment, Stage, TaskData, TrainingJob
 from rowmill.recipes.tasks.supervised import calibration, planning, scoring
 from rowmill.recipes.tasks.supervised.feeding import RowFeed, ValidationRows
-from rowmill.recipes.tasks.supervised.label import row_label
+from rowmill.recipes.tasks.supervised.label import RowLabel, row_label, thinned_or_whole, with_label
 from rowmill.recipes.tasks.supervised.preparing import Prepared
 from rowmill.recipes.tasks.supervised.pretrained import Pretrained
 
@@ -88,7 +88,17 @@ class RowData(TaskData):
 
     def test(self, description: Description, model: FieldModel) -> Metrics:
         parts = map(description.schema.paired, self._rows.test.in_order())
+        description = with_label(description, self._label_of(self._rows.test, "--test"))
         return scoring.score(model, description, parts, self.job.ranks)
+
+    @cached_property
+    def held_out_label(self) -> RowLabel:
+        if self.job.valid is None:
+            return row_label(self.description.schema)
+        return self._label_of(self._rows.validation, "--valid")
+
+    def _label_of(self, rows: Spool, option: str) -> RowLabel:
+        return thinned_or_whole(self.description, rows.in_order(), option)
 
 
 class _RowExperiment(Experiment):
@@ -111,14 +121,15 @@ class _RowExperiment(Experiment):
         return self._data.held_out.for_model(self.description.schema)
 
     def validate(self, model: FieldModel) -> Metrics:
-        return scoring.score(model, self.description, self._held_out(), self._ranks)
+        description = with_label(self.description, self._data.held_out_label)
+        return scoring.score(model, description, self._held_out(), self._ranks)
 
     def tune(self, model: FieldModel, best: Metrics) -> tuple[Tuning, Metrics]:
         """A search calibrates each trial's model, whose average tends to be too unsure."""
         if not self._data.plan.trials:
             return {}, {k: v for k, v in best.items() if not k.startswith(("epoch", "train_"))}
         assert isinstance(model, TableModel)
-        fitted = calibration.fit(model, row_label(self.description.schema), self._held_out())
+        fitted = calibration.fit(model, self._data.held_out_label, self._held_out())
         tuning = {"calibration": list(fitted)}
         before = copy.deepcopy([layer.state_dict() for layer in model.output_layers()])
         self.finish(model, tuning)

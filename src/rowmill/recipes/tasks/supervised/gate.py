@@ -137,6 +137,8 @@ class ClassGate(LabelGate):
         truth = chances - rows.derivatives(rows.outputs)[0]
         names = [shown(name) for name in self._classes[-label.outputs :]]
         if found := _other_odds(label.name, names, chances, truth, weights):
+            if label.outputs == 1 and rows.targets.lists is None:
+                return f"{found} Does --negative-rate say what share of the negatives they kept?"
             return found
         # With several labels a row, the negatives are the rows that have none.
         surely_none = (1 - chances.sum(1, keepdim=True)).clamp(min=0)

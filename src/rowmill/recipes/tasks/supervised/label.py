@@ -1,8 +1,8 @@
 """What a task with a label in each row defines: its reading, loss, metrics and predictions."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -10,13 +10,17 @@ import polars as pl
 import torch
 from torch import Tensor
 
-from rowmill.recipes.data.features.rows import Targets
+from rowmill.recipes.data.features.rows import EncodedRows, Targets
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.data.limits import MAX_CLASSES
 from rowmill.recipes.data.reading.chunk import Chunk
+from rowmill.recipes.models.folder.description import Description
+from rowmill.recipes.monitor import log
 from rowmill.recipes.settings import TrainOptions, check_range
 from rowmill.recipes.tasks.base import LearningTask, task_of
 from rowmill.recipes.tasks.supervised.metrics import Scores
+
+_FAR_RATIO = 1.25
 
 
 @dataclass(frozen=True)
@@ -46,9 +50,27 @@ class RowLabel(LearningTask):
     def row_losses(self, outputs: Tensor, targets: Targets) -> Tensor:
         """Return one loss for each row, without its weight."""
 
+    def thinned(self, negative_rate: float) -> Self:
+        """Return the task for rows among which only this share of the negatives was kept."""
+        if negative_rate != 1:
+            raise ValueError(f"--negative-rate does not apply to {self.kind}")
+        return self
+
+    def thinned_as(self, rows: Iterable[EncodedRows], constant: Sequence[float]) -> Self:
+        """Return the task for rows that are either whole, or thinned as this task's own are."""
+        return self
+
+    def as_logged(self, outputs: Tensor) -> Tensor:
+        """Return the outputs that hold among thinned rows. A model's own hold among all rows."""
+        return outputs
+
+    def unthinned(self, targets: Targets) -> Targets:
+        """Return thinned rows' targets, with weights that make them stand for all rows."""
+        return targets
+
     def loss(self, outputs: Tensor, targets: Targets) -> Tensor:
         """Return the mean of the rows' losses times their weights."""
-        losses = self.row_losses(outputs, targets)
+        losses = self.row_losses(self.as_logged(outputs), targets)
         if targets.weights is not None:
             losses = losses * torch.from_numpy(targets.weights)
         return losses.mean()
@@ -71,6 +93,11 @@ class RowLabel(LearningTask):
     @abstractmethod
     def measures(self, outputs: Tensor, targets: Targets) -> dict[str, np.ndarray]:
         """Return each further metric's value for every row. Their mean is reported."""
+
+    def are_far_apart(self, mean_prediction: float, mean_label: float) -> bool:
+        """Return whether these two `measures` differ by enough to warn of."""
+        lower, higher = sorted(map(abs, (mean_prediction, mean_label)))
+        return higher > _FAR_RATIO * lower
 
     def scores(self, constant: Sequence[float] = ()) -> Scores:
         """Return a collector of the metrics over any number of batches."""
@@ -142,6 +169,26 @@ def row_label(schema: Schema, wanted: str = "prediction for a row") -> RowLabel:
             f"this model was trained for {label.kind}, and has no {wanted}; {task_of(schema).usage}"
         )
     return label
+
+
+def thinned_or_whole(
+    description: Description, rows: Iterable[EncodedRows], option: str
+) -> RowLabel:
+    """Return the task for the rows of an `option` such as `--test`, which may be unthinned."""
+    label = row_label(description.schema)
+    if (own := label.thinned_as(rows, description.constant)) is not label:
+        log.warning(
+            f"--negative-rate is not applied to the rows of {option}: their share of positives "
+            "shows that they have all their negatives"
+        )
+    return own
+
+
+def with_label(description: Description, label: RowLabel) -> Description:
+    """Return the description for rows that are thinned as the `label` says."""
+    if label == description.schema.label:
+        return description
+    return replace(description, schema=replace(description.schema, label=label))
 
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:

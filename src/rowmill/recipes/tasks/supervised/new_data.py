@@ -1,6 +1,6 @@
 """Reading data for a model whose columns are fitted already."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
 from rowmill.recipes.data import parallel
@@ -63,16 +63,20 @@ def labelled_rows(
     monitor: Monitor,
     *,
     warns: bool = True,
+    also: Sequence[str] = (),
 ) -> Iterator[tuple[Chunk, EncodedRows]]:
-    """They are weighted if training was, and the data has that column."""
+    """They are weighted if training was, and the data has that column.
+
+    The chunks `also` have these further columns.
+    """
     schema, rows = description.schema, None
-    source = open_for(description, data, reading, schema.selection(labelled=True))
+    source = open_for(description, data, reading, schema.selection(labelled=True, also=also))
     weights = [schema.weight.name] if schema.weight else []
     if weights and key(weights[0]) not in map(key, source.names):
         absent = weights.pop()
         if warns:
             log.warning(f"{source} has no column {shown(absent)}, so its rows count alike")
-    chunks = source.chunks(schema.selection(labelled=True, also=weights))
+    chunks = source.chunks(schema.selection(labelled=True, also=[*weights, *also]))
     for chunk, rows in encoded(schema, chunks, monitor, labelled=True, warns=warns):
         yield chunk, rows
     if rows is None:

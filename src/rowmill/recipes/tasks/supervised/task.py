@@ -15,12 +15,11 @@ from rowmill.recipes.monitor import Monitor, log
 from rowmill.recipes.settings import EvaluateOptions, ReadOptions
 from rowmill.recipes.tasks.base import Answerer, TaskData, TrainingJob, Update, UpdateJob
 from rowmill.recipes.tasks.records.scorer import RecordScorer
-from rowmill.recipes.tasks.supervised import preparing, scoring
+from rowmill.recipes.tasks.supervised import evaluation, preparing
 from rowmill.recipes.tasks.supervised.experiment import RowData
 from rowmill.recipes.tasks.supervised.gate import LabelGate
-from rowmill.recipes.tasks.supervised.importance import Importance
-from rowmill.recipes.tasks.supervised.label import RowLabel
-from rowmill.recipes.tasks.supervised.new_data import labelled_rows
+from rowmill.recipes.tasks.supervised.label import RowLabel, with_label
+from rowmill.recipes.tasks.supervised.plots import Plot
 from rowmill.recipes.tasks.supervised.update import RowUpdate
 
 
@@ -30,7 +29,7 @@ class SupervisedTask(RowLabel):
 
     options: ClassVar[tuple[str, ...]] = (
         *("label", "features", "model", "hidden", "dense_lr", "vectors", "freeze"),
-        "importance",
+        *("importance", "by"),
     )
 
     @classmethod
@@ -57,23 +56,37 @@ class SupervisedTask(RowLabel):
         options: EvaluateOptions | None = None,
     ) -> Metrics:
         monitor.stage("Evaluating")
-        scorer, scores = scoring.Scorer(module, self), self.scores(description.constant)
-        sample = Importance(description) if options and options.importance else None
-        for chunk, rows in labelled_rows(description, data, reading, monitor):
-            for piece, outputs in scorer(rows, chunk.done):
-                scores.add(outputs, rows.targets.take(piece))
-            if sample:
-                sample.add(rows)
-        return scores.result() | ({"importance": sample.result(module)} if sample else {})
+        self.check(options := options or EvaluateOptions())
+        plot = self.plot() if options.plot else None
+        description = with_label(description, self.thinned(options.negative_rate or 1.0))
+        return evaluation.evaluate(description, module, data, reading, monitor, options, plot)
+
+    def check(self, options: EvaluateOptions) -> None:
+        """Refuse an option that the task takes, but that this model of it cannot honour."""
+
+    def plot(self) -> Plot:
+        """Return what collects and draws the picture, if "plot" is among the task's `options`."""
+        raise NotImplementedError
 
     def warn_if_useless(self, metrics: Metrics, split: str = "") -> None:
+        rows, name = f"{split} rows".strip(), self.objective
+        # After validation, the saved model may still be calibrated, or learn from those rows.
+        if metrics.get("means_agree") is False and split != "validation":
+            log.warning(
+                f"the mean prediction, {metrics['mean_prediction']:.4g}, is far from the mean "
+                f"label, {metrics['mean_label']:.4g}, on the {metrics['rows']:,} {rows}; "
+                + self.cause_of_bias(metrics)
+            )
         if metrics.get("beats_constant") is False:
-            rows, name = f"{split} rows".strip(), self.objective
             log.warning(
                 f"the model does not clearly beat a constant prediction on the {metrics['rows']:,} "
                 f"{rows}: its {name} is {metrics[name]:.4g}, and the constant's is "
                 f"{metrics[f'constant_{name}']:.4g}"
             )
+
+    def cause_of_bias(self, metrics: Metrics) -> str:
+        """Suggest why the mean prediction is far from the mean label."""
+        return "do they differ from the training rows?"
 
     def update(self, job: UpdateJob) -> Update:
         return RowUpdate(job, self.gate())

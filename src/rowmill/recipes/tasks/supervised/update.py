@@ -1,7 +1,7 @@
 """The update of a model that predicts a label for each row."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
@@ -27,7 +27,7 @@ from rowmill.recipes.tasks.supervised import growth, holdout, scoring, waiting
 from rowmill.recipes.tasks.supervised.calibration import Calibration
 from rowmill.recipes.tasks.supervised.feeding import RowFeed
 from rowmill.recipes.tasks.supervised.gate import LabelGate, Scored
-from rowmill.recipes.tasks.supervised.label import row_label
+from rowmill.recipes.tasks.supervised.label import RowLabel, row_label, thinned_or_whole, with_label
 from rowmill.recipes.tasks.supervised.new_data import labelled_rows, open_for
 from rowmill.recipes.tasks.supervised.novelty import Novelty
 from rowmill.recipes.tasks.supervised.shrinkage import RowCounts, Shrinkage, Strength
@@ -53,7 +53,9 @@ class RowUpdate(Update):
     def __init__(self, job: UpdateJob, gate: LabelGate) -> None:
         super().__init__(job)
         folder, self._before = job.saved.folder, job.saved.description.schema
-        self._gate, self._label = gate, row_label(self._before)
+        self._gate = gate
+        self._label = row_label(self._before).thinned(job.settings.negative_rate or 1.0)
+        self._check_label: RowLabel | None = None
         self._room = waiting.WaitingRoom(folder, job.saved.files.get(waiting.ROLE, ()))
         self._training = job.stack.enter_context(closing(Spool(folder)))
         self._held = job.stack.enter_context(closing(Spool(folder)))
@@ -65,17 +67,21 @@ class RowUpdate(Update):
         return open_for(self.description, data, self.job.reading, selection)
 
     def measure(self, module: nn.Module, data: Data) -> Measurement:
-        scorer, losses = scoring.Scorer(module, self._label), []
-        scores, job = self._label.scores(self.description.constant), self.job
-        parts = labelled_rows(self.description, data, job.reading, job.monitor, warns=False)
-        for chunk, rows in parts:
+        job, description = self.job, with_label(self.description, self._label)
+
+        def parts() -> Iterator[tuple[Chunk, EncodedRows]]:
+            return labelled_rows(description, data, job.reading, job.monitor, warns=False)
+
+        if self._check_label is None:
+            unread = (rows for _, rows in parts())
+            self._check_label = thinned_or_whole(description, unread, "--check")
+        label, losses = self._check_label, []
+        scorer, scores = scoring.Scorer(module, label), label.scores(description.constant)
+        for chunk, rows in parts():
             for piece, outputs in scorer(rows, chunk.done):
                 scores.add(outputs, targets := rows.targets.take(piece))
-                losses.append(self._losses(outputs, targets))
+                losses.append(_losses(label, outputs, targets))
         return Measurement(scores.result(), np.concatenate(losses))
-
-    def _losses(self, outputs: Tensor, targets: Targets) -> np.ndarray:
-        return self._label.row_losses(outputs, targets).numpy() * targets.weights_or_ones()
 
     def read(self, module: nn.Module, data: Data) -> Metrics:
         job, before = self.job, self.description
@@ -140,7 +146,8 @@ class RowUpdate(Update):
         rows = self._sample
         self._novelty = Novelty(self._before, rows)
         outputs = [own for _, own in scoring.logits(model, self._label, [schema.paired(rows)])]
-        self._scored = Scored(self._label, torch.cat(outputs).double(), rows.targets)
+        logged = self._label.as_logged(torch.cat(outputs).double())
+        self._scored = Scored(self._label, logged, rows.targets)
         self._familiar = self._scored.where(self._novelty.is_familiar(rows))
 
     def objection(self) -> str | None:
@@ -168,7 +175,8 @@ class RowUpdate(Update):
 
         def one_pass(rows: Spool, number: int) -> None:
             settings = replace(self.job.settings, seed=(self.job.settings.seed + number) % 2**32)
-            fit(RowFeed(rows, schema, settings), TrainingSchedule(1, Decay.LINEAR))
+            feed = RowFeed(rows, replace(schema, label=self._label), settings)
+            fit(feed, TrainingSchedule(1, Decay.LINEAR))
 
         strength, passes = _CAUTIOUS, 0
         best = float(self._held_losses(model).mean()) if len(self._held) else math.inf
@@ -194,7 +202,7 @@ class RowUpdate(Update):
 
     def _held_losses(self, model: TableModel) -> np.ndarray:
         batches = scoring.logits(model, self._label, [self._held_rows])
-        return np.concatenate([self._losses(outputs, rows.targets) for rows, outputs in batches])
+        return np.concatenate([_losses(self._label, own, rows.targets) for rows, own in batches])
 
     def _choose_strength(self, model: TableModel, shrinkage: Shrinkage) -> tuple[Strength, float]:
         """Return the strength that suits the held-out rows, and their loss. The model stays."""
@@ -221,6 +229,11 @@ class RowUpdate(Update):
 
     def write_files(self) -> Files:
         return {waiting.ROLE: self._room.save()}
+
+
+def _losses(label: RowLabel, outputs: Tensor, targets: Targets) -> np.ndarray:
+    losses = label.row_losses(label.as_logged(outputs), targets)
+    return losses.numpy() * targets.weights_or_ones()
 
 
 def _surely_best(losses: Sequence[np.ndarray]) -> int:

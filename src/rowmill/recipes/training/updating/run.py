@@ -33,6 +33,7 @@ class UpdateOptions:
     force: bool
     dry_run: bool
     check: Data | None
+    negative_rate: float | None = None
 
     def __post_init__(self) -> None:
         check_range("epochs", self.epochs, 1, 1 << 30)
@@ -46,7 +47,14 @@ def update(
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(parallel.unpinned())
         saved = catalogue.read(folder)
-        job = UpdateJob(saved, _settings_of(saved), reading, monitor, stack)
+        settings = _settings_of(saved)
+        if options.negative_rate is not None:
+            settings = replace(settings, negative_rate=options.negative_rate)
+            task = type(task_of(saved.description.schema))
+            catalogue.refuse_foreign_options(
+                task, TrainOptions(negative_rate=options.negative_rate)
+            )
+        job = UpdateJob(saved, settings, reading, monitor, stack)
         task_update = task_of(saved.description.schema).update(job)
         data, learnt = rereadable(data, reading), ledger.read(saved)
         sources = _sources(task_update, data)
