@@ -52,6 +52,7 @@ def cost(model, rows):
 def test_it_beats_its_baseline_and_reports_what_evaluate_does(run, caplog):
     scores = run.model.evaluate(run.new)
     assert not caplog.records
+    scores.pop("classes", None)  # Training leaves this list out.
     assert scores == pytest.approx({name: run.result[name] for name in scores})
     assert run.task.objective in metric_titles(scores)
     assert run.result["train_rows"] <= run.result["learnt_rows"] <= len(run.data)

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 from matplotlib.figure import Figure
-from sklearn import metrics
+from sklearn import clone, metrics
 
 from rowmill import recipes
 from rowmill.recipes.data import limits
@@ -269,3 +269,10 @@ def test_updates_keep_the_probabilities_true(rowmill, from_thinned, tmp_path):
     rowmill("update", folder, whole, "--negative-rate", 1)
     assert_true_probabilities(folder)
     assert recipes.update(folder, thinned(log(4000, 8), 0.1), dry_run=True)["means_agree"]
+
+
+def test_the_classifier_takes_a_negative_rate():
+    rows = thinned(WHOLE, 0.1)
+    classifier = clone(recipes.Classifier(negative_rate=0.1, **QUICK))
+    chances = classifier.fit(rows.select("ad"), rows["clicked"]).predict_proba(WHOLE.select("ad"))
+    assert chances[:, 1].mean() == pytest.approx(WHOLE["chance"].mean(), rel=0.1)

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import fields, make_dataclass, replace
+from dataclasses import dataclass, fields, make_dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -94,12 +94,15 @@ class _Estimator(_Options, BaseEstimator):
         return self.predictor_.predict(frame, top=top)
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class Classifier(ClassifierMixin, _Estimator):
     """A classifier for frames, two-dimensional arrays, or a list of texts.
 
     The keywords are those of `recipes.train`, and a column may also be given by its position. After
     `fit`, `predictor_` is the model as `recipes.load` gives it, and `result_` is training's report.
     """
+
+    negative_rate: float | None = None  # Of two classes, the first in `classes_` is the negative.
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train on the rows `X`.
@@ -122,7 +125,9 @@ class Classifier(ClassifierMixin, _Estimator):
         names = [class_name(str(label)) for label in classes]
         if len(set(names)) < len(names):
             names = [str(label) for label in classes]
-        task = Classification(description.schema.label.name, tuple(names))
+        task = Classification(
+            description.schema.label.name, tuple(names), self.negative_rate or 1.0
+        )
         schema = replace(description.schema, label=task)
         self.predictor_ = Predictor(replace(description, schema=schema), self.predictor_.module)
         return self

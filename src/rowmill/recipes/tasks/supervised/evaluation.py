@@ -46,7 +46,7 @@ def evaluate(
     if by and group and key(by) == key(group):
         group = by
     scorer, whole = scoring.Scorer(module, label), _Report(description)
-    segments = _Segments(description, by) if by else None
+    segments = _SegmentReports(description, by) if by else None
     sample = Importance(description) if options.importance else None
     with ExitStack() as stack:
         # A file that cannot be written is found out before the work is done.
@@ -112,7 +112,7 @@ class _Report:
         return first | {"gauc": gauc, "groups": count} | result
 
 
-class _Segments:
+class _SegmentReports:
     """A report for each value of a column, or for each item if the column holds lists."""
 
     def __init__(self, description: Description, name: str) -> None:
