@@ -41,7 +41,7 @@ _MANY_HELD = 500
 # Another strength must beat the usual one by so many standard errors, and by this summed loss.
 _SURE_ERRORS, _SURE_GAIN = 3.0, 6.0
 _CAUTIOUS, _FULL = Strength(known=0.5, new=1.0), Strength(known=1.0, new=1.0)
-_KNOWN_FACTORS, _NEW_STRENGTHS = (0.25, 2.0, 4.0), (0.5, 2.0)
+_KNOWN_FACTORS, _NEW_STRENGTHS = (0.25, 2.0, 4.0), (0.5, 2.0, 4.0)
 # The new rows' overall level, such as a click rate, is weighed against at most this many old rows.
 _LEVEL_MEMORY = 10_000
 _CLEARLY_WORSE = 0.005  # of the loss, for `--check`
