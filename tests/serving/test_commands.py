@@ -51,7 +51,9 @@ def test_a_quantised_folder_predicts_as_the_rounded_tables_do(rowmill, saved, tm
         predicted = pl.read_csv(io.StringIO(rowmill("predict", tmp_path, saved.data, *options).out))
         np.testing.assert_allclose(predicted, reference.predict(saved.data), atol=2e-5)
         scores = rowmill("evaluate", tmp_path, saved.data, "--json", *options).json
-        assert scores == pytest.approx(reference.evaluate(saved.data), abs=1e-4)
+        expected = reference.evaluate(saved.data)
+        assert scores.pop("classes", None) == expected.pop("classes", None)
+        assert scores == pytest.approx(expected, abs=1e-4)
         timed = rowmill("latency", tmp_path, "--iterations", 2, "--warmup", 0, "--json", *options)
         assert {result["precision"] for result in timed.json["results"]} == {f"int{bits}"}
 
