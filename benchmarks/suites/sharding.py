@@ -28,7 +28,7 @@ from benchmarks.workloads import BATCHES, WORKLOADS
 from rowmill.distributed.joining import batch_scheduling
 
 ROUNDS = 3
-PEERS = Path(__file__).parents[2] / "build" / "communicator"
+PEERS = Path(__file__).parents[2] / "build" / "peers"
 # TorchRec's sharding types for the tables of more than 1 MB, and for the others.
 PLANS = {
     "by table": ("table_wise", "table_wise"),
