@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 
 from rowmill.distributed.buffers import empty_rows
-from rowmill.distributed.communicator import Message, Received
+from rowmill.distributed.communicator import Message, Received, as_array
 from rowmill.distributed.gradients import FetchedRows, GradientCollector
 from rowmill.distributed.placement import Placement, stable_order
 from rowmill.kernels.keys.index import PADDING
 from rowmill.ops import backend
 from rowmill.ops.keys import index as key_index
-from rowmill.ops.keys.rows import put_rows
 from rowmill.ops.layout import Feature, Layout, Options
 from rowmill.ops.lookup.flat import FlatIds
 
@@ -104,7 +103,7 @@ class RowRequest:
             by_stack = self.placement.by_stack(asked, self.tables[asked])
             for own, buffer in zip(by_stack, buffers, strict=True):
                 values = reply.rows(len(own), buffer.shape[1], dtype)
-                put_rows(buffer, places[own], values)
+                _whole_rows(buffer).put(places[own], _whole_rows(values.to(buffer.dtype)))
         return buffers
 
     def _numbers(self, skips_padding: bool) -> np.ndarray:
@@ -120,6 +119,11 @@ class RowRequest:
             if skips_padding and rows.min(initial=0) < 0:
                 numbers[span] = np.where(rows < 0, rows, np.arange(len(rows)))[numbers[span]]
         return numbers
+
+
+def _whole_rows(matrix: Tensor) -> np.ndarray:
+    """Return a view in which each row is one item. NumPy scatters those faster than torch does."""
+    return as_array(matrix).view(f"V{matrix.shape[1] * matrix.element_size()}")
 
 
 @functools.lru_cache(maxsize=256)

@@ -174,7 +174,9 @@ class Pooling:
         width, features = self._placement.widths[holding.stack], len(holding.positions)
         if not features:
             return 0
-        job = kernels.PoolingJob(
+        lines = features * self._batch * (1 + width // 16) // 2
+        return kernel(RowFormat.of("float32", width))(
+            1 if kernel is kernels.sum_by_row else task_count(lines),
             shares=address_of(holding.records),
             features=features,
             batch=self._batch,
@@ -184,10 +186,8 @@ class Pooling:
             sample_stride=4 * self._layout.width,
             id_count=len(share.rows),
             **share.addresses(),
+            **others,
         )
-        words, lines = array("q", job), features * self._batch * (1 + width // 16) // 2
-        tasks = 1 if kernel is kernels.sum_by_row else task_count(lines)
-        return kernel(RowFormat.of("float32", width))(tasks, address_of(words), **others)
 
     def _pool_copies(
         self, holding: _HeldFeatures, bags: BagShare, weight: Tensor, out: Tensor

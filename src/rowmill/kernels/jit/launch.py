@@ -112,7 +112,7 @@ class Task:
 
 
 def _emit_worker(
-    body: Callable[..., None], arity: int, worker: Value, _end: Value, context: Value
+    body: Callable[..., None], kinds: list[Any], arity: int, worker: Value, _: Value, context: Value
 ) -> None:
     """Run this worker's own range of tasks, then take over what the others have not begun.
 
@@ -120,7 +120,11 @@ def _emit_worker(
     """
     words = Array(context)
     tasks, workers = words[1], words[2]
-    arguments = [words[_HEADER + index] for index in range(arity)]
+    given = iter([words[_HEADER + index] for index in range(arity)])
+    arguments = [
+        kind._make(next(given) for _ in kind._fields) if hasattr(kind, "_fields") else next(given)
+        for kind in kinds
+    ]
     with loop(worker, worker + workers) as turn:
         owner = turn % workers
         first, end = tasks * owner // workers, tasks * (owner + 1) // workers
@@ -204,10 +208,14 @@ class Kernel:
 
     def __init__(self, name: str, body: Callable[..., None]) -> None:
         self.name = name
-        names = list(inspect.signature(body).parameters)[1:]
+        parameters = list(inspect.signature(body).parameters.values())[1:]
+        names = [field for p in parameters for field in getattr(p.annotation, "_fields", [p.name])]
         if len(names) > _MOST_ARGUMENTS:
             raise ValueError(f"kernel {name} has more than {_MOST_ARGUMENTS} arguments")
-        self.address = compiler.build(name, functools.partial(_emit_worker, body, len(names)), 3)
+        worker = functools.partial(
+            _emit_worker, body, [p.annotation for p in parameters], len(names)
+        )
+        self.address = compiler.build(name, worker, 3)
         _runner()  # so that no launch waits for the compiler
         # A function with the kernel's own parameters, so that Python matches their names at its
         # usual speed. `collections.namedtuple` makes its constructor in the same way.
@@ -233,7 +241,8 @@ def kernel(body: Callable[..., None]) -> Callable[..., Kernel]:
     """Declare `body(variant..., /, task, argument...)` as a family of kernels.
 
     The positional-only parameters are fixed at compile time. Calling the result with them gives
-    that variant's `Kernel`; the parameters after `task` are its run-time int64 arguments.
+    that variant's `Kernel`; the parameters after `task` are its run-time int64 arguments. One that
+    is annotated with a named tuple stands for an argument for each of its fields.
     """
 
     @functools.cache

@@ -1,7 +1,4 @@
-"""Finds the rows of raw keys, and enters new keys. `ops.keys.portable` is the readable twin.
-
-`spans` has each table's first position in the batch, and its end.
-"""
+"""Finds the rows of raw keys, and enters new keys. `ops.keys.portable` is the readable twin."""
 
 from collections.abc import Iterator
 
@@ -31,6 +28,7 @@ from rowmill.kernels.keys.index import PADDING, SLOT_SIZE, BucketIndex, HashInde
 from rowmill.kernels.keys.jobs import (
     RECORD_SIZE,
     KeyJob,
+    KeyLookup,
     NewKeys,
     field,
     job_at,
@@ -73,19 +71,9 @@ def build(task: Task, jobs: Value, tables: Value, salt: Value) -> None:
 
 
 @kernel
-def find(
-    learning: bool,
-    /,
-    task: Task,
-    jobs: Value,
-    tables: Value,
-    salt: Value,
-    spans: Value,
-    keys: Value,
-    count: Value,
-    out: Value,
-) -> None:
+def find(learning: bool, /, task: Task, lookup: KeyLookup, count: Value) -> None:
     """Write each key's row, ABSENT or PADDING. Only when `learning` does it write to the jobs."""
+    jobs, tables, salt, spans, keys, out, _, _ = lookup
     given, rows, (low, high) = Array(keys), Array(out), task.share(count)
     with loop(0, tables) as number:
         job, span = job_at(jobs, number), record(spans, number, 2)
@@ -117,20 +105,9 @@ def _times(counted: bool, times: Value, position: Value) -> Value:
 
 
 @kernel
-def plan(
-    counted: bool,
-    /,
-    task: Task,
-    jobs: Value,
-    tables: Value,
-    salt: Value,
-    spans: Value,
-    keys: Value,
-    times: Value,
-    out: Value,
-    work: Value,
-) -> None:
+def plan(counted: bool, /, task: Task, lookup: KeyLookup) -> None:
     """After `find`, list and count the keys that have no row. No record changes."""
+    jobs, tables, salt, spans, keys, out, times, work = lookup
     rows = Array(out)
     with loop(*task.share(tables)) as number:
         job, (begin, end) = job_at(jobs, number), record(spans, number, 2)
@@ -233,21 +210,9 @@ def _enqueue(job: KeyJob, salt: Value, new: NewKeys) -> tuple[Value, Value]:
 
 
 @kernel
-def admit(
-    counted: bool,
-    /,
-    task: Task,
-    jobs: Value,
-    tables: Value,
-    salt: Value,
-    spans: Value,
-    times: Value,
-    out: Value,
-    work: Value,
-    targets: Value,
-    now: Value,
-) -> None:
-    """Carry out `plan`: count keys, give the rows `targets`, note who waits, and finish `out`."""
+def admit(counted: bool, /, task: Task, lookup: KeyLookup, targets: Value, now: Value) -> None:
+    """Carry out `plan`: count keys, give them the rows `targets`, and note those that wait."""
+    jobs, tables, salt, spans, _, out, times, work = lookup
     rows = Array(out)
     with loop(*task.share(tables)) as number:
         job, span = job_at(jobs, number), record(spans, number, 2)

@@ -28,6 +28,7 @@ from rowmill.kernels.jit.launch import Task, kernel
 from rowmill.kernels.keys.jobs import (
     RECORD_SIZE,
     KeyJob,
+    KeyLookup,
     NewKeys,
     field,
     job_at,
@@ -139,21 +140,12 @@ def _pick(job: KeyJob, heap: _Heap, queue: Variable, targets: Array, found: Vari
 
 
 @kernel
-def choose(
-    task: Task,
-    jobs: Value,
-    tables: Value,
-    spans: Value,
-    out: Value,
-    work: Value,
-    admitted: Value,
-    total: Value,
-    now: Value,
-) -> None:
+def choose(task: Task, lookup: KeyLookup, admitted: Value, total: Value, now: Value) -> None:
     """List the due keys' rows in their stacks, the keys and their tables, as [3, total].
 
     No row of the batch is taken. Returns 1 if a table still lacks rows, and needs a new queue.
     """
+    jobs, tables, _, spans, _, out, _, work = lookup
     rows = Array(out)
     with loop(*task.share(tables)) as number:
         job, (begin, end) = job_at(jobs, number), record(spans, number, 2)

@@ -51,6 +51,19 @@ class KeyJob(NamedTuple):
     first: Any = 0  # where its part of the list of admitted keys begins
 
 
+class KeyLookup(NamedTuple):
+    """These are the first arguments of every kernel that works on a batch of keys."""
+
+    jobs: Any
+    tables: Any
+    salt: Any
+    spans: Any  # each table's first position in the batch, and its end
+    keys: Any
+    rows: Any  # the result
+    times: Any  # how many occurrences each key stands for
+    work: Any  # `WORK_SIZE` bytes for each key
+
+
 def job_at(jobs: Value, number: Value) -> KeyJob:
     return KeyJob(*record(jobs, number, len(KeyJob._fields)))
 

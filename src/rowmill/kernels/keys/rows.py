@@ -1,17 +1,15 @@
-"""The work on scattered rows when keys come and go, or rows arrive from another rank."""
+"""The work on scattered rows when keys come and go."""
 
 import contextlib
 from typing import Any, NamedTuple
 
 from rowmill.kernels.jit.code import (
     F32,
-    I8,
     I32,
     LINE,
     Array,
     Value,
     as_value,
-    load,
     loop,
     minimum,
     prefetch,
@@ -104,19 +102,6 @@ def renew_rows(
             start = _mix(keys[at]) ^ _mix(Array(seeds)[tables[at]])
             deviation = Array(deviations, F32)[tables[at]]
             _draw(dtype, weight + row * row_stride, width, start, deviation, quantiles)
-
-
-@kernel
-def put_rows(
-    unit: int, /, task: Task, target: Value, rows: Value, count: Value, source: Value, size: Value
-) -> None:
-    """Copy `size` bytes, a multiple of `unit`, to each of the distinct `rows`."""
-    targets, numbers = Array(target, stride=size), Array(rows)
-    with loop(*task.share(count)) as at:
-        later, own = targets.at(numbers[minimum(at + _AHEAD, count - 1)]), targets.at(numbers[at])
-        with loop(0, size, unit) as byte:
-            prefetch(later + byte, write=True)
-            store(own + byte, load(source + at * size + byte, vector(I8, unit)))
 
 
 @kernel

@@ -110,7 +110,7 @@ def pick(
 
 
 class PoolingJob(NamedTuple):
-    """This is what the kernels below know of a lookup, as int64 fields in memory."""
+    """This is what the kernels below know of a lookup."""
 
     shares: Any
     features: Any
@@ -124,10 +124,6 @@ class PoolingJob(NamedTuple):
     ids: Any
     offsets: Any
     weights: Any
-
-
-def _job_at(address: Value) -> PoolingJob:
-    return PoolingJob(*record(address, 0, len(PoolingJob._fields)))
 
 
 def _each_bag(
@@ -164,9 +160,8 @@ def _each_id(job: PoolingJob, bag: Value) -> Iterator[tuple[Value, Value, Value]
 
 
 @kernel
-def place_sums(rows: RowFormat, /, task: Task, described: Value, bags: Value) -> None:
+def place_sums(rows: RowFormat, /, task: Task, job: PoolingJob, bags: Value) -> None:
     """Write or add one rank's sums, which lie feature by feature, to their columns of `samples`."""
-    job = _job_at(described)
     for share, bag, target, factor in _each_bag(rows, task, job):
         source = _row_of_bag(rows, bags, job.width, bag)
         for tile in rows.tiles(job.width):
@@ -175,9 +170,9 @@ def place_sums(rows: RowFormat, /, task: Task, described: Value, bags: Value) ->
 
 
 @kernel
-def take_gradients(rows: RowFormat, /, task: Task, described: Value, bags: Value) -> None:
+def take_gradients(rows: RowFormat, /, task: Task, job: PoolingJob, bags: Value) -> None:
     """Run the backward pass of `place_sums`. Returns the bits of the largest magnitude."""
-    job, peak = _job_at(described), Reduction("smax", 0, I32)
+    peak = Reduction("smax", 0, I32)
     for _, bag, source, factor in _each_bag(rows, task, job):
         target = _row_of_bag(rows, bags, job.width, bag)
         for tile in rows.tiles(job.width):
@@ -191,14 +186,13 @@ def pool_copies(
     rows: RowFormat,
     /,
     task: Task,
-    described: Value,
+    job: PoolingJob,
     table: Value,
     row_stride: Value,
     stamps: Value,
     product: Value,
 ) -> None:
     """Pool bags straight into their columns, from tables so small that they stay in the cache."""
-    job = _job_at(described)
     for _, bag, target, factor in _each_bag(rows, task, job):
         for block in rows.blocks(job.width):
             totals = [Variable(tile.zeros()) for tile in block]
@@ -215,13 +209,12 @@ def pool_copies(
 
 @kernel
 def sum_by_row(
-    rows: RowFormat, /, task: Task, described: Value, places: Value, numbers: Value, sums: Value
+    rows: RowFormat, /, task: Task, job: PoolingJob, places: Value, numbers: Value, sums: Value
 ) -> None:
     """Run the backward pass of `pool_copies`, for one task. Returns how many rows have a gradient.
 
     They are listed in `numbers`, which needs one spare. `places` is room for an int32 a row.
     """
-    job = _job_at(described)
     found, size = Variable(0), 4 * rows.width(job.width)
     place_of, listed, all_ids = Array(places, I32), Array(numbers), Array(job.ids, I32)
     # Only the batch's rows are written, so that a small one costs little in a large table.

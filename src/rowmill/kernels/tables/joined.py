@@ -26,6 +26,7 @@ from rowmill.kernels.tables.lookup import (
     BagInput,
     BagRun,
     FeatureRecord,
+    LookupArguments,
     LookupVariant,
 )
 
@@ -101,33 +102,31 @@ def pool_fields(
     with loop(low, high, _BLOCK_SAMPLES) as first:
         with loop(0, field_count) as number:
             field = FieldRecord(*record(fields, number, len(FieldRecord._fields)))
-            arguments = {
-                "batch": batch,
-                "bags": batch,
-                "width": width,
-                "weight": field.weight,
-                "row_stride": field.row_stride,
-                "stamps": zero,
-                "ids": given[field.ids_word] + field.ids_start,
-                "id_stride": field.id_stride,
-                "feature_shift": zero,
-                "out": given[field.out_word],
-                "out_stride": field.out_stride,
-            }
-            if variant.lookup.decays:
-                arguments["stamps"] = given[field.decay_word]
-                arguments["product"] = given[field.decay_word + 1]
             if variant.lookup.has_offsets:
-                arguments["offsets"] = given[field.offsets_word]
-                arguments["offset_count"] = batch + field.closed
-                arguments["id_count"] = given[field.count_word]
+                offset_count, id_count = batch + field.closed, given[field.count_word]
             else:
-                length = as_value(1) if variant.single else field.bag_length
-                arguments["offset_count"], arguments["id_count"] = length, batch * length
-            if variant.lookup.saves_entries:
-                arguments["entries"] = Array(entries).at(Array(bounds)[field.position])
-                arguments["bounds"] = own_bounds.address
-                arguments["factors"] = Array(factors, F32).at(field.position * batch)
+                offset_count = as_value(1) if variant.single else field.bag_length
+                id_count = batch * offset_count
+            saves, decays = variant.lookup.saves_entries, variant.lookup.decays
+            arguments = LookupArguments(*[zero] * len(LookupArguments._fields))._replace(
+                batch=batch,
+                bags=batch,
+                width=width,
+                weight=field.weight,
+                row_stride=field.row_stride,
+                stamps=given[field.decay_word] if decays else zero,
+                product=given[field.decay_word + 1] if decays else zero,
+                ids=given[field.ids_word] + field.ids_start,
+                id_stride=field.id_stride,
+                id_count=id_count,
+                offsets=given[field.offsets_word],
+                offset_count=offset_count,
+                out=given[field.out_word],
+                out_stride=field.out_stride,
+                entries=Array(entries).at(Array(bounds)[field.position]) if saves else zero,
+                bounds=own_bounds.address,
+                factors=Array(factors, F32).at(field.position * batch),
+            )
             feature = FeatureRecord(
                 position=zero,
                 base=zero,

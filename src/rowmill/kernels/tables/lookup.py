@@ -67,6 +67,38 @@ class LookupVariant(NamedTuple):
     saves_entries: bool
 
 
+class LookupArguments(NamedTuple):
+    """These are the run-time arguments of the forward kernels."""
+
+    # What is the same from call to call. Strides are in bytes, and feature f's id at position p is
+    # at `ids + f * feature_shift + p * id_stride`.
+    features: Value
+    feature_count: Value
+    width: Value
+    row_stride: Value
+    id_stride: Value
+    feature_shift: Value
+    offset_count: Value  # without offsets: the length of a bag
+    batch: Value
+    bags: Value
+    out_stride: Value
+    # The stack, the input and the output.
+    weight: Value
+    stamps: Value
+    product: Value
+    ids: Value
+    id_count: Value
+    offsets: Value
+    sample_weights: Value
+    out: Value
+    # For the backward pass: each id's entry, where each feature's ids begin, 1 / length of mean
+    # bags, and under max pooling the position of each column's winner.
+    entries: Value
+    bounds: Value
+    factors: Value
+    winners: Value
+
+
 def padding_and_absent(feature: FeatureRecord, given: Value) -> tuple[Value, Value]:
     """Return whether an id is one of those that get no gradient."""
     padding = (given == feature.padding) & (feature.has_padding != 0)
@@ -75,7 +107,7 @@ def padding_and_absent(feature: FeatureRecord, given: Value) -> tuple[Value, Val
 
 def row_scaling(
     variant: LookupVariant,
-    arguments: dict[str, Value],
+    arguments: LookupArguments,
     position: Value,
     stamps: Array,
     row: Value,
@@ -84,11 +116,11 @@ def row_scaling(
     """Return the scale and bias that turn the row at `address` into an id's part of its bag."""
     scale, bias = as_value(1, F32), as_value(-0.0, F32)
     if variant.weighted:
-        scale = Array(arguments["sample_weights"], F32)[position]
+        scale = Array(arguments.sample_weights, F32)[position]
     if variant.decays:
-        scale *= (arguments["product"].view(F64) / stamps[row]).to(F32)
+        scale *= (arguments.product.view(F64) / stamps[row]).to(F32)
     if variant.rows.quantised:
-        width = variant.rows.width(arguments["width"])
+        width = variant.rows.width(arguments.width)
         own_scale, own_bias = variant.rows.scale_and_bias(address, width)
         scale, bias = scale * own_scale, scale * own_bias
     return scale, bias
@@ -97,23 +129,23 @@ def row_scaling(
 class BagInput:
     """The ids and offsets of one call. Positions count through all features."""
 
-    def __init__(self, variant: LookupVariant, task: Task, arguments: dict[str, Value]) -> None:
+    def __init__(self, variant: LookupVariant, task: Task, arguments: LookupArguments) -> None:
         self._variant, self.task = variant, task
-        self.batch, self.id_count = arguments["batch"], arguments["id_count"]
+        self.batch, self.id_count = arguments.batch, arguments.id_count
         self._arguments = arguments
 
     def start(self, bag: Value) -> Value:
         """Return the first position of a bag, not yet checked."""
         if not self._variant.has_offsets:
-            return bag * self._arguments["offset_count"]
-        offsets = Array(self._arguments["offsets"], INDEX_TYPES[self._variant.id_size])
-        count = self._arguments["offset_count"]
+            return bag * self._arguments.offset_count
+        offsets = Array(self._arguments.offsets, INDEX_TYPES[self._variant.id_size])
+        count = self._arguments.offset_count
         return select(bag < count, offsets[minimum(bag, count - 1)], self.id_count)
 
     def ids(self, feature: FeatureRecord) -> Array:
         arguments = self._arguments
-        address = arguments["ids"] + feature.position * arguments["feature_shift"]
-        return Array(address, INDEX_TYPES[self._variant.id_size], arguments["id_stride"])
+        address = arguments.ids + feature.position * arguments.feature_shift
+        return Array(address, INDEX_TYPES[self._variant.id_size], arguments.id_stride)
 
     def cost(self, feature: FeatureRecord, samples: Value) -> Value:
         """Return the work in a feature's first `samples` bags: one for each bag and one for each
@@ -177,30 +209,30 @@ class BagRun:
         self,
         variant: LookupVariant,
         given: BagInput,
-        arguments: dict[str, Value],
+        arguments: LookupArguments,
         feature: FeatureRecord,
         slot: Value,
     ) -> None:
         self.variant, self.given, self.feature = variant, given, feature
         self.arguments = arguments
         self.ids = given.ids(feature)
-        self.width = variant.rows.width(arguments["width"])
+        self.width = variant.rows.width(arguments.width)
         self.first_bag, self.first_source = feature.position * given.batch, slot * given.batch
-        stride = arguments["row_stride"]
-        self.table = Array(arguments["weight"] + feature.base * stride, stride=stride)
-        self.stamps = Array(arguments["stamps"] + feature.base * 8, F64)
+        stride = arguments.row_stride
+        self.table = Array(arguments.weight + feature.base * stride, stride=stride)
+        self.stamps = Array(arguments.stamps + feature.base * 8, F64)
         self.output = RowFormat("float32", 0) if variant.rows.quantised else variant.rows
-        address = arguments["out"] + feature.column * (self.output.bits // 8)
-        self.out = Array(address, stride=arguments["out_stride"])
+        address = arguments.out + feature.column * (self.output.bits // 8)
+        self.out = Array(address, stride=arguments.out_stride)
 
     def pool(self, low: Value, high: Value) -> None:
         given, task = self.given, self.given.task
         begin, end = given.start(self.first_bag + low), given.start(self.first_bag + high)
         task.fail_if(end.outside(given.id_count + 1) | begin.outside(end + 1))
         task.fail_if((self.first_bag + low == 0) & (begin != 0))
-        task.fail_if((self.first_bag + high == self.arguments["bags"]) & (end != given.id_count))
+        task.fail_if((self.first_bag + high == self.arguments.bags) & (end != given.id_count))
         if self.variant.saves_entries:
-            bounds = Array(self.arguments["bounds"])
+            bounds = Array(self.arguments.bounds)
             with when(low == 0):
                 bounds[self.feature.position] = begin
             with when(high == given.batch):
@@ -266,19 +298,19 @@ class BagRun:
             else:
                 self._add_row(pool, row, position, block)
             if variant.saves_entries:
-                Array(self.arguments["entries"])[position] = entry.value
+                Array(self.arguments.entries)[position] = entry.value
 
         with either(self.feature.mean != 0) as (mean, plain):
             with mean:
                 divisor = maximum(length.value, 1).to(F32)
                 self._write(sample, block, [value * (1 / divisor) for value in pool.values()])
                 if variant.saves_entries:
-                    Array(self.arguments["factors"], F32)[self.first_bag + sample] = 1 / divisor
+                    Array(self.arguments.factors, F32)[self.first_bag + sample] = 1 / divisor
             with plain:
                 self._write(sample, block, pool.values())
         if isinstance(pool, _Maximum) and variant.saves_entries:
             for tile, winner in zip(block, pool.winners, strict=True):
-                tile.store(self.arguments["winners"] + source * self.width * 4, winner.value)
+                tile.store(self.arguments.winners + source * self.width * 4, winner.value)
 
     def _add_row(
         self, pool: _Sum | _Maximum, row: Value, position: Value, block: list[Tile]
@@ -293,8 +325,8 @@ class BagRun:
             self.output.store(self.out.at(sample), tile, value)
 
 
-def pool(variant: LookupVariant, task: Task, arguments: dict[str, Value]) -> None:
-    features, feature_count, batch = (arguments[n] for n in ("features", "feature_count", "batch"))
+def pool(variant: LookupVariant, task: Task, arguments: LookupArguments) -> None:
+    features, feature_count, batch = arguments.features, arguments.feature_count, arguments.batch
     given = BagInput(variant, task, arguments)
 
     # Outputs narrower than a cache line share lines, so there each task takes whole samples.

@@ -5,7 +5,7 @@ A task takes the rows whose first entry lies in its share, so each row has exact
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rowmill.kernels.jit.code import (
     F32,
@@ -21,6 +21,7 @@ from rowmill.kernels.jit.code import (
     load,
     local_array,
     loop,
+    maximum,
     minimum,
     prefetch,
     repeat,
@@ -37,38 +38,43 @@ _CHUNK = 4096  # entries whose rows are listed at a time
 
 
 class Sources(NamedTuple):
-    """Fixed at compile time: how an entry leads to its gradient."""
+    """This says how an entry leads to its gradient. It is fixed at compile time."""
 
     linked: bool  # through a link (see `merge`), or directly to a staged row
     masked: bool  # some links come from max pooling
 
 
-class Segments:
-    """The rows of one task. The run-time arguments are those that each kernel here starts with.
+class SortedEntries(NamedTuple):
+    """These are the first arguments of every kernel that walks the entries row by row."""
 
-    `spill` has room for a float32 row for each task, if rows are too wide for the registers.
-    `share` is the task's range of the entries, if that is not an even part of them.
-    """
+    entries: Any
+    entry_count: Any
+    gradients: Any
+    scale: Any
+    width: Any
+    spill: Any  # room for a float32 row for each task, if rows are too wide for the registers
+    tables: Any  # with `bounds`, these say how many entries each table has
+    table_count: Any  # 1 takes all the entries for one table's, as those of a stack are
+    bounds: Any
+
+
+class Segments:
+    """These are one task's rows of one table. `share` is the task's range of the entries."""
 
     def __init__(
         self,
         rows: RowFormat,
         sources: Sources,
         task: Task,
-        entries: Value,
-        count: Value,
-        gradients: Value,
-        scale: Value,
-        width: Value,
-        spill: Value,
-        share: tuple[Value, Value] | None = None,
+        given: SortedEntries,
+        share: tuple[Value, Value],
     ) -> None:
         self._rows, self._sources = RowFormat("float32", rows.unrolled), sources
-        self._entries, self._gradients = Array(entries), gradients
-        self._scale, self._width = scale.view(F64).to(F32), rows.width(width)
-        self._share, self._count = share or task.share(count), count
+        self._entries, self._gradients = Array(given.entries), given.gradients
+        self._scale, self._width = given.scale.view(F64).to(F32), rows.width(given.width)
+        self._share, self._count = share, given.entry_count
         self._starts = local_array(I32, _CHUNK + 1)
-        self._spill = spill + task.index * width * 4
+        self._spill = given.spill + task.index * given.width * 4
 
     def _row_at(self, position: Value) -> Value:
         return self._entries[position] >> 32
@@ -159,6 +165,21 @@ class Segments:
                 yield self._row(index), self._sum(index)
 
 
+def segments_by_table(
+    rows: RowFormat, sources: Sources, task: Task, given: SortedEntries
+) -> Iterator[tuple[Value, Segments]]:
+    """Loop over the tables in the task's share of the entries, giving their numbers and rows."""
+    (low, high), passed = task.share(given.entry_count), Variable(0)
+    with loop(0, given.table_count) as table:
+        _, _, size = table_at(given.tables, given.bounds, table)
+        size = select(given.table_count == 1, given.entry_count, size)
+        begin, end = maximum(low - passed.value, 0), minimum(high - passed.value, size)
+        with when(begin < end):
+            own = given._replace(entries=Array(given.entries).at(passed.value), entry_count=size)
+            yield table, Segments(rows, sources, task, own, (begin, end))
+        passed.value += size
+
+
 @kernel
 def count_rows(task: Task, entries: Value, count: Value, counts: Value) -> None:
     """Write the number of rows that each task would take."""
@@ -177,19 +198,14 @@ def write_sums(
     compact: bool,
     /,
     task: Task,
-    entries: Value,
-    count: Value,
-    gradients: Value,
-    scale: Value,
-    width: Value,
-    spill: Value,
+    given: SortedEntries,
     values: Value,
     counts: Value,
     row_numbers: Value,
 ) -> None:
     """Write each row's gradient: at its place in a whole table, or `compact` with its number."""
-    segments = Segments(rows, sources, task, entries, count, gradients, scale, width, spill)
-    written = Variable(0)
+    segments = Segments(rows, sources, task, given, task.share(given.entry_count))
+    written, width = Variable(0), given.width
     if compact:
         with loop(0, task.index) as earlier:
             written.value += Array(counts)[earlier]
@@ -204,58 +220,14 @@ def write_sums(
 
 @kernel
 def sum_squares(
-    rows: RowFormat,
-    sources: Sources,
-    /,
-    task: Task,
-    entries: Value,
-    count: Value,
-    gradients: Value,
-    scale: Value,
-    width: Value,
-    spill: Value,
-    totals: Value,
+    rows: RowFormat, sources: Sources, /, task: Task, given: SortedEntries, totals: Value
 ) -> None:
-    """Write each task's part of the squared norm of the gradient, as a float64."""
-    segments = Segments(rows, sources, task, entries, count, gradients, scale, width, spill)
-    Array(totals, F64)[task.index] = _squared_norm(segments, rows, width)
-
-
-@kernel
-def sum_squares_by_table(
-    rows: RowFormat,
-    sources: Sources,
-    /,
-    task: Task,
-    entries: Value,
-    count: Value,
-    gradients: Value,
-    scale: Value,
-    width: Value,
-    spill: Value,
-    tables: Value,
-    table_count: Value,
-    bounds: Value,
-    totals: Value,
-) -> None:
-    """Write the squared norm of each table's gradient, for entries sorted table by table."""
-    (low, high), passed = task.share(table_count), Variable(0)
-    with loop(0, high) as index:
-        _, _, size = table_at(tables, bounds, index)
-        with when(index >= low):
-            own, share = Array(entries).at(passed.value), (as_value(0), size)
-            segments = Segments(
-                rows, sources, task, own, size, gradients, scale, width, spill, share
-            )
-            Array(totals, F64)[index] = _squared_norm(segments, rows, width)
-        passed.value += size
-
-
-def _squared_norm(segments: Segments, rows: RowFormat, width: Value) -> Value:
-    total = Variable(0, F64)
-    with segments.each() as (_, gradient):
-        squares = Reduction()
-        for tile in rows.tiles(width):
-            squares.add(gradient(tile) * gradient(tile))
-        total.value += squares.result().to(F64)
-    return total.value
+    """Write each task's part of each table's squared norm, into float64 zeros [tasks, tables]."""
+    for table, segments in segments_by_table(rows, sources, task, given):
+        total = Variable(0, F64)
+        with segments.each() as (_, gradient):
+            squares = Reduction()
+            for tile in rows.tiles(given.width):
+                squares.add(gradient(tile) * gradient(tile))
+            total.value += squares.result().to(F64)
+        Array(totals, F64)[task.index * given.table_count + table] = total.value

@@ -27,8 +27,7 @@ from rowmill.kernels.jit.launch import Task, kernel
 from rowmill.kernels.tables.backward import largest_magnitude
 from rowmill.kernels.tables.program import Program, RowCode
 from rowmill.kernels.tables.rows import RowFormat, Tile
-from rowmill.kernels.tables.segments import Segments, Sources
-from rowmill.kernels.tables.sort import table_at
+from rowmill.kernels.tables.segments import SortedEntries, Sources, segments_by_table
 
 _STATE_TYPES = {"vector": F32, "scalar": F32, "count": I64}
 _INFINITY_BITS = 0x7F800000
@@ -55,12 +54,12 @@ class _UpdatedTable:
         width: Value,
         places: Value,
         constants: Value,
-        seed: Operand = 0,
+        seed: Value,
         stamps: Operand = 0,
         before: Operand = 0,
         after: Operand = 0,
     ) -> None:
-        self._variant, self._width, self._seed = variant, width, as_value(seed)
+        self._variant, self._width, self._seed = variant, width, seed
         weight, stride, *states = record(places, 0, 2 + 2 * len(variant.program.kinds))
         self._weight, self._stamps = Array(weight, stride=stride), Array(as_value(stamps), F64)
         self._states = [
@@ -123,12 +122,7 @@ def update_rows(
     sources: Sources,
     /,
     task: Task,
-    entries: Value,
-    count: Value,
-    gradients: Value,
-    scale: Value,
-    width: Value,
-    spill: Value,
+    given: SortedEntries,
     places: Value,
     constants: Value,
     seed: Value,
@@ -136,49 +130,16 @@ def update_rows(
     before: Value,
     after: Value,
 ) -> None:
-    """Update each row among the sorted entries, once, with the sum of its gradients."""
-    table = _UpdatedTable(variant, width, places, constants, seed, stamps, before, after)
-    task = task.backwards()  # the rows that were looked up last may still be in the cache
-    segments = Segments(variant.rows, sources, task, entries, count, gradients, scale, width, spill)
-    with segments.each(table.prefetch, table.lines) as (row, gradient):
-        table.update(row, gradient)
-
-
-@kernel
-def update_tables(
-    variant: UpdateVariant,
-    sources: Sources,
-    /,
-    task: Task,
-    entries: Value,
-    count: Value,
-    gradients: Value,
-    scale: Value,
-    width: Value,
-    spill: Value,
-    tables: Value,
-    table_count: Value,
-    bounds: Value,
-    places: Value,
-    constants: Value,
-) -> None:
-    """Update the rows of separate tables, whose entries were sorted table by table.
+    """Update each row among the sorted entries, once, with the sum of its gradients.
 
     `places` lists the address of each table's own places, or 0 for a table that is to be skipped.
     """
-    (low, high), passed = task.share(count), Variable(0)
-    with loop(0, table_count) as index:
-        _, _, size = table_at(tables, bounds, index)
-        begin, end = maximum(low - passed.value, 0), minimum(high - passed.value, size)
-        with when((begin < end) & (Array(places)[index] != 0)):
-            table = _UpdatedTable(variant, width, Array(places)[index], constants)
-            own = Array(entries).at(passed.value)
-            segments = Segments(
-                variant.rows, sources, task, own, size, gradients, scale, width, spill, (begin, end)
-            )
+    task = task.backwards()  # the rows that were looked up last may still be in the cache
+    for number, segments in segments_by_table(variant.rows, sources, task, given):
+        with when((own := Array(places)[number]) != 0):
+            table = _UpdatedTable(variant, given.width, own, constants, seed, stamps, before, after)
             with segments.each(table.prefetch, table.lines) as (row, gradient):
                 table.update(row, gradient)
-        passed.value += size
 
 
 class DenseRecord(NamedTuple):

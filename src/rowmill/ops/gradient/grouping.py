@@ -1,6 +1,5 @@
 """Gradients on the compiled path: staged by a backward pass, then grouped by row."""
 
-import math
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -66,17 +65,6 @@ def stage_rows(rows: Tensor, values: Tensor, table_rows: int) -> StagedGradient:
     )
 
 
-class SegmentArguments(NamedTuple):
-    """The first arguments of every kernel that walks the sorted entries row by row."""
-
-    entries: int
-    entry_count: int
-    gradients: int
-    scale: int
-    width: int
-    spill: int
-
-
 class SortedGradient:
     """The entries of some staged gradients, sorted by row."""
 
@@ -94,7 +82,7 @@ class SortedGradient:
             tables, merged_bounds, merged = self._merge(parts, most)
             bounds, entries = address_of(merged_bounds), merged.address
             self._owners.append(merged_bounds)
-        self.tables, self.bounds = tables, bounds  # they say how many entries each table has
+        self._tables, self._bounds = tables, bounds  # they say how many entries each table has
         self._entries, self.count = sort.sort(tables, bounds, entries, most)
         self.lines = self.count * (1 + shape[1] // 16)
 
@@ -136,16 +124,15 @@ class SortedGradient:
         self._owners.append(links)
         return tables, bounds, entries
 
-    def segment_arguments(self, tasks: int, scale: float) -> SegmentArguments:
-        """The arguments hold for as long as this object lives."""
+    def arguments(self, tasks: int, scale: float, table_count: int = 1) -> tuple[int, ...]:
+        """Return the fields of `SortedEntries`, which hold for as long as this object lives."""
         width, spill = self.shape[1], 0
         if width > MAX_UNROLLED:
             self._owners.append(memory := Scratch(4 * tasks * width))
             spill = memory.address
         bits = _ONE if scale == 1 else backend.float64_bits(scale)
-        return SegmentArguments(
-            self._entries.address, self.count, self._gradients, bits, width, spill
-        )
+        tables = address_of(self._tables), table_count, self._bounds
+        return self._entries.address, self.count, self._gradients, bits, width, spill, *tables
 
     def _write_sums(
         self, scale: float, tasks: int, values: Tensor, counts: int = 0, row_numbers: int = 0
@@ -153,7 +140,7 @@ class SortedGradient:
         rows = RowFormat.of(backend.DTYPE_NAMES[values.dtype], self.shape[1])
         segments.write_sums(rows, self.sources, counts != 0)(
             tasks,
-            *self.segment_arguments(tasks, scale),
+            *self.arguments(tasks, scale),
             values=values.data_ptr(),
             counts=counts,
             row_numbers=row_numbers,
@@ -175,27 +162,11 @@ class SortedGradient:
         self._write_sums(scale, task_count(self.lines), values.zero_())
         return values
 
-    def norm(self, scale: float) -> float:
+    def norms(self, scale: float, table_count: int = 1) -> list[float]:
+        """Return the 2-norm of the whole, or of each table if the parts agree on their tables."""
         # The sum's rounding follows the tasks, so their number must not follow the threads.
         tasks = min(1 + self.lines // 8000, 256)
-        totals = np.empty(tasks)
+        totals = np.zeros((tasks, table_count))
         kernel = segments.sum_squares(RowFormat.of("float32", self.shape[1]), self.sources)
-        kernel(tasks, *self.segment_arguments(tasks, scale), totals=totals.ctypes.data)
-        return math.sqrt(totals.sum())
-
-    def norms_by_table(self) -> list[float]:
-        """Return the 2-norm of each table's gradient, for parts that agree on their tables."""
-        totals = np.empty(len(self.tables) // _TABLE_FIELDS)
-        tasks, rows = (
-            min(task_count(self.lines), len(totals)),
-            RowFormat.of("float32", self.shape[1]),
-        )
-        segments.sum_squares_by_table(rows, self.sources)(
-            tasks,
-            *self.segment_arguments(tasks, 1.0),
-            tables=address_of(self.tables),
-            table_count=len(totals),
-            bounds=self.bounds,
-            totals=totals.ctypes.data,
-        )
-        return np.sqrt(totals).tolist()
+        kernel(tasks, *self.arguments(tasks, scale, table_count), totals=totals.ctypes.data)
+        return np.sqrt(totals.sum(0)).tolist()

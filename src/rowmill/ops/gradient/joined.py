@@ -67,5 +67,5 @@ class JoinedGradient:
         if self._norms is None:
             if (grouped := self._whole.grouped()) is None:
                 return None
-            self._norms = grouped.norms_by_table()
+            self._norms = grouped.norms(1.0, len(self.scales))
         return self._norms[number] * abs(self.scales[number])

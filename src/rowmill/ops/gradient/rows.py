@@ -173,7 +173,8 @@ class RowGradient:
     def norm(self, order: float) -> Tensor:
         """Return a norm of positive order, which the untouched rows do not enter."""
         if order == 2 and (grouped := self.grouped()) is not None:
-            return torch.scalar_tensor(grouped.norm(self.scale), dtype=torch.float32, device="cpu")
+            (norm,) = grouped.norms(self.scale)
+            return torch.scalar_tensor(norm, dtype=torch.float32, device="cpu")
         values = self.coalesce().values
         return torch.linalg.vector_norm(values, order) if len(values) else values.new_zeros(())
 

@@ -117,36 +117,27 @@ class CompiledIndex:
             self._point_job_at(number, free=free, marks=memory.zeros(len(table.rows) // 8 + 1))
             self._jobs.free_count[number] = len(free)
 
+    def _arguments(self, batch: KeyBatch, work: int = 0) -> tuple[int, ...]:
+        """Return the fields of a `KeyLookup`."""
+        keys, spans, rows = map(array_address, batch[:3])
+        times = 0 if batch.times is None else array_address(batch.times)
+        return self._address, len(self._tables), _SALT, spans, keys, rows, times, work
+
     def find(self, batch: KeyBatch) -> None:
         """Fill in `batch.rows`."""
-        count, (keys, spans, rows) = len(batch.keys), map(array_address, batch[:3])
-        admission.find(False)(
-            task_count(count // 2),
-            self._address,
-            len(self._tables),
-            _SALT,
-            spans,
-            keys,
-            count,
-            rows,
-        )
+        count = len(batch.keys)
+        admission.find(False)(task_count(count // 2), *self._arguments(batch), count)
 
     def plan(self, batch: KeyBatch, learns: Sequence[bool]) -> AdmissionPlan:
         """Fill in the rows as `find` does. Until `admit`, keys that are due a row get none."""
-        count, (keys, spans, rows) = len(batch.keys), map(array_address, batch[:3])
-        counted, tasks = batch.times is not None, task_count(count // 2)
-        times = 0 if batch.times is None else array_address(batch.times)
-        work, shared = memory.Scratch(WORK_SIZE * count + LINE), (self._address, len(learns), _SALT)
-        find = admission.find(True).prepare(tasks, *shared, spans, keys, count, rows)
+        count = len(batch.keys)
+        tasks, work = task_count(count // 2), memory.Scratch(WORK_SIZE * count + LINE)
+        lookup = self._arguments(batch, work.address)
+        find = admission.find(True).prepare(tasks, *lookup, count)
         tasks = len(learns) if tasks > 1 else 1  # one task must see a whole table, to write to it
         self._jobs.learns[:] = array("q", learns)
-        run(
-            find
-            + admission.plan(counted).prepare(
-                tasks, *shared, spans, keys, times, rows, work.address
-            )
-        )
-        notes = tasks, spans, times, rows, work
+        run(find + admission.plan(batch.times is not None).prepare(tasks, *lookup))
+        notes = tasks, lookup, work
         return AdmissionPlan(self._jobs.due.tolist(), self._jobs.free_count.tolist(), notes)
 
     def admit(
@@ -162,23 +153,19 @@ class CompiledIndex:
         There must be enough that are free, or outside the batch and last used before the table's
         cutoff. Returns the rows in their stacks, their new keys and their tables, as [3, count].
         """
-        (tasks, spans, times, rows, work), tables = planned.notes, len(cutoffs)
+        (tasks, lookup, work), tables = planned.notes, len(cutoffs)
         *firsts, total = itertools.accumulate(planned.due, initial=0)
         admitted, listed = np.empty((3, total), np.int64), 0
         if total:
             self._jobs.first[:], self._jobs.cutoff[:] = array("q", firsts), array("q", cutoffs)
             listed = array_address(admitted)
-            choose = eviction.choose().prepare(
-                tasks, self._address, tables, spans, rows, work.address, listed, total, now
-            )
+            choose = eviction.choose().prepare(tasks, *lookup, listed, total, now)
             growth = 1
             while run(choose):
                 for number in itertools.compress(range(tables), self._jobs.lacking):
                     self._refill(number, planned.due[number], growth)
                 growth *= 4
-        launch = admission.admit(batch.times is not None).prepare(
-            tasks, self._address, tables, _SALT, spans, times, rows, work.address, listed, now
-        )
+        launch = admission.admit(batch.times is not None).prepare(tasks, *lookup, listed, now)
         commit.launch(launch, (batch, work, admitted))
         return admitted
 

@@ -112,24 +112,3 @@ def _row_bytes(tensor: Tensor) -> int:
     if len(shape) > 2 or (len(shape) == 2 and shape[1] > 1 and strides[1] != 1):
         return 0
     return math.prod(shape[1:]) * tensor.element_size()
-
-
-def put_rows(target: Tensor, rows: np.ndarray, values: Tensor) -> None:
-    """Do `target[rows] = values`, for distinct int64 rows and matrices on the CPU."""
-    if not len(rows):
-        return
-    if (last := int(rows.view(np.uint64).max())) >= target.shape[0]:
-        raise IndexError(f"cannot write row {last} of a tensor that has {len(target)} rows")
-    values, size = values.to(target.dtype), _row_bytes(target)
-    is_dense = target.is_contiguous() and values.is_contiguous()
-    if backend.forced_portable or not is_dense or not 0 < size * len(rows) == values.nbytes:
-        target.index_copy_(0, torch.from_numpy(rows), values)
-        return
-    kernels.put_rows(math.gcd(size, 64))(
-        task_count(len(rows) * (2 + size // 64)),
-        target=target.data_ptr(),
-        rows=array_address(rows),
-        count=len(rows),
-        source=values.data_ptr(),
-        size=size,
-    )

@@ -16,9 +16,8 @@ from torch import Tensor
 
 from rowmill.kernels.jit.checks import Argument, Checks, Probe
 from rowmill.kernels.jit.interfaces import can_read_tensors
-from rowmill.kernels.jit.launch import Kernel, address_of, task_count
+from rowmill.kernels.jit.launch import Kernel
 from rowmill.kernels.tables import update as kernels
-from rowmill.kernels.tables.segments import Sources
 from rowmill.ops import backend, internals
 from rowmill.ops.gradient.deferred import DeferredGradient, membership
 from rowmill.ops.gradient.grouping import SortedGradient
@@ -73,11 +72,8 @@ class _JoinedUpdate(NamedTuple):
     updater: Updater  # one of theirs
 
 
-class _SparseWork(NamedTuple):
-    """A group's sparse gradients, checked and sorted."""
-
-    single: list[tuple[Updater, SortedGradient, float]]
-    joined: list[tuple[_JoinedUpdate, SortedGradient, float]]
+# A sparse gradient that is checked and sorted, as the arguments of `Updater.plan_rows`.
+_SparseUpdate = tuple[Updater, SortedGradient, float, array]
 
 
 class _GroupStep:
@@ -92,7 +88,6 @@ class _GroupStep:
         self.idle_states: list[dict[str, Any]] = []
         self._program: object = None
         self._dense_batches: list[tuple[Kernel, DenseBatch]] = []
-        self._joined_kernels: dict[tuple[int, Sources], Kernel] = {}
         self._memberships: object = None  # what the next two were worked out for
         self._joined: list[_JoinedUpdate] = []
         self._single: list[int] = []
@@ -114,8 +109,8 @@ class _GroupStep:
             joined[whole].places[number] = updater.places
         self._joined = list(joined.values())
 
-    def sparse_work(self, given: Sequence[Any]) -> _SparseWork:
-        work = _SparseWork([], [])
+    def sparse_work(self, given: Sequence[Any]) -> list[_SparseUpdate]:
+        work: list[_SparseUpdate] = []
         if not self.sparse_places:
             return work
         gradients = list(map(given.__getitem__, self.sparse_places))
@@ -131,14 +126,14 @@ class _GroupStep:
             scale, *others = set(itertools.compress(whole.scales, update.places))
             if others or (grouped := whole.grouped(scale)) is None:
                 raise UnusualStepError
-            work.joined.append((update, grouped, scale))
+            work.append((update.updater, grouped, scale, update.places))
         for position in self._single:
             rows, updater = gradients[position].resolve(), self.sparse_updaters[position]
             if not (type(rows) is RowGradient and rows.table.shape == updater.shape):
                 raise UnusualStepError
             if not rows.is_surely_finite() or (grouped := rows.grouped()) is None:
                 raise UnusualStepError
-            work.single.append((updater, grouped, rows.scale))
+            work.append((updater, grouped, rows.scale, updater.alone))
         return work
 
     def _choose_kernels(self, tape: Tape) -> None:
@@ -149,33 +144,14 @@ class _GroupStep:
         self._dense_batches = [
             (kernels.update_dense(variant), DenseBatch(own)) for variant, own in members.items()
         ]
-        self._joined_kernels = {}
         self._program = tape.steps, tape.results
 
-    def plan(self, commit: Commit, tape: Tape, work: _SparseWork, addresses: array) -> None:
+    def plan(self, commit: Commit, tape: Tape, work: list[_SparseUpdate], addresses: array) -> None:
         if (tape.steps, tape.results) != self._program:
             self._choose_kernels(tape)
         constants = array("d", tape.constants)
-        for updater, grouped, scale in work.single:
-            updater.plan_rows(commit, grouped, scale, tape, constants, None, None)
-        for update, grouped, scale in work.joined:
-            key = update.updater.shape[1], grouped.sources
-            if key not in self._joined_kernels:
-                variant = update.updater.variant(
-                    tape, rounds_randomly=False, decays=False, dense=False
-                )
-                self._joined_kernels[key] = kernels.update_tables(variant, grouped.sources)
-            tasks = task_count(2 * grouped.lines)
-            launch = self._joined_kernels[key].prepare(
-                tasks,
-                *grouped.segment_arguments(tasks, scale),
-                tables=address_of(grouped.tables),
-                table_count=len(update.places),
-                bounds=grouped.bounds,
-                places=address_of(update.places),
-                constants=address_of(constants),
-            )
-            commit.launch(launch, (update, grouped, constants))
+        for updater, grouped, scale, places in work:
+            updater.plan_rows(commit, grouped, scale, places, tape, constants)
         for kernel, batch in self._dense_batches:
             commit.launch(batch.update(kernel, addresses, constants), (addresses, constants))
 

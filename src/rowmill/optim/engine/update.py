@@ -107,6 +107,7 @@ class Updater:
             for tensor, stride in zip(tensors, strides, strict=True):
                 self._places.extend((tensor.data_ptr(), stride))
         self.places = address_of(self._places)
+        self.alone = array("q", [self.places])  # for `plan_rows` to update only this parameter
         self._dense = DenseBatch([(0, shape, self.places)])
         self._choice: object = None  # what chose the last kernel
 
@@ -150,23 +151,25 @@ class Updater:
         commit: Commit,
         grouped: SortedGradient,
         scale: float,
+        places: array,
         tape: Tape,
         constants: array,
-        seed: int | None,
-        decay: DecayStep | None,
+        seed: int | None = None,
+        decay: DecayStep | None = None,
     ) -> None:
+        """Plan a sparse update. `places` has those of each table, all of them like this one."""
         tasks = task_count(2 * grouped.lines)
         launch = self._kernel(tape, seed is not None, decay is not None, grouped.sources).prepare(
             tasks,
-            *grouped.segment_arguments(tasks, scale),
-            places=self.places,
+            *grouped.arguments(tasks, scale, len(places)),
+            places=address_of(places),
             constants=address_of(constants),
             seed=seed or 0,
             stamps=0 if decay is None else decay.pending.stamps.data_ptr(),
             before=0 if decay is None else backend.float64_bits(decay.pending.product),
             after=0 if decay is None else backend.float64_bits(decay.product),
         )
-        commit.launch(launch, (self, grouped, constants))
+        commit.launch(launch, (self, grouped, places, constants))
 
     def plan(
         self,
@@ -182,7 +185,9 @@ class Updater:
         compiled = self._forms and backend.kernels_allowed()
         if isinstance(gradient, RowGradient):
             if compiled and (grouped := gradient.grouped()) is not None:
-                return self.plan_rows(commit, grouped, gradient.scale, tape, constants, seed, decay)
+                return self.plan_rows(
+                    commit, grouped, gradient.scale, self.alone, tape, constants, seed, decay
+                )
         elif compiled and gradient.dtype is self._dtype and backend.in_memory(gradient):
             gradient = gradient.contiguous()
             addresses = array("q", [gradient.data_ptr()])
