@@ -27,7 +27,7 @@ class Doubled(torch.autograd.Function):
 
 def changes_a_view(self, x):
     y = x * 2
-    before = y[:, 1:] + 1
+    before = (y[:, 1:] + 1).tanh().exp().sigmoid()
     y[:, :2].zero_()
     return y[:, 1:] * before
 
@@ -46,9 +46,9 @@ def hides_a_change(self, x):
 
 
 def averages_in_a_buffer(self, x):
-    centred = x - self.mean
+    centred = (x - self.mean).tanh().exp().sigmoid()
     self.mean.mul_(0.5).add_(x.detach().amax(0))
-    return centred * self.mean
+    return centred * self.mean.clone()
 
 
 def fills_a_constant(self, x):

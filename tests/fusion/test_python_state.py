@@ -119,6 +119,45 @@ def new_attribute(model):
 
 
 @kind
+def caught_error(model):
+    def read():
+        try:
+            return model.absent
+        except AttributeError:
+            return 1.0
+
+    return read, lambda new: setattr(model, "absent", new)
+
+
+@kind
+def cached_function(model):
+    rates = [1.0]
+    cached = functools.cache(lambda: rates[0])
+    return lambda: cached(), lambda new: rates.insert(0, new)
+
+
+@kind
+def rolling_window(model):
+    window = collections.deque([1.0, 2.0, 3.0], maxlen=3)
+    return lambda: window.append(window[0]) or window[0], window.append
+
+
+@kind
+def order_of_an_ordered_dict(model):
+    rates = collections.OrderedDict(a=1.0, b=2.0)
+    return lambda: [*rates.values()][0], lambda new: rates.move_to_end(next(iter(rates)))  # noqa: RUF015
+
+
+@kind
+def frozen_parameter(model):
+    model.spare = nn.Parameter(torch.ones(1))
+    return (
+        lambda: 2.0 if model.spare.requires_grad else 1.0,
+        lambda new: model.spare.requires_grad_(not model.spare.requires_grad),
+    )
+
+
+@kind
 def environment(model):
     name = f"ROWMILL_TEST_{id(model)}"
     weakref.finalize(model, os.environ.pop, name, None)

@@ -68,7 +68,7 @@ class RecordedCall:
     is_lookup = False
     in_place = False  # its result is its first argument, which it has overwritten
     has_effect = False  # it must run even if nothing reads its results
-    is_ordered = False  # it touches memory that is overwritten, so torch runs it as written
+    is_ordered = False  # torch must run it as written, and in its turn
     is_view = False  # its results share an operand's memory, and it writes nothing
 
     def __init__(self, function: Callable[..., Any], name: str, arguments: Any) -> None:

@@ -3,6 +3,7 @@
 import functools
 import gc
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType
 from typing import Any
@@ -31,6 +32,12 @@ def hooks_of(module: nn.Module | None) -> list[dict[int, Any]]:
     if module is None:
         return [getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS]
     return [vars(module)[kind] for kind in _HOOKS]
+
+
+def has_keys(example: Iterable[Any]) -> Callable[[Iterable[Any]], bool]:
+    """Return a test of whether a mapping has the keys that this one has now, in the same order."""
+    keys = list(example)
+    return lambda mapping: list(mapping) == keys
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -65,38 +72,50 @@ class Guard:
     def __init__(self) -> None:
         self._probes: list[tuple[Probe, Any, Any]] = []
         self._found: list[Any] = []  # while these live, no other object can take their addresses
-        self._classes: set[type] = set()
+        self._seen: dict[int, object] = {}
 
-    def _probe(self, kind: Probe, first: Any, second: Any = None) -> None:
+    def probe(self, kind: Probe, first: Any, second: Any = None) -> None:
         self._probes.append((kind, first, second))
         self._found.append(_ANSWERS[kind](first, second))
 
+    def _is_new(self, holder: object) -> bool:
+        is_new = id(holder) not in self._seen
+        self._seen[id(holder)] = holder
+        return is_new
+
     def _add_items(self, holder: dict[str, Any], names: Iterable[str]) -> None:
         for name in names:
-            self._probe(Probe.ITEM, holder, name)
+            self.probe(Probe.ITEM, holder, name)
 
     def add_tensor(self, tensor: Tensor) -> None:
-        self._probe(Probe.TYPE, tensor)
+        self.probe(Probe.TYPE, tensor)
         if torch.is_grad_enabled():
-            self._probe(Probe.ATTRIBUTE, tensor, "requires_grad")
+            self.probe(Probe.ATTRIBUTE, tensor, "requires_grad")
         if tensor.layout is torch.strided:
-            self._probe(Probe.TENSOR, tensor)
+            self.probe(Probe.TENSOR, tensor)
 
     def add_values(self, tensor: Tensor) -> None:
         """Watch what a small tensor holds."""
-        self._probe(Probe.RESULT, functools.partial(torch.equal, tensor.clone()), tensor)
+        self.probe(Probe.RESULT, functools.partial(torch.equal, tensor.clone()), tensor)
 
     def add_hooks(self, module: nn.Module | None) -> None:
         for hooks in hooks_of(module):
-            self._probe(Probe.LENGTH, hooks)
+            self.probe(Probe.LENGTH, hooks)
 
     def add_class(self, kind: type) -> None:
         """Watch the methods of a class that Python lets a program change."""
-        if kind not in self._classes:
-            self._classes.add(kind)
+        if self._is_new(kind):
             (own,) = gc.get_referents(vars(kind))  # the dict itself is quicker to probe
-            self._probe(Probe.LENGTH, own)
+            self.probe(Probe.LENGTH, own)
             self._add_items(own, methods_of(kind))
+
+    def add_outline(self, holder: object) -> None:
+        """Watch how many attributes an object has, or the order of an `OrderedDict`."""
+        if isinstance(holder, OrderedDict):
+            if len(holder) > 1 and self._is_new(holder):
+                self.probe(Probe.RESULT, has_keys(holder), holder)
+        elif type(own := getattr(holder, "__dict__", None)) is dict and self._is_new(own):
+            self.probe(Probe.LENGTH, own)
 
     def add_model(self, model: nn.Module, is_called: bool = False) -> None:
         """Watch the modules, their hooks and methods, and the attributes that these mention.
@@ -107,8 +126,8 @@ class Guard:
         own = vars(model)
         if not is_called:
             self.add_hooks(model)
-        self._probe(Probe.LENGTH, own)
-        self._probe(Probe.TYPE, model)
+        self.probe(Probe.LENGTH, own)
+        self.probe(Probe.TYPE, model)
         for base in own_bases(type(model)):
             self.add_class(base)
         if isinstance(model, TableModule):  # it is called, and its result is checked
@@ -116,7 +135,7 @@ class Guard:
         self._add_items(own, own.keys() & (names_read_by(type(model)) | {"_modules"}))
         for kind in ("_parameters", "_buffers", "_modules"):
             if own[kind] or kind == "_modules":
-                self._probe(Probe.LENGTH, own[kind])
+                self.probe(Probe.LENGTH, own[kind])
                 self._add_items(own[kind], own[kind])
         for child in model.children():
             self.add_model(child)

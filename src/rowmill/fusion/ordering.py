@@ -1,11 +1,13 @@
 """Keeping the order of the recorded calls where it matters, and dropping the needless ones.
 
 A call that overwrites a fresh tensor, of which no other view is read later, is as good as one that
-makes a new tensor. For any other write, torch runs the calls that touch that memory as written.
+makes a new tensor. Torch makes any other write as it is written, between the calls that read there.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+
+import torch
 
 from rowmill.fusion.calls import RecordedCall, Traced, origins
 
@@ -23,41 +25,51 @@ def _is_plain_write(call: RecordedCall, operand: Traced) -> bool:
     return call.in_place and operand.memory == call.operands[0].memory and is_seen_by_autograd
 
 
+def _order_users(users: Sequence[RecordedCall], memory: Hashable, is_stale: bool) -> None:
+    """Keep each call that touches some memory between the writes before and after it."""
+    writes = [call for call in users if any(own.memory == memory for own in call.written)]
+    # The kernels can update running statistics that nothing else looks at.
+    are_statistics = len(writes) == len(users) and all(own.name == "batch_norm" for own in users)
+    last_write, readers = list[RecordedCall](), list[RecordedCall]()
+    for call in users:
+        is_before_write = last_write != writes[-1:]
+        call.after += last_write
+        if call in writes:
+            call.after += readers
+            call.has_effect = True
+            call.is_ordered |= not are_statistics
+            last_write, readers = [call], []
+            continue
+        readers.append(call)
+        gives_floats = any(own.dtype == torch.float32 for own in call.results)
+        # A view must be a true one, and what may be ids must not be moved to a joined lookup.
+        if call.is_view or call.is_lookup or not gives_floats:
+            call.is_ordered |= is_before_write or is_stale
+    for value in (own for call in users for own in call.operands if own.memory == memory):
+        if value.call is not None and not value.example.is_contiguous():
+            value.call.is_ordered = True  # its strides decide which later calls give views
+
+
 def order_writes(
     calls: Sequence[RecordedCall], exposed: set[Hashable], stale: set[Hashable]
-) -> None:
-    """Order the calls around each write to `exposed` or `stale` memory, and each unusual write."""
-    touching, last_writes = defaultdict[Hashable, list[RecordedCall]](list), {}
-    delicate = exposed | stale
+) -> set[Hashable]:
+    """Order the calls around each write to `exposed` or `stale` memory, and each unusual write.
+
+    Return the memory that those writes overwrite.
+    """
+    users, overwritten = defaultdict[Hashable, list[RecordedCall]](list), set[Hashable]()
     for call in calls:
         if call.name != "size":
             for memory in {operand.memory for operand in call.operands}:
-                touching[memory].append(call)
+                users[memory].append(call)
         for operand in call.written:
-            last_writes[operand.memory] = call
-            if not _is_plain_write(call, operand):
-                delicate.add(operand.memory)
-    for memory in delicate.intersection(last_writes):
-        users, last = touching[memory], last_writes[memory]
-        count = users.index(last) + 1
-        for number, call in enumerate(users):
-            if number:
-                call.after.append(users[min(number, count) - 1])
-            gives_floats = any(
-                result.example.is_floating_point() for result in call.results if result.is_tensor
-            )
-            if memory in stale and (call.is_view or call.is_lookup or not gives_floats):
-                call.is_ordered = True  # these may be ids, which must not be read any sooner
-            if number < count:
-                call.has_effect = True
-                # The kernels can update running statistics that nothing else looks at.
-                call.is_ordered |= not all(
-                    own.name == "batch_norm" and own.written for own in users
-                )
-        for value in (v for call in users for v in call.operands if v.memory == memory):
-            if value.call is not None and not value.example.is_contiguous():
-                value.call.is_ordered = True  # its strides decide which later calls give views
-    _forget_constants(calls, delicate.intersection(last_writes))
+            is_seen = operand.memory in exposed or operand.memory in stale
+            if is_seen or not _is_plain_write(call, operand):
+                overwritten.add(operand.memory)
+    for memory in overwritten:
+        _order_users(users[memory], memory, memory in stale)
+    _forget_constants(calls, overwritten)
+    return overwritten
 
 
 def _forget_constants(calls: Sequence[RecordedCall], overwritten: set[Hashable]) -> None:

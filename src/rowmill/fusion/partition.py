@@ -214,7 +214,8 @@ class Partition:
         reason = "touches memory that is overwritten in place"
         is_free = call.is_view or call.name in FILLS
         masks = call.name in COMPARISONS or any(v.dtype == torch.bool for v in call.operands)
-        is_tried = is_free or masks or any(v.dtype == torch.float32 for v in call.results)
+        is_tried = call.name in views.VIEWS or is_free or masks
+        is_tried = is_tried or any(v.dtype == torch.float32 for v in call.results)
         is_tried = is_tried or any(source_of(v).call in self._homes for v in call.operands)
         if (is_tried or self._is_wanted(call)) and not call.is_ordered and call.results:
             reasons = []

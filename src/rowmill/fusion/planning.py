@@ -106,14 +106,16 @@ class StepPlan:
         self.conditions = self._checking(dict.fromkeys(early), recorder.calls)
 
         exposed = ordering.exposed_memory(recorder.calls, returned)
-        ordering.order_writes(recorder.calls, exposed, recorder.stale)
+        self._overwritten = ordering.order_writes(recorder.calls, exposed, recorder.stale)
         calls = ordering.fold_constants(recorder.calls, returned)
         calls = ordering.live_calls(calls, [*returned, *late])
         calls = ordering.live_calls(join_lookups(calls, returned), [*returned, *late])
         ordering.order_tables(calls)
         self.calls, self._order = calls, {call: number for number, call in enumerate(calls)}
         self._readers = Counter(returned + [value for call in calls for value in call.operands])
-        partition = Partition(calls, returned, list(dict.fromkeys(late)), exposed)
+        partition = Partition(
+            calls, returned, list(dict.fromkeys(late)), exposed | self._overwritten
+        )
         self.causes: list[Cause] = list(partition.causes.values())
 
         self.fixed, self.indices, self.compiled = set[int](), list[Tensor](), list[int]()
@@ -167,9 +169,10 @@ class StepPlan:
         if not has_samples or not (is_alone or _is_worthwhile(needs)):
             return list(fallback)
         steps: list[Step] = []
-        sources = []
+        sources, updated = [], {value for call in needs.calls for value in call.written}
         for key in needs.givens:
-            if (call := conversion(key, self._may_be_overwritten(key[0]))) is not None:
+            call = conversion(key, self._may_be_overwritten(key[0], updated))
+            if call is not None and not key[0].constant:
                 steps.append(Replayed(call, self.cells))
             sources.append(key[0] if call is None else call.results[0])
         in_halves = self._function.in_halves
@@ -187,9 +190,13 @@ class StepPlan:
         self.compiled.append(count)
         return [*steps, stretch]
 
-    def _may_be_overwritten(self, value: Traced) -> bool:
+    def _may_be_overwritten(self, value: Traced, updated: Collection[Traced]) -> bool:
         """Torch's own backward pass might not need the value, so later code is free to write it."""
-        if not torch.is_grad_enabled() or value.outside is not None:
+        if not torch.is_grad_enabled():
+            return False
+        if value.memory in self._overwritten:
+            return value not in updated
+        if value.outside is not None:
             return False
         if any(value.memory == returned.memory for returned in self._returned):
             return True

@@ -155,7 +155,13 @@ def _launches(step: Step, values: list[Any], memory: LaunchMemory) -> launch.Lau
     return module_launches(function.__self__, memory, result, *args)
 
 
-def _input_probes(inputs: Sequence[Any], flat: set[int], unread: set[int]) -> ProbeList:
+def input_probes(inputs: Sequence[Any], flat: set[int], unread: set[int]) -> ProbeList:
+    """Return probes of the inputs' geometry, or their values if they are no tensors.
+
+    Args:
+        flat: the positions of tensors that may have any length.
+        unread: those of numbers that may have any value.
+    """
     probes: ProbeList = []
     for number, value in enumerate(inputs):
         argument = Argument(number)
@@ -219,7 +225,7 @@ class PreparedCall:
         unread = {place for place, number in enumerate(inputs) if number not in read}
         flat = {number for pair in memory.lengths for number in pair}
         threads = (Probe.RESULT, operator.call, torch.get_num_threads)
-        probes = [*MODE_PROBES, threads, *probes, *_input_probes(given, flat, unread)]
+        probes = [*MODE_PROBES, threads, *probes, *input_probes(given, flat, unread)]
         self.run: Callable[[tuple[Any, ...]], tuple[Tensor, ...]] = served(
             Checks(probes, self._held, given),
             self._words,

@@ -39,7 +39,9 @@ def conversion(key: Key, copies: bool) -> RecordedCall | None:
         return None
     function = functools.partial(_as_given, value.dtype, axis, copies)
     call = RecordedCall(function, "conversion", ((value,), {}))
-    call.add_result(torch.empty(0, device=backend.CPU))
+    result = call.add_result(torch.empty(0, device=backend.CPU))
+    if value.constant:
+        result.outside = function(value.outside)
     return call
 
 

@@ -51,7 +51,8 @@ class Trace:
         causes: why calls on the samples' values are left to torch.
         compiled: the number of calls in each stretch.
         stored: for its owner to keep tensors alive, and `parameters` for the ids of the model's.
-        whole_call: the latest prepared call that takes the arguments and needs no Python at all.
+        whole_calls: by their lengths, the prepared calls that need no Python at all.
+        whole_call: the latest of those.
     """
 
     stored: tuple[Tensor, ...] = ()
@@ -63,6 +64,7 @@ class Trace:
         plan = StepPlan(function, recorder, result, self._narrow)
         self.causes: list[Cause] = plan.causes
         self.compiled, self._presumes_sizes = plan.compiled, plan.presumes_sizes
+        self.is_all_torch = not (self.compiled or any(call.is_lookup for call in plan.calls))
         self.whole_reads = [
             (value.outside, call.where)
             for call in plan.calls
@@ -101,6 +103,7 @@ class Trace:
         has_numbers = not all(isinstance(argument, Tensor) for argument in arguments)
         self._is_all_native = not (self._steps or (self._conditions and has_numbers))
         self._prepared: dict[tuple[int, ...], PreparedCall] = {}
+        self.whole_calls = self._prepared if self._is_all_native else {}
         self._sightings = Counter[tuple[int, ...]]()
         self.whole_call: PreparedCall | None = None
         self.gives_one = isinstance(self._result, ValueCell) and len(self._outputs) == 1
@@ -143,7 +146,7 @@ class Trace:
         if self._native:
             prepared = self._prepared.get(lengths)
             if prepared and (outputs := prepared.run(tuple(map(values.__getitem__, self._inputs)))):
-                self.whole_call = prepared if self._is_all_native else None
+                self.whole_call = self.whole_calls.get(lengths)
                 return self.assemble(values, outputs)
             for step in self._native:
                 step.run(values)
@@ -164,7 +167,7 @@ class Trace:
             if self._outputs:
                 prepared = PreparedCall(self._native, values, *places, [self.guard.checks])
                 self._prepared[lengths] = prepared
-                self.whole_call = prepared if self._is_all_native else None
+                self.whole_call = self.whole_calls.get(lengths)
 
     def assemble(self, values: Sequence[Any], outputs: tuple[Tensor, ...]) -> Any:
         """Return the function's result, from a prepared call's outputs and the values before it."""
@@ -217,6 +220,9 @@ class TraceCache:
         self._traces[form] = [*others[1 - _MOST_TRACES :], trace]
         lengths = trace.suits(arguments)
         return None if lengths is None else (trace, lengths)
+
+    def __contains__(self, form: Hashable) -> bool:
+        return form in self._traces
 
     def forget(self, is_stale: Callable[[Trace], bool]) -> None:
         for form, traces in list(self._traces.items()):

@@ -2,6 +2,7 @@
 
 import operator
 import re
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from rowmill.fusion import trees
+from rowmill.fusion.bypass import Bypass, GraphCall
 from rowmill.fusion.findings import Findings
 from rowmill.fusion.guard import Guard
 from rowmill.fusion.modes import kernels_can_run
@@ -18,12 +20,19 @@ from rowmill.fusion.recording import CallRecorder
 from rowmill.fusion.refusal import UnrecordableError, UnsuitedError, place_of
 from rowmill.fusion.trace import Trace, TraceCache
 from rowmill.nn import interception
-from rowmill.ops import dynamo
+from rowmill.ops.dynamo import graphs
 
 _PLACE = re.compile(r'File "(.+)", line (\d+)')
 _STORED = re.compile(r"G\[|L\['(self|model)'\]|\._(parameters|buffers|modules)\[")
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 _SEEN_BY_MODES = ("_operator", "torch", "torch.functional", "torch.nn.functional", "torch._C.")
+
+
+class _Latest(threading.local):
+    call: tuple[Bypass, GraphCall] | None = None
+
+
+latest = _Latest()  # this thread's last run of a graph that has a bypass
 
 
 def _where(node: fx.Node) -> str:
@@ -66,19 +75,19 @@ class _GraphRun(fx.Interpreter):
         self.inputs: dict[fx.Node, Any] = {}
 
     def run_node(self, n: fx.Node) -> Any:
-        recorder, example = self._recorder, dynamo.example_of(n)
+        recorder, example = self._recorder, graphs.example_of(n)
         if isinstance(example, torch.SymInt | torch.SymFloat):
-            symbol = dynamo.symbol_of(example)
+            symbol = graphs.symbol_of(example)
             if isinstance(symbol, int | float):
                 return symbol
             if symbol in self._sizes:
                 return recorder.size(*self._sizes[symbol])
         if n.op == "placeholder":
             return self.inputs[n]
-        if dynamo.is_bookkeeping(n):
+        if graphs.is_bookkeeping(n):
             return None
         recorder.where = _where(n) if n.op != "output" else ""
-        if n.op != "call_function" or dynamo.sets_gradient_mode(n):
+        if n.op != "call_function" or graphs.sets_gradient_mode(n):
             return super().run_node(n)
         function: Any = n.target
         args, kwargs = self.fetch_args_kwargs_from_env(n)
@@ -94,6 +103,8 @@ class _GraphRun(fx.Interpreter):
             )
         if not has_tensors:
             recorder.refuse(f"{name}, which changes how torch runs")
+        if isinstance(function, type) and args and getattr(args[0], "dtype", None) == example.dtype:
+            return args[0][...]  # which is all that `torch.LongTensor(ids)` does
         if _is_seen_by_modes(function):
             return function(*args, **kwargs)
         return recorder.call_whole(function, name, (args, kwargs))
@@ -107,21 +118,29 @@ class TracedGraph:
     """
 
     def __init__(
-        self, graph: fx.GraphModule, model: nn.Module, in_halves: bool, findings: Findings
+        self,
+        graph: fx.GraphModule,
+        model: nn.Module,
+        in_halves: bool,
+        is_part: bool,
+        findings: Findings,
     ) -> None:
         self._graph, self._model = graph, model
         self._in_halves, self._findings = in_halves, findings
-        self.is_part = True
+        self._is_part = is_part
+        self.bypass: Bypass | None = None
         self._nodes = [node for node in graph.graph.nodes if node.op == "placeholder"]
-        self._sources = list(map(dynamo.source_of, self._nodes))
-        self._cache, self._is_unrecordable = TraceCache(findings.add_failure), False
-        self._latest: tuple[tuple[Any, ...], Trace | None] = (), None
+        self._sources = list(map(graphs.source_of, self._nodes))
+        self._cache, self._is_left_to_torch = TraceCache(findings.add_failure), False
+        self._last_stored: tuple[Any, ...] = ()
         self._stored: list[int] | None = None
+        self._batch_axis, self._may_move_batch = 0, True
+        self._recorded: tuple[list[torch.Size], int] | None = None  # shapes, and the trace's parts
 
     def _sort_inputs(self, inputs: Sequence[Any], stored: list[int]) -> None:
-        examples = list(map(dynamo.example_of, self._nodes))
+        examples = list(map(graphs.example_of, self._nodes))
         shapes = {
-            number: list(map(dynamo.symbol_of, example.shape))
+            number: list(map(graphs.symbol_of, example.shape))
             for number, example in enumerate(examples)
             if isinstance(example, Tensor) and number not in stored
         }
@@ -136,7 +155,11 @@ class TracedGraph:
             for number, example in enumerate(examples)
             if number in shapes or (number not in stored and not self._is_implied(example))
         ]
-        axes = self._batch_axes(shapes)
+        axes = {
+            number: min(self._batch_axis, len(shape) - 1)
+            for number, shape in shapes.items()
+            if shape and not _STORED.search(self._sources[number])
+        }
         self._axes = [axes.get(number) for number in self._passed]
         self._widths = list(
             {
@@ -147,54 +170,37 @@ class TracedGraph:
             }.values()
         )
         self._pick_stored, self._pick_passed = _picker(stored), _picker(self._passed)
-        self._latest, self._cache, self._stored = (
-            ((), None),
-            TraceCache(self._findings.add_failure),
-            stored,
-        )
+        self._stored, self._last_stored = stored, ()
+        self._cache = TraceCache(self._findings.add_failure)
 
     def _is_implied(self, number: Any) -> bool:
-        symbol = dynamo.symbol_of(number)
+        symbol = graphs.symbol_of(number)
         return isinstance(symbol, int | float) or symbol in self._sizes
 
-    def _batch_axes(self, shapes: dict[int, list[Any]]) -> dict[int, int]:
-        """The batch is the first dimension, unless all inputs have been seen to vary in another."""
-        shapes = {
-            number: shape
-            for number, shape in shapes.items()
-            if shape and not _STORED.search(self._sources[number])
-        }
-        varying = {
-            number: [dim for dim, size in enumerate(shape) if not isinstance(size, int)]
-            for number, shape in shapes.items()
-        }
-        if all(len(dims) == 1 for dims in varying.values()):
-            return {number: dims[0] for number, dims in varying.items()}
-        return dict.fromkeys(shapes, 0)
-
     def __call__(self, inputs: tuple[Any, ...]) -> Any:
-        stored, trace = self._latest
-        if trace is not None and (call := trace.whole_call) is not None:
-            passed = self._pick_passed(inputs)
-            is_same = all(map(operator.is_, self._pick_stored(inputs), stored))
-            if is_same and (outputs := call.run(passed)):
-                return trace.assemble(passed, outputs)
-        if not self._is_unrecordable and kernels_can_run():
+        if not self._is_left_to_torch and kernels_can_run():
             try:
-                if (found := self._find(inputs)) is not None:
-                    return found[0].run(self._pick_passed(inputs), found[1])
+                if (found := self._find(inputs, self._findings)) is not None:
+                    trace, lengths = found
+                    passed = self._pick_passed(inputs)
+                    outputs = trace.run(passed, lengths)
+                    if self.bypass is not None:
+                        latest.call = self.bypass, GraphCall(trace, lengths, passed, outputs)
+                    return outputs
             except UnrecordableError as error:
-                self._is_unrecordable = True
+                self._is_left_to_torch = True
                 self._findings.add_cause(error.cause)
             except UnsuitedError:
-                self._is_unrecordable = True
+                self._is_left_to_torch = True
         return self._graph.forward(*inputs)
 
-    def _find(self, inputs: tuple[Any, ...]) -> tuple[Trace, tuple[int, ...]] | None:
+    def _find(
+        self, inputs: tuple[Any, ...], findings: Findings
+    ) -> tuple[Trace, tuple[int, ...]] | None:
         if self._stored is None:
             pairs = enumerate(zip(inputs, self._sources, strict=True))
             self._sort_inputs(inputs, [n for n, (own, source) in pairs if _is_stored(own, source)])
-        stored, before = self._pick_stored(inputs), self._latest[0]
+        stored, before = self._pick_stored(inputs), self._last_stored
         if before and not all(map(operator.is_, stored, before)):
             # A buffer that is replaced, rather than overwritten, is better passed as an argument.
             triples = zip(self._stored or (), stored, before, strict=True)
@@ -203,11 +209,34 @@ class TracedGraph:
                 self._sort_inputs(inputs, kept)
                 stored = self._pick_stored(inputs)
         form = (*map(id, stored), *[inputs[number].shape[dim] for number, dim in self._widths])
-        found = self._cache.find(form, self._pick_passed(inputs), lambda: self._record(inputs))
-        self._latest = stored, found[0] if found else None
-        return found
+        self._last_stored = stored
+        if self._may_move_batch and form not in self._cache and self._move_batch(inputs):
+            return self._find(inputs, findings)
+        return self._cache.find(
+            form, self._pick_passed(inputs), lambda: self._record(inputs, findings)
+        )
 
-    def _record(self, inputs: tuple[Any, ...]) -> Trace:
+    def _shapes(self, inputs: tuple[Any, ...]) -> list[torch.Size]:
+        pairs = zip(self._pick_passed(inputs), self._axes, strict=True)
+        return [value.shape for value, axis in pairs if axis is not None]
+
+    def _move_batch(self, inputs: tuple[Any, ...]) -> bool:
+        """Take the second dimension for the batch, if it alone varies and that compiles as well."""
+        if self._recorded is None or self._stored is None:
+            return False
+        (before, parts), self._may_move_batch = self._recorded, False
+        pairs = [(a, b) for a, b in zip(before, self._shapes(inputs), strict=True) if len(a) > 1]
+        if not pairs or not all(a[0] == b[0] and a[1] != b[1] for a, b in pairs):
+            return False
+        self._batch_axis = 1
+        self._sort_inputs(inputs, self._stored)
+        found = self._find(inputs, Findings(strict=False))
+        if found is None or _parts(found[0]) > parts:
+            self._batch_axis = 0
+            self._sort_inputs(inputs, self._stored)
+        return True
+
+    def _record(self, inputs: tuple[Any, ...], findings: Findings) -> Trace:
         passed = self._pick_passed(inputs)
         for value in passed:
             is_plain = (
@@ -233,14 +262,21 @@ class TracedGraph:
         present = set(map(id, self._model.parameters()))
         self._cache.forget(lambda trace: not present.issuperset(trace.parameters))
         tables = table_weights(self._model)
-        function = Recordable(run, self._axes, tables, self._in_halves, self.is_part)
+        function = Recordable(run, self._axes, tables, self._in_halves, self._is_part)
         trace = Trace(function, passed, Guard())
         trace.stored = self._pick_stored(inputs)  # so that their ids stay theirs
         trace.parameters = present.intersection(map(id, trace.stored))
-        self._findings.add_trace(trace)
-        if not self.is_part:
-            self._findings.check()
+        self._recorded = self._shapes(inputs), _parts(trace)
+        # Replaying torch's own calls is slower than running the graph's code.
+        self._is_left_to_torch = trace.is_all_torch and self._is_part
+        findings.add_trace(trace)
+        if not self._is_part:
+            findings.check()
         return trace
+
+
+def _parts(trace: Trace) -> int:
+    return len(trace.compiled) + len(trace.causes)
 
 
 def _is_stored(value: Any, source: str) -> bool:

@@ -3,26 +3,29 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, fx, nn
 
 from rowmill.fusion import imitation
+from rowmill.fusion.assumptions import is_of_arguments
+from rowmill.fusion.bypass import DECLINED, Bypass
 from rowmill.fusion.findings import Findings
 from rowmill.fusion.guard import Guard
 from rowmill.fusion.recording import LIBRARY_FOLDERS
 from rowmill.fusion.refusal import Cause, UnsuitedError, place_of
-from rowmill.fusion.traced_graph import TracedGraph
+from rowmill.fusion.traced_graph import TracedGraph, latest
 from rowmill.kernels.jit.checks import Checks, Probe
 from rowmill.nn import interception
 from rowmill.nn.access import TableAccess, TableModule
-from rowmill.ops import dynamo
+from rowmill.ops.dynamo import tracing
 
 _MOST_IN_A_ROW = 8  # calls that each need a new trace
 _FIRST_PAUSE = 200  # calls that then run as they are written
 _IMMUTABLE_TYPE = 1 << 8  # among a class's flags
 
-dynamo.keep_in_graphs(interception.look_up_by_id)
+tracing.keep_in_graphs(interception.look_up_by_id)
 
 
 def call_model(model: nn.Module, replaced: Any, args: Any, kwargs: Any) -> Any:
@@ -31,7 +34,7 @@ def call_model(model: nn.Module, replaced: Any, args: Any, kwargs: Any) -> Any:
     return type(model).forward(model, *args, **kwargs)
 
 
-def _cause_of(found: dynamo.GraphBreak) -> Cause:
+def _cause_of(found: tracing.GraphBreak) -> Cause:
     own = [frame for frame in found.stack if not frame.filename.startswith(LIBRARY_FOLDERS)]
     where = place_of(own[-1].filename, own[-1].lineno or 0) if own else ""
     reason = found.reason.strip().splitlines()[0].rstrip(".")
@@ -46,52 +49,58 @@ class _Session:
     def __init__(self, model: nn.Module, in_halves: bool, findings: Findings) -> None:
         self._model, self._in_halves, self._findings = model, in_halves, findings
         self._graphs: list[TracedGraph] = []
-        self._has_breaks, self.frames = False, 0
+        self.frames = 0
+        self._is_pure = False  # of the frame that is being traced
+        self.bypass: Bypass | None = None  # that of the last call
         self._guard = Guard()
         self._guard.add_hooks(None)
         self._guard.start()
         self._tables: dict[TableModule, Any] = {}
         self._table_checks = Checks([], None)
         myself = weakref.ref(self)
-        self.call = dynamo.traced(
+        self.call, self.variables = tracing.traced(
             call_model,
             lambda graph, _: myself()._add_graph(graph),
             weakref.proxy(self),  # type: ignore[union-attr]
         )
 
     def _add_graph(self, graph: fx.GraphModule) -> Callable[..., Any]:
-        self._graphs.append(TracedGraph(graph, self._model, self._in_halves, self._findings))
+        options = self._in_halves, not tracing.is_whole_call(), self._findings
+        self._graphs.append(TracedGraph(graph, self._model, *options))
+        self._is_pure = tracing.is_pure_call()
         own = weakref.ref(self._graphs[-1])
         return lambda *inputs: own()(inputs)  # type: ignore[misc]
 
     @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
+    def around_frame(self) -> Iterator[None]:
         self.frames += 1
-        known = len(self._graphs)
         try:
             with interception.handled_by(self._imitate):
                 yield
         finally:
             self._guard.start()
             self._watch_tables()
-            for graph in self._graphs[known:]:
-                graph.is_part = self._has_breaks
+            self._is_pure = False
 
     def _imitate(self, module: TableModule, args: Any) -> Tensor:
         self._tables[module] = _form_of(module)
         return imitation.outline_of_module(module, args).example()
 
-    def note_break(self, found: dynamo.GraphBreak) -> None:
-        self._has_breaks = True
-        for graph in self._graphs:
-            graph.is_part = True
+    def note_break(self, found: tracing.GraphBreak) -> None:
         self._findings.add_cause(_cause_of(found))
 
-    def note_class(self, kind: type) -> None:
-        """TorchDynamo takes the methods of a class to be fixed."""
-        for base in () if issubclass(kind, Tensor) else kind.__mro__:
-            if not base.__flags__ & _IMMUTABLE_TYPE:
-                self._guard.add_class(base)
+    def note_assumptions(self, assumptions: list[tracing.Assumption]) -> None:
+        if self._is_pure and assumptions:
+            self._graphs[-1].bypass = Bypass(assumptions)
+
+    def note_object(self, found: object, way: str) -> None:
+        """Watch what TorchDynamo takes as fixed: methods, missing attributes and keys' order."""
+        if isinstance(found, type):
+            for base in () if issubclass(found, Tensor) else found.__mro__:
+                if not base.__flags__ & _IMMUTABLE_TYPE:
+                    self._guard.add_class(base)
+        elif not (is_of_arguments(way) or isinstance(found, Tensor | ModuleType)):
+            self._guard.add_outline(found)
 
     def _watch_tables(self) -> None:
         probes: list[tuple[Probe, Any, Any]] = []
@@ -132,7 +141,10 @@ class TracedCalls:
         session = self._session
         if not session.holds():
             session = self._session = _Session(self._model, self._in_halves, self._findings)
-        frames = session.frames
+        elif session.bypass and (result := session.bypass.run(args, kwargs)) is not DECLINED:
+            self._in_a_row = 0
+            return result
+        frames, latest.call = session.frames, None
         try:
             result = session.call(self._model, self._replaced, args, kwargs)
         except Exception:
@@ -141,6 +153,7 @@ class TracedCalls:
                 self._session = _Session(self._model, self._in_halves, self._findings)
                 self._count_trace()
             raise
+        session.bypass = self._learn(session, args, kwargs, result)
         if session.frames == frames:
             self._in_a_row = 0
         else:
@@ -149,6 +162,14 @@ class TracedCalls:
             self._findings.add_cause(Cause("Python whose state differs in every call"))
         self._findings.check()
         return result
+
+    def _learn(self, session: _Session, args: Any, kwargs: Any, result: Any) -> Bypass | None:
+        last, latest.call = latest.call, None
+        if last is None:
+            return None
+        bypass, call = last
+        own = {"model": self._model, "replaced": self._replaced, "args": args, "kwargs": kwargs}
+        return bypass if bypass.learn({"L": own, "G": session.variables}, call, result) else None
 
     def _count_trace(self) -> None:
         self._in_a_row += 1

@@ -3,7 +3,7 @@
 Any release of torch may drop one. So each is looked up when the engine is first used, with a
 fallback that is slower and gives the same results. A name that can have no fallback raises an error
 when it is called, so that only the feature that needs it is lost. The names that load torch's
-compiler are in `dynamo.py`.
+compiler are in the package `dynamo`.
 """
 
 import contextlib
