@@ -88,7 +88,7 @@ def test_extremes_and_ranks():
     assert_fused_alike(chosen, torch.randn(19, 7, 5))
 
 
-def test_ties_and_nan_are_settled_as_torch_does():
+def test_ties_and_nan_are_ordered_as_in_torch():
     def chosen(_, x):
         (top, place), (ordered, order) = x.max(1), x.sort(dim=1, stable=True)
         return top, place + x.argmin(1) / 8, ordered, order.float()
@@ -165,3 +165,27 @@ def test_rounding_and_angles_over_the_whole_range():
     found = rm.fuse(Formula(lambda _, x: [kind(x) for kind in kinds]), frozen=True)(x)
     for kind, own in zip(kinds, found, strict=True):
         assert_near(own, kind(x), 3e-7 if kind in (torch.sin, torch.cos) else 0, str(kind))
+
+
+def test_losses():
+    def losses(self, x):
+        logits, labels, weights = x[:, 0] * 20, x[:, 1].sigmoid(), x[:, 2].detach()
+        with_logits = functional.binary_cross_entropy_with_logits
+        return [
+            with_logits(logits, labels.detach(), weights, pos_weight=self.positive),
+            with_logits(logits, labels, reduction="none"),
+            functional.binary_cross_entropy(x[:, 0].sigmoid(), labels, reduction="sum"),
+            functional.binary_cross_entropy((x[:, 0] > 0).float(), labels.detach().round()),
+            functional.mse_loss(logits, labels) + functional.l1_loss(logits, labels),
+        ]
+
+    assert_fused_alike(losses, torch.randn(19, 3, 4), positive=torch.rand(4))
+
+
+def test_a_probability_outside_its_range_is_an_error():
+    model = Formula(lambda _, x: functional.binary_cross_entropy(x[:, 0] * 1, x[:, 1] * 1))
+    fused = rm.fuse(model, strict=True, frozen=True)
+    fused(torch.rand(5, 2))
+    for wrong in ([1.5, 0], [0.5, -1], [math.nan, 1]):
+        with pytest.raises(RuntimeError, match="between 0 and 1"):
+            fused(torch.tensor([wrong] * 5))

@@ -4,21 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.kernels.jit.memory import Scratch
+from rowmill.kernels.jit.memory import pooled_bytes
 
 _POOLED_FROM = 1 << 16
 
 
-class _BorrowedBytes:
-    """This is an array's base, which returns the memory once the last view of it has gone."""
-
-    def __init__(self, size: int) -> None:
-        self._scratch = Scratch(size)
-        self.__array_interface__ = self._scratch.block[:size].__array_interface__
-
-
 def empty_bytes(size: int) -> np.ndarray:
-    return np.empty(size, np.uint8) if size < _POOLED_FROM else np.asarray(_BorrowedBytes(size))
+    return np.empty(size, np.uint8) if size < _POOLED_FROM else pooled_bytes(size)
 
 
 def empty_rows(count: int, width: int, dtype: torch.dtype) -> Tensor:

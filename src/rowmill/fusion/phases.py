@@ -11,8 +11,15 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from rowmill.fusion import graph
-from rowmill.fusion.graph import BatchTotal, Node
-from rowmill.fusion.schedule import Location, Phase, Schedule, is_product_or_sum, whole_lines
+from rowmill.fusion.graph import BatchTotal, Mapped, Node, Taken
+from rowmill.fusion.schedule import (
+    Location,
+    Phase,
+    Schedule,
+    Written,
+    is_product_or_sum,
+    whole_lines,
+)
 from rowmill.fusion.single import SingleSchedule
 from rowmill.fusion.tiled import PairedWeights, TiledSchedule
 from rowmill.kernels.dense import halves, tiles
@@ -32,29 +39,48 @@ class CallMemory(Protocol):
         """The address of a copy of these int64s."""
 
 
+def _shared_formulas(nodes: Sequence[Node], known: Collection[Node]) -> set[Node]:
+    """The nodes that follow element by element from totals, parameters and numbers alone."""
+    found = set[Node]()
+    for node in nodes:
+        if node.sampled or is_product_or_sum(node):
+            continue
+        is_formula = isinstance(node, Mapped | Taken | Written) and found.issuperset(node.sources)
+        if is_formula or isinstance(node, BatchTotal) or node in known or not node.sources:
+            found.add(node)
+    return found
+
+
 def cut(results: Sequence[Node], known: Collection[Node] = ()) -> list[Phase]:
     """Each result and total goes to the first phase that has all the totals that it needs."""
-    ready: dict[Node, int] = {}
-    totals = []
-    for node in graph.ancestors(results, known):
+    nodes, ready, totals = graph.ancestors(results, known), dict[Node, int](), []
+    for node in nodes:
         ready[node] = 0 if node in known else max(map(ready.__getitem__, node.sources), default=0)
         if isinstance(node, BatchTotal) and node not in known:
             ready[node] += 1
             totals.append(node)
+    # Arithmetic on the totals, such as BatchNorm's square roots, is not repeated in each tile.
+    shared = _shared_formulas(nodes, known) if totals else set()
+    once = {node for node in shared if isinstance(node, Mapped | Written)}
     phases, makers = list[Phase](), dict[Node, Phase]()
     available = set(known)
     for number in range(max(ready.values(), default=-1) + 1):
         own = [node for node in results if ready[node] == number]
         own += [node for node in totals if ready[node] == number + 1]
-        nodes = graph.ancestors(own, available)
-        phase = Phase(own, available.intersection(nodes), set())
-        for node in phase.known & makers.keys():
-            makers[node].saved.add(node)
-        for node in nodes:
-            if is_product_or_sum(node) and node not in available:
-                makers[node] = phase
-        available.update(makers, own)
-        phases.append(phase)
+        first = [
+            n for n in graph.ancestors(own, available | once) if n in once and n not in available
+        ]
+        for part, runs_once in ((first, True), ([n for n in own if n not in once], False)):
+            if not part:
+                continue
+            nodes = graph.ancestors(part, available)
+            phases.append(phase := Phase(part, available.intersection(nodes), set(), runs_once))
+            for node in phase.known & makers.keys():
+                makers[node].saved.add(node)
+            for node in nodes:
+                if is_product_or_sum(node) and node not in available:
+                    makers[node] = phase
+            available.update(makers, part)
     return phases
 
 
@@ -74,7 +100,7 @@ class _Sweep:
             most = min(_MOST_PARTS, max(4, _PARTS_BYTES // (self._header.sums_size + 1)))
             return min(max(units, 1), max(4, units // 4), most)
         groups = min(units, -(-batch // self._header.group_samples))
-        if groups < 2:
+        if groups < 2 or self._header.runs_once:
             return 1
         return min(groups, task_count(batch * self._schedule.work // _WORK_PER_LINE))
 
@@ -98,11 +124,11 @@ class Pass:
     Args:
         locations: those of the nodes that the phases read, but do not compute.
         gradients: the slot for each parameter's gradient.
-        own_slot: that of the memory for this pass's totals and kept rows.
+        own_slot: that of the memory for this pass's shared values and kept rows.
         paired_slot: the first slot for weights in bfloat16, or None to multiply in float32.
 
     Attributes:
-        kept: the locations of this pass's totals and kept rows.
+        kept: the locations of this pass's shared values and kept rows.
         partial: the parameters whose gradients the launches add to, so they must start as zeros.
     """
 
@@ -123,8 +149,9 @@ class Pass:
         paired = None if paired_slot is None else PairedWeights(paired_slot)
         schedules: list[Schedule] = []
         for phase in phases:
-            if geometry.samples == 1:
-                schedules.append(SingleSchedule(phase, geometry, locations, noises))
+            if geometry.samples == 1 or phase.runs_once:
+                single = geometry._replace(samples=1)
+                schedules.append(SingleSchedule(phase, single, locations, noises))
             else:
                 schedules.append(TiledSchedule(phase, geometry, locations, noises, paired))
             schedules[-1].build()
@@ -149,22 +176,24 @@ class Pass:
         self._pair_sizes = [2 * (weight.rows + 1) * (weight.columns + 1) for weight in weights]
 
     def _place_kept(self, phases: Sequence[Phase], slot: int) -> None:
-        """The memory begins with the totals, and goes on with each tile's kept rows."""
-        totals = [n for phase in phases for n in phase.results if isinstance(n, BatchTotal)]
+        """The memory begins with the shared values, and goes on with each tile's kept rows."""
+        shared = [
+            n for phase in phases for n in phase.results if isinstance(n, BatchTotal | Mapped)
+        ]
         saved = sorted((n for phase in phases for n in phase.saved), key=lambda node: node.order)
-        *starts, end = graph.starts_of(totals)
+        *starts, end = graph.starts_of(shared)
         self.kept: dict[Node, Location] = {
-            node: Location(slot, 4 * start) for node, start in zip(totals, starts, strict=True)
+            node: Location(slot, 4 * start) for node, start in zip(shared, starts, strict=True)
         }
-        self._totals_size, row_bytes = whole_lines(4 * end), self._geometry.row_bytes
+        self._shared_size, row_bytes = whole_lines(4 * end), self._geometry.row_bytes
         *starts, end = graph.starts_of(saved)
         self._tile_size = end * row_bytes
         for node, start in zip(saved, starts, strict=True):
-            self.kept[node] = Location(slot, self._totals_size + start * row_bytes, self._tile_size)
+            self.kept[node] = Location(slot, self._shared_size + start * row_bytes, self._tile_size)
 
     def kept_size(self, batch: int) -> int:
         """The size in bytes of the memory in the pass's own slot."""
-        return self._totals_size + self._tile_size * -(-batch // self._geometry.samples)
+        return self._shared_size + self._tile_size * -(-batch // self._geometry.samples)
 
     def launches(self, memory: CallMemory, addresses: list[int], batch: int, seed: int) -> Launch:
         """`addresses` has one for each slot before those of the weights in bfloat16."""

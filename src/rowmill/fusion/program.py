@@ -18,7 +18,7 @@ from rowmill.fusion.refusal import UnfusableError
 from rowmill.fusion.schedule import Location, Phase, Written, is_product_or_sum
 from rowmill.kernels.dense.tiles import Geometry
 from rowmill.kernels.jit.launch import Launch, address_of, run
-from rowmill.kernels.jit.memory import Scratch
+from rowmill.kernels.jit.memory import Scratch, pooled_bytes
 from rowmill.ops import backend, internals
 
 FEW_SAMPLES = 4  # so many are quicker one by one than in a tile that is mostly empty
@@ -35,25 +35,11 @@ def new_tensor(shape: Sequence[int]) -> Tensor:
     return torch.empty(*shape or ((),), dtype=torch.float32, device=backend.CPU)
 
 
-class _PooledBlock:
-    """Lends NumPy, and so torch, memory that goes back to the pool with the last tensor on it."""
-
-    def __init__(self, shape: Sequence[int]) -> None:
-        self.memory = Scratch(4 * math.prod(shape))
-        data = (self.memory.address, False)
-        self.__array_interface__ = {
-            "shape": tuple(shape),
-            "typestr": "=f4",
-            "data": data,
-            "version": 3,
-        }
-
-
 def batch_tensor(shape: Sequence[int]) -> Tensor:
     """An uninitialised tensor that lives for one step. A large one gets memory from the pool."""
     if math.prod(shape) < _LARGE:
         return new_tensor(shape)
-    return torch.from_numpy(np.asarray(_PooledBlock(shape)))
+    return torch.from_numpy(pooled_bytes(4 * math.prod(shape)).view(np.float32).reshape(shape))
 
 
 class _PooledMemory:
@@ -79,7 +65,7 @@ def _is_costly(node: Node) -> bool:
 
 def _run_forward(launches: Launch) -> None:
     if run(launches):
-        raise RuntimeError("an index is out of bounds for the dimension that it gathers from")
+        raise RuntimeError("an index is out of bounds, or a probability is not between 0 and 1")
 
 
 class _Backward(NamedTuple):

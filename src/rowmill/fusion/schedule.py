@@ -14,7 +14,6 @@ from rowmill.fusion import graph, terms
 from rowmill.fusion.assembly import Assembler, FirstRow, RowList
 from rowmill.fusion.graph import (
     BatchSize,
-    BatchTotal,
     Checked,
     Contracted,
     Given,
@@ -51,11 +50,20 @@ class Written(Node):
 
 
 class Phase(NamedTuple):
-    """The part of a pass that one launch computes."""
+    """The part of a pass that one launch computes.
 
-    results: Sequence[Node]  # `Written`, `BatchTotal`, `BatchSum` and `OuterSum` nodes
-    known: set[Node]  # the totals and the kept rows that earlier launches left for it
-    saved: set[Node]  # the nodes whose rows it keeps for later launches
+    Attributes:
+        results: `Written`, `BatchTotal`, `BatchSum` and `OuterSum` nodes. A phase that runs once
+            may also have other shared nodes, whose values it leaves for later launches.
+        known: the shared values and the kept rows that earlier launches left for it.
+        saved: the nodes whose rows it keeps for later launches.
+        runs_once: whether it has only shared values, which one sample can compute for all.
+    """
+
+    results: Sequence[Node]
+    known: set[Node]
+    saved: set[Node]
+    runs_once: bool = False
 
 
 def is_product_or_sum(node: Node) -> bool:
@@ -121,6 +129,7 @@ class Schedule(abc.ABC):
             instructions=len(instructions),
             tile_size=tile_size,
             group_samples=group,
+            runs_once=self.phase.runs_once,
             spare_start=spare_start,
             memory_size=spare_start + whole_lines(self._spare * group),
             sums_size=self._sums_size,
@@ -129,18 +138,28 @@ class Schedule(abc.ABC):
         self.words = array("q", [*self.header, *instructions])
 
     def _add_result(self, node: Node) -> None:
-        assert isinstance(node, Written)
-        rows = self.rows(node.sources[0])
-        writing = moves.write_samples if node.sampled else moves.write_shared
-        fields = moves.Writing(node.slot, len(rows), 4 * len(rows), RowList(rows))
-        self._code.add(writing(self.geometry), fields)
+        rows = self.rows(node.sources[0] if isinstance(node, Written) else node)
+        slot, offset, _ = (
+            Location(node.slot) if isinstance(node, Written) else self._locations[node]
+        )
+        if node.sampled:
+            fields = moves.Writing(slot, len(rows), 4 * len(rows), RowList(rows))
+            self._code.add(moves.write_samples(self.geometry), fields)
+        else:
+            shared = moves.SharedWriting(slot, offset, len(rows), RowList(rows))
+            self._code.add(moves.write_shared(self.geometry), shared)
         self.work += 16 * len(rows)
+
+    def _is_in_tensor(self, node: Node) -> bool:
+        """Whether a shared node's values lie in memory, where formulas can read them."""
+        is_left = node in self.phase.known and not self._locations[node].pitch
+        return not node.sampled and (is_left or isinstance(node, Given | graph.Constant))
 
     def rows(self, node: Node) -> np.ndarray:
         """The row of each element. The instructions that fill them are added on first use."""
         if node in self._rows:
             return self._rows[node]
-        restores = node in self.phase.known and not isinstance(node, BatchTotal)
+        restores = node in self.phase.known and not self._is_in_tensor(node)
         rows = self._rows[node] = (
             self._code.new_rows(node.size) if restores else self._compute(node)
         )
@@ -185,7 +204,7 @@ class Schedule(abc.ABC):
             return Operand(Origin.BATCH_SIZE)
         if isinstance(node, Noise):
             return Operand(Origin.NOISE, 0, index + self._noises[node] * _NOISE_SPACING)
-        if isinstance(node, Given | graph.Constant | BatchTotal) and not node.sampled:
+        if self._is_in_tensor(node):
             slot, offset, _ = self._locations[node]
             return Operand(Origin.SHARED, slot, offset + index * 4)
         if isinstance(node, Mapped) and node not in self._rows:

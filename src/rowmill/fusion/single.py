@@ -12,7 +12,7 @@ from rowmill.kernels.dense.tiles import Geometry
 
 
 class SingleSchedule(Schedule):
-    """It takes the graphs that have no noise and no sums over the batch."""
+    """It takes the phases that have no noise and no sums over the batch."""
 
     def _group_samples(self, tile_size: int) -> int:
         return 1

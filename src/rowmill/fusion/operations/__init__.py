@@ -3,6 +3,7 @@
 from rowmill.fusion.operations import (  # noqa: F401  (they register their operations)
     attention,
     elementwise,
+    losses,
     neighbours,
     normalisation,
     products,

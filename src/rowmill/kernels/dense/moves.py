@@ -134,12 +134,19 @@ def write_samples(geometry: Geometry, /, group: Group, fields: Writing) -> None:
     return None
 
 
+class SharedWriting(NamedTuple):
+    slot: Any
+    offset: Any  # within that tensor, in bytes
+    width: Any
+    rows: Any  # a table
+
+
 @routine
-def write_shared(geometry: Geometry, /, group: Group, fields: Writing) -> None:
+def write_shared(geometry: Geometry, /, group: Group, fields: SharedWriting) -> None:
     """Write out rows that are the same for all samples, once in a call."""
+    target = Array(group.tensor(fields.slot) + fields.offset, F32)
     with when(group.first == 0), loop(0, fields.width) as column:
-        value = load(group.work + row_table(fields.rows)[column], F32)
-        Array(group.tensor(fields.slot), F32)[column] = value
+        target[column] = load(group.work + row_table(fields.rows)[column], F32)
 
 
 class Keeping(NamedTuple):

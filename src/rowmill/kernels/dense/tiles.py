@@ -94,6 +94,7 @@ class ProgramHeader(NamedTuple):
     instructions: Any
     tile_size: Any
     group_samples: Any
+    runs_once: Any  # for one sample, whatever the batch, since no value differs between samples
     spare_start: Any  # within a thread's memory
     memory_size: Any  # of a thread
     sums_size: Any  # of a task
@@ -143,8 +144,9 @@ def run_tiles(
     clear(sums, select(batch == 0, header.sums_size, header.cleared_size))
     with loop(0, header.group_samples // geometry.samples) as tile:
         clear(work + tile * header.tile_size + ZERO_ROW, geometry.row_bytes)
-    low, high = task.share((batch + (SAMPLES_PER_UNIT - 1)) // SAMPLES_PER_UNIT)
-    end, words = minimum(high * SAMPLES_PER_UNIT, batch), local_array(I64, len(Group._fields))
+    count = select(header.runs_once != 0, 1, batch)
+    low, high = task.share((count + (SAMPLES_PER_UNIT - 1)) // SAMPLES_PER_UNIT)
+    end, words = minimum(high * SAMPLES_PER_UNIT, count), local_array(I64, len(Group._fields))
     failed = local_array(I64, 1)
     failed[0] = 0
     with loop(low * SAMPLES_PER_UNIT, end, header.group_samples) as first:

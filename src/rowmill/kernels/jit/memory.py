@@ -98,3 +98,16 @@ class Scratch:
             self.block, self.address = taken = block, block.ctypes.data
         # Not a method: Python would discard a Ctrl-C that came while one ran.
         self.__del__ = functools.partial(free.append, taken)
+
+
+class _BorrowedBytes:
+    """This is an array's base, which returns the memory once the last view of it has gone."""
+
+    def __init__(self, size: int) -> None:
+        self._scratch = Scratch(size)
+        self.__array_interface__ = self._scratch.block[:size].__array_interface__
+
+
+def pooled_bytes(size: int) -> np.ndarray:
+    """Return uninitialised bytes that go back to the pool with the last array or tensor on them."""
+    return np.asarray(_BorrowedBytes(size))
