@@ -42,6 +42,15 @@ def test_layers_with_batch_norm(options):
     assert_trains_alike(model, (3, 9), (300, 9), (17, 9))
 
 
+def test_batch_norm_with_a_cumulative_average():
+    norm = scattered(nn.BatchNorm2d(3, momentum=None))
+    plain, fused = twins(nn.Sequential(nn.Conv2d(2, 3, 1), norm, nn.Tanh()))
+    for batch in (5, 5, 9, 5):
+        x = torch.randn(batch, 2, 4, 3)
+        assert_near(fused(x), plain(x))
+    torch.testing.assert_close(fused.state_dict(), plain.state_dict())
+
+
 def test_dice_normalises_over_the_samples_and_their_positions():
     def dice(self, x):
         x = self.layer(x).transpose(1, 2)

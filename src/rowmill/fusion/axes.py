@@ -87,7 +87,7 @@ def _einsum(call: RecordedCall, equation: str, operands: list[Placed]) -> Placed
     if len(letters) > 1 or letter not in wanted:
         raise graph.mixes_samples()
     moved = f"{','.join(subscripts)}->{letter}{wanted.replace(letter, '')}"
-    nodes = (moved, *(operand.node for operand in operands)), {}
+    nodes: Any = (moved, *(operand.node for operand in operands)), {}
     (node,) = CATALOGUE["einsum"].apply(nodes, nodes, call.results)
     return Placed(node, wanted.index(letter))
 

@@ -48,7 +48,7 @@ class _Spans(NamedTuple):
 
     @classmethod
     def of(cls, batch_sizes: np.ndarray) -> "_Spans":
-        sizes = np.zeros(-(-len(batch_sizes) // _SPAN) * _SPAN, np.int64)
+        sizes: np.ndarray = np.zeros(-(-len(batch_sizes) // _SPAN) * _SPAN, np.int64)
         sizes[: len(batch_sizes)] = batch_sizes
         starts, sizes = (np.cumsum(sizes) - sizes).reshape(-1, _SPAN), sizes.reshape(-1, _SPAN)
         sequences = np.arange(sizes[0, 0])

@@ -184,7 +184,9 @@ class FusedGraph:
         reached = sorted({*inputs, *(part.parameter for part in sums)}, key=numbers.__getitem__)
         first_gradient = self._first_output + len(self.outputs)
         slots = {node: first_gradient + number for number, node in enumerate(reached)}
-        seeds = {seed: Location(self._first_output + n) for n, seed in enumerate(self._seeds)}
+        seeds: dict[Node, Location] = {
+            seed: Location(self._first_output + n) for n, seed in enumerate(self._seeds)
+        }
         results = [*sums, *(Written(own, slots[node], True) for node, own in inputs.items())]
         scheduled = Pass(
             phases.cut(results, kept),

@@ -103,8 +103,8 @@ class SingleSchedule(Schedule):
         The result has the rows of [g, outputs, n].
         """
         (matrices, count, depth), width = given.shape, 2 * self.geometry.lanes
-        blocks = padded(given.swapaxes(1, 2), width).reshape(matrices, depth, -1, width)
-        blocks = blocks.swapaxes(1, 2).reshape(-1, width)
+        lines = padded(given.swapaxes(1, 2), width).reshape(matrices, depth, -1, width)
+        blocks: np.ndarray = lines.swapaxes(1, 2).reshape(-1, width)
         if self._code.stride_of(blocks) != 1:
             blocks = self._copy(blocks)
         positions = len(blocks) // depth

@@ -162,5 +162,5 @@ class Stretch:
             outputs = self.graph.run(tensors, batch)
         for number, output in zip(self.results, outputs, strict=True):
             values[number] = output
-        for place, output in self.conversions:
-            values[self.results[place]] = output.restore(outputs[place])
+        for place, form in self.conversions:
+            values[self.results[place]] = form.restore(outputs[place])

@@ -82,7 +82,7 @@ class FormulaBuilder:
 
     def value(self, node: Node, index: np.ndarray) -> int:
         if isinstance(node, Taken) and is_selection(node):
-            node, index = node.sources[0], node.index[index]
+            index, node = node.index[index], node.sources[0]
         key = node, index.tobytes() if node.size > 1 else b""
         if key in self._seen:
             return self._seen[key]

@@ -163,8 +163,11 @@ class TiledSchedule(Schedule):
 
     def _contract(self, node: Contracted) -> np.ndarray:
         left, right = map(self._evenly_spaced, node.sources)
+        matrices, downs, acrosses = node.shape
         rows, depth = self._code.new_rows(node.size), node.sources[0].shape[-1]
-        fields = products.Contraction(*node.shape, depth, *left, *right, FirstRow(rows))
+        fields = products.Contraction(
+            matrices, downs, acrosses, depth, *left, *right, FirstRow(rows)
+        )
         self._code.add(products.multiply_rows(self.geometry), fields)
         return rows
 

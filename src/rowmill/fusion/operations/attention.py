@@ -226,12 +226,12 @@ def _fast_encoder_layer(
         hidden = each.gelu(hidden) if use_gelu else each.relu(hidden)
         return linear(hidden, ffn_weight_2, ffn_bias_2)
 
-    for block, *norm in (
+    for block, weight, bias in (
         (attend, norm_weight_1, norm_bias_1),
         (feed_forward, norm_weight_2, norm_bias_2),
     ):
         if norm_first:
-            src += block(layer_norm(src, [embed_dim], *norm, eps=eps))
+            src += block(layer_norm(src, [embed_dim], weight, bias, eps))
         else:
-            src = layer_norm(src + block(src), [embed_dim], *norm, eps=eps)
+            src = layer_norm(src + block(src), [embed_dim], weight, bias, eps)
     return src

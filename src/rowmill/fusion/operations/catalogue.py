@@ -78,6 +78,8 @@ class Lowered(NamedTuple):
                 graph.check_size(node.shape)
         for node, result in zip(nodes, results, strict=True):
             if result.dtype in _INTEGERS and not own:
+                if not node.sampled:
+                    raise UnfusableError("counts over the batch, further than a float may be exact")
                 _check_counts(given.arguments, dtypes)
                 node.is_count = True
         return nodes

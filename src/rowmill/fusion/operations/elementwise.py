@@ -80,7 +80,6 @@ operation("log2")(lambda input: log(input) * (1 / math.log(2)))
 operation("log10")(lambda input: log(input) * (1 / math.log(10)))
 operation("neg", "negative", gives_integers=True)(lambda input: -input)
 operation("softsign")(lambda input: input / (absolute(input) + 1))
-operation("mish")(lambda input, inplace=False: input * tanh(softplus(input)))
 operation("isfinite", gives_truth=True)(lambda input: less(absolute(input), math.inf))
 operation("reciprocal")(lambda input: 1 / input)
 operation("silu")(lambda input, inplace=False: input * sigmoid(input))
@@ -218,6 +217,9 @@ def gelu(input: Node, approximate: str = "none") -> Node:
 def softplus(input: Node, beta: float = 1, threshold: float = 20) -> Node:
     steep = input * beta
     return where(greater(steep, threshold), input, log1p(exp(clamp(steep, max=threshold))) / beta)
+
+
+operation("mish")(lambda input, inplace=False: input * tanh(softplus(input)))
 
 
 @operation("log_sigmoid", "logsigmoid")

@@ -30,6 +30,8 @@ def _loss(name: str, terms: Callable[..., Node]) -> None:
     ) -> Node:
         if size_average is not None or reduce is not None:
             raise UnfusableError("has size_average or reduce")
+        if reduction not in ("none", "mean", "sum"):
+            raise UnfusableError(f"has reduction={reduction!r}")
         if weight is not None and "cross_entropy" not in name:
             raise UnfusableError("has weights")
         losses = terms(input, target, **others)

@@ -57,9 +57,9 @@ def _windows(
         both = 2 * _each(padding, rank)
     margins = [(0, 0), (0, 0), *zip(both // 2, both - both // 2, strict=True)]
     places = np.pad(input.places(), margins, constant_values=NOWHERE)
-    windows = sliding_window_view(places, tuple(reach + 1), tuple(range(2, rank + 2)))  # type: ignore[call-overload]
+    windows = sliding_window_view(places, tuple(reach + 1), tuple(range(2, rank + 2)))
     steps = [slice(None, None, step) for step in (*_each(stride, rank), *_each(dilation, rank))]
-    windows = windows[(..., *steps)]
+    windows = windows[(slice(None), slice(None), *steps)]
     graph.check_size(windows.shape)
     return windows
 

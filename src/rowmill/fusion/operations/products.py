@@ -69,7 +69,7 @@ def _times_weights(left: Node, right: Node, places: np.ndarray, runs: Sequence[i
     `runs` has the numbers of adjacent n that may be one window, the largest first.
     """
     if isinstance(right, Taken) and terms.is_selection(right):
-        right, places = right.sources[0], right.index[places]
+        places, right = right.index[places], right.sources[0]
     if not isinstance(right, Given) or right.sampled or not left.size:
         return None
     matrices, outputs, depth = places.shape

@@ -87,7 +87,7 @@ def variance(
     correction: float | None = None,
 ) -> Node:
     if isinstance(dim, bool):  # torch also takes `var(input, unbiased)`
-        dim, unbiased = None, dim
+        return variance(input, None, dim)
     # The deviations add up to zero, so no gradient would pass through the mean.
     deviations = input - graph.detach(mean(input, dim, keepdim=True))
     count = count_along(input, dim) - (int(unbiased) if correction is None else correction)

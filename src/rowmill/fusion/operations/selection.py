@@ -185,7 +185,8 @@ def _scatter(
 
 def _triangle(is_upper: bool, input: Node, diagonal: int = 0) -> Node:
     inner_axis(input, -2)
-    is_lower = np.tri(*input.shape[-2:], diagonal - is_upper, dtype=bool)
+    last = diagonal - 1 if is_upper else diagonal
+    is_lower = np.tri(input.shape[-2], input.shape[-1], last, dtype=bool)
     return graph.take([input], np.where(is_lower != is_upper, input.places(), graph.NOWHERE))
 
 
