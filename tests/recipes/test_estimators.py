@@ -7,8 +7,10 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn import base, model_selection, pipeline, preprocessing
+from scipy import sparse
+from sklearn import base, feature_extraction, model_selection, pipeline, preprocessing
 from sklearn.exceptions import NotFittedError
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from rowmill import recipes
 from rowmill.recipes import estimators
@@ -16,6 +18,56 @@ from rowmill.recipes import estimators
 QUICK = {"search": 1, "epochs": 4, "model": "linear", "lr": 0.2, "batch_size": 32}
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(300, 2))
+
+_NOT_REPEATS = (
+    "A weight of 2 is not a row given twice, as with any estimator that takes random steps and "
+    "holds rows out: the split, the batches and the counts of rare values go by rows."
+)
+EXPECTED_FAILURES = {
+    "check_sample_weight_equivalence_on_dense_data": _NOT_REPEATS,
+    "check_sample_weight_equivalence_on_sparse_data": _NOT_REPEATS,
+}
+
+
+@parametrize_with_checks(
+    [kind(model="linear", search=0, epochs=1) for kind in (recipes.Classifier, recipes.Regressor)],
+    expected_failed_checks=lambda _: EXPECTED_FAILURES,
+)
+def test_scikit_learns_own_checks(estimator, check):
+    # Only these two ask how well it has learnt, so one step is enough for the others.
+    if check.func.__name__ in ("check_classifiers_train", "check_regressors_train"):
+        check(base.clone(estimator).set_params(epochs=8, batch_size=32, lr=0.1, dense_lr=0.03))
+    else:
+        check(estimator)
+
+
+def test_texts_go_through_a_vectorizer_as_a_sparse_matrix(clicks, tmp_path):
+    notes, y = clicks["note"].to_list(), clicks["note"].str.contains("good").to_numpy()
+    steps = feature_extraction.text.TfidfVectorizer(), recipes.Classifier(**QUICK)
+    fitted = pipeline.make_pipeline(*steps).fit(notes[:900], y[:900])
+    assert fitted.score(notes[900:], y[900:]) > 0.98
+    matrix, classifier = fitted[0].transform(notes[900:]), fitted[1]
+    chances = classifier.predict_proba(matrix)
+    for same in (matrix.toarray(), sparse.dok_array(matrix), matrix.tocsc()):
+        np.testing.assert_allclose(classifier.predict_proba(same), chances, atol=1e-6)
+    classifier.predictor_.save(tmp_path)
+    saved = recipes.load(tmp_path)
+    np.testing.assert_allclose(saved.predict(matrix)["probability"], chances[:, 1], atol=1e-6)
+    with pytest.raises(ValueError, match=f"expecting {matrix.shape[1]} features"):
+        classifier.predict(matrix[:, 1:])
+    # The file's indices may have started at 1.
+    (tmp_path / "rows.svm").write_text("1 1:0.5\n")
+    with pytest.raises(ValueError, match="need not be those of the sparse matrix"):
+        saved.predict(tmp_path / "rows.svm")
+
+
+def test_a_sparse_matrix_is_taken_for_the_dense_one_that_training_had():
+    fitted = recipes.Regressor(**QUICK).fit(rows := X.clip(0), X[:, 0])
+    np.testing.assert_array_equal(fitted.predict(sparse.csr_array(rows)), fitted.predict(rows))
+    with pytest.raises(ValueError, match="`ignore` names columns"):
+        recipes.Regressor(ignore=0).fit(sparse.csr_array(rows), X[:, 0])
+    with pytest.raises(ValueError, match=r"nan at \[1, 0\]"):
+        recipes.Regressor().fit(sparse.csr_array([[1.0], [np.nan]]), [1, 2])
 
 
 def test_a_frame_is_cross_validated(clicks):
@@ -72,6 +124,8 @@ def test_options_as_scikit_learns_tools_pass_them():
     assert [f.column.name for f in fitted.predictor_.description.schema.features] == ["x0"]
     with pytest.raises(ValueError, match="needs 2 truth values"):
         recipes.Regressor(ignore=[True]).fit(X, X[:, 0])
+    with pytest.raises(ValueError, match="leaves no column"):
+        recipes.Regressor(features=[False, False]).fit(X, X[:, 0])
 
 
 def test_parameters_are_kept_as_given():

@@ -21,7 +21,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 
 Files = Annotated[
     list[Path],
-    typer.Argument(help="CSV, TSV, Parquet, JSON Lines or fastText files, or folders of them."),
+    typer.Argument(help="CSV, TSV, Parquet, JSON Lines, fastText or libsvm files, or folders."),
 ]
 Model = Annotated[Path, typer.Argument(help="A folder that `rowmill train` wrote.")]
 Mmap = Annotated[

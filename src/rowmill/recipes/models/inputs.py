@@ -26,4 +26,10 @@ class ModelInput(NamedTuple):
         lengths = np.concatenate([np.ones(rows.ids.size, int), *(b.lengths for b in rows.bags)])
         # A sum over the root of its length has the same scale for short and long bags.
         weights = np.repeat(np.maximum(lengths, 1).astype(np.float32) ** -0.5, lengths)
-        return cls(numbers, *map(torch.from_numpy, (*Ragged.of(ids, lengths), weights)))
+        start = rows.ids.size
+        for bag in rows.bags:
+            if bag.weights is not None:
+                weights[start : start + len(bag.ids)] = bag.weights
+            start += len(bag.ids)
+        offsets = Ragged.of(ids, lengths).offsets
+        return cls(numbers, *map(torch.from_numpy, (ids, offsets, weights)))

@@ -62,7 +62,10 @@ class Requests:
             rows = self._ids(feature.counts.cumsum(), sizes.sum())
             tokens = feature.vocabulary.entries["token"].gather(rows).fill_null(_UNSEEN).to_numpy()
             parts = (part.tolist() for part in np.split(tokens, sizes.cumsum()[:-1]))
-            columns[column.name] = list(parts if column.kind == "bag" else map(" ".join, parts))
+            if column.is_weighted:
+                columns[column.name] = [dict.fromkeys(part, 1.0) for part in parts]
+            else:
+                columns[column.name] = list(parts if column.kind == "bag" else map(" ".join, parts))
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def _ids(self, cumulative: np.ndarray, count: int) -> np.ndarray:

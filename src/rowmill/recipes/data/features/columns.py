@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.data.features.numbering import hashes_of_each
+from rowmill.recipes.data.features.numbering import hashes_of, hashes_of_each
 from rowmill.recipes.data.reading.chunk import Chunk, Selection
 from rowmill.recipes.data.reading.fields import FieldColumn
 from rowmill.recipes.data.values import words
@@ -33,6 +33,7 @@ class HashedSpellings(NamedTuple):
     tokens: pl.Series | FieldColumn
     lengths: np.ndarray | None
     hashes: np.ndarray
+    values: np.ndarray | None = None  # of a weighted bag's items
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Column:
     compounds: tuple[str, ...] = ()  # a pretrained file's tokens that stay whole in a text
     is_twin: bool = False  # whether this is the numeric reading of a column that is categorical too
     rules: ValueRules = field(default_factory=ValueRules)
+    is_weighted: bool = False  # whether a bag's items have values, which weigh their lookups
 
     @property
     def table(self) -> str:
@@ -107,6 +109,10 @@ def hashed_spellings(columns: Sequence[Column], chunk: Chunk) -> list[HashedSpel
     categories = [column.name for column in columns if not column.is_pooled]
     for name, (tokens, hashes) in zip(categories, chunk.hashed_in_place(categories), strict=False):
         found[name] = HashedSpellings(tokens, None, hashes)
+    for name in (column.name for column in columns if column.is_weighted):
+        items, values, rows = chunk.weighted_items(name)
+        lengths = np.bincount(rows, minlength=len(chunk))
+        found[name] = HashedSpellings(items, lengths, hashes_of(items), values)
     others = [column for column in columns if column.name not in found]
     spelled = [
         c.spellings(chunk) if c.is_pooled else Spellings(chunk.as_written(c.name)) for c in others
@@ -124,4 +130,5 @@ def selection_of(columns: Sequence[Column], others: Sequence[str]) -> Selection:
         numbers=[column.name for column in columns if column.kind == "numeric"],
         single={column.name for column in columns if column.kind != "bag"},
         rules=columns[0].rules,
+        weighted=[column.name for column in columns if column.is_weighted],
     )

@@ -112,6 +112,8 @@ class DriftWatch:
 
 def _is_seldom_empty(feature: TokenFeature) -> bool:
     """Training keeps no count of a bag's or a text's empty cells, so any token must do."""
+    if feature.scales:
+        return feature.scales.length > 0.99
     if feature.column.is_pooled:
         return len(feature.vocabulary) > 1
     (row,) = feature.rows(pl.Series([""]))

@@ -118,6 +118,8 @@ def fingerprints_of(
         hashes = own.hashes
         if column.caseless:
             hashes = hashes_of(column.cleaned(chunk.as_written(column.name)))
+        if own.values is not None:
+            hashes = hashes * (2 * _number_hashes(own.values) + 1)
         if own.lengths is not None:
             running = np.append(np.uint64(0), hashes.cumsum())
             hashes = np.diff(running[np.append(0, own.lengths.cumsum())])

@@ -10,12 +10,14 @@ import polars as pl
 from rowmill.recipes.data.features.columns import KINDS, Column, Kind
 from rowmill.recipes.data.features.integers import meaning_of
 from rowmill.recipes.data.names import TYPE_SUFFIX, find, key, shown
+from rowmill.recipes.data.reading import libsvm
 from rowmill.recipes.data.reading.chunk import Selection
 from rowmill.recipes.data.reading.dataset import Dataset
 from rowmill.recipes.data.values import dates, lists
 from rowmill.recipes.data.values.numbers import CURRENCY, evident_mark, is_missing, is_number
 from rowmill.recipes.data.values.rules import ValueRules
 from rowmill.recipes.data.values.series import flat
+from rowmill.recipes.data.values.weighted import WEIGHTED
 from rowmill.recipes.monitor import log
 from rowmill.recipes.settings import CRITEO_COLUMNS, ReadOptions, TrainOptions
 
@@ -74,6 +76,12 @@ def _readings(
     cells: pl.Series, stated: Kind | None, bigrams: bool, separator: str | None
 ) -> list[Column]:
     """Return the column as the model reads it: in one way, or as both an id and a quantity."""
+    if cells.dtype == WEIGHTED:
+        if stated not in (None, "bag"):
+            raise ValueError(
+                f"{shown(cells.name)} holds items with values, and cannot be --{stated}"
+            )
+        return [Column(cells.name, "bag", is_weighted=True)]
     name, values = cells.name, _RULES.texts(cells)
     values = values.filter(values != "")
     found = stated or ("bag" if cells.dtype == pl.List else infer_kind(name, values, separator))
@@ -95,6 +103,8 @@ def _declared_kinds(source: Dataset, reading: ReadOptions) -> dict[str, str]:
         return dict.fromkeys(counts, "numeric") | dict.fromkeys(ids, "categorical")
     if source.is_fasttext:
         return {"text": "text"}
+    if source.is_libsvm:  # A query's id groups rows, and new data has other queries.
+        return {libsvm.QUERY: "ignore"}
     typed = {name: _DECLARED[m[1]] for name in source.names if (m := TYPE_SUFFIX.search(name))}
     return typed | dict.fromkeys(filter(_INDEX.fullmatch, source.names), "ignore")
 
@@ -151,8 +161,11 @@ def _sample(source: Dataset, names: Sequence[str]) -> dict[str, pl.Series]:
     if not rows:
         raise ValueError(f"{source} has no rows of data")
     for own in parts.values():
-        are_lists = all(cells.dtype == pl.List for cells in own)
-        own[:] = map(_RULES.text_lists if are_lists else _RULES.texts, own)
+        if weighted := [cells for cells in own if cells.dtype == WEIGHTED]:
+            own[:] = weighted
+        else:
+            are_lists = all(cells.dtype == pl.List for cells in own)
+            own[:] = map(_RULES.text_lists if are_lists else _RULES.texts, own)
     return {name: pl.concat(own).alias(name) for name, own in parts.items()}
 
 

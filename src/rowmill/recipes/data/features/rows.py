@@ -12,10 +12,13 @@ class Ragged(NamedTuple):
 
     ids: np.ndarray
     offsets: np.ndarray
+    weights: np.ndarray | None = None  # one float32 for each id of a weighted bag
 
     @classmethod
-    def of(cls, ids: np.ndarray, lengths: np.ndarray) -> "Ragged":
-        return cls(ids, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
+    def of(
+        cls, ids: np.ndarray, lengths: np.ndarray, weights: np.ndarray | None = None
+    ) -> "Ragged":
+        return cls(ids, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]), weights)
 
     @property
     def lengths(self) -> np.ndarray:
@@ -25,11 +28,30 @@ class Ragged(NamedTuple):
         if isinstance(index, slice):
             start, stop, _ = index.indices(len(self.offsets) - 1)
             offsets = self.offsets[start : max(start, stop) + 1]
-            return Ragged(self.ids[offsets[0] : offsets[-1]], offsets - offsets[0])
+            ids, weights = self._items(slice(offsets[0], offsets[-1]))
+            return Ragged(ids, offsets - offsets[0], weights)
         starts = self.offsets[:-1][index]
         lengths = self.offsets[1:][index] - starts
         shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-        return Ragged.of(self.ids[shifts + np.arange(len(shifts))], lengths)
+        ids, weights = self._items(shifts + np.arange(len(shifts)))
+        return Ragged.of(ids, lengths, weights)
+
+    def _items(self, places: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray | None]:
+        return self.ids[places], None if self.weights is None else self.weights[places]
+
+    def flat(self) -> list[np.ndarray]:
+        """Return the ids, the lengths and the weights, which are empty if there are none."""
+        weights = np.empty(0, np.float32) if self.weights is None else self.weights
+        return [self.ids, self.lengths, weights]
+
+    def flat_cuts(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Return where these rows start in each of the `flat` arrays."""
+        starts = self.offsets[rows]
+        return [starts, rows, np.zeros_like(rows) if self.weights is None else starts]
+
+    @classmethod
+    def of_flat(cls, ids: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> "Ragged":
+        return cls.of(ids, lengths, weights if len(weights) else None)
 
 
 class Targets(NamedTuple):
@@ -87,7 +109,7 @@ class EncodedRows:
 
     def flat(self) -> list[np.ndarray]:
         """Return arrays that `of_flat` takes back, also after several parts' have been joined."""
-        bags = (part for bag in self.bags for part in (bag.ids, bag.lengths))
+        bags = (part for bag in self.bags for part in bag.flat())
         return [*self.targets.flat(), self.numbers, self.ids, *bags]
 
     def flat_cuts(self, rows: np.ndarray) -> list[np.ndarray]:
@@ -95,17 +117,17 @@ class EncodedRows:
         lists, none = self.targets.lists, np.zeros_like(rows)
         labels = (none, none) if lists is None else (lists.offsets[rows], rows)
         weights = none if self.targets.weights is None else rows
-        bags = (part for bag in self.bags for part in (bag.offsets[rows], rows))
+        bags = (part for bag in self.bags for part in bag.flat_cuts(rows))
         return [rows, *labels, weights, rows, rows, *bags]
 
     @classmethod
     def of_flat(cls, arrays: Sequence[np.ndarray]) -> "EncodedRows":
         numbers, ids, *bags = arrays[4:]
-        lists = tuple(map(Ragged.of, bags[::2], bags[1::2]))
+        lists = tuple(map(Ragged.of_flat, bags[::3], bags[1::3], bags[2::3]))
         return cls(Targets.of_flat(arrays[:4]), numbers, ids, lists)
 
     def arrays(self) -> list[np.ndarray]:
-        bags = (part for bag in self.bags for part in bag)
+        bags = (part for bag in self.bags for part in bag if part is not None)
         return [*self.targets.flat(), self.numbers, self.ids, *bags]
 
 

@@ -70,8 +70,10 @@ class Schema:
         """Return the chunk's rows, with the `targets` that a task has read from it."""
         targets = targets or Targets(np.zeros(len(chunk), np.int32))
         spelled = hashed_spellings([feature.column for feature in self.tokens], chunk)
-        columns = zip(self.tokens, spelled, strict=True)
-        found = [(feature.rows(own.tokens, own.hashes), own.lengths) for feature, own in columns]
+        found = []
+        for feature, own in zip(self.tokens, spelled, strict=True):
+            rows = feature.rows(own.tokens, own.hashes)
+            found.append(feature.lookups(rows, own.lengths, own.values))
         return self.paired(self.assemble(targets, chunk.numbers, found))
 
     def paired(self, rows: EncodedRows) -> EncodedRows:
@@ -86,14 +88,14 @@ class Schema:
         self,
         targets: Targets,
         numbers: np.ndarray,
-        tokens: Sequence[tuple[np.ndarray, np.ndarray | None]],
+        tokens: Sequence[np.ndarray | Ragged],
     ) -> EncodedRows:
-        """From raw `numbers`, and each other column's table rows with a pooled one's lengths."""
-        single = [rows for rows, lengths in tokens if lengths is None]
+        """Make rows from raw `numbers`, and each other column's `TokenFeature.lookups`."""
+        single = [own for own in tokens if not isinstance(own, Ragged)]
         ranks, ids = self._ranker.encode(numbers, len(self.numbers) + len(single))
         if single:
             ids[:, len(self.numbers) :] = np.stack(single).T
-        bags = tuple(Ragged.of(rows, lengths) for rows, lengths in tokens if lengths is not None)
+        bags = tuple(own for own in tokens if isinstance(own, Ragged))
         return EncodedRows(targets, ranks, ids, bags)
 
     @cached_property

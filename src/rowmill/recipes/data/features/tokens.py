@@ -9,6 +9,8 @@ import polars as pl
 
 from rowmill.recipes.data.features.columns import Column
 from rowmill.recipes.data.features.numbering import hashes_of
+from rowmill.recipes.data.features.rows import Ragged
+from rowmill.recipes.data.features.scales import ItemScales, Moments
 from rowmill.recipes.data.features.vocabulary import RARE, Vocabulary
 from rowmill.recipes.data.names import shown
 from rowmill.recipes.data.reading.fields import FieldColumn
@@ -32,6 +34,7 @@ class TokenFeature:
 
     column: Column
     vocabulary: Vocabulary
+    scales: ItemScales | None = None  # of a weighted bag's values
 
     @classmethod
     def empty(cls, column: Column) -> "TokenFeature":
@@ -60,6 +63,11 @@ class TokenFeature:
         feature = cls(column, Vocabulary.of(counts, keep))
         return feature._with_spellings(spellings.filter(is_odd), tokens.filter(is_odd))
 
+    def with_scales(self, counts: pl.DataFrame, bags: int) -> "TokenFeature":
+        """Fit a weighted bag's scales to a `Tally`'s counts of this many `bags`."""
+        moments = Moments.of(counts, self.rows(counts["token"], warn=False), len(self.vocabulary))
+        return replace(self, scales=ItemScales.fit(moments, bags))
+
     def grown(
         self, counts: pl.DataFrame, admit: Admission, *, lasting: bool = True
     ) -> tuple["TokenFeature", np.ndarray]:
@@ -76,7 +84,9 @@ class TokenFeature:
         column, tokens, is_odd = _identified(self.column, spellings)
         if lasting and column.has_identities:
             rows[self._mere_look_alikes(tokens, rows)] = RARE
-        unknown = counts.with_columns(token=tokens).filter(is_new := rows == RARE)
+        unknown = pl.DataFrame({"token": tokens, "count": counts["count"]}).filter(
+            is_new := rows == RARE
+        )
         totals = unknown.group_by("token").sum().sort("count", "token", descending=[True, False])
         new = Vocabulary.of(totals.filter(admit(totals)), pl.lit(True))
         found = new.rows(unknown["token"])
@@ -85,7 +95,8 @@ class TokenFeature:
         seen[: len(known)] += known.counts
         every = pl.concat([known.entries["token"], new.tokens])
         entries = pl.DataFrame({"token": every, "count": seen.astype(np.int64)})
-        feature = TokenFeature(column, Vocabulary(entries, known.spellings))
+        scales = self.scales and self.scales.grown(Moments.of(counts, rows, len(entries)))
+        feature = TokenFeature(column, Vocabulary(entries, known.spellings), scales)
         if lasting:
             feature = feature._with_spellings(spellings.filter(is_odd), tokens.filter(is_odd))
         return feature, rows
@@ -126,7 +137,7 @@ class TokenFeature:
             return self
         spellings = spellings.filter(self.rows(spellings, warn=False) != RARE).unique().sort()
         every = pl.concat([known.spellings, spellings]).unique(maintain_order=True)
-        return TokenFeature(self.column, Vocabulary(known.entries, every))
+        return replace(self, vocabulary=Vocabulary(known.entries, every))
 
     @property
     def counts(self) -> np.ndarray:
@@ -157,6 +168,22 @@ class TokenFeature:
         if (is_odd := column.may_respell(spellings)).any():
             rows[missed[is_odd.to_numpy()]] = self._rows_of_odd(spellings.filter(is_odd), warn)
         return rows
+
+    def lookups(
+        self, rows: np.ndarray, lengths: np.ndarray | None, values: np.ndarray | None = None
+    ) -> np.ndarray | Ragged:
+        """Return the table `rows` of a column's tokens as `Schema.assemble` takes them.
+
+        Args:
+            rows: The tokens' rows, in the order of the data.
+            lengths: How many tokens each cell of a bag or a text has.
+            values: The tokens' values, in a weighted bag.
+        """
+        if lengths is None:
+            return rows
+        if self.scales is None or values is None:
+            return Ragged.of(rows, lengths)
+        return self.scales.weighted(Ragged.of(rows, lengths), values)
 
     def _rows_of_odd(self, written: pl.Series, warn: bool) -> np.ndarray:
         vocabulary, spellings = self.vocabulary, self.column.cleaned(written)
@@ -209,7 +236,8 @@ class TokenFeature:
 
     def describe(self) -> str:
         text = "words and pairs" if self.column.bigrams else "words"
-        things = {"bag": "items", "text": text}.get(self.column.kind, "values")
+        items = "items with values" if self.column.is_weighted else "items"
+        things = {"bag": items, "text": text}.get(self.column.kind, "values")
         rare = f", {self.rare_share:.1%} rare" if self.rare_share >= 0.0005 else ""
         return f"{len(self.vocabulary) - 1:,} {things}{rare}"
 

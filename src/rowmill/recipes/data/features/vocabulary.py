@@ -10,20 +10,34 @@ from rowmill.recipes.data.reading.fields import FieldColumn, column_of
 from rowmill.recipes.data.values.identity import likenesses
 
 RARE = 0  # the row that rare and unseen values share
+# For a weighted bag, `Tally.counts` also has the sums of each spelling's values to these powers.
+MOMENTS = ("power 0", "power 1", "power 2")
 _MOST_LINE_BYTES = 1 << 20
 
 
 class Tally:
     """Gives each spelling a provisional id and counts it, in memory that follows their number."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, weighted: bool = False) -> None:
         self._numbering = Numbering()
         self._spellings = [pl.Series(dtype=pl.String)]
         self._lines = bytearray()  # later spellings, which become a column many at a time
         self._counts = np.zeros(0, np.int64)
+        self._moments = np.zeros((len(MOMENTS) if weighted else 0, 0))
 
-    def add(self, spellings: pl.Series | FieldColumn, hashes: np.ndarray) -> np.ndarray:
-        """Count these spellings, whose `hashes_of` is given, and return their narrow ids."""
+    def add(
+        self,
+        spellings: pl.Series | FieldColumn,
+        hashes: np.ndarray,
+        values: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Count these spellings, and return their narrow ids.
+
+        Args:
+            spellings: The spellings.
+            hashes: Their `hashes_of`.
+            values: Their values, if the tally is `weighted`.
+        """
         ids, firsts = self._numbering.enter(hashes)
         if len(firsts) and isinstance(spellings, FieldColumn):
             self._lines += spellings.lines(firsts)
@@ -35,6 +49,10 @@ class Tally:
             self._spellings.append(spellings.gather(firsts) + "")
         if len(self._numbering) > len(self._counts):
             self._counts = np.append(self._counts, np.zeros(len(self._numbering), np.int64))
+            self._moments = np.pad(self._moments, [(0, 0), (0, len(self._numbering))])
+        if values is not None:
+            for power, sums in enumerate(self._moments):
+                np.add.at(sums, ids, values**power)
         if len(self._numbering) > 1 << 16:
             np.add.at(self._counts, ids, 1)
             return ids
@@ -48,13 +66,15 @@ class Tally:
             self._lines.clear()
 
     def discount(self, ids: np.ndarray) -> None:
+        """Take these out of the counts. Their values still count toward the moments."""
         np.subtract.at(self._counts, ids, 1)
 
     def counts(self) -> pl.DataFrame:
         """Return the spelling and the count of each id, in order."""
         self._take_lines()
         tokens = pl.concat(self._spellings, rechunk=True)
-        return pl.DataFrame({"token": tokens, "count": self._counts[: len(tokens)]})
+        moments = dict(zip(MOMENTS, self._moments[:, : len(tokens)], strict=False))
+        return pl.DataFrame({"token": tokens, "count": self._counts[: len(tokens)], **moments})
 
 
 class Vocabulary:
@@ -78,7 +98,8 @@ class Vocabulary:
 
     @classmethod
     def of(cls, counts: pl.DataFrame, keep: pl.Expr) -> "Vocabulary":
-        kept = counts.filter(keep).sort("count", "token", descending=[True, False])
+        kept = counts.select("token", "count").filter(keep)
+        kept = kept.sort("count", "token", descending=[True, False])
         rare = {"token": [None], "count": [int(counts["count"].sum()) - int(kept["count"].sum())]}
         return cls(pl.concat([pl.DataFrame(rare, schema=kept.schema), kept]))
 

@@ -7,8 +7,10 @@ from typing import Protocol
 import numpy as np
 import polars as pl
 
+from rowmill.recipes.data.names import shown
 from rowmill.recipes.data.reading.fields import FieldCells, FieldColumn
 from rowmill.recipes.data.reading.numbers import NumberReader
+from rowmill.recipes.data.values import weighted
 from rowmill.recipes.data.values.numbers import widened
 from rowmill.recipes.data.values.rules import ValueRules
 
@@ -21,6 +23,7 @@ class Selection:
     numbers: Sequence[str] = ()  # as float64
     single: Collection[str] = ()  # those of `cells` that take one value, and never a list
     rules: ValueRules = field(default_factory=ValueRules)
+    weighted: Collection[str] = ()  # those of `cells` that are weighted bags
 
     @property
     def only_numbers(self) -> set[str]:
@@ -93,6 +96,13 @@ class Chunk:
         """Return all the items of a column of lists, and the row that each is from."""
         return self.rules.items_of(self.cells[name], marks, self.where)
 
+    def weighted_items(self, name: str) -> weighted.WeightedItems:
+        """Return all the items of a weighted bag."""
+        if (cells := self.cells[name]).dtype == weighted.WEIGHTED:
+            return weighted.WeightedItems.of_column(cells)
+        texts, rows = self.items(name, weighted.MARKS)
+        return weighted.items_of(texts, rows, lambda at: f"{self.where(at)}, column {shown(name)}")
+
     def hashed_in_place(self, names: Sequence[str]) -> list[tuple[FieldColumn, np.ndarray]]:
         """Return these columns and their cells' hashes if they lie in the file's text, or none."""
         if not isinstance(self.cells, FieldCells):
@@ -105,7 +115,8 @@ class Chunk:
         """Return whether every cell of a column is."""
         if isinstance(self.cells, FieldCells):
             return self.cells.fields.is_empty(self.cells.positions[name])
-        cells = self.cells[name]
+        if (cells := self.cells[name]).dtype == weighted.WEIGHTED:
+            return not cells.list.len().sum()
         return (cells.dtype == pl.List or cells[0] in ("", None)) and (self.text(name) == "").all()
 
     def read_numbers(self, names: Sequence[str]) -> np.ndarray:

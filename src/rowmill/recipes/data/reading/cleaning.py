@@ -8,6 +8,7 @@ import polars as pl
 from rowmill.recipes.data.limits import MAX_VALUE_BYTES
 from rowmill.recipes.data.names import shown
 from rowmill.recipes.data.reading.chunk import Chunk, Selection
+from rowmill.recipes.data.values import weighted
 from rowmill.recipes.data.values.objects import unwrapped
 from rowmill.recipes.data.values.series import flat, nested
 from rowmill.recipes.data.values.text import TOO_LONG
@@ -29,7 +30,9 @@ def _with_clean_cells(chunk: Chunk, selection: Selection) -> Chunk:
     for name, cells in chunk.cells.items():
         if chunk.json_values and _needs_types(cells, name in single, selection):
             cells = chunk.json_values(name)
-        if cells.dtype == pl.Object:
+        if cells.dtype == pl.Object and name in selection.weighted:
+            cells = _of_weighted_objects(chunk, cells)
+        elif cells.dtype == pl.Object:
             typed[name] = pl.Series([not isinstance(v, str | bytes) for v in cells.to_list()])
             cells = _of_objects(chunk, cells, name in single)
         if cells.dtype == pl.List and name in single and rules.refuses_lists:
@@ -46,6 +49,8 @@ def _needs_types(cells: pl.Series, is_single: bool, selection: Selection) -> boo
     """Return whether it matters if these JSON values were in quotes."""
     if cells.dtype != pl.String:
         return False
+    if cells.name in selection.weighted:
+        return cells.str.starts_with("{").any()
     if is_single and selection.rules.refuses_lists and cells.str.contains(_JSON_LIST).any():
         return True
     may_be_numbers = cells.name in selection.numbers or not is_single
@@ -76,6 +81,22 @@ def _of_objects(chunk: Chunk, cells: pl.Series, is_single: bool) -> pl.Series:
         return pl.Series(cells.name, results, pl.String)
     items = pl.Series(cells.name, [item for own in results for item in own], pl.String)
     return nested(items, np.repeat(np.arange(len(cells)), list(map(len, results))), len(cells))
+
+
+def _of_weighted_objects(chunk: Chunk, cells: pl.Series) -> pl.Series:
+    """Return a weighted bag's mappings, lists and texts as a column of its own type."""
+    bags: list[list[tuple[str, float]]] = []
+    try:
+        for value in cells.to_list():
+            bags.append(weighted.items_in(value, chunk.rules))
+    except ValueError as error:
+        raise ValueError(f"{chunk.where(len(bags))}, column {shown(cells.name)}: {error}") from None
+    items = weighted.WeightedItems(
+        pl.Series([item for bag in bags for item, _ in bag], dtype=pl.String),
+        np.array([value for bag in bags for _, value in bag], np.float64),
+        np.arange(len(bags)).repeat(list(map(len, bags))),
+    )
+    return items.column(len(bags)).alias(cells.name)
 
 
 def _refuse_lists(chunk: Chunk, name: str, are_lists: pl.Series) -> None:

@@ -15,7 +15,7 @@ import xxhash
 from rowmill.recipes.data import forks
 from rowmill.recipes.data.limits import MAX_COLUMNS
 from rowmill.recipes.data.names import find, key, shown
-from rowmill.recipes.data.reading import layout, lines
+from rowmill.recipes.data.reading import layout, libsvm, lines, matrices
 from rowmill.recipes.data.reading.blocks import TextFile
 from rowmill.recipes.data.reading.chunk import Chunk, InputPart, Selection
 from rowmill.recipes.data.reading.cleaning import cleaned
@@ -27,7 +27,8 @@ from rowmill.recipes.data.reading.typed import TypedTable
 from rowmill.recipes.settings import ReadOptions
 
 FilePath = str | os.PathLike[str]
-# A path, a Polars, pandas or Arrow table, a lazy frame, a dict, a list of dicts, or several.
+# A path, a Polars, pandas or Arrow table, a lazy frame, a dict, a list of dicts, a sparse matrix,
+# or several of these.
 Data = Any
 
 _DIGEST_BYTES = 1 << 20
@@ -84,6 +85,8 @@ class Dataset:
         self._members = filled or self._members[:1]
         parts = [m.part for m in self._members if isinstance(m.part, lines.JsonLinesFile)]
         lines.JsonLinesFile.share_keys(parts)
+        sparse = [m.part for m in self._members if isinstance(m.part, libsvm.LibsvmFile)]
+        libsvm.LibsvmFile.share_fields(sparse)
         for member in self._members:
             if isinstance(member.part, TypedTable) and (member.path or not expected.every_row):
                 member.part.leave_out_totals()
@@ -92,6 +95,7 @@ class Dataset:
         self.titles = [member.part.title for member in self._members]
         self.partitions = list(first.partition)
         self.is_fasttext = isinstance(first.part, lines.FastTextFile)
+        self.is_libsvm = isinstance(first.part, libsvm.LibsvmFile)
         self.separator = first.part.separator if isinstance(first.part, DelimitedFile) else None
         # A model remembers this, so that later files of the same kind need no `--separator`.
         layouts = (m.part.layout for m in self._members if isinstance(m.part, DelimitedFile))
@@ -165,7 +169,7 @@ def rereadable(data: Data, reading: ReadOptions) -> Data:
 def _items(data: Data) -> Iterator[Any]:
     if isinstance(data, str | os.PathLike):
         yield from data_files(Path(data))
-    elif isinstance(data, pl.LazyFrame | TypedTable):
+    elif isinstance(data, pl.LazyFrame | TypedTable) or matrices.is_sparse(data):
         yield data
     elif (frame := as_frame(data)) is not None:
         yield frame
@@ -174,8 +178,8 @@ def _items(data: Data) -> Iterator[Any]:
             yield from _items(item)
     else:
         raise TypeError(
-            "data must be paths, a Polars, pandas or Arrow table, a dict of columns or a list of "
-            f"dicts, not {type(data).__name__}"
+            "data must be paths, a Polars, pandas or Arrow table, a dict of columns, a list of "
+            f"dicts or a sparse matrix, not {type(data).__name__}"
         )
 
 
@@ -187,6 +191,8 @@ def _open(
     """None for a file with nothing in it, as Spark writes for an empty partition."""
     if isinstance(item, TypedTable):
         return _Member(item)
+    if matrices.is_sparse(item):
+        return _Member(_open_matrix(item, expected))
     if isinstance(item, pl.LazyFrame):
         return _Member(TypedTable.of_query(item, reading.decimal))
     if isinstance(item, pl.DataFrame):
@@ -206,6 +212,22 @@ def _open(
     return None if part is None else _Member(part, item.partition, item.path)
 
 
+def _open_matrix(matrix: object, expected: Expected) -> TypedTable:
+    if expected.log_columns:
+        return TypedTable.of_matrix(matrices.as_log(matrix, expected.log_columns))
+    if matrices.COLUMN in expected.weighted:
+        return TypedTable.of_matrix(matrices.as_features(matrix))
+    if expected.weighted:
+        raise ValueError(
+            "this model was trained on a file, whose indices need not be a sparse matrix's; write "
+            "the rows as that file has them"
+        )
+    raise ValueError(
+        "a sparse matrix is either a log of users by items, for task='retrieval', or the features "
+        "that recipes.Classifier or recipes.Regressor is fitted to"
+    )
+
+
 def _open_text(file: TextFile, reading: ReadOptions, expected: Expected) -> InputPart | None:
     head, whole = file.head()
     if not head.strip():
@@ -220,16 +242,48 @@ def _open_text(file: TextFile, reading: ReadOptions, expected: Expected) -> Inpu
     if lines.is_fasttext(head) and not (reading.names or reading.separator or expected.positional):
         lines.check_fasttext(file, head)
         return lines.FastTextFile(file)
+    dialect = None if reading.separator else libsvm.dialect_of(head, expected)
+    # Whoever names a file's columns, or another label, has said that it is a table.
+    may_be_libsvm = libsvm.LABEL in map(key, expected.names) and not expected.positional
+    if dialect and (expected.weighted or may_be_libsvm):
+        return _open_libsvm(file, dialect, reading, expected)
     try:
         found = layout.detect(file, head, whole, expected, reading.separator)
         return DelimitedFile(file, found, reading.decimal)
     except ValueError:
+        if dialect and not expected.plain_lines:
+            raise _names_its_columns(file, dialect) from None
         if not expected.plain_lines and (line := lines.json_below_notes(head)):
             file.warn(f"skipped what stands above line {line}, where the JSON Lines start")
             return _open_json(file, head, line, reading, expected)
         if not expected.plain_lines or reading.names:
             raise
         return lines.FastTextFile(file)
+
+
+def _open_libsvm(
+    file: TextFile, dialect: libsvm.Dialect, reading: ReadOptions, expected: Expected
+) -> InputPart:
+    if reading.names:
+        raise _names_its_columns(file, dialect)
+    if reading.decimal == ",":
+        raise ValueError(
+            f"{file.path} is in {dialect.name}'s format, whose decimal mark is '.'; leave out "
+            "--decimal"
+        )
+    if matrices.COLUMN in expected.weighted:
+        raise ValueError(
+            f"{file.path} is in {dialect.name}'s format, whose indices need not be those of the "
+            "sparse matrix that the model was trained on; load the file into such a matrix"
+        )
+    return libsvm.LibsvmFile(file, dialect, expected)
+
+
+def _names_its_columns(file: TextFile, dialect: libsvm.Dialect) -> ValueError:
+    return ValueError(
+        f"{file.path} is in {dialect.name}'s format, which has a label and features, and no other "
+        "columns; train on it without --label and --columns"
+    )
 
 
 def _open_json(

@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import polars as pl
 
+from rowmill.recipes.data.reading.matrices import is_sparse
 from rowmill.recipes.data.values.objects import LISTS, PLAIN, unwrapped
 
 
@@ -20,14 +21,19 @@ def as_frame(data: object) -> pl.DataFrame | None:
         return _of_columns(list((data.reset_index(named) if named else data).items()))
     if pandas and isinstance(data, pandas.Series):  # one row of a frame
         data = [data.to_dict()]
-    if isinstance(data, Mapping):
+    if _is_mapping(data):
         if all(map(_is_column, data.values())):
             return _of_columns(list(data.items()))
         data = [data]
-    if isinstance(data, list | tuple) and data and all(isinstance(r, Mapping) for r in data):
+    if isinstance(data, list | tuple) and data and all(map(_is_mapping, data)):
         names = dict.fromkeys(name for record in data for name in record)
         return _of_columns([(name, [record.get(name) for record in data]) for name in names])
     return pl.DataFrame(data) if hasattr(data, "__arrow_c_stream__") else None
+
+
+def _is_mapping(data: object) -> TypeGuard[Mapping[object, object]]:
+    """One of SciPy's sparse formats is a dict too."""
+    return isinstance(data, Mapping) and not is_sparse(data)
 
 
 def _is_column(values: object) -> bool:

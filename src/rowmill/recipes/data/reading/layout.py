@@ -35,6 +35,9 @@ class Expected:
     every_row: bool = False
     separator: str | None = None  # training's, if that was unusual
     no_other_names: bool = False  # whether columns besides `names` need not be found
+    weighted: Sequence[str] = ()  # the model's weighted bags
+    # If a sparse matrix is a log, the names for its entries' rows, columns and values.
+    log_columns: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

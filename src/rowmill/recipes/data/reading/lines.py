@@ -61,8 +61,8 @@ def check_fasttext(file: TextFile, head: str) -> None:
         )
 
 
-def _filled_lines(block: TextBlock) -> tuple[pl.Series, np.ndarray]:
-    """The lines that are not blank, and their numbers."""
+def filled_lines(block: TextBlock) -> tuple[pl.Series, np.ndarray]:
+    """Return the lines that are not blank, and their numbers."""
     lines = pl.Series([block.text[:-1].decode()]).str.split("\n").explode(empty_as_null=False)
     filled = lines.str.contains(r"\S")
     return lines.filter(filled), block.line + np.flatnonzero(filled.to_numpy())
@@ -82,7 +82,7 @@ class FastTextFile:
         return (functools.partial(self._chunks, block, spellings) for block in self.file.blocks())
 
     def _chunks(self, block: TextBlock, spellings: Mapping[str, str]) -> list[Chunk]:
-        lines, numbers = _filled_lines(block)
+        lines, numbers = filled_lines(block)
         # A comma or a semicolon after a label only parts it from the next one, or from the text.
         bare = pl.element().str.strip_chars().str.strip_chars_end(",;")
         bare = bare.str.strip_prefix("__label__")
@@ -102,7 +102,7 @@ class JsonLinesFile:
         """What stands above `line` is not data."""
         self.file, self.size, self._first_line = file, file.size, line
         self.title = self.origin = str(file.path)
-        self._numbers = NumberReader(None)
+        self._numbers, self._weighted = NumberReader(None), set(map(key, expected.weighted))
         self._keys: dict[str, bool] = {}  # and whether any of a key's values is an object
         self._note_keys(self._objects(self._data(TextBlock.of(head.encode(), 1, 0.0))))
         if "\n" not in head.strip() and self._keys and all(self._keys.values()):
@@ -111,7 +111,7 @@ class JsonLinesFile:
         for block in self._blocks():
             if expected.no_other_names and not self._lacking(expected.names):
                 break
-            lines, numbers = _filled_lines(block)
+            lines, numbers = filled_lines(block)
             firsts = lines.str.extract_all(_JSON_KEY).list.join("").arg_unique()
             self._note_keys(self._object(lines[row].encode(), numbers[row]) for row in firsts)
         self.names = tuple(self._keys)
@@ -157,7 +157,8 @@ class JsonLinesFile:
         for record in records:
             for name, value in record.items():
                 inner = value[0] if isinstance(value, list) and value else None
-                nested = isinstance(value, dict) or isinstance(inner, dict | list)
+                is_object = isinstance(value, dict) and key(name) not in self._weighted
+                nested = is_object or isinstance(inner, dict | list)
                 self._keys[name] = self._keys.get(name, False) or nested
 
     def deferred(
@@ -171,7 +172,7 @@ class JsonLinesFile:
         return (functools.partial(self._chunks, block, spellings) for block in self._blocks())
 
     def _chunks(self, block: TextBlock, spellings: Mapping[str, str]) -> list[Chunk]:
-        lines, numbers = _filled_lines(block)
+        lines, numbers = filled_lines(block)
         # One key may hold numbers here and text there, so all are taken as they are spelled.
         schema = dict.fromkeys(spellings.values(), pl.String)
         frame = None

@@ -14,9 +14,10 @@ import polars as pl
 
 from rowmill.recipes.data import limits
 from rowmill.recipes.data.names import shown
-from rowmill.recipes.data.reading import totals
+from rowmill.recipes.data.reading import matrices, totals
 from rowmill.recipes.data.reading.chunk import Chunk, Deferred
 from rowmill.recipes.data.reading.numbers import NumberReader
+from rowmill.recipes.data.values.weighted import WEIGHTED
 from rowmill.recipes.monitor import log
 
 _CELL_BYTES = 8
@@ -46,7 +47,7 @@ class TypedTable:
             self.types = table.collect_schema()
             self.rows: int = table.select(pl.len()).collect().item()
         self.names = tuple(self.types)
-        self._total_rows: list[int] = []
+        self._total_rows: list[int] | None = None  # once they have been looked for
 
     @classmethod
     def of_parquet(cls, path: Path, decimal: str | None, title: str = "") -> "TypedTable":
@@ -63,6 +64,13 @@ class TypedTable:
         weakref.finalize(table, folder.cleanup)
         return table
 
+    @classmethod
+    def of_matrix(cls, frame: pl.DataFrame) -> "TypedTable":
+        """Take a frame that `matrices` has made, in which no row can be a totals row."""
+        table = cls(frame.lazy(), matrices.TITLE, int(frame.estimated_size()), None)
+        table._total_rows = []
+        return table
+
     def ends(self) -> str:
         """Return the number of rows, and the first and last of them, as text."""
         ends = self.table.head(_PROBE_ROWS), self.table.tail(_PROBE_ROWS)
@@ -71,8 +79,10 @@ class TypedTable:
 
     def leave_out_totals(self) -> None:
         """Skip a spreadsheet's totals row from now on. It has a sum in a column of numbers."""
-        if self._total_rows or not any(kind.is_numeric() for kind in self.types.values()):
+        has_numbers = any(kind.is_numeric() for kind in self.types.values())
+        if self._total_rows is not None or not has_numbers:
             return
+        self._total_rows = []
         plain = self.table.select(pl.selectors.numeric() | pl.selectors.string())
         text = plain.fill_nan(None).cast(pl.String).fill_null("")
 
@@ -96,7 +106,7 @@ class TypedTable:
     def _column(self, name: str) -> pl.Expr:
         column, kind = pl.nth(self.names.index(name)), self.types[name]
         inner = kind.inner if isinstance(kind, pl.List | pl.Array) else kind
-        if inner.is_nested() or inner.is_extension():
+        if (inner.is_nested() and kind != WEIGHTED) or inner.is_extension():
             raise ValueError(
                 f"{self.title}: the column {shown(name)} holds {kind}, which is not supported; "
                 "store it as text or numbers, or leave it out with --ignore"

@@ -70,7 +70,9 @@ class ValueRules:
         """Return `text` for a column of one type. A list's items are cleaned and joined by bars."""
         if cells.dtype == pl.List:
             return self.cleaned_column(self.text_lists(cells).list.join("|").fill_null(""))
-        if cells.dtype == pl.Binary:
+        if cells.dtype == pl.Struct:  # These are the items of a weighted bag.
+            cells = cells.struct.field("item") + ":" + cells.struct.field("value").cast(pl.String)
+        elif cells.dtype == pl.Binary:
             cells = self._decoded(cells)
         elif cells.dtype == pl.Time:
             cells = cells.dt.to_string("%T%.9f").str.strip_chars_end("0").str.strip_suffix(".")

@@ -27,6 +27,7 @@ from rowmill.migrations.values import column_of
 from rowmill.recipes.data import forks, parallel
 from rowmill.recipes.data.features.numeric import NumberFeature
 from rowmill.recipes.data.features.pairs import PairFeature
+from rowmill.recipes.data.features.scales import ItemScales
 from rowmill.recipes.data.features.schema import Label, RowWeight, Schema
 from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.data.features.vocabulary import Vocabulary
@@ -98,12 +99,17 @@ def entries_of(schema: Schema) -> list[pl.DataFrame]:
     for feature in schema.tokens:
         spellings = feature.vocabulary.spellings
         entries.append(pl.DataFrame({"token": spellings, "count": np.zeros(len(spellings), int)}))
+    # Last come the weighted bags' scales, with each row's exponent in place of a count.
+    for scales in filter(None, (feature.scales for feature in schema.tokens)):
+        blanks = pl.repeat("", len(scales.exponents), eager=True)
+        entries.append(pl.DataFrame({"token": blanks, "count": scales.exponents}))
     return entries
 
 
 def encode_vocabulary(schema: Schema) -> bytes:
     names = [feature.column.name for feature in schema.tokens] + [p.name for p in schema.pairs]
     names += [f"{feature.column.name} (other spellings)" for feature in schema.tokens]
+    names += [f"{feature.column.name} (scales)" for feature in schema.tokens if feature.scales]
     named = zip(names, entries_of(schema), strict=True)
     tables = [entries.select(pl.lit(name).alias("column"), pl.all()) for name, entries in named]
     empty = pl.DataFrame(schema={"column": pl.String, "token": pl.String, "count": pl.Int64})
@@ -128,6 +134,7 @@ def encode(description: Description, files: Files, vocabulary: bytes) -> bytes:
                 "column": asdict(f.column),
                 "rows": len(f.counts),
                 "spellings": len(f.vocabulary.spellings),
+                "scales": f.scales and _encoded_scales(f.scales),
             }
             for f in schema.tokens
         ],
@@ -146,6 +153,16 @@ def encode(description: Description, files: Files, vocabulary: bytes) -> bytes:
         "bits": description.bits,
     }
     return json.dumps(document, indent=1).encode() + b"\n"
+
+
+def _encoded_scales(scales: ItemScales) -> dict[str, object]:
+    centred, centres = scales.centred.tolist(), scales.centres.tolist()
+    return {"centred": centred, "centres": centres, "length": scales.length}
+
+
+def _scales(stored: dict[str, Any], exponents: pl.DataFrame) -> ItemScales:
+    centred, centres = np.array(stored["centred"], np.int64), np.array(stored["centres"], float)
+    return ItemScales(exponents["count"].to_numpy(), centred, centres, stored["length"])
 
 
 def using(
@@ -225,18 +242,22 @@ def _entries(document: dict[str, Any], paths: Sequence[Path]) -> list[pl.DataFra
         entries = pl.read_parquet(stored, columns=["token", "count"])
     sizes = [item["rows"] for item in (*document["tokens"], *document["pairs"])]
     sizes += [item.get("spellings", 0) for item in document["tokens"]]
+    sizes += [item["rows"] for item in document["tokens"] if item.get("scales")]
     return parts.tables_after(entries, list(map(parts.read_part, paths[1:])), sizes)
 
 
 def _description(
     document: dict[str, Any], vocabulary_files: Sequence[Path], labels: LabelClasses
 ) -> Description:
-    tables, count = _entries(document, vocabulary_files), len(document["tokens"])
-    entries, spellings = tables[count : len(tables) - count], tables[len(tables) - count :]
-    tokens = [
-        TokenFeature(column_of(item["column"]), Vocabulary(own, others["token"]))
-        for item, own, others in zip(document["tokens"], tables, spellings, strict=False)
-    ]
+    tables = iter(_entries(document, vocabulary_files))
+    vocabularies, entries, spellings = (
+        [next(tables) for _ in document[role]] for role in ("tokens", "pairs", "tokens")
+    )
+    tokens = []
+    for item, own, others in zip(document["tokens"], vocabularies, spellings, strict=True):
+        scales = _scales(item["scales"], next(tables)) if item.get("scales") else None
+        column = column_of(item["column"])
+        tokens.append(TokenFeature(column, Vocabulary(own, others["token"]), scales))
     pairs = []
     for item, own in zip(document["pairs"], entries, strict=True):
         keys, counts = own["token"][1:].cast(pl.Int64).to_numpy(), own["count"].to_numpy()

@@ -13,11 +13,13 @@ from typing import cast
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 from onnx import TensorProto
 
 from rowmill.io import disk
 from rowmill.recipes.data.features.numeric import NumberFeature
 from rowmill.recipes.data.features.pairs import PairFeature
+from rowmill.recipes.data.features.scales import ItemScales
 from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.data.values import dates
@@ -75,6 +77,9 @@ def _head_input(op: OnnxBuilder, model: Predictor) -> str:
             rank, rows = _rank_and_range(op, feature)
             ranks.append(rank)
             ids.append(rows)
+        elif feature.scales:
+            vectors.append(_weighted_sum(op, feature, feature.scales, table))
+            continue
         elif feature.column.is_pooled:
             vectors.append(_pooled(op, feature, table))
             continue
@@ -119,9 +124,7 @@ def _pooled(op: OnnxBuilder, feature: TokenFeature, table: str) -> str:
     """The sum of the tokens' vectors over the root of their number, as in `ModelInput.of`."""
     name, one = feature.column.name, np.float32(1)
     tokens = op.input(name, TensorProto.STRING, ["rows", f"{name}_length"])
-    # One more column of padding, so that no dimension is ever empty.
-    tall = op("Concat", op("Shape", tokens, end=1), [1], axis=0)
-    tokens = op("Concat", tokens, op("Expand", np.array([[""]], object), tall), axis=1)
+    tokens = _padded(op, tokens, np.array([[""]], object))
     rows = _rows(op, feature, tokens)
     if feature.column.bigrams:
         (first, first_rows), (then, then_rows) = (
@@ -137,6 +140,32 @@ def _pooled(op: OnnxBuilder, feature: TokenFeature, table: str) -> str:
     weights = op("Unsqueeze", op("Div", counted, root), [2])
     vectors = op("Mul", op("Gather", table, rows), weights)
     return op("ReduceSum", vectors, [1], keepdims=0)
+
+
+def _weighted_sum(op: OnnxBuilder, feature: TokenFeature, scales: ItemScales, table: str) -> str:
+    """`ItemScales.weighted` and the lookup. They need float64, as the centres come off last."""
+    name = feature.column.name
+    shape = ["rows", f"{name}_length"]
+    tokens = _padded(op, op.input(name, TensorProto.STRING, shape), np.array([[""]], object))
+    values = _padded(op, op.input(f"{name}_values", _DOUBLE, shape), np.zeros((1, 1)))
+    rows = op("Max", _rows(op, feature, tokens), RARE)  # That row has no weight.
+
+    def summed(rows: ArrayLike, values: ArrayLike) -> str:
+        weights = op("Unsqueeze", op("Mul", values, op("Gather", factors, rows)), [2])
+        vectors = op("Cast", op("Gather", table, rows), to=_DOUBLE)
+        return op("ReduceSum", op("Mul", vectors, weights), [1], keepdims=0)
+
+    factors = op.constant(scales.factors)
+    total = summed(rows, values)
+    if len(scales.centred):
+        total = op("Sub", total, summed(scales.centred[None], scales.centres[None]))
+    return op("Cast", total, to=_FLOAT)
+
+
+def _padded(op: OnnxBuilder, matrix: str, padding: np.ndarray) -> str:
+    """Add a column of padding, so that no dimension is ever empty."""
+    tall = op("Concat", op("Shape", matrix, end=1), [1], axis=0)
+    return op("Concat", matrix, op("Expand", padding, tall), axis=1)
 
 
 def _rows(op: OnnxBuilder, feature: TokenFeature, tokens: str) -> str:

@@ -7,7 +7,13 @@ from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.tasks.records.encoder import Record
 from rowmill.recipes.tasks.records.scorer import Answer
 
-_PLACEHOLDERS = {"numeric": 0.5, "categorical": "example", "bag": ["example"], "text": "some words"}
+_PLACEHOLDERS = {
+    "numeric": 0.5,
+    "categorical": "example",
+    "bag": ["example"],
+    "weighted bag": ["7:0.5"],
+    "text": "some words",
+}
 
 
 class TensorSpec(NamedTuple):
@@ -31,8 +37,8 @@ def placeholder_record(schema: Schema) -> Record:
     """Make up a value for each column. None is taken from the data, so the record may be shown."""
     # A column that is read both as a number and as an id must get the number, which comes first.
     kinds: dict[str, str] = {}
-    for feature in schema.features:
-        kinds.setdefault(feature.column.name, feature.column.kind)
+    for column in (feature.column for feature in schema.features):
+        kinds.setdefault(column.name, "weighted bag" if column.is_weighted else column.kind)
     return {name: _PLACEHOLDERS[kind] for name, kind in kinds.items()}
 
 

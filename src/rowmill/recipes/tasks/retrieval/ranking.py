@@ -83,9 +83,8 @@ class Candidates:
         """Places among the candidates, or -1, and their scores. `excluded` has items' numbers."""
         places = self.numbers.searchsorted(excluded.ids).clip(max=len(self.numbers) - 1)
         is_here = self.numbers[places] == excluded.ids
-        return search.best(
-            queries[:, : search.width], top, *kept(excluded._replace(ids=places), is_here)
-        )
+        here = kept(excluded._replace(ids=places), is_here)
+        return search.best(queries[:, : search.width], top, here.ids, here.offsets)
 
     def metrics(self, truth: GroundTruth, search: ItemSearch, monitor: Monitor) -> dict[str, float]:
         hits, memory, count = [], self._memory, len(truth.users)

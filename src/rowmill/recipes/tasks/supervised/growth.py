@@ -50,7 +50,7 @@ class Growth:
     ) -> None:
         self._schema, self._min_count, self._room = schema, min_count, room
         self._tallies = {
-            position: Tally()
+            position: Tally(weighted=feature.column.is_weighted)
             for position, feature in enumerate(schema.tokens)
             if not (frozen_text and feature.column.kind == "text")  # its rows could learn nothing
         }
@@ -60,7 +60,7 @@ class Growth:
         for tally, own in zip(
             self._tallies.values(), hashed_spellings(columns, chunk), strict=True
         ):
-            tally.add(own.tokens, own.hashes)
+            tally.add(own.tokens, own.hashes, own.values)
 
     def with_tokens(self) -> Schema:
         """The schema with longer vocabularies, and without its pairs."""

@@ -31,6 +31,7 @@ def open_for(
         every_row=label not in (*selection.cells, *selection.numbers),
         separator=description.separator,
         no_other_names=True,
+        weighted=list(selection.weighted),
     )
     return Dataset(data, reading, expected)
 

@@ -135,7 +135,7 @@ def _open(job: TrainingJob) -> tuple[Dataset, str]:
         source = job.open([label])
     except ValueError as error:
         raise (error if is_named else no_label) from None
-    if not (is_named or source.is_fasttext):
+    if not (is_named or source.is_fasttext or source.is_libsvm):
         raise no_label
     return source, find(label, source.names, source.origin)
 

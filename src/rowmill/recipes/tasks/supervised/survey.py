@@ -53,6 +53,7 @@ class _Draft:
     numbers: np.ndarray  # [numeric columns, rows], as they were read
     ids: list[np.ndarray]  # for each other column
     lengths: list[np.ndarray | None]  # of each row's ids, for a bag or a text
+    values: list[np.ndarray | None]  # of each id, for a weighted bag
 
 
 class Survey:
@@ -74,7 +75,7 @@ class Survey:
         self._total_weight, self._lookups = 0.0, 0  # of this rank's rows
         self._numeric = [column for column in columns if column.kind == "numeric"]
         self._others = [column for column in columns if column.kind != "numeric"]
-        self._tallies = [Tally() for _ in self._others]
+        self._tallies = [Tally(weighted=column.is_weighted) for column in self._others]
         self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
         self._starts: list[int] = []  # the place in all the input of each own draft's first row
         self.rows = 0  # of all ranks
@@ -98,9 +99,9 @@ class Survey:
             for chunk, numbers, spelled, fingerprints in results:
                 source_log.add(chunk, fingerprints)
                 columns = zip(self._tallies, spelled, strict=True)
-                ids = [tally.add(own.tokens, own.hashes) for tally, own in columns]
-                lengths = [own.lengths for own in spelled]
-                draft = _Draft(self._targets(chunk), numbers, ids, lengths)
+                ids = [tally.add(own.tokens, own.hashes, own.values) for tally, own in columns]
+                lengths, values = [own.lengths for own in spelled], [own.values for own in spelled]
+                draft = _Draft(self._targets(chunk), numbers, ids, lengths, values)
                 self._lookups += numbers.size + sum(map(len, ids))
                 if self._time:
                     self._times.append(times_of(chunk, self._time))
@@ -169,6 +170,8 @@ class Survey:
             if column.kind == "text" and len(pretrained):
                 keep |= pl.col("token").is_in(pretrained.implode()) & (pl.col("count") > 0)
             feature = TokenFeature.fit(column, counts[position], keep, merge=self._ranks.size > 1)
+            if column.is_weighted:
+                feature = feature.with_scales(counts[position], self.rows)
             return feature, list(feature.doubts())
 
         fitted = list(parallel.mapped(fit, range(len(counts))))
@@ -209,8 +212,10 @@ class Survey:
             item: tuple[np.ndarray, _Draft],
         ) -> tuple[int, tuple[EncodedRows, EncodedRows]]:
             places, draft = item
-            columns = zip(final, draft.ids, draft.lengths, strict=True)
-            tokens = [(rows.take(ids), lengths) for rows, ids, lengths in columns]
+            found = map(np.take, final, draft.ids)
+            tokens = list(
+                map(TokenFeature.lookups, schema.tokens, found, draft.lengths, draft.values)
+            )
             targets = self._labels.final(schema.label, draft.targets)
             if schema.weight and draft.targets.weights is not None:
                 targets = targets._replace(weights=schema.weight.scaled(draft.targets.weights))
