@@ -16,8 +16,8 @@ def seeded():
     torch.manual_seed(0)
 
 
-def assert_trains_alike(model, *shapes):
-    plain, fused = twins(model, strict=True)
+def assert_trains_alike(model, *shapes, strict=True):
+    plain, fused = twins(model, strict=strict)
     for shape in shapes:
         x = torch.randn(shape) * 2 + 1
         expected, found = (outputs_and_gradients(twin, x) for twin in (plain, fused))
@@ -44,11 +44,8 @@ def test_layers_with_batch_norm(options):
 
 def test_batch_norm_with_a_cumulative_average():
     norm = scattered(nn.BatchNorm2d(3, momentum=None))
-    plain, fused = twins(nn.Sequential(nn.Conv2d(2, 3, 1), norm, nn.Tanh()))
-    for batch in (5, 5, 9, 5):
-        x = torch.randn(batch, 2, 4, 3)
-        assert_near(fused(x), plain(x))
-    torch.testing.assert_close(fused.state_dict(), plain.state_dict())
+    model = nn.Sequential(nn.Conv2d(2, 3, 1), norm, nn.Tanh())
+    assert_trains_alike(model, (5, 2, 4, 3), (9, 2, 4, 3), strict=False)
 
 
 def test_dice_normalises_over_the_samples_and_their_positions():

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from rowmill.fusion.findings import Findings
 from rowmill.fusion.frozen import FrozenCalls, NeedsTracerError
+from rowmill.fusion.layer_forwards import add_layer_forwards, remove_layer_forwards
 from rowmill.fusion.modes import kernels_can_run
-from rowmill.fusion.packed import add_packed_forwards, remove_packed_forwards
 from rowmill.fusion.prepared import PinnedCall
 from rowmill.fusion.refusal import Cause, StrictError, UnsuitedError
 from rowmill.fusion.trace import Trace
@@ -140,7 +140,7 @@ class FusedForward:
         raise UnsuitedError
 
     def remove(self) -> None:
-        remove_packed_forwards(self.model)
+        remove_layer_forwards(self.model)
         own, place = home_of_forward(self.model)
         if own.get(place) is self:
             own[place] = self.__wrapped__
@@ -184,7 +184,7 @@ def fuse(
     if not isinstance(model, TableModule):  # those are compiled already
         own, place = home_of_forward(model)
         own[place] = FusedForward(model, precision, replaced_forward(model), strict, frozen)
-        add_packed_forwards(model)
+        add_layer_forwards(model)
     return model
 
 

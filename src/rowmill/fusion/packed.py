@@ -22,7 +22,6 @@ from rowmill.ops import backend, internals
 
 _SPAN = 16
 _MOST_WEIGHTS = 1 << 15  # in one matrix. With more, torch's work on exact lengths is as quick.
-_FORWARDS = (nn.GRU.forward, nn.LSTM.forward, nn.RNN.forward)
 
 
 @functools.lru_cache(maxsize=64)
@@ -112,7 +111,8 @@ def _suits(layer: nn.RNNBase, packed: PackedSequence, tensors: Sequence[Tensor])
 
 
 @internals.never_compiled
-def _run_packed(layer: Any, packed: PackedSequence, hx: Any) -> tuple[PackedSequence, Any]:
+def run_packed(layer: Any, packed: PackedSequence, hx: Any) -> tuple[PackedSequence, Any]:
+    """Return what the layer's own `forward` would."""
     weights = [[weight.contiguous() for weight in own] for own in layer.all_weights]
     given = [] if hx is None else [hx] if isinstance(hx, Tensor) else list(hx)
     tensors = [packed.data, *given, *(weight for own in weights for weight in own)]
@@ -150,30 +150,3 @@ def _run_packed(layer: Any, packed: PackedSequence, hx: Any) -> tuple[PackedSequ
 
 def _in_order(states: Tensor, order: Tensor | None) -> Tensor:
     return states if order is None else states.index_select(1, order)
-
-
-class PackedForward:
-    """Stands in for the `forward` of a fused model's recurrent layer. Tensors pass through."""
-
-    replaced = None  # as in `FusedForward`: the layer had no `forward` of its own
-
-    def __init__(self, layer: nn.RNNBase) -> None:
-        self.layer = layer
-
-    def __call__(self, input: Tensor | PackedSequence, hx: Any = None) -> Any:
-        if isinstance(input, PackedSequence):
-            return _run_packed(self.layer, input, hx)
-        return type(self.layer).forward(self.layer, input, hx)
-
-
-def add_packed_forwards(model: nn.Module) -> None:
-    for layer in model.modules():
-        is_torchs = isinstance(layer, nn.RNNBase) and type(layer).forward in _FORWARDS
-        if is_torchs and layer is not model:
-            vars(layer).setdefault("forward", PackedForward(layer))  # type: ignore[arg-type]
-
-
-def remove_packed_forwards(model: nn.Module) -> None:
-    for layer in model.modules():
-        if isinstance(vars(layer).get("forward"), PackedForward):
-            del layer.forward
