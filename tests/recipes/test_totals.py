@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from rowmill import recipes
 from rowmill.recipes.data import limits
+from rowmill.recipes.data.reading import totals
 from tests.recipes.support import chunks
 
 RNG = np.random.default_rng(0)
@@ -99,6 +100,22 @@ def test_ordinary_rows_all_stay(save, seed, rows):
     }
     frame = pl.DataFrame(columns).sort(rng.choice(list(columns)))
     assert len(lines_of(save(frame.write_csv()))) == len(lines_of(frame)) == rows
+
+
+@pytest.mark.parametrize("form", ["{:.2f}", "{:,.2f}", "€ {:,.2f}", "{:.6e}", "-{:.2f}"])
+@pytest.mark.parametrize("commas", [False, True])
+def test_the_first_look_passes_over_no_totals_row(save, form, commas):
+    marks = str.maketrans(".,", ",.") if commas else {}
+    cells = [form.format(value * 10).translate(marks) for value in (*SALES, SUM)]
+    rows = [f'"a, b","{cell}"' for cell in cells]
+    assert len(lines_of(save("store,sales", *rows, "store,sales", ",", "x,", "y,"))) == 300
+
+
+def test_ordinary_files_need_only_the_first_look(save, monkeypatch):
+    monkeypatch.delattr(totals, "summary_lines")
+    ids = ["7161e106", *(f"{n * 2654435761 % 2**32:08x}" for n in range(1, 300))]
+    frame = pl.DataFrame({"store": ids, "time": 1.6e9 + np.arange(300), "sales": SALES})
+    assert len(lines_of(frame)) == len(lines_of(save(frame.write_csv()))) == 300
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,8 @@ def times_of(chunk: Chunk, name: str) -> np.ndarray:
     times = _parsed(text)
     if times.has_nulls():
         order = dates.day_order(text)
+        if order is None and text.str.contains(dates.EITHER_ORDER).any():
+            order = chunk.day_order(name, None)
         times = _parsed(map_distinct(lambda value: dates.instant(value, order), text))
         advice = "is not a date, or day and month cannot be told apart; write it as 2024-03-01"
         _refuse(chunk, name, "time", times.is_null().to_numpy(), advice)

@@ -72,7 +72,7 @@ class Schema:
         spelled = hashed_spellings([feature.column for feature in self.tokens], chunk)
         found = []
         for feature, own in zip(self.tokens, spelled, strict=True):
-            rows = feature.rows(own.tokens, own.hashes)
+            rows = feature.rows(own.tokens, own.hashes, chunk=chunk)
             found.append(feature.lookups(rows, own.lengths, own.values))
         return self.paired(self.assemble(targets, chunk.numbers, found))
 

@@ -13,6 +13,7 @@ from rowmill.recipes.data.features.rows import Ragged
 from rowmill.recipes.data.features.scales import ItemScales, Moments
 from rowmill.recipes.data.features.vocabulary import RARE, Vocabulary
 from rowmill.recipes.data.names import shown
+from rowmill.recipes.data.reading.chunk import Chunk
 from rowmill.recipes.data.reading.fields import FieldColumn
 from rowmill.recipes.data.values import dates, words
 from rowmill.recipes.data.values.identity import (
@@ -153,8 +154,16 @@ class TokenFeature:
         hashes: np.ndarray | None = None,
         *,
         warn: bool = True,
+        chunk: Chunk | None = None,
     ) -> np.ndarray:
-        """Return the row of each spelling: its own token's, its identity's, or its likeness's."""
+        """Return the row of each spelling: its own token's, its identity's, or its likeness's.
+
+        Args:
+            spellings: The spellings.
+            hashes: Their `hashes_of`, if those are at hand.
+            warn: Warn of ids that have lost digits.
+            chunk: The chunk that they are from, if the rest of its file has more.
+        """
         column, vocabulary = self.column, self.vocabulary
         if hashes is None:
             assert isinstance(spellings, pl.Series)
@@ -166,7 +175,8 @@ class TokenFeature:
         if column.has_identities and len(vocabulary.respelled):
             rows[missed] = vocabulary.rows_of_alike(hashes[missed])
         if (is_odd := column.may_respell(spellings)).any():
-            rows[missed[is_odd.to_numpy()]] = self._rows_of_odd(spellings.filter(is_odd), warn)
+            odd = spellings.filter(is_odd)
+            rows[missed[is_odd.to_numpy()]] = self._rows_of_odd(odd, warn, chunk)
         return rows
 
     def lookups(
@@ -185,21 +195,28 @@ class TokenFeature:
             return Ragged.of(rows, lengths)
         return self.scales.weighted(Ragged.of(rows, lengths), values)
 
-    def _rows_of_odd(self, written: pl.Series, warn: bool) -> np.ndarray:
+    def _rows_of_odd(self, written: pl.Series, warn: bool, chunk: Chunk | None) -> np.ndarray:
         vocabulary, spellings = self.vocabulary, self.column.cleaned(written)
         rows = vocabulary.rows(spellings)
         if not self.column.has_identities or not (left := rows == RARE).any():
             return rows
-        order = dates.day_order(spellings := spellings.filter(left))
+        spellings = spellings.filter(left)
         if warn:
             self.warn_if_rounded(spellings.filter(spellings.str.contains(LONG_NUMBER)).head(100))
-        tokens = identities(spellings, self.column.day_first if order is None else order)
+        tokens = identities(spellings, self._day_order(spellings, chunk))
         rows[left] = found = vocabulary.rows(tokens)
         if (left := rows == RARE).any():
             hashes = hashes_of(likenesses(tokens.filter(found == RARE)))
             found = vocabulary.rows_of_hashes(hashes)
             rows[left] = np.where(found == RARE, vocabulary.rows_of_alike(hashes), found)
         return rows
+
+    def _day_order(self, spellings: pl.Series, chunk: Chunk | None) -> bool | None:
+        """Return how to read 01/02/2024: as these show, or else their file, or else training."""
+        column, order = self.column, dates.day_order(spellings)
+        if order is None and chunk is not None and spellings.str.contains(dates.EITHER_ORDER).any():
+            order = chunk.day_order(column.name, column.separator if column.is_pooled else None)
+        return column.day_first if order is None else order
 
     def warn_if_rounded(self, spellings: Iterable[str]) -> None:
         """Warn of ids that have lost digits, once for the column."""

@@ -55,6 +55,9 @@ class Chunk:
     written: Mapping[str, pl.Series] = field(default_factory=dict)  # text before it was cleaned
     # For a column of Python's objects, this says which cells were neither text nor bytes.
     typed: Mapping[str, pl.Series] = field(default_factory=dict)
+    # Given a column, and the marks that join its items if it is a bag, this says whether the dates
+    # in the chunk's whole file start with the day. It is None where they do not show it.
+    day_order: Callable[[str, str | None], bool | None] = lambda name, marks: None
 
     def __len__(self) -> int:
         return len(self.lines)

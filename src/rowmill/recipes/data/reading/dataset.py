@@ -19,6 +19,7 @@ from rowmill.recipes.data.reading import layout, libsvm, lines, matrices
 from rowmill.recipes.data.reading.blocks import TextFile
 from rowmill.recipes.data.reading.chunk import Chunk, InputPart, Selection
 from rowmill.recipes.data.reading.cleaning import cleaned
+from rowmill.recipes.data.reading.day_orders import DayOrders
 from rowmill.recipes.data.reading.delimited import DelimitedFile
 from rowmill.recipes.data.reading.files import DataFile, data_files
 from rowmill.recipes.data.reading.frames import as_frame
@@ -130,13 +131,15 @@ class Dataset:
             part, present = member.part, set(member.part.names)
             stored = {name: own for name, own in spelled.items() if own in present}
             given = {n: member.partition[own] for n, own in spelled.items() if n not in stored}
+            orders = DayOrders(part, stored, selection.rules)
             for parse, batch in zip(part.deferred(stored, numeric), batches, strict=False):
                 for chunk in filter(len, parse() if batch % ranks == rank else ()):
                     if given:
                         cells = {n: pl.Series(n, [text] * len(chunk)) for n, text in given.items()}
                         chunk = replace(chunk, cells={**chunk.cells, **cells}, is_clean=False)
                     done = (before + chunk.done * part.size) / total
-                    yield replace(cleaned(chunk, selection), done=done, batch=batch, part=place)
+                    chunk = cleaned(chunk, selection)
+                    yield replace(chunk, done=done, batch=batch, part=place, day_order=orders.of)
             before += part.size
 
 

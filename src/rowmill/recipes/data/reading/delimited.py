@@ -52,17 +52,33 @@ class DelimitedFile:
 
     def _total_lines(self, regular: RegularText, *, top: bool) -> list[int]:
         if top not in self._totals:
-            wanted = totals.SAMPLE_ROWS
-            # A spreadsheet may end in any number of rows of bare separators.
-            cells, lines = self._data_in(regular.edge(wanted, top=top))
-            if len(lines) < wanted // 2 and len(regular.lines) > wanted:
-                cells, lines = self._data_in(regular)
-            order = slice(None, wanted) if top else slice(None, -wanted - 1, -1)
-            end = totals.TableEnd(cells[order], lines[order], top)
-            self._totals[top] = found = totals.summary_lines(end, self._scan, f"{self.title}, line")
+            self._totals[top] = found = self._find_totals(regular, top=top)
             if found:
                 self.file.warn(totals.warning(found), found[0])
         return self._totals[top]
+
+    def _find_totals(self, regular: RegularText, *, top: bool) -> list[int]:
+        wanted = totals.SAMPLE_ROWS
+        rows = self._filled_rows(sample := regular.edge(wanted, top=top))
+        # A spreadsheet may end in any number of rows of bare separators.
+        if len(rows) < wanted // 2 and len(regular.lines) > wanted:
+            sample = regular
+        elif not totals.may_have_totals(rows if top else rows[::-1], is_top=top):
+            return []
+        cells, lines = self._data_in(sample)
+        order = slice(None, wanted) if top else slice(None, -wanted - 1, -1)
+        end = totals.TableEnd(cells[order], lines[order], top)
+        return totals.summary_lines(end, self._scan, f"{self.title}, line")
+
+    def _filled_rows(self, regular: RegularText) -> list[list[str]]:
+        """Split a few rows without Polars, and pass over blank ones and the header's repeats."""
+        # Regular text has no carriage return, so that can mark the separators outside quotes.
+        text = regular.text.decode()
+        parts = text.split('"') if regular.quoted else [text]
+        parts[::2] = [part.replace(self.separator, "\r") for part in parts[::2]]
+        parts[1::2] = [part.replace("\n", " ") for part in parts[1::2]]
+        rows = (line.split("\r") for line in "".join(parts).split("\n") if line.strip(BLANKS))
+        return [row for row in rows if tuple(row) != self.names]
 
     def _data_in(self, regular: RegularText) -> tuple[pl.DataFrame, np.ndarray]:
         """All the cells of the rows that are data, as text, and those rows' lines."""

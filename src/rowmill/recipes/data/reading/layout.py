@@ -17,8 +17,6 @@ from rowmill.recipes.data.reading.blocks import TextFile
 from rowmill.recipes.data.reading.quotes import SPACES, RawRecord, Splitter, profiles_of
 
 _SEPARATORS = (",", "\t", ";", "|")
-# These also occur inside ordinary values, so they count only where they split every row alike.
-_RARE_SEPARATORS = ("::", " ", SPACES)
 HEADER_WITHIN = 50  # rows
 _SAMPLE_ROWS = 200
 
@@ -101,18 +99,20 @@ def detect(
         remembered = _read_as_named(head, whole, expected.separator)
         usual = [reading for reading in remembered if reading.may_be_table()]
     usual += [_read(head, whole, own) for own in _SEPARATORS]
-    rare = {own: _read(head, whole, own) for own in _RARE_SEPARATORS if own[0] in head}
-    rare = {own: reading for own, reading in rare.items() if reading.is_table()}
-    # A text of several words is no table, unless it cannot be read otherwise.
-    if "::" in rare:
-        usual.append(rare.pop("::"))
     try:
-        return _layout(file, head, usual, expected)
+        return _layout(file, head, usual + _tables(head, whole, "::"), expected)
     except ValueError:
-        if rare and not expected.plain_lines:
+        # A text of several words is no table, unless it cannot be read otherwise.
+        if not expected.plain_lines and (spaced := _tables(head, whole, " ")):
             with contextlib.suppress(ValueError):
-                return _layout(file, head, list(rare.values()), expected)
+                return _layout(file, head, spaced, expected)
         raise
+
+
+def _tables(head: str, whole: bool, separator: str) -> list[_Split]:
+    """Split at a separator that also occurs within values, if it splits every row alike."""
+    readings = _read_as_named(head, whole, separator) if separator in head else []
+    return [reading for reading in readings if reading.is_table()]
 
 
 def _layout(file: TextFile, head: str, readings: list[_Split], expected: Expected) -> FileLayout:

@@ -2,26 +2,33 @@
 
 A totals row stands first, or among the last three rows. In some column it holds the sum of all the
 other rows, or their number if they hold text. A sample from that end of the table rules out nearly
-every ordinary row. Only a row that passes costs a further reading, which stops as soon as it can.
+every ordinary row, mostly after a few values. Only a row that passes costs a further reading, which
+stops as soon as it can.
 """
 
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import polars as pl
+import regex
 
 from rowmill.recipes.data.names import shown
-from rowmill.recipes.data.values.numbers import numbers_with
+from rowmill.recipes.data.values.numbers import number_with, numbers_with
+from rowmill.recipes.data.values.rules import BLANKS
 
 SAMPLE_ROWS = 200
 _LAST_ROWS = 3  # Rows of averages or counts may follow the totals.
 _CONCLUSIVE_TERMS = 10  # A sum of so many numbers is no coincidence.
 _SUGGESTIVE_TERMS = 4
 _MOST_ROUNDING = 0.005  # A spreadsheet adds its own numbers, and exports rounded ones.
+_CURRENCY = regex.compile(r"\s?\p{Sc}\s?")
+# A hexadecimal id may look like this, as 7161e106 does. A spreadsheet gives an exponent a sign.
+_BARE_EXPONENT = re.compile(r"[0-9]+[eE][0-9]+")
+_TWO_POINTS = re.compile(r"\.[0-9]+\.")
 
 # Reads the whole table again, as text, in the columns at these positions.
 Scan = Callable[[Sequence[int]], Iterator[pl.DataFrame]]
@@ -70,6 +77,59 @@ class _Cell(NamedTuple):
     mark: str | None  # the column's decimal mark; None if its cells are text, and are counted
 
 
+def may_have_totals(rows: Sequence[Sequence[object]], *, is_top: bool) -> bool:
+    """Return False if these rows at one end of a table surely do not start with a totals row.
+
+    This spares nearly every file the fixed costs of `summary_lines`, which many small parts would
+    pay many times.
+
+    Args:
+        rows: The rows, with the outermost first and none blank. A column holds texts or
+            numbers, and perhaps None.
+        is_top: Whether they are the table's first rows.
+    """
+    outer = range(min(1 if is_top else _LAST_ROWS, len(rows) - 2))
+    return any(
+        _may_be_sum(column[row], column[row + 1 :], mark)
+        for column in zip(*rows, strict=True)
+        for mark in _possible_marks(column)
+        for row in outer
+    )
+
+
+def _possible_marks(cells: Sequence[object]) -> str:
+    if not isinstance(next(filter(None, cells), None), str):
+        return "."
+    text = "\n".join(filter(None, cast(Sequence[str], cells)))
+    return ".," if "," in text or _TWO_POINTS.search(text) else "."
+
+
+def _may_be_sum(cell: object, others: Sequence[object], mark: str) -> bool:
+    if not 0 < abs(value := _as_number(cell, mark)) < math.inf:
+        return False
+    if isinstance(cell, str) and _BARE_EXPONENT.fullmatch(cell):
+        return False
+    terms = []
+    for other in others:
+        terms.append(term := _as_number(other, mark))
+        if abs(term) >= abs(value):
+            return False
+    return not _Terms().add(np.array(terms)).rule_out(value, times=2)
+
+
+def _as_number(cell: object, mark: str) -> float:
+    """Return a cell as a number, or NaN."""
+    if not isinstance(cell, str):
+        return math.nan if cell is None else float(cell)  # type: ignore[arg-type]
+    if (text := cell.strip(BLANKS)).isascii():
+        if (text.replace(".", "", 1) if mark == "." else text).isdecimal():
+            return float(text)
+        if not text or (text.isalnum() and not _BARE_EXPONENT.fullmatch(text)):
+            return math.nan
+    number = number_with(_CURRENCY.sub("", text, 1), mark)
+    return math.nan if number is None else number
+
+
 def summary_lines(end: TableEnd, scan: Scan, origin: str) -> list[int]:
     """The lines of a totals row at this end of a table, and of the averages or counts below it.
 
@@ -102,7 +162,7 @@ def summary_lines(end: TableEnd, scan: Scan, origin: str) -> list[int]:
 
 
 def _as_numbers(cells: pl.Series, mark: str) -> np.ndarray:
-    return numbers_with(cells.str.replace(r"\s?\p{Sc}\s?", ""), mark).to_numpy()
+    return numbers_with(cells.str.replace(_CURRENCY.pattern, ""), mark).to_numpy()
 
 
 def _sample_numbers(cells: pl.DataFrame) -> tuple[np.ndarray, list[str]]:

@@ -23,6 +23,7 @@ from rowmill.recipes.monitor import log
 _CELL_BYTES = 8
 _PROBE_ROWS = 64
 _SCAN_ROWS = 100_000
+_SMALL_ROWS = 2_000  # which are read sooner at once than at both ends
 # Each slice of a Parquet file pays for finding its pages, so several chunks are read at once.
 _CHUNKS_A_SLICE = 4
 
@@ -84,21 +85,23 @@ class TypedTable:
             return
         self._total_rows = []
         plain = self.table.select(pl.selectors.numeric() | pl.selectors.string())
-        text = plain.fill_nan(None).cast(pl.String).fill_null("")
 
         def scan(columns: Sequence[int]) -> Iterator[pl.DataFrame]:
             for start in range(0, self.rows, _SCAN_ROWS):
-                yield text.select(pl.nth(columns)).slice(start, _SCAN_ROWS).collect()
+                yield _as_text(plain.select(pl.nth(columns)).slice(start, _SCAN_ROWS).collect())
 
         size = min(totals.SAMPLE_ROWS, self.rows)
         with _errors(self.title):
-            ends = (
-                totals.TableEnd(text.head(size).collect(), 1 + np.arange(size), True),
-                totals.TableEnd(
-                    text.tail(size).collect()[::-1], self.rows - np.arange(size), False
-                ),
-            )
-            for end in ends:
+            if self.rows <= _SMALL_ROWS:
+                first = last = plain.collect()
+            else:
+                first, last = plain.head(size).collect(), plain.tail(size).collect()
+            for sample, is_top in ((first.head(size), True), (last.tail(size), False)):
+                order = 1 if is_top else -1
+                if not totals.may_have_totals(sample.rows()[::order], is_top=is_top):
+                    continue
+                lines = 1 + np.arange(size) if is_top else self.rows - np.arange(size)
+                end = totals.TableEnd(_as_text(sample)[::order], lines, is_top)
                 if found := totals.summary_lines(end, scan, f"{self.title}, row"):
                     log.warning(f"{self.title}, row {found[0]}: {totals.warning(found)}")
                     self._total_rows += found
@@ -145,6 +148,10 @@ class TypedTable:
             cells, done = rows.to_dict(), (start + end) / self.rows
             chunks.append(Chunk(cells, f"{self.title}, row", lines, done, self._numbers))
         return chunks
+
+
+def _as_text(frame: pl.DataFrame) -> pl.DataFrame:
+    return frame.fill_nan(None).cast(pl.String).fill_null("")
 
 
 def _row_bytes(frame: pl.DataFrame) -> np.ndarray:
