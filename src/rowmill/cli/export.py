@@ -46,7 +46,8 @@ def export(
 
         row_label(predictor.description.schema, "ONNX form")
         names = export_onnx(predictor, target)
-        result, what = dict[str, object](names), f"which gives {', '.join(names['outputs'])}"
+        inputs, outputs = (", ".join(names[side]) for side in ("inputs", "outputs"))
+        result, what = dict[str, object](names), f"which takes {inputs} and gives {outputs}"
     else:
         from rowmill.recipes.serving.export.vectors import export_vectors
 

@@ -25,6 +25,9 @@ def info(model: Model, json: JsonFlag = False) -> None:
     print(f"Updates: {found['updates']:,}, with {found['updated_rows']:,} rows\n")
     print_table(("column", "kind", ""), [list(column.values()) for column in found["columns"]])
     print()
+    for table in found["side_tables"]:
+        size, columns = f"{table['rows']:,} rows by {table['key']}", ", ".join(table["columns"])
+        print(printable(f"Side table {table['name']}: {size}, with {columns}"), end="\n\n")
     settings = found["settings"].items()
     print_table(("setting", "value"), [(name, _shown(value)) for name, value in settings])
     print()
@@ -32,7 +35,11 @@ def info(model: Model, json: JsonFlag = False) -> None:
         made_by = f"update {version['update']}" if version["update"] else "training"
         saved_at = f", saved {version['saved_at']}" if version["saved_at"] else ""
         print(f"{'Earlier' if age else 'Current'} version {version['version']}{saved_at}")
-        print(printable(f"  {made_by}: {_sources(version['learnt_from'])}"))
+        sources = version["learnt_from"]
+        only_tables = version["update"] and found["side_tables"] and not sources
+        print(
+            printable(f"  {made_by}: {'side tables alone' if only_tables else _sources(sources)}")
+        )
 
 
 def _shown(value: object) -> str:

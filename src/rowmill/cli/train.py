@@ -19,6 +19,14 @@ def train(
     out: Annotated[Path, typer.Option(help="The model folder to write.")],
     valid: Annotated[list[Path] | None, typer.Option(help="Validate on this file.")] = None,
     test: Annotated[list[Path] | None, typer.Option(help="Score the model on this file.")] = None,
+    join: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A side table, such as one of users or items. The model keeps it. Default key: "
+            "the one column that the log has too.",
+            metavar="FILE[:KEY]",
+        ),
+    ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model.")] = False,
     json: JsonFlag = False,
@@ -30,7 +38,7 @@ def train(
     stderr.quiet = int(os.environ.get("WORLD_SIZE", 1)) > 1 and os.environ.get("RANK") != "0"
     try:
         with display() as monitor:
-            result = recipes.train(files, monitor=monitor, **options)
+            result = recipes.train(files, join=join, monitor=monitor, **options)
     except KeyboardInterrupt:
         say("Interrupted. The same command with --resume goes on from the last checkpoint.")
         raise typer.Exit(130) from None

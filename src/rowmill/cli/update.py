@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from rowmill import recipes
-from rowmill.cli.data import Files, Model, describe, describe_rows, display, flags_of
+from rowmill.cli.data import Model, describe, describe_rows, display, flags_of
 from rowmill.cli.output import JsonFlag, print_json, printable
 from rowmill.recipes.settings import ReadOptions
 
@@ -14,7 +14,13 @@ from rowmill.recipes.settings import ReadOptions
 @flags_of(ReadOptions)
 def update(
     model: Model,
-    files: Files,
+    files: Annotated[
+        list[Path] | None, typer.Argument(help="Labelled rows, in any form that `train` takes.")
+    ] = None,
+    join: Annotated[
+        list[str] | None,
+        typer.Option(help="New and changed rows for a side table.", metavar="FILE[:KEY]"),
+    ] = None,
     check: Annotated[
         list[Path] | None,
         typer.Option(help="Refuse a model that does clearly worse on these rows.", metavar="FILE"),
@@ -41,7 +47,8 @@ def update(
     with display() as monitor:
         result = recipes.update(
             model,
-            files,
+            files or None,
+            join=join,
             force=force,
             dry_run=dry_run,
             check=check or None,
@@ -53,17 +60,26 @@ def update(
     if json:
         print_json(result)
         return
-    if not result["rows"]:
-        skipped = f"{result['skipped_rows']:,}"
-        print(printable(f"All {skipped} rows were learnt already, so {model} stays as it is."))
+    changed = 0
+    for table in result.get("side_tables", ()):
+        counts = f"{table['new_rows']:,} new rows and {table['changed_rows']:,} changed ones"
+        print(printable(f"Side table {table['table']}: {counts}"))
+        changed += table["new_rows"] + table["changed_rows"]
+    if result["rows"]:
+        scores = describe(result) or "no new pair to score"
+        print(f"{describe_rows(result, 'new rows')}, before learning from them: {scores}")
+    elif not changed:
+        skipped = result["skipped_rows"]
+        reason = f"All {skipped:,} rows were learnt already" if skipped else "Nothing is new"
+        print(printable(f"{reason}, so {model} stays as it is."))
         return
-    scores = describe(result) or "no new pair to score"
-    print(f"{describe_rows(result, 'new rows')}, before learning from them: {scores}")
     for when, metrics in result.get("check", {}).items():
         print(f"{describe_rows(metrics, 'rows to check')}, {when}: {describe(metrics)}")
     if dry_run:
         print(
             printable(f"Dry run: {model} stays as it is, and would gain {result['new_ids']:,} ids.")
         )
-    else:
+    elif result["rows"] or result["new_ids"]:
         print(printable(f"Updated {model}, which has {result['new_ids']:,} new ids."))
+    else:
+        print(printable(f"Updated {model}."))

@@ -25,6 +25,7 @@ def upgrade(document: Json) -> Json:
         "saved_at": 1,
         "pairs": [],
         "weight": None,
+        "side_tables": [],
         "constant": [],
         "plain_lines": False,
         "bits": None,

@@ -13,6 +13,7 @@ from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.settings import ReadOptions, TrainOptions
 
 if TYPE_CHECKING:
+    from rowmill.recipes.data.features.table_files import Joins
     from rowmill.recipes.data.reading.dataset import Data, FilePath
     from rowmill.recipes.estimators import Classifier, Regressor
     from rowmill.recipes.serving.predictor import Predictor
@@ -32,6 +33,7 @@ def train(
     out: "FilePath",
     valid: "Data | None" = None,
     test: "Data | None" = None,
+    join: "Joins" = None,
     resume: bool = False,
     overwrite: bool = False,
     monitor: Monitor | None = None,
@@ -40,8 +42,9 @@ def train(
     """Train a model into the folder `out`, and return what `rowmill train --json` prints.
 
     `data`, `valid` and `test` are each a path; a Polars, pandas or Arrow table; a lazy frame; a
-    dict of columns; a list of dicts; or a list of any of these. `options` are the command's other
-    flags, such as `label="clicked"`, `bag=["genres"]` or `min_count=5`.
+    dict of columns; a list of dicts; or a list of any of these. `join` is a side table in such a
+    form, `"FILE:KEY"`, a pair `(table, "KEY")`, or a list of these. `options` are the command's
+    other flags, such as `label="clicked"`, `bag=["genres"]` or `min_count=5`.
     """
     from rowmill.recipes.ranks import RankGroup
     from rowmill.recipes.tasks.base import TrainingJob
@@ -50,14 +53,16 @@ def train(
     names = options.keys() & {field.name for field in dataclasses.fields(TrainOptions)}
     settings = TrainOptions(**{name: options.pop(name) for name in names})
     reading, monitor = ReadOptions.of("train", options), monitor or Monitor()
-    job = TrainingJob(data, valid, test, reading, settings, Path(out), monitor, RankGroup.join())
+    ranks = RankGroup.join()
+    job = TrainingJob(data, valid, test, reading, settings, Path(out), monitor, ranks, join)
     return run(job, resume=resume, overwrite=overwrite)
 
 
 def update(
     folder: "FilePath",
-    data: "Data",
+    data: "Data | None" = None,
     *,
+    join: "Joins" = None,
     force: bool = False,
     dry_run: bool = False,
     check: "Data | None" = None,
@@ -74,6 +79,7 @@ def update(
     Args:
         folder: It holds the old model or the new one, whatever happens.
         data: Labelled rows, in any form that `train` takes.
+        join: New and changed rows for the model's side tables, in the forms that `train` takes.
         force: Learn from all the rows, even if they look wrong or were learnt already.
         dry_run: Do everything but save.
         check: Labelled rows on which the new model must not do clearly worse, even with `force`.
@@ -85,7 +91,7 @@ def update(
     from rowmill.recipes.training.updating import run as updating
 
     how = ReadOptions.of("update", reading)
-    options = updating.UpdateOptions(epochs, force, dry_run, check, negative_rate)
+    options = updating.UpdateOptions(epochs, force, dry_run, check, negative_rate, join)
     return updating.update(Path(folder), data, how, options, monitor or Monitor())
 
 

@@ -63,7 +63,7 @@ class RecordJob(NamedTuple):
     longest: Any  # in bytes; a longer text is left, to be refused
 
 
-def _has_no_other_spelling(text: Utf8) -> Value:
+def has_no_other_spelling(text: Utf8) -> Value:
     """Return true only where cleaning and `recipes.data.values.identity` change nothing."""
 
     def kind(byte: Value) -> Value:
@@ -124,7 +124,7 @@ def _encode_record(python: Interpreter, address: Value, given: Value) -> Value:
                 value, is_new = python.call("PyDict_GetItem", given, column.name), Variable(0)
                 with when((value != 0) & (column.handling == Handling.ANY_TOKEN)):
                     text = python.text(value)
-                    is_plain = _has_no_other_spelling(text) & (text.size <= job.longest)
+                    is_plain = has_no_other_spelling(text) & (text.size <= job.longest)
                     is_new.value = (is_plain & (text.start != 0)).to(I64)
                 with when(is_new.value == 0):
                     leave(position)

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import rowmill as rm
+from rowmill.recipes.models.context import FieldSplit, SplitVectors
+from rowmill.recipes.models.inputs import SplitInput
 
 INITIAL_SCALE = 0.1
 # Fusing compiles a model of a new shape for a second or two, which only this many rows repay.
@@ -59,6 +61,24 @@ class TableModel(FieldModel):
     def head(self, numbers: Tensor, embedded: Tensor) -> Tensor:
         """Logits from the numbers [B, N] and the fields' vectors side by side [B, width]."""
         raise NotImplementedError
+
+    def split_head(self, inputs: SplitVectors) -> Tensor:
+        """Return what `head` would. A subclass may do the shared fields' part only once."""
+        return self.head(*inputs.whole())
+
+    def in_context(self, inputs: SplitInput) -> Tensor:
+        """Return the outputs for inference. The fields that all rows share are looked up once."""
+        own, shared, varies = inputs
+        numbers = own.numbers.shape[1]
+        split = FieldSplit.of(tuple(field.dim for field in self.fields), varies, numbers)
+        names: dict[bool, list[str]] = {True: [], False: []}
+        for field, is_own in zip(self.fields, varies, strict=True):
+            names[is_own].append(field.name)
+        once = torch.zeros(1, self.width + numbers)
+        if names[False]:
+            once.index_copy_(1, split.shared, self.tables(*shared[1:], features=names[False]))
+        each = dense_input(self.tables(*own[1:], features=names[True]), own.numbers)
+        return self.split_head(SplitVectors(once, each, split.own, varies, numbers))
 
     def output_layers(self) -> list[nn.Linear]:
         """Return the layers whose results add up to the outputs. The first has a bias."""
@@ -128,6 +148,17 @@ class FieldVectors(nn.Module):
             return embedded.unflatten(1, (-1, self.dim))
         parts = zip(embedded.split(self._widths, 1), self._runs, self.project, strict=True)
         return torch.cat([to(x.unflatten(1, (n, dim))) for x, (dim, n), to in parts], 1)
+
+    def of_some(self, embedded: Tensor, chosen: Sequence[bool]) -> Tensor:
+        """Return the vectors of the `chosen` fields, with which `embedded` starts."""
+        vectors, start, flags = [], 0, iter(chosen)
+        for (dim, fields), project in zip(self._runs, self.project, strict=True):
+            count = sum(itertools.islice(flags, fields))
+            vectors.append(
+                project(embedded.narrow(1, start, dim * count).unflatten(1, (count, dim)))
+            )
+            start += dim * count
+        return torch.cat(vectors, 1) if len(vectors) > 1 else vectors[0]
 
 
 def mlp(inputs: int, widths: Sequence[int]) -> nn.Sequential:

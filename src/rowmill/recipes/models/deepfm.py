@@ -6,6 +6,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from rowmill.recipes.models.base import Field, FieldVectors, TableModel, dense_input, mlp
+from rowmill.recipes.models.context import SplitVectors
 
 
 class DeepFM(TableModel):
@@ -30,6 +31,17 @@ class DeepFM(TableModel):
         pairs = (vectors.sum(1).square() - (vectors * vectors).sum(1)) / 2
         inputs = dense_input(embedded, numbers)
         return self.linear(inputs) + self.pairs(pairs) + self.deep(inputs)
+
+    def split_head(self, inputs: SplitVectors) -> Tensor:
+        shared = self.stack(inputs.shared[:, : self.width])
+        own = self.stack.of_some(inputs.own, inputs.varies)
+        squares = (own * own).sum(1) + (shared * shared).sum(1)
+        pairs = ((own.sum(1) + shared.sum(1)).square() - squares) / 2
+        first, *others = self.deep
+        hidden = inputs.through(cast(nn.Linear, first))
+        for layer in others:
+            hidden = layer(hidden)
+        return inputs.through(self.linear) + self.pairs(pairs) + hidden
 
     def output_layers(self) -> list[nn.Linear]:
         return [self.linear, self.pairs, cast(nn.Linear, self.deep[-1])]

@@ -1,12 +1,13 @@
 """The tensors that a stock model takes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.recipes.data.features.rows import EncodedRows, Ragged
+from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Targets
 
 
 class ModelInput(NamedTuple):
@@ -33,3 +34,24 @@ class ModelInput(NamedTuple):
             start += len(bag.ids)
         offsets = Ragged.of(ids, lengths).offsets
         return cls(numbers, *map(torch.from_numpy, (ids, offsets, weights)))
+
+
+class SplitInput(NamedTuple):
+    """A batch's input, in which the fields that all its rows share are given only once."""
+
+    own: ModelInput  # the other fields, and all the numbers
+    shared: ModelInput  # one row
+    varies: tuple[bool, ...]  # for each field, whether it is among the `own`
+
+    @classmethod
+    def of(
+        cls, numbers: np.ndarray, ids: np.ndarray, varies: Sequence[bool], bags: Sequence[Ragged]
+    ) -> "SplitInput":
+        """`varies` is for each column of `ids`. A shared bag has only one row."""
+        is_own, none = np.array(varies, bool), Targets(np.empty(0))
+        bag_varies = [len(bag.lengths) > 1 for bag in bags]
+        long = [bag for bag, own in zip(bags, bag_varies, strict=True) if own]
+        short = [bag for bag, own in zip(bags, bag_varies, strict=True) if not own]
+        own = EncodedRows(none, numbers, ids.compress(is_own, axis=1), tuple(long))
+        shared = EncodedRows(none, numbers[:1], ids[:1].compress(~is_own, axis=1), tuple(short))
+        return cls(ModelInput.of(own), ModelInput.of(shared), (*varies, *bag_varies))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rowmill.recipes.models.base import Field, TableModel, dense_input
+from rowmill.recipes.models.context import SplitVectors
 
 
 class Linear(TableModel):
@@ -17,6 +18,9 @@ class Linear(TableModel):
 
     def head(self, numbers: Tensor, embedded: Tensor) -> Tensor:
         return self.output(dense_input(embedded, numbers))
+
+    def split_head(self, inputs: SplitVectors) -> Tensor:
+        return inputs.through(self.output)
 
     def output_layers(self) -> list[nn.Linear]:
         return [self.output]

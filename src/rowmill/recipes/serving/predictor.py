@@ -14,12 +14,13 @@ from rowmill.recipes.data import forks
 from rowmill.recipes.data.limits import MAX_CLASSES
 from rowmill.recipes.data.names import shown
 from rowmill.recipes.data.reading.dataset import Data, FilePath
+from rowmill.recipes.data.reading.frames import as_frame
 from rowmill.recipes.models.folder import commit
 from rowmill.recipes.models.folder.description import Description, SavedModel, module_of
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.settings import EvaluateOptions, ReadOptions, check_range
 from rowmill.recipes.tasks import catalogue
-from rowmill.recipes.tasks.base import Answerer, task_of
+from rowmill.recipes.tasks.base import Answer, Answerer, Record, task_of
 from rowmill.recipes.tasks.retrieval.label import retrieval_label
 from rowmill.recipes.tasks.retrieval.recommender import Recommender
 from rowmill.recipes.tasks.supervised import scoring
@@ -93,13 +94,21 @@ class Predictor:
         return result
 
     @overload
-    def score(self, record: Mapping[str, Any], *, top: int | None = None) -> dict[str, Any]: ...
+    def score(
+        self, record: Record, *, context: Record | None = None, top: int | None = None
+    ) -> Answer: ...
 
     @overload
-    def score(self, record: Sequence[Any], *, top: int | None = None) -> list[dict[str, Any]]: ...
+    def score(
+        self,
+        record: Sequence[Record] | pl.DataFrame,
+        *,
+        context: Record | None = None,
+        top: int | None = None,
+    ) -> list[Answer]: ...
 
-    def score(self, record: Any, *, top: int | None = None) -> Any:
-        """`predict`'s columns for a dict of raw values, or a list of such for a list of dicts.
+    def score(self, record: Any, *, context: Record | None = None, top: int | None = None) -> Any:
+        """`predict`'s columns for a dict of raw values, or a list of such for dicts or a frame.
 
         It is safe in threads and in forked workers. The first call builds what later ones use.
 
@@ -108,12 +117,20 @@ class Predictor:
 
         Args:
             record: values by column name. None, or no such key, is a missing value.
+            context: values that all the records share, such as the user's. A record's own key wins.
             top: as for `predict`.
         """
         scorer = self._answerer()
-        if type(record) is dict or not isinstance(record, list | tuple):
+        if type(record) is dict and context is None:
             return scorer.one(record, top)
-        return scorer.many(record, top)
+        if not isinstance(context, Mapping | None):
+            raise TypeError(f"context must map names to values, not be a {type(context).__name__}")
+        records = record if isinstance(record, list | tuple) else _rows_of(record)
+        if records is None:
+            return (
+                scorer.in_context([record], context, top)[0] if context else scorer.one(record, top)
+            )
+        return scorer.in_context(records, context, top) if context else scorer.many(records, top)
 
     def _answerer(self) -> Answerer:
         scorer = self.__dict__.get("_scorer")
@@ -203,3 +220,9 @@ class Predictor:
                 yield pl.DataFrame(
                     [*(cells[piece] for cells in kept), *label.predictions(outputs, top)]
                 )
+
+
+def _rows_of(table: object) -> list[dict[str, object]] | None:
+    """Return the rows of a Polars, pandas or Arrow table, and None for anything else."""
+    frame = as_frame(table) if len(getattr(table, "shape", ())) == 2 else None
+    return None if frame is None else frame.rows(named=True)

@@ -4,7 +4,7 @@ import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from rowmill.recipes.data.features.fingerprints import Source
 from rowmill.recipes.data.features.schema import Label, Schema
+from rowmill.recipes.data.features.side_tables import SideTable
+from rowmill.recipes.data.features.table_files import Joins, TableFile, join_requests
 from rowmill.recipes.data.names import find, key, listed
 from rowmill.recipes.data.reading.dataset import Data, Dataset
 from rowmill.recipes.data.reading.layout import Expected
@@ -48,6 +50,7 @@ class TrainingJob:
     out: Path  # the model's folder, which also takes temporary files
     monitor: Monitor
     ranks: RankGroup
+    join: Joins = None
 
     def __post_init__(self) -> None:
         if self.valid is not None and self.settings.valid_fraction is not None:
@@ -65,6 +68,11 @@ class TrainingJob:
                 f"leave out --{'format' if self.reading.format else 'columns'}"
             )
         return source
+
+    def table_files(self, source: Dataset, roles: Sequence[str | None]) -> list[TableFile]:
+        """Open the side tables of the training data, whose label, weight and time are `roles`."""
+        named = [name for name in roles if name]
+        return [TableFile(own, source, self.reading, named) for own in join_requests(self.join)]
 
     def weight_and_time(self, source: Dataset) -> list[str | None]:
         """Return the columns that have these roles, as the source spells them."""
@@ -194,6 +202,11 @@ class Update(ABC):
         """Score rows that were all learnt already, so that a retry's report has the usual keys."""
         return self.measure(module, data).metrics
 
+    def take_tables(self, tables: tuple[SideTable, ...]) -> None:
+        """Use these side tables from now on. If no rows come with them, nothing more is called."""
+        schema = replace(self.description.schema, side_tables=tables)
+        self.description = replace(self.description, schema=schema)
+
     @abstractmethod
     def read(self, module: nn.Module, data: Data) -> Metrics:
         """Score the new rows with the saved module, warn as `evaluate` does, and admit new ids."""
@@ -231,6 +244,11 @@ class Answerer(Protocol):
     def one(self, record: Record, top: int | None = None) -> Answer: ...
 
     def many(self, records: Sequence[Record], top: int | None = None) -> list[Answer]: ...
+
+    def in_context(
+        self, records: Sequence[Record], context: Record, top: int | None = None
+    ) -> list[Answer]:
+        """Answer records that share the `context`'s values, but for the keys that they have."""
 
     def warmed(self) -> Record:
         """Build what the first request would wait for, and return a record to try."""

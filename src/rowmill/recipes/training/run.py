@@ -113,7 +113,7 @@ def _find_start(job: TrainingJob, *, resume: bool, overwrite: bool) -> _Start:
         )
     with job.ranks.together():
         commit.check_target(out, overwrite or start is not _Start.ANEW)
-        ours = ("vocabulary", "weights", CHECKPOINT, DESCRIPTION, "model-", ".rowmill-")
+        ours = ("vocabulary", "weights", "side-", CHECKPOINT, DESCRIPTION, "model-", ".rowmill-")
         if work.exists() and not all(path.name.startswith(ours) for path in work.iterdir()):
             raise FileExistsError(
                 f"{work} has files that training did not put there; move them away"

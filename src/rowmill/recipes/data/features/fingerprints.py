@@ -94,12 +94,19 @@ def read_sources(
     present = set(map(key, dataset.names))
     columns = [column for column in columns if key(column.name) in present]
     names = [name for name in roles if name and key(name) in present]
-    tokens = [column for column in columns if column.kind != "numeric"]
     chunks, sources = dataset.chunks(selection_of(columns, names)), []
     for part, own in itertools.groupby(chunks, lambda chunk: chunk.part):
-        hashes = [fingerprints_of(c, columns, names, hashed_spellings(tokens, c)) for c in own]
+        hashes = [
+            fingerprints_of(c, columns, names, hashed_spellings(own_tokens(columns, c), c))
+            for c in own
+        ]
         sources.append(source_of(dataset.titles[part], np.concatenate(hashes)))
     return sources
+
+
+def own_tokens(columns: Sequence[Column], chunk: Chunk) -> list[Column]:
+    """Return the columns that are not numeric, and that no side table gave the chunk."""
+    return [c for c in columns if c.kind != "numeric" and c.name not in chunk.joined]
 
 
 def fingerprints_of(
@@ -108,13 +115,13 @@ def fingerprints_of(
     roles: Sequence[str],
     spelled: Sequence[HashedSpellings],
 ) -> np.ndarray:
-    """Hash each row. `spelled` has the tokens of the `columns` that are not numeric."""
+    """Hash each row, whatever its side tables say. `spelled` has the `own_tokens`."""
     total = np.zeros(len(chunk), np.uint64)
     numeric = dict.fromkeys(column.name for column in columns if column.kind == "numeric")
     for name, numbers in zip(numeric, chunk.numbers, strict=True):
-        total += _number_hashes(numbers) * _multiplier("number", name)
-    tokens = [column for column in columns if column.kind != "numeric"]
-    for column, own in zip(tokens, spelled, strict=True):
+        if name not in chunk.joined:
+            total += _number_hashes(numbers) * _multiplier("number", name)
+    for column, own in zip(own_tokens(columns, chunk), spelled, strict=True):
         hashes = own.hashes
         if column.caseless:
             hashes = hashes_of(column.cleaned(chunk.as_written(column.name)))

@@ -11,6 +11,7 @@ from rowmill.recipes.data.features.columns import hashed_spellings, selection_of
 from rowmill.recipes.data.features.numeric import NumberEncoder, NumberFeature
 from rowmill.recipes.data.features.pairs import PairFeature
 from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Targets
+from rowmill.recipes.data.features.side_tables import SideTable
 from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.data.reading.chunk import Chunk, Selection
 
@@ -44,6 +45,7 @@ class Schema:
     tokens: tuple[TokenFeature, ...]  # categorical columns first, then bags and texts
     pairs: tuple[PairFeature, ...] = ()
     weight: RowWeight | None = None
+    side_tables: tuple[SideTable, ...] = ()
 
     @property
     def features(self) -> tuple[NumberFeature | TokenFeature, ...]:
@@ -61,6 +63,13 @@ class Schema:
         single = len(self.numbers) + len(self.categories)
         return [*named[:single], *((pair.name, pair) for pair in self.pairs), *named[single:]]
 
+    @property
+    def inputs(self) -> list[str]:
+        """The columns that a row needs: the features that no side table has, and the keys."""
+        joined = {name for table in self.side_tables for name in table.cells}
+        own = (f.column.name for f in self.features if f.column.name not in joined)
+        return list(dict.fromkeys([*own, *(table.key for table in self.side_tables)]))
+
     def selection(self, *, labelled: bool, also: Sequence[str] = ()) -> Selection:
         """The columns that `encode` needs."""
         columns = [feature.column for feature in self.features]
@@ -69,12 +78,26 @@ class Schema:
     def encode(self, chunk: Chunk, targets: Targets | None = None) -> EncodedRows:
         """Return the chunk's rows, with the `targets` that a task has read from it."""
         targets = targets or Targets(np.zeros(len(chunk), np.int32))
-        spelled = hashed_spellings([feature.column for feature in self.tokens], chunk)
-        found = []
-        for feature, own in zip(self.tokens, spelled, strict=True):
-            rows = feature.rows(own.tokens, own.hashes, chunk=chunk)
-            found.append(feature.lookups(rows, own.lengths, own.values))
+        own = iter(_lookups([f for f in self.tokens if f.column.name not in chunk.joined], chunk))
+        found = [
+            self.joined_lookups(name, chunk.joined[name]) if name in chunk.joined else next(own)
+            for name in (feature.column.name for feature in self.tokens)
+        ]
         return self.paired(self.assemble(targets, chunk.numbers, found))
+
+    def joined_lookups(self, name: str, places: np.ndarray) -> np.ndarray | Ragged:
+        """Return a side table's column at these of its rows."""
+        return self.encoded_side_columns[name].take(places)
+
+    @cached_property
+    def encoded_side_columns(self) -> dict[str, np.ndarray | Ragged]:
+        """The lookups of each side table's row, for the columns that are not numeric."""
+        encoded: dict[str, np.ndarray | Ragged] = {}
+        for table in self.side_tables:
+            features = [feature for feature in self.tokens if feature.column.name in table.cells]
+            names = [feature.column.name for feature in features]
+            encoded.update(zip(names, _lookups(features, table.chunk(names)), strict=True))
+        return encoded
 
     def paired(self, rows: EncodedRows) -> EncodedRows:
         """Rows from `assemble`, with the pairs' ids added."""
@@ -92,15 +115,23 @@ class Schema:
     ) -> EncodedRows:
         """Make rows from raw `numbers`, and each other column's `TokenFeature.lookups`."""
         single = [own for own in tokens if not isinstance(own, Ragged)]
-        ranks, ids = self._ranker.encode(numbers, len(self.numbers) + len(single))
+        ranks, ids = self.number_encoder.encode(numbers, len(self.numbers) + len(single))
         if single:
             ids[:, len(self.numbers) :] = np.stack(single).T
         bags = tuple(own for own in tokens if isinstance(own, Ragged))
         return EncodedRows(targets, ranks, ids, bags)
 
     @cached_property
-    def _ranker(self) -> NumberEncoder:
+    def number_encoder(self) -> NumberEncoder:
         return NumberEncoder(self.numbers)
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+def _lookups(features: Sequence[TokenFeature], chunk: Chunk) -> list[np.ndarray | Ragged]:
+    spelled = hashed_spellings([feature.column for feature in features], chunk)
+    return [
+        feature.lookups(feature.rows(own.tokens, own.hashes, chunk=chunk), own.lengths, own.values)
+        for feature, own in zip(features, spelled, strict=True)
+    ]

@@ -31,6 +31,27 @@ class Selection:
         return set() if self.rules.may_group_with_points else set(self.numbers) - set(self.cells)
 
 
+class JoinedCells(Mapping[str, pl.Series]):
+    """A chunk's `own` cells, and side tables' columns, whose rows are gathered only on demand."""
+
+    def __init__(
+        self, own: Mapping[str, pl.Series], others: Mapping[str, tuple[pl.Series, np.ndarray]]
+    ) -> None:
+        self.own, self._others = own, others
+
+    def __getitem__(self, name: str) -> pl.Series:
+        if name not in self._others:
+            return self.own[name]
+        column, rows = self._others[name]
+        return column.gather(rows)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((*self.own, *self._others))
+
+    def __len__(self) -> int:
+        return len(self.own) + len(self._others)
+
+
 @dataclass(frozen=True)
 class Chunk:
     """Some rows of one file or frame.
@@ -58,6 +79,8 @@ class Chunk:
     # Given a column, and the marks that join its items if it is a bag, this says whether the dates
     # in the chunk's whole file start with the day. It is None where they do not show it.
     day_order: Callable[[str, str | None], bool | None] = lambda name, marks: None
+    # For each column that comes from a side table alone, this gives the rows' places there.
+    joined: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -72,9 +95,9 @@ class Chunk:
             for columns in (self.cells, self.written, self.typed)
         )
         lines, numbers = self.lines[rows], self.numbers[:, rows]
-        return replace(
-            self, cells=cells, written=written, typed=typed, lines=lines, numbers=numbers
-        )
+        joined = {name: places[rows] for name, places in self.joined.items()}
+        chunk = replace(self, cells=cells, written=written, typed=typed, joined=joined)
+        return replace(chunk, lines=lines, numbers=numbers)
 
     def text(self, name: str) -> pl.Series:
         """Return a column as its CSV would have it."""
@@ -108,16 +131,20 @@ class Chunk:
 
     def hashed_in_place(self, names: Sequence[str]) -> list[tuple[FieldColumn, np.ndarray]]:
         """Return these columns and their cells' hashes if they lie in the file's text, or none."""
-        if not isinstance(self.cells, FieldCells):
+        cells = self._own_cells()
+        if not isinstance(cells, FieldCells) or any(name not in cells for name in names):
             return []
-        fields, positions = self.cells.fields, [self.cells.positions[name] for name in names]
+        fields, positions = cells.fields, [cells.positions[name] for name in names]
         columns = [FieldColumn(fields, position) for position in positions]
         return list(zip(columns, fields.hashes(positions), strict=True))
 
+    def _own_cells(self) -> Mapping[str, pl.Series]:
+        return self.cells.own if isinstance(self.cells, JoinedCells) else self.cells
+
     def is_empty(self, name: str) -> bool:
         """Return whether every cell of a column is."""
-        if isinstance(self.cells, FieldCells):
-            return self.cells.fields.is_empty(self.cells.positions[name])
+        if isinstance(own := self._own_cells(), FieldCells) and name in own:
+            return own.fields.is_empty(own.positions[name])
         if (cells := self.cells[name]).dtype == weighted.WEIGHTED:
             return not cells.list.len().sum()
         return (cells.dtype == pl.List or cells[0] in ("", None)) and (self.text(name) == "").all()

@@ -24,6 +24,7 @@ from rowmill.recipes.models.folder.description import (
     CURVE,
     DESCRIPTION,
     SAVED_NAME,
+    SIDE_TABLES,
     UNFINISHED,
     Description,
     Files,
@@ -142,6 +143,12 @@ def publish_update(saved: SavedModel, description: Description, weights: str, mo
     _switch(folder, description, files)
 
 
+def further_files(saved: SavedModel) -> Files:
+    """Return a version's files in the roles that `publish_update` leaves to its caller."""
+    own = ("weights", "vocabulary", SIDE_TABLES, EARLIER)
+    return {role: names for role, names in saved.files.items() if role not in own}
+
+
 def earlier_names(folder: Path) -> list[str]:
     """Return the descriptions of the versions before the current one, the latest first.
 
@@ -166,6 +173,9 @@ def _write_vocabulary(folder: Path, description: Description) -> list[str]:
 def _switch(folder: Path, description: Description, files: Files) -> None:
     former, draft = _names_in_use(folder) or set(), folder / fresh_name("model", ".tmp")
     vocabulary = (folder / files["vocabulary"][0]).read_bytes()
+    if tables := description.schema.side_tables:
+        names = [parts.write_checked(folder, SIDE_TABLES, t.stored, ".parquet") for t in tables]
+        files = {**files, SIDE_TABLES: names}
     disk.write_new(draft, [descriptions.encode(description, files, vocabulary)])
     disk.sync_folder(folder)
     os.replace(draft, folder / DESCRIPTION)

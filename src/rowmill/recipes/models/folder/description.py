@@ -29,6 +29,7 @@ from rowmill.recipes.data.features.numeric import NumberFeature
 from rowmill.recipes.data.features.pairs import PairFeature
 from rowmill.recipes.data.features.scales import ItemScales
 from rowmill.recipes.data.features.schema import Label, RowWeight, Schema
+from rowmill.recipes.data.features.side_tables import SideTable
 from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.data.features.vocabulary import Vocabulary
 from rowmill.recipes.models.folder import parts
@@ -40,11 +41,14 @@ FORMAT, VERSION = "rowmill-model", 3
 DESCRIPTION = "model.json"
 CURVE = "learning-curve.png"
 CHECKPOINT = "checkpoint"
+SIDE_TABLES = "side"  # the role of their files
 # A model folder of its own, with a checkpoint besides, for as long as training is under way.
 UNFINISHED = "unfinished"
 
 # A file or folder that a save made: its role, a random tag or a checksum, and perhaps a suffix.
-SAVED_NAME = re.compile(r"(weights|vocabulary|waiting|learnt|model|curve)-[0-9a-f]{16}(\.[a-z]+)?")
+SAVED_NAME = re.compile(
+    r"(weights|vocabulary|waiting|learnt|side|model|curve)-[0-9a-f]{16}(\.[a-z]+)?"
+)
 Files = Mapping[str, Sequence[str]]  # names by role
 
 Result = TypeVar("Result")
@@ -143,6 +147,10 @@ def encode(description: Description, files: Files, vocabulary: bytes) -> bytes:
             for p in schema.pairs
         ],
         "weight": schema.weight and schema.weight._asdict(),
+        "side_tables": [
+            {"name": table.name, "key": asdict(table.keys.column), "own_key": table.own_key}
+            for table in schema.side_tables
+        ],
         "constant": description.constant,
         "vocabulary_xxh3": xxhash.xxh3_64_hexdigest(vocabulary),
         "architecture": asdict(description.architecture),
@@ -225,8 +233,8 @@ def _decode(stored: bytes, path: Path, labels: LabelClasses) -> SavedModel:
         files = _files(document)
         if len(files["weights"]) != 1:
             raise KeyError("weights")
-        vocabulary = [folder / name for name in files["vocabulary"]]
-        description = _description(document, vocabulary, labels)
+        paths = {role: [folder / name for name in names] for role, names in files.items()}
+        description = _description(document, paths, labels)
         return SavedModel(folder, description, files, int(document["saved_at"]))
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged, or not a rowmill model's: {error!r}") from None
@@ -247,9 +255,9 @@ def _entries(document: dict[str, Any], paths: Sequence[Path]) -> list[pl.DataFra
 
 
 def _description(
-    document: dict[str, Any], vocabulary_files: Sequence[Path], labels: LabelClasses
+    document: dict[str, Any], paths: Mapping[str, Sequence[Path]], labels: LabelClasses
 ) -> Description:
-    tables = iter(_entries(document, vocabulary_files))
+    tables = iter(_entries(document, paths["vocabulary"]))
     vocabularies, entries, spellings = (
         [next(tables) for _ in document[role]] for role in ("tokens", "pairs", "tokens")
     )
@@ -269,8 +277,14 @@ def _description(
     label = _with_tuples(document["label"])
     task = labels(label.pop("task"))(**label)
     weight = RowWeight(**document["weight"]) if document["weight"] else None
+    side_tables = tuple(
+        SideTable.of_stored(
+            item["name"], column_of(item["key"]), item["own_key"], parts.read_checked(path)
+        )
+        for item, path in zip(document["side_tables"], paths.get(SIDE_TABLES, ()), strict=True)
+    )
     return Description(
-        schema=Schema(task, tuple(numbers), tuple(tokens), tuple(pairs), weight),
+        schema=Schema(task, tuple(numbers), tuple(tokens), tuple(pairs), weight, side_tables),
         constant=tuple(document["constant"]),
         architecture=Architecture(**_with_tuples(document["architecture"])),
         file_columns=tuple(document["file_columns"]),

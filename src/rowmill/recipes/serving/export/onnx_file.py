@@ -1,6 +1,7 @@
 """A whole model as an ONNX file: from raw numbers, categories and tokens to predictions.
 
-The encoding and the lookups are written out here. torch exports the dense layers and the task.
+The encoding and the lookups are written out here. torch exports the dense layers and the task. Side
+tables become constants, so their keys are inputs and their columns are not.
 """
 
 import itertools
@@ -9,19 +10,25 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import onnx
+import torch
 from numpy.typing import ArrayLike
 from onnx import TensorProto
+from torch.nn import functional
 
 from rowmill.io import disk
 from rowmill.recipes.data.features.numeric import NumberFeature
 from rowmill.recipes.data.features.pairs import PairFeature
+from rowmill.recipes.data.features.rows import Ragged
 from rowmill.recipes.data.features.scales import ItemScales
+from rowmill.recipes.data.features.schema import Schema
+from rowmill.recipes.data.features.side_tables import SideTable
 from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.data.features.vocabulary import RARE
+from rowmill.recipes.data.names import shown
 from rowmill.recipes.data.values import dates
 from rowmill.recipes.data.values.identity import NULLS
 from rowmill.recipes.models.base import TableModel
@@ -41,8 +48,12 @@ def export_onnx(model: Predictor, path: Path) -> dict[str, list[str]]:
     """Write the file, and return the names of its `inputs` and `outputs`."""
     schema, module = model.description.schema, cast(TableModel, model.module)
     tables = sum(4 * field.rows * field.dim for field in module.fields)
+    joined = {name: len(table) for table in schema.side_tables for name in table.cells}
+    for field, (_, feature) in zip(module.fields, schema.tables, strict=True):
+        is_pooled = isinstance(feature, TokenFeature) and feature.column.is_pooled
+        tables += joined.get(field.name, 0) * (4 * field.dim if is_pooled else 8)
     _check_size(tables)
-    op = OnnxBuilder([feature.column.name for feature in schema.features])
+    op = OnnxBuilder(schema.inputs)
     inputs = _head_input(op, model)
     for name, output in op.append(exported_head(model), inputs).items():
         value, form = output.name, output.type.tensor_type
@@ -66,20 +77,33 @@ def _head_input(op: OnnxBuilder, model: Predictor) -> str:
     schema = model.description.schema
     twins = {feature.column.name for feature in schema.numbers if feature.column.is_twin}
     ranks, vectors, ids = list[str](), list[str](), list[str]()
+    joined = _side_rows(op, schema)
     for name, feature in schema.tables:
-        table = op.constant(table_of(model, name).numpy())
+        weights = table_of(model, name).numpy()
+        if name in joined and isinstance(feature, TokenFeature) and feature.column.is_pooled:
+            bags = cast(Ragged, schema.encoded_side_columns[name])
+            vectors.append(op("Gather", _pooled_in_advance(bags, weights), joined[name].rows))
+            continue
+        table = op.constant(weights)
         if isinstance(feature, PairFeature):
             keys = op("Add", op("Mul", ids[feature.first], 1 << 32), ids[feature.second])
             ids.append(
                 _looked_up(op, keys, {key: row for row, key in enumerate(feature.keys.tolist(), 1)})
             )
         elif isinstance(feature, NumberFeature):
-            rank, rows = _rank_and_range(op, feature)
+            if side := joined.get(name := feature.column.name):
+                given = op("Gather", side.table.numbers[name], side.rows)
+            else:
+                given = op.input(name, _DOUBLE, ["rows"])
+            rank, rows = _rank_and_range(op, feature, given)
             ranks.append(rank)
             ids.append(rows)
         elif feature.scales:
             vectors.append(_weighted_sum(op, feature, feature.scales, table))
             continue
+        elif name in joined:
+            encoded = np.asarray(schema.encoded_side_columns[name], np.int64)
+            ids.append(op("Gather", encoded, joined[name].rows))
         elif feature.column.is_pooled:
             vectors.append(_pooled(op, feature, table))
             continue
@@ -91,6 +115,35 @@ def _head_input(op: OnnxBuilder, model: Predictor) -> str:
     return op("Concat", *vectors, *ranks, axis=1)
 
 
+class _SideRows(NamedTuple):
+    table: SideTable
+    rows: str  # the value that has the table's row for each of the input's
+
+
+def _side_rows(op: OnnxBuilder, schema: Schema) -> dict[str, _SideRows]:
+    """Look each side table's key up, and return the result under each of the table's columns."""
+    numeric, found = {feature.column.name for feature in schema.numbers}, {}
+    for table in schema.side_tables:
+        if table.key not in numeric:
+            rows = _rows(op, table.lookup, op.input(table.key, TensorProto.STRING, ["rows"]))
+        elif table.keys.vocabulary.tokens.str.contains("^-?[0-9]{1,15}$").all():
+            rows = _rows_of_numbers(op, table.lookup)
+        else:
+            raise ValueError(
+                f"the key {shown(table.key)} is a number to this model, and ONNX can look up only "
+                "whole ones; train with --categorical for it"
+            )
+        found |= dict.fromkeys(table.cells, _SideRows(table, op("Mod", rows, len(table))))
+    return found
+
+
+def _pooled_in_advance(bags: Ragged, weights: np.ndarray) -> np.ndarray:
+    """Return what `_pooled` would give for each of these bags."""
+    ids, offsets = torch.from_numpy(bags.ids).long(), torch.from_numpy(bags.offsets[:-1])
+    sums = functional.embedding_bag(ids, torch.from_numpy(weights), offsets, mode="sum").numpy()
+    return sums / np.sqrt(np.maximum(bags.lengths, 1), dtype=np.float32)[:, None]
+
+
 def _check_size(size: int) -> None:
     if size > 0.98 * MOST_BYTES:
         raise ValueError(
@@ -99,9 +152,8 @@ def _check_size(size: int) -> None:
         )
 
 
-def _rank_and_range(op: OnnxBuilder, feature: NumberFeature) -> tuple[str, str]:
+def _rank_and_range(op: OnnxBuilder, feature: NumberFeature, given: str) -> tuple[str, str]:
     """`NumberFeature.encode`: ranks [rows, 1] and table rows [rows]."""
-    given = op.input(feature.column.name, _DOUBLE, ["rows"])
     edges = feature.edges.astype(np.float64) if len(feature.edges) else np.zeros(1)
     last = float(len(edges) - 1)
     missing = op("Or", op("IsNaN", given), not len(feature.edges))

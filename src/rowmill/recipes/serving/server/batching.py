@@ -24,6 +24,8 @@ class Batcher:
     async def score(self, model: LoadedModel, query: Query, client: object) -> list[Answer]:
         # A connection that asks twice in a row has nobody to be scored with.
         is_alone, self._last_client = client == self._last_client, client
+        if query.context:
+            return model.scorer.in_context(query.records, query.context, query.top)
         if is_alone or query.top is not None or not 0 < len(query.records) < GROUP_RECORDS:
             return model.scorer.many(query.records, query.top)
         batch = self._batch

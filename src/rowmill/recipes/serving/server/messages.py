@@ -33,11 +33,13 @@ class Query:
         records: The records to score.
         top: As for `Predictor.score`.
         respond: Puts the records' answers in the form of the request's protocol.
+        context: As for `Predictor.score`.
     """
 
     records: list[Record]
     top: int | None
     respond: Callable[[list[Answer]], Response]
+    context: Record | None = None
 
 
 class RequestError(Exception):

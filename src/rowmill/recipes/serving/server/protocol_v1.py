@@ -12,7 +12,7 @@ from rowmill.recipes.tasks.records.encoder import Record
 from rowmill.recipes.tasks.records.scorer import Answer
 
 _SIGNATURE = "serving_default"
-_KEYS = ("instances", "inputs", "parameters", "signature_name")
+_KEYS = ("instances", "inputs", "context", "parameters", "signature_name")
 _FORM = (
     'the body must be either {"instances": [{"column": value, ...}, ...]} or '
     '{"inputs": {"column": [value, ...], ...}}'
@@ -43,15 +43,18 @@ class ProtocolV1:
         if type(request) is not dict or ("instances" in request) == ("inputs" in request):
             raise ValueError(_FORM)
         top = _read_options(request) if len(request) > 1 else None
+        context = request.get("context")
+        if context is not None and type(context) is not dict:
+            raise ValueError('the context must be one object, {"column": value, ...}')
         if "instances" in request:
-            return Query(self._rows(request["instances"], model), top, _predictions)
+            return Query(self._rows(request["instances"], model), top, _predictions, context)
         inputs, respond = request["inputs"], functools.partial(_outputs, model, top)
         if type(inputs) is dict:
-            return Query(self._columns(inputs), top, respond)
+            return Query(self._columns(inputs), top, respond, context)
         records = self._rows(inputs, model)
         # KServe takes a list of records under either key, and TensorFlow Serving a lone input.
         has_records = all(type(row) is dict for row in inputs)
-        return Query(records, top, _predictions if has_records else respond)
+        return Query(records, top, _predictions if has_records else respond, context)
 
     def _rows(self, rows: object, model: LoadedModel) -> list[Record]:
         """Read the row format, in which a model with one column needs no names."""

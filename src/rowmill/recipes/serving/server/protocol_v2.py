@@ -20,6 +20,7 @@ from rowmill.recipes.tasks.records.scorer import Answer
 _JSON_LENGTH = b"inference-header-content-length"
 _REQUEST_KEYS = ("inputs", "outputs", "parameters", "id", "model_name")
 _INPUT_KEYS = ("name", "shape", "datatype", "data", "parameters")
+_INPUT_PARAMETERS = ("binary_data_size", "content_type", "context")
 # Seldon's clients say what to make of the tensors. These all mean the values as they are.
 _CONTENT_TYPES = (None, "pd", "np", "str", "datetime")
 
@@ -60,8 +61,10 @@ class ProtocolV2:
             if type(request_id) is not str:
                 raise ValueError("the id must be a string")
             head["id"] = request_id
-        records = messages.records_of(self._columns(request, stream, model), self._max_rows)
-        return Query(records, top, functools.partial(_respond, model, top, head, wanted, is_binary))
+        columns = self._columns(request, stream, model)
+        context = _take_context(request, columns)
+        respond = functools.partial(_respond, model, top, head, wanted, is_binary)
+        return Query(messages.records_of(columns, self._max_rows), top, respond, context)
 
     def _columns(
         self, request: dict[str, object], binary: io.BytesIO, model: LoadedModel
@@ -98,6 +101,19 @@ class ProtocolV2:
         }
 
 
+def _take_context(
+    request: dict[str, object], columns: dict[str, list[object]]
+) -> dict[str, object]:
+    """Remove from the `columns` the inputs that have the parameter `context`, and return them."""
+    context = {}
+    for name, tensor in _by_name(request, "inputs", _INPUT_KEYS).items():
+        if _flag(_parameters(tensor, *_INPUT_PARAMETERS), "context", False):
+            if len(rows := columns.pop(name)) != 1:
+                raise ValueError(f"the input {shown(name)} is context, and so must have one row")
+            context[name] = rows[0]
+    return context
+
+
 def _by_name(
     request: dict[str, object], part: str, keys: tuple[str, ...]
 ) -> dict[str, dict[str, object]]:
@@ -129,7 +145,7 @@ def _flag(parameters: dict[str, object], name: str, default: bool) -> bool:
 
 
 def _binary_content(tensor: dict[str, object], binary: io.BytesIO) -> bytes | None:
-    size = _parameters(tensor, "binary_data_size", "content_type").get("binary_data_size")
+    size = _parameters(tensor, *_INPUT_PARAMETERS).get("binary_data_size")
     if size is None:
         return None
     left = binary.getbuffer().nbytes - binary.tell()

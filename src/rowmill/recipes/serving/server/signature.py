@@ -34,12 +34,12 @@ class TensorSpec(NamedTuple):
 
 
 def placeholder_record(schema: Schema) -> Record:
-    """Make up a value for each column. None is taken from the data, so the record may be shown."""
+    """Make up a value for each input. None is taken from the data, so the record may be shown."""
     # A column that is read both as a number and as an id must get the number, which comes first.
     kinds: dict[str, str] = {}
     for column in (feature.column for feature in schema.features):
         kinds.setdefault(column.name, "weighted bag" if column.is_weighted else column.kind)
-    return {name: _PLACEHOLDERS[kind] for name, kind in kinds.items()}
+    return {name: _PLACEHOLDERS[kinds.get(name, "categorical")] for name in schema.inputs}
 
 
 def specs_of(record: Record) -> dict[str, TensorSpec]:

@@ -2,7 +2,7 @@
 
 import collections
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from rowmill.recipes.data.names import LONGEST_NAME, key, listed, shown
 from rowmill.recipes.monitor import log
@@ -16,16 +16,18 @@ class KeyMatcher:
     Args:
         names: The columns' names.
         label: The label's name, which a record may have as a key and is no slip for a column.
+        optional: Further columns, which a record is expected to leave out.
     """
 
-    def __init__(self, names: Iterable[str], label: str) -> None:
-        self._nulls: dict[str, object] = dict.fromkeys(names)
+    def __init__(self, names: Iterable[str], label: str, optional: Collection[str] = ()) -> None:
+        self._nulls: dict[str, object] = dict.fromkeys([*names, *optional])
+        self._optional = set(optional)
         self._names, self._label = set(self._nulls), key(label)
         self._by_key = {key(name): name for name in self._names}
         self._by_variant: dict[str, list[str]] | None = None
         self._unrelated: set[object] = set()  # keys that are like no column's name
         self._related: dict[object, list[str]] = {}
-        self._warned: set[str] = set()
+        self._warned = set(optional)
 
     def completed(self, record: Mapping[str, object]) -> Mapping[str, object]:
         """Return the record with every column. An absent one is null, unless a key is like it."""
@@ -42,7 +44,7 @@ class KeyMatcher:
         if len(absent) == len(self._names):
             raise ValueError(f"the record has none of the model's columns, {listed(self._nulls)}")
         slips = [(name, str(own)) for own, name in similar if key(str(own)) not in self._by_key]
-        if slips := [(name, own) for name, own in slips if name in absent]:
+        if slips := [(name, own) for name, own in slips if name in absent - self._optional]:
             name, own = min(slips)
             raise ValueError(
                 f"the record has no column {shown(name)} (is it {shown(own)}?); if the value is "

@@ -75,13 +75,13 @@ class RecordScorer:
         if self._plan is None:
             return self._together(records, top) if records else []
         if len(records) == 1:
-            return [self.one(records[0], top)]
+            return [RecordScorer.one(self, records[0], top)]
         answers: list[Answer] = []
         while len(records) - len(answers) > _FEW:
             answers += self._group(self._plan, records, len(answers), top)
         try:
             for record in records[len(answers) :]:
-                answers.append(self.one(record, top))
+                answers.append(RecordScorer.one(self, record, top))
         except (ValueError, TypeError) as error:
             raise located(error, len(answers), len(records)) from None
         return answers

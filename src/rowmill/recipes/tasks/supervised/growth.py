@@ -11,6 +11,7 @@ import polars as pl
 import torch
 
 from rowmill.recipes.data.features.columns import hashed_spellings
+from rowmill.recipes.data.features.joining import TableUsage
 from rowmill.recipes.data.features.pairs import keys_of
 from rowmill.recipes.data.features.rows import EncodedRows
 from rowmill.recipes.data.features.schema import Schema
@@ -49,6 +50,7 @@ class Growth:
         self, schema: Schema, frozen_text: bool, min_count: int, room: WaitingRoom
     ) -> None:
         self._schema, self._min_count, self._room = schema, min_count, room
+        self._usage, self._joined = TableUsage(schema.side_tables), set[str]()
         self._tallies = {
             position: Tally(weighted=feature.column.is_weighted)
             for position, feature in enumerate(schema.tokens)
@@ -56,18 +58,22 @@ class Growth:
         }
 
     def count(self, chunk: Chunk) -> None:
-        columns = [self._schema.tokens[position].column for position in self._tallies]
-        for tally, own in zip(
-            self._tallies.values(), hashed_spellings(columns, chunk), strict=True
-        ):
-            tally.add(own.tokens, own.hashes, own.values)
+        self._usage.add(chunk)
+        self._joined.update(chunk.joined)
+        columns = {position: self._schema.tokens[position].column for position in self._tallies}
+        columns = {place: own for place, own in columns.items() if own.name not in chunk.joined}
+        spelled = hashed_spellings(list(columns.values()), chunk)
+        for position, own in zip(columns, spelled, strict=True):
+            self._tallies[position].add(own.tokens, own.hashes, own.values)
 
     def with_tokens(self) -> Schema:
         """The schema with longer vocabularies, and without its pairs."""
         features = list(self._schema.tokens)
         for position, tally in self._tallies.items():
             admit = functools.partial(self._room.enter, position, least=self._min_count)
-            features[position], _ = features[position].grown(tally.counts(), admit)
+            column = features[position].column
+            counts = self._usage.tokens(column) if column.name in self._joined else tally.counts()
+            features[position], _ = features[position].grown(counts, admit)
         return replace(self._schema, tokens=tuple(features), pairs=())
 
     def with_pairs(self, schema: Schema, parts: Iterable[EncodedRows]) -> Schema:

@@ -113,6 +113,16 @@ class RowLabel(LearningTask):
         columns = self.columns(np.array([outputs], np.float32), top)
         return {name: values.item(0) for name, values in columns.items()}
 
+    def answers(self, outputs: np.ndarray, top: int | None = None) -> list[dict[str, Any]]:
+        """Return `answer` for each row of float32 outputs."""
+        check_range("top", top, 1, MAX_CLASSES)
+        (first, values), *others = self.columns(outputs, top).items()
+        answers = [{first: value} for value in values.tolist()]
+        for name, values in others:
+            for answer, value in zip(answers, values.tolist(), strict=True):
+                answer[name] = value
+        return answers
+
     @abstractmethod
     def estimates(self, outputs: Tensor) -> dict[str, Tensor]:
         """Compute `columns` with torch operations that ONNX has. A `label` is a class's number."""

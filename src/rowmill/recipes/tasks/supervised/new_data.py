@@ -5,6 +5,7 @@ from contextlib import closing
 
 from rowmill.recipes.data import parallel
 from rowmill.recipes.data.features.drift import DriftWatch
+from rowmill.recipes.data.features.joining import JoinedDataset, TableUsage
 from rowmill.recipes.data.features.rows import EncodedRows
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.data.names import key, shown
@@ -24,16 +25,20 @@ def open_for(
     """A file without a header has the training columns, the label or not."""
     columns, label = reading.names or description.file_columns, description.schema.label.name
     unlabelled = [name for name in columns if key(name) != key(label)]
+    tables = description.schema.side_tables
+    joined = {key(name) for table in tables for name in table.cells}
+    own = [name for name in (*selection.cells, *selection.numbers) if key(name) not in joined]
     expected = Expected(
-        names=list(dict.fromkeys([*selection.cells, *selection.numbers])),
+        names=list(dict.fromkeys([*own, *(table.key for table in tables)])),
         positional=[columns, unlabelled] if columns else [],
         plain_lines=description.plain_lines,
         every_row=label not in (*selection.cells, *selection.numbers),
         separator=description.separator,
-        no_other_names=True,
+        no_other_names=not tables,
         weighted=list(selection.weighted),
     )
-    return Dataset(data, reading, expected)
+    source, features = Dataset(data, reading, expected), description.schema.features
+    return JoinedDataset(source, tables, [f.column for f in features]) if tables else source
 
 
 def encoded(
@@ -48,13 +53,15 @@ def encoded(
             targets = targets._replace(weights=weights)
         return chunk, schema.encode(chunk, targets)
 
-    watch = DriftWatch(schema)
+    watch, usage = DriftWatch(schema), TableUsage(schema.side_tables)
     with closing(parallel.mapped(encode, chunks)) as results:
         for chunk, rows in results:
             if warns:
                 watch.check(chunk, rows)
+                usage.add(chunk)
             yield chunk, rows
             monitor.advance(len(chunk), chunk.done)
+    usage.report()
 
 
 def labelled_rows(

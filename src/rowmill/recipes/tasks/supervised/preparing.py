@@ -7,17 +7,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.data.features.columns import Column
+from rowmill.recipes.data.features.columns import Column, selection_of
 from rowmill.recipes.data.features.fingerprints import Source
 from rowmill.recipes.data.features.inference import choose_columns
+from rowmill.recipes.data.features.joining import JoinedDataset
 from rowmill.recipes.data.features.schema import Schema
-from rowmill.recipes.data.names import find, key
+from rowmill.recipes.data.features.side_tables import SideTable
+from rowmill.recipes.data.features.table_files import TableFile
+from rowmill.recipes.data.names import find, key, listed
 from rowmill.recipes.data.reading.dataset import Dataset
 from rowmill.recipes.data.spool import Spool
 from rowmill.recipes.models.folder.architecture import Architecture
 from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.models.folder.record import RunPlan
-from rowmill.recipes.monitor import Monitor
+from rowmill.recipes.monitor import Monitor, log
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.base import TrainingJob
 from rowmill.recipes.tasks.supervised import holdout
@@ -47,9 +50,12 @@ def prepare(
     """With an `earlier` description nothing is inferred or fitted. `stack` closes the files."""
     settings, monitor, ranks = job.settings, job.monitor, job.ranks
     _check_options(job)
-    source, label = _open(job)
+    events, label = _open(job)
+    weight, time = job.weight_and_time(events)
+    files = job.table_files(events, [label, weight, time])
+    source = whole = JoinedDataset(events, files) if files else events
     if ranks.size > 1:
-        ranks.require_same(source.signature())
+        ranks.require_same([own.signature() for own in (events, *(f.dataset for f in files))])
     monitor.stage("Reading")
     pretrained = None
     if earlier:
@@ -63,8 +69,11 @@ def prepare(
             pretrained = stack.enter_context(closing(Pretrained(settings.vectors, job.out)))
             columns = _with_compounds(columns, pretrained.compounds)
     training, validation, test = (stack.enter_context(closing(Spool(job.out))) for _ in range(3))
-    weight, time = job.weight_and_time(source)
-    with closing(Survey(labels, columns, job.out, ranks, weight=weight, time=time)) as survey:
+    if tables := _side_tables(files, columns, events):
+        source = JoinedDataset(events, tables, columns)
+        earlier = earlier and replace(earlier, schema=replace(earlier.schema, side_tables=tables))
+    survey = Survey(labels, columns, job.out, ranks, weight=weight, time=time, side_tables=tables)
+    with closing(survey):
         survey.read(source, monitor)
         task = survey.task(settings.positive)
         work = work_of(survey.rows, survey.lookups(), task.outputs)
@@ -77,7 +86,7 @@ def prepare(
             plain_lines=source.is_fasttext,
             separator=source.unusual_separator,
         )
-        monitor.columns(_summary(description.schema, source, time))
+        monitor.columns(_summary(description.schema, whole, time))
         monitor.stage("Encoding")
         for data, spool in ((job.valid, validation), (job.test, test)):
             if data is not None:
@@ -100,6 +109,22 @@ def _check_options(job: TrainingJob) -> None:
         raise ValueError("pass either --valid or --time, not both")
     if job.ranks.size > 1 and (job.settings.search or 0) > 1:
         raise ValueError("a search runs in one process; leave out --search under torchrun")
+
+
+def _side_tables(
+    files: list[TableFile], columns: list[Column], events: Dataset
+) -> tuple[SideTable, ...]:
+    """Read the tables' columns that the model uses. It keeps no others."""
+    tables = tuple(file.holding(selection_of(columns, [])) for file in files)
+    for table in tables:
+        if not table.cells:
+            raise ValueError(f"{table.name} has no column to learn from besides its key")
+        if shared := [name for name in table.cells if name in events.names]:
+            log.warning(
+                f"both {events} and {table.name} have {listed(shared)}; the log's values win, and "
+                "the table's stand in where they are missing"
+            )
+    return tables
 
 
 def _held_out(survey: Survey, settings: TrainOptions, share: float) -> HeldOut:

@@ -3,7 +3,7 @@
 Each spelling gets a provisional id as it is first met, and the rows go to a temporary file with
 those ids and their raw numbers. Once all are counted, the features are fitted and the rows are
 renumbered, with no second look at the input. Under `torchrun` each rank does this for its turn of
-the chunks.
+the chunks. A side table's tokens are counted from how often the rows name each of its ids.
 """
 
 import pickle
@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -23,10 +24,17 @@ from rowmill.recipes.data.features.columns import (
     hashed_spellings,
     selection_of,
 )
-from rowmill.recipes.data.features.fingerprints import Source, SourceLog, fingerprints_of
+from rowmill.recipes.data.features.fingerprints import (
+    Source,
+    SourceLog,
+    fingerprints_of,
+    own_tokens,
+)
+from rowmill.recipes.data.features.joining import TableUsage, unread_keys
 from rowmill.recipes.data.features.numeric import NumberFeature
-from rowmill.recipes.data.features.rows import EncodedRows, Targets
+from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Targets
 from rowmill.recipes.data.features.schema import RowWeight, Schema
+from rowmill.recipes.data.features.side_tables import SideTable
 from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.data.features.vocabulary import Tally
 from rowmill.recipes.data.names import listed, shown
@@ -45,15 +53,20 @@ _SAMPLE_CELLS = 4_000_000
 HeldOut = Callable[[np.ndarray], np.ndarray]
 
 
+class _DraftTokens(NamedTuple):
+    ids: np.ndarray
+    lengths: np.ndarray | None  # of each row's ids, for a bag or a text
+    values: np.ndarray | None  # of each id, for a weighted bag
+
+
 @dataclass(frozen=True)
 class _Draft:
     """A chunk's rows with provisional ids."""
 
     targets: Targets  # with the weights as they were read
     numbers: np.ndarray  # [numeric columns, rows], as they were read
-    ids: list[np.ndarray]  # for each other column
-    lengths: list[np.ndarray | None]  # of each row's ids, for a bag or a text
-    values: list[np.ndarray | None]  # of each id, for a weighted bag
+    tokens: dict[str, _DraftTokens]  # for each other column of the log
+    side_rows: dict[int, np.ndarray]  # in each side table that gave a column, by its position
 
 
 class Survey:
@@ -68,14 +81,17 @@ class Survey:
         *,
         weight: str | None = None,
         time: str | None = None,
+        side_tables: tuple[SideTable, ...] = (),
     ) -> None:
+        self._side_tables, self._usage = side_tables, TableUsage(side_tables)
         self._columns, self._ranks, self._labels = columns, ranks, labels
         self._weight, self._time = weight, time
         self._times: list[np.ndarray] = []  # of each own draft
         self._total_weight, self._lookups = 0.0, 0  # of this rank's rows
         self._numeric = [column for column in columns if column.kind == "numeric"]
         self._others = [column for column in columns if column.kind != "numeric"]
-        self._tallies = [Tally(weighted=column.is_weighted) for column in self._others]
+        self._tallies = {c.name: Tally(weighted=c.is_weighted) for c in self._others}
+        self._joined: set[str] = set()  # the columns that come from a side table alone
         self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
         self._starts: list[int] = []  # the place in all the input of each own draft's first row
         self.rows = 0  # of all ranks
@@ -85,24 +101,35 @@ class Survey:
         self._file.close()
 
     def read(self, source: Dataset, monitor: Monitor) -> None:
-        def spell(chunk: Chunk) -> tuple[Chunk, np.ndarray, list[HashedSpellings], np.ndarray]:
-            spelled = hashed_spellings(self._others, chunk)
+        def spell(chunk: Chunk) -> tuple[Chunk, np.ndarray, dict[str, HashedSpellings], np.ndarray]:
+            own = own_tokens(self._others, chunk)
+            spelled = hashed_spellings(own, chunk)
             fingerprints = fingerprints_of(chunk, self._columns, roles, spelled)
-            return chunk, _narrowed(chunk.numbers), spelled, fingerprints
+            by_name = dict(zip((column.name for column in own), spelled, strict=True))
+            return chunk, _narrowed(chunk.numbers), by_name, fingerprints
 
         ranks, source_log = self._ranks, SourceLog()
         sizes: list[tuple[int, ...]] = []  # of each draft, behind its place in the input
         roles = [name for name in (self._labels.name, self._weight, self._time) if name]
+        roles += unread_keys(self._side_tables, self._columns)
         selection = selection_of(self._columns, roles)
         chunks = source.chunks(selection, ranks.rank, ranks.size)
         with closing(parallel.mapped(spell, chunks)) as results:
             for chunk, numbers, spelled, fingerprints in results:
                 source_log.add(chunk, fingerprints)
-                columns = zip(self._tallies, spelled, strict=True)
-                ids = [tally.add(own.tokens, own.hashes, own.values) for tally, own in columns]
-                lengths, values = [own.lengths for own in spelled], [own.values for own in spelled]
-                draft = _Draft(self._targets(chunk), numbers, ids, lengths, values)
-                self._lookups += numbers.size + sum(map(len, ids))
+                tokens = {
+                    name: _DraftTokens(
+                        self._tallies[name].add(own.tokens, own.hashes, own.values),
+                        own.lengths,
+                        own.values,
+                    )
+                    for name, own in spelled.items()
+                }
+                self._joined.update(chunk.joined)
+                named = self._usage.add(chunk).items()
+                side_rows = {self._side_tables.index(table): rows for table, rows in named}
+                draft = _Draft(self._targets(chunk), numbers, tokens, side_rows)
+                self._lookups += numbers.size + sum(len(own.ids) for own in tokens.values())
                 if self._time:
                     self._times.append(times_of(chunk, self._time))
                 pickle.dump(draft, self._file, protocol=5)
@@ -115,6 +142,15 @@ class Survey:
         if not self.rows:
             raise ValueError(f"{source} has no rows of data")
         self.sources = SourceLog.sources(ranks.gather_objects(source_log), source)
+        self._usage.report(needs_a_match=ranks.size == 1)
+        for column in self._others:
+            if column.name in self._joined:
+                self._lookups += int(self._usage.tokens(column)["count"].sum())
+
+    def _counts(self, column: Column) -> pl.DataFrame:
+        if column.name in self._joined:
+            return self._usage.tokens(column)
+        return self._tallies[column.name].counts()
 
     def _targets(self, chunk: Chunk) -> Targets:
         if self._weight is None:
@@ -163,7 +199,7 @@ class Survey:
         """
         sample = np.hstack(self._ranks.gather_objects(self._set_aside(held_out)))
         numbers = tuple(map(NumberFeature.fit, self._numeric, sample))
-        counts = [pl.concat(self._ranks.gather_objects(tally.counts())) for tally in self._tallies]
+        counts = [pl.concat(self._ranks.gather_objects(self._counts(c))) for c in self._others]
 
         def fit(position: int) -> tuple[TokenFeature, list[str]]:
             column, keep = self._others[position], pl.col("count") >= settings.min_count
@@ -181,7 +217,9 @@ class Survey:
         if idle := [feature.column.name for feature in tokens if len(feature.vocabulary) == 1]:
             least = settings.min_count
             log.warning(f"nothing is learnt from {listed(idle)}: no value occurs {least} times")
-        return Schema(task, numbers, tokens, weight=self._row_weight())
+        return Schema(
+            task, numbers, tokens, weight=self._row_weight(), side_tables=self._side_tables
+        )
 
     def _set_aside(self, held_out: HeldOut) -> np.ndarray:
         """Take the held-out rows out of the counts, and return a sample of the others' numbers."""
@@ -191,8 +229,10 @@ class Survey:
         for places, draft in parallel.ahead(self._drafts()):
             held = held_out(places)
             rows = np.flatnonzero(held)
-            for tally, ids, lengths in zip(self._tallies, draft.ids, draft.lengths, strict=True):
-                tally.discount(ids[rows if lengths is None else held.repeat(lengths)])
+            for name, (ids, lengths, _) in draft.tokens.items():
+                self._tallies[name].discount(ids[rows if lengths is None else held.repeat(lengths)])
+            for position, named in draft.side_rows.items():
+                np.subtract.at(self._usage.counts[self._side_tables[position]], named[rows], 1)
             own = chosen[slice(*chosen.searchsorted([places[0], places[-1] + 1]))] - places[0]
             samples.append(draft.numbers[:, own[~held[own]]].astype(np.float64))
         return np.hstack(samples)
@@ -201,21 +241,25 @@ class Survey:
         self, schema: Schema, held_out: HeldOut
     ) -> Iterator[tuple[EncodedRows, EncodedRows]]:
         """All ranks' rows in the order of the input, as pairs of training and held-out ones."""
-        spellings = [tally.counts()["token"] for tally in self._tallies]
+        features = {feature.column.name: feature for feature in schema.tokens}
+        spellings = {name: tally.counts()["token"] for name, tally in self._tallies.items()}
         self._tallies.clear()
-        final = list(
-            parallel.mapped(lambda i: schema.tokens[i].rows(spellings[i]), range(len(spellings)))
-        )
+        found = parallel.mapped(lambda name: features[name].rows(spellings[name]), list(spellings))
+        final = dict(zip(list(spellings), found, strict=True))
         spellings.clear()
+        owners = {name: n for n, table in enumerate(self._side_tables) for name in table.cells}
+
+        def lookups(name: str, draft: _Draft) -> np.ndarray | Ragged:
+            if name not in draft.tokens:
+                return schema.joined_lookups(name, draft.side_rows[owners[name]])
+            ids, lengths, values = draft.tokens[name]
+            return features[name].lookups(final[name].take(ids), lengths, values)
 
         def renumber(
             item: tuple[np.ndarray, _Draft],
         ) -> tuple[int, tuple[EncodedRows, EncodedRows]]:
             places, draft = item
-            found = map(np.take, final, draft.ids)
-            tokens = list(
-                map(TokenFeature.lookups, schema.tokens, found, draft.lengths, draft.values)
-            )
+            tokens = [lookups(name, draft) for name in features]
             targets = self._labels.final(schema.label, draft.targets)
             if schema.weight and draft.targets.weights is not None:
                 targets = targets._replace(weights=schema.weight.scaled(draft.targets.weights))

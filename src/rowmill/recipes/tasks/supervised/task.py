@@ -14,7 +14,7 @@ from rowmill.recipes.models.folder.record import Metrics
 from rowmill.recipes.monitor import Monitor, log
 from rowmill.recipes.settings import EvaluateOptions, ReadOptions
 from rowmill.recipes.tasks.base import Answerer, TaskData, TrainingJob, Update, UpdateJob
-from rowmill.recipes.tasks.records.scorer import RecordScorer
+from rowmill.recipes.tasks.records.candidates import CandidateScorer, JoiningScorer
 from rowmill.recipes.tasks.supervised import evaluation, preparing
 from rowmill.recipes.tasks.supervised.experiment import RowData
 from rowmill.recipes.tasks.supervised.gate import LabelGate
@@ -96,4 +96,5 @@ class SupervisedTask(RowLabel):
         return LabelGate()
 
     def scorer(self, description: Description, module: nn.Module, *, serves: bool) -> Answerer:
-        return RecordScorer(description.schema, module, is_ours=serves)
+        kind = JoiningScorer if description.schema.side_tables else CandidateScorer
+        return kind(description.schema, module, is_ours=serves)

@@ -11,7 +11,9 @@ import torch
 
 from rowmill.recipes.data import parallel
 from rowmill.recipes.data.features.fingerprints import Source, read_sources
+from rowmill.recipes.data.features.joining import unread_keys
 from rowmill.recipes.data.features.schema import Schema
+from rowmill.recipes.data.features.table_files import Joins, join_requests
 from rowmill.recipes.data.reading.dataset import Data, RowSubset, rereadable
 from rowmill.recipes.models.folder import commit, ledger
 from rowmill.recipes.models.folder.description import DESCRIPTION, SavedModel, module_of, version_of
@@ -23,6 +25,7 @@ from rowmill.recipes.tasks.base import Feed, Measurement, Update, UpdateJob, tas
 from rowmill.recipes.tasks.schedule import TrainingSchedule
 from rowmill.recipes.training.trainer import Trainer
 from rowmill.recipes.training.updating import repeats, versions
+from rowmill.recipes.training.updating.side_tables import TableChanges, changes_from
 
 
 @dataclass(frozen=True)
@@ -34,14 +37,19 @@ class UpdateOptions:
     dry_run: bool
     check: Data | None
     negative_rate: float | None = None
+    join: Joins = None
 
     def __post_init__(self) -> None:
         check_range("epochs", self.epochs, 1, 1 << 30)
 
 
 def update(
-    folder: Path, data: Data, reading: ReadOptions, options: UpdateOptions, monitor: Monitor
+    folder: Path, data: Data | None, reading: ReadOptions, options: UpdateOptions, monitor: Monitor
 ) -> Json:
+    if data is None and not join_requests(options.join):
+        raise ValueError("give the update some labelled rows, or a side table with --join")
+    if data is None and (options.epochs, options.negative_rate) != (None, None):
+        raise ValueError("--epochs and --negative-rate are for labelled rows, and there are none")
     with ExitStack() as stack:
         stack.enter_context(versions.changing(folder))
         stack.enter_context(torch.random.fork_rng(devices=[]))
@@ -57,34 +65,49 @@ def update(
         job = UpdateJob(saved, settings, reading, monitor, stack)
         task_update = task_of(saved.description.schema).update(job)
         data, learnt = rereadable(data, reading), ledger.read(saved)
-        sources = _sources(task_update, data)
-        is_new = repeats.new_rows(sources, [entry.source for entry in learnt])
+        changes = changes_from(saved.description.schema, options.join, reading)
+        if changes.objection and not options.force:
+            raise _bad_day(job, changes.objection, {})
+        sources = [] if data is None else _sources(task_update, data)
+        is_new = repeats.new_rows(sources, [entry.source for entry in learnt]) if sources else []
         if options.force:
             is_new = [np.ones_like(own) for own in is_new]
         done = saved.description.training.updates
         result: Json = {"rows": 0, "skipped_rows": _report_skipped(sources, is_new)}
         result |= {"new_ids": 0, "epochs": 0}
+        if changes.reports:
+            result["side_tables"] = changes.reports
         unchanged = {"saved": False, "version": saved.version, "updates": done.count}
-        if not any(own.any() for own in is_new):
-            return task_update.score_learnt(_served(saved), data) | result | unchanged
+        rows = RowSubset(data, is_new) if any(own.any() for own in is_new) else None
+        if rows is None and data is not None:
+            result = task_update.score_learnt(_served(saved), data) | result
+        if rows is None and changes.is_empty:
+            return result | unchanged
 
-        trainer, report = _learn(task_update, RowSubset(data, is_new), options)
+        trainer, report = _learn(task_update, rows, changes, options)
         if options.dry_run:
             return result | report | unchanged
 
         monitor.stage("Saving")
-        done, after = Updates(done.count + 1, done.rows + report["rows"]), task_update.description
-        after = replace(after, training=replace(after.training, updates=done))
-        is_incremental = task_update.changes_few_rows
-        weights = (
-            commit.adopt(folder, saved.weights) if is_incremental else commit.fresh_name("weights")
+        done, after = (
+            Updates(done.count + 1, done.rows + report.get("rows", 0)),
+            task_update.description,
         )
-        trainer.save(folder / weights, incremental=is_incremental)
-        entries = repeats.entries_for(done.count, sources, is_new)
-        files = {
-            ledger.ROLE: ledger.write_next(saved, learnt, entries),
-            **task_update.write_files(),
-        }
+        after = replace(after, training=replace(after.training, updates=done))
+        weights = saved.weights.name
+        if trainer is not None:
+            is_incremental = task_update.changes_few_rows
+            weights = (
+                commit.adopt(folder, saved.weights)
+                if is_incremental
+                else commit.fresh_name("weights")
+            )
+            trainer.save(folder / weights, incremental=is_incremental)
+        files = commit.further_files(saved)
+        if rows is not None:
+            entries = repeats.entries_for(done.count, sources, is_new)
+            written = ledger.write_next(saved, learnt, entries)
+            files = {ledger.ROLE: written, **task_update.write_files()}
         commit.publish_update(saved, after, weights, files)
         version = version_of(folder / DESCRIPTION)
         return result | report | {"saved": True, "version": version, "updates": done.count}
@@ -112,9 +135,11 @@ def _served(saved: SavedModel) -> torch.nn.Module:
 def _sources(task_update: Update, data: Data) -> list[Source]:
     job, schema = task_update.job, task_update.description.schema
     job.monitor.stage("Looking for rows that were learnt already")
-    roles = schema.label.name, schema.weight.name if schema.weight else None, job.settings.time
+    columns = [feature.column for feature in schema.features]
+    roles = [schema.label.name, schema.weight.name if schema.weight else None, job.settings.time]
+    roles += unread_keys(schema.side_tables, columns)
     dataset = task_update.open(data)
-    if not (sources := read_sources(dataset, [f.column for f in schema.features], roles)):
+    if not (sources := read_sources(dataset, columns, roles)):
         raise ValueError(f"{dataset} has no rows of data")
     return sources
 
@@ -131,12 +156,19 @@ def _report_skipped(sources: list[Source], is_new: list[np.ndarray]) -> int:
     return count
 
 
-def _learn(task_update: Update, data: Data, options: UpdateOptions) -> tuple[Trainer, Json]:
-    """Return the trainer of the updated model and what to report, or refuse. Nothing is saved."""
+def _learn(
+    task_update: Update, data: Data | None, changes: TableChanges, options: UpdateOptions
+) -> tuple[Trainer | None, Json]:
+    """Return the trainer, if weights change, and what to report, or refuse. Nothing is saved."""
     job, before = task_update.job, task_update.description.schema
     served = _served(job.saved)
     check = None if options.check is None else rereadable(options.check, job.reading)
     baseline = None if check is None else task_update.measure(served, check)
+    task_update.take_tables(changes.tables)
+    if data is None:
+        if baseline is None:
+            return None, {}
+        return None, {"check": _checked(task_update, baseline, task_update.measure(served, check))}
     report = dict(task_update.read(served, data))
     del served
 

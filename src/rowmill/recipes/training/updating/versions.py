@@ -72,6 +72,10 @@ def _info(saved: SavedModel) -> Json:
         "model": description.architecture.model,
         "bits": description.bits,
         "columns": _columns(description),
+        "side_tables": [
+            {"name": table.name, "key": table.key, "rows": len(table) - 1, "columns": table.names}
+            for table in description.schema.side_tables
+        ],
         "settings": _settings(description),
         "validation": record.summary.validation if record.summary else {},
         "trained_on": sources.get(0, []),

@@ -1,0 +1,60 @@
+"""One column of many records, a Python list, to its numbers or table rows.
+
+As in `encode`, only the usual values are done. Each function returns how many it has left to
+Python, and writes their int32 positions to `left`.
+"""
+
+from rowmill.kernels.jit.code import (
+    F64,
+    I32,
+    I64,
+    Array,
+    Value,
+    Variable,
+    as_value,
+    loop,
+    maximum,
+    record,
+    when,
+)
+from rowmill.kernels.keys.index import HashIndex
+from rowmill.kernels.records.encode import ColumnPlan, Handling, has_no_other_spelling
+from rowmill.kernels.records.objects import Interpreter, holding_the_lock
+
+
+def _encode_tokens(
+    python: Interpreter, plan: Value, longest: Value, out: Value, left: Value, values: Value
+) -> Value:
+    """Write an int32 row for each value. `plan` is the address of a `ColumnPlan`."""
+    column = ColumnPlan(*record(plan, 0, len(ColumnPlan._fields)))
+    index, count = HashIndex(column.slots, column.room, as_value(0)), Variable(0)
+    with loop(0, python.call("PyObject_Size", values)) as position:
+        text, is_done = python.text(python.call("PyList_GetItem", values, position)), Variable(0)
+        with when(text.start != 0, likely=True):
+            row = index.get(text.hash())
+            Array(out, I32)[position], is_done.value = maximum(row, 0), (row >= 0).to(I64)
+            with when((row < 0) & (column.handling == Handling.ANY_TOKEN)):
+                is_done.value = (has_no_other_spelling(text) & (text.size <= longest)).to(I64)
+        with when(is_done.value == 0, likely=False):
+            Array(left, I32)[count.value] = position
+            count.value += 1
+    return count.value
+
+
+def _encode_numbers(
+    python: Interpreter, handling: Value, out: Value, left: Value, values: Value
+) -> Value:
+    """Write a float64 for each value."""
+    count = Variable(0)
+    with loop(0, python.call("PyObject_Size", values)) as position:
+        value = python.call("PyList_GetItem", values, position)
+        is_known, Array(out, F64)[position] = python.number(value)
+        is_doubtful = (handling == Handling.TYPED_NUMBER) & python.has_type(value, str)
+        with when(~is_known | is_doubtful, likely=False):
+            Array(left, I32)[count.value] = position
+            count.value += 1
+    return count.value
+
+
+encode_tokens = holding_the_lock(_encode_tokens, 4)
+encode_numbers = holding_the_lock(_encode_numbers, 3)
