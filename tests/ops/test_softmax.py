@@ -44,6 +44,35 @@ def test_loss_and_gradients_are_cross_entropys(path, counts, negatives, width, t
     torch.testing.assert_close(leaves, before, rtol=0, atol=0)
 
 
+@given(queries=st.integers(1, 9), negatives=st.sampled_from([1, 5, 37]), seed=st.integers(0, 99))
+def test_excluded_negatives_are_as_if_absent(path, queries, negatives, seed):
+    torch.manual_seed(seed)
+    vectors = [torch.randn(size, 6, requires_grad=True) for size in (queries, queries, negatives)]
+    is_listed = torch.rand(3, negatives) < torch.tensor([[0], [0.4], [1]])
+    offsets, lists = (
+        functional.pad(is_listed.sum(1).cumsum(0), (1, 0)),
+        torch.randint(3, (queries,)),
+    )
+    loss = rm.sampled_softmax(*vectors, excluded=(is_listed.nonzero()[:, 1], offsets, lists))
+    asking, wanted, others = (functional.normalize(own.double()) for own in vectors)
+    rivals = (asking @ others.t()).masked_fill(is_listed[lists], -torch.inf)
+    logits = torch.cat([(asking * wanted).sum(1, keepdim=True), rivals], 1) / 0.1
+    expected = functional.cross_entropy(logits, torch.zeros(queries, dtype=torch.long))
+    torch.testing.assert_close(loss, expected.float(), rtol=1e-4, atol=1e-5)
+    found, right = (torch.autograd.grad(own, vectors) for own in (loss, expected))
+    torch.testing.assert_close(found, right, rtol=2e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "excluded",
+    [([4], [0, 1], [0, 0]), ([0], [0, 2], [0, 0]), ([0], [0, 1], [0, 1]), ([0], [0, 1], [0])],
+)
+def test_exclusions_that_do_not_fit_are_refused(excluded):
+    vectors = [torch.ones(size, 4) for size in (2, 2, 4)]
+    with pytest.raises((ValueError, IndexError), match=r"excluded|lists"):
+        rm.sampled_softmax(*vectors, excluded=tuple(map(torch.tensor, excluded)))
+
+
 def test_other_types_learnt_biases_and_zero_vectors():
     torch.manual_seed(0)
     vectors = [torch.randn(size, 8) for size in (4, 4, 6)]

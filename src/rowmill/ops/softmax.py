@@ -1,7 +1,7 @@
 """The loss of two towers: a softmax over cosines, with negatives that a batch shares."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,14 @@ from torch.nn import functional
 from rowmill.kernels.jit.launch import task_count
 from rowmill.kernels.retrieval import softmax as kernels
 from rowmill.ops import backend, internals
+from rowmill.ops.ragged import as_indices, as_offsets
+
+
+class _Exclusions(NamedTuple):
+    """Query `i` leaves out `negatives[bounds[i, 0] : bounds[i, 1]]`."""
+
+    negatives: Tensor
+    bounds: Tensor
 
 
 def sampled_softmax(
@@ -22,6 +30,7 @@ def sampled_softmax(
     positive_bias: Tensor | None = None,
     negative_bias: Tensor | None = None,
     weights: Tensor | None = None,
+    excluded: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> Tensor:
     """The mean cross-entropy of picking each positive from among itself and all the negatives.
 
@@ -37,6 +46,9 @@ def sampled_softmax(
             is expected among the negatives.
         negative_bias: [N], likewise.
         weights: [P], by which the positives' losses are multiplied.
+        excluded: `(negatives, offsets, lists)`, to leave out such as a user's own items. List `j`
+            holds the positions `negatives[offsets[j] : offsets[j + 1]]` among the negatives, and
+            query `i` is not compared with those in the list `lists[i]`.
     """
     shapes = [list(tensor.shape) for tensor in (queries, positives, negatives)]
     if any(len(shape) != 2 or not all(shape) or shape[1] != shapes[0][1] for shape in shapes):
@@ -51,14 +63,15 @@ def sampled_softmax(
     )
     is_plain = not (torch.compiler.is_compiling() or internals.is_transformed())
     offsets = _checked(offsets, queries, len(positives))
+    exclusions = _exclusions(excluded, len(queries), len(negatives))
     if (
         is_plain
         and all(t.dtype == torch.float32 and backend.suits_kernels(t) for t in arguments)
         and not any(tensor.requires_grad for tensor in arguments[3:])
         and not torch.is_autocast_enabled("cpu")
     ):
-        return _FusedSoftmax.apply(temperature, offsets, *arguments)
-    return _portable(temperature, offsets, *arguments)
+        return _FusedSoftmax.apply(temperature, offsets, exclusions, *arguments)
+    return _portable(temperature, offsets, exclusions, *arguments)
 
 
 def _for_each(vectors: Tensor, given: Tensor | None, default: float, name: str) -> Tensor:
@@ -83,14 +96,38 @@ def _checked(offsets: Tensor | None, queries: Tensor, positives: int) -> Tensor:
     return offsets.to(queries.device, torch.int64)
 
 
-def _portable(temperature: float, offsets: Tensor, *arguments: Tensor) -> Tensor:
+def _exclusions(
+    excluded: tuple[Tensor, Tensor, Tensor] | None, queries: int, negatives: int
+) -> _Exclusions | None:
+    if excluded is None:
+        return None
+    positions, offsets, lists = (tensor.cpu().numpy() for tensor in excluded)
+    positions = as_indices(positions, negatives, "the excluded negatives")
+    offsets = as_offsets(offsets, len(positions), name="offsets of excluded negatives")
+    lists = as_indices(lists, len(offsets) - 1, "the queries' lists")
+    if len(lists) != queries:
+        raise ValueError(f"{queries} queries need as many lists to exclude, not {len(lists)}")
+    bounds = offsets[lists[:, None] + [0, 1]]
+    return _Exclusions(torch.from_numpy(positions), torch.from_numpy(bounds))
+
+
+def _portable(
+    temperature: float, offsets: Tensor, exclusions: _Exclusions | None, *arguments: Tensor
+) -> Tensor:
     queries, positives, negatives = (
         functional.normalize(vectors.to(backend.compute_dtype(vectors.dtype)))
         for vectors in arguments[:3]
     )
     positive_bias, negative_bias, weights = arguments[3:]
     owners = torch.repeat_interleave(offsets.diff(), output_size=len(positives))
-    rivals = (queries @ negatives.t() / temperature + negative_bias).logsumexp(1)
+    cosines = queries @ negatives.t()
+    if exclusions is not None:
+        starts, ends = exclusions.bounds.unbind(1)
+        rows = torch.repeat_interleave(ends - starts)
+        entries = torch.arange(len(rows)) + (ends - (ends - starts).cumsum(0))[rows]
+        places = rows.to(cosines.device), exclusions.negatives[entries].to(cosines.device)
+        cosines = cosines.index_put(places, cosines.new_tensor(kernels.LEFT_OUT))
+    rivals = (cosines / temperature + negative_bias).logsumexp(1)
     own = (queries[owners] * positives).sum(1) / temperature + positive_bias
     return (functional.softplus(rivals[owners] - own) * weights).sum()
 
@@ -99,7 +136,13 @@ class _FusedSoftmax(torch.autograd.Function):
     """Works the gradients out with the loss, while the logits are in the cache."""
 
     @staticmethod
-    def forward(ctx: Any, temperature: float, offsets: Tensor, *arguments: Tensor) -> Tensor:
+    def forward(
+        ctx: Any,
+        temperature: float,
+        offsets: Tensor,
+        exclusions: _Exclusions | None,
+        *arguments: Tensor,
+    ) -> Tensor:
         queries, positives, negatives, positive_bias, negative_bias, weights, offsets = (
             tensor.contiguous() for tensor in (*arguments, offsets)
         )
@@ -110,6 +153,7 @@ class _FusedSoftmax(torch.autograd.Function):
         cosines, losses = query_units @ negative_units.t(), torch.empty_like(weights)
         for_queries, for_positives = torch.empty_like(queries), torch.empty_like(positives)
         sharpness = queries.new_tensor(1 / temperature)
+        exclusions = exclusions or _Exclusions(offsets, offsets.new_zeros(len(queries), 2))
         kernels.compare()(
             task_count((cosines.numel() + positives.numel()) // 8),
             queries=query_units.data_ptr(),
@@ -123,6 +167,8 @@ class _FusedSoftmax(torch.autograd.Function):
             positive_bias=positive_bias.data_ptr(),
             weights=weights.data_ptr(),
             sharpness=sharpness.data_ptr(),
+            excluded=exclusions.negatives.data_ptr(),
+            excluded_bounds=exclusions.bounds.data_ptr(),
             losses=losses.data_ptr(),
             query_gradients=for_queries.data_ptr(),
             positive_gradients=for_positives.data_ptr(),
@@ -137,7 +183,8 @@ class _FusedSoftmax(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("sampled_softmax has second derivatives only in float64")
-        return None, None, *(own * upstream[0] for own in ctx.saved_tensors), None, None, None
+        gradients = (own * upstream[0] for own in ctx.saved_tensors)
+        return None, None, None, *gradients, None, None, None
 
 
 def _by_rows(kernel: Any, rows: Tensor, out: Tensor) -> Tensor:

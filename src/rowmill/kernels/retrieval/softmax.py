@@ -1,12 +1,13 @@
 """The sampled softmax and its gradients, but for the matrix products. `ops.softmax` has a twin."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from rowmill.kernels.dense.functions import exp, log, log1p, sigmoid
 from rowmill.kernels.jit.code import (
     F32,
+    I32,
     Array,
     Value,
     Variable,
@@ -17,28 +18,19 @@ from rowmill.kernels.jit.code import (
     loop,
     maximum,
     store,
-    vector,
 )
 from rowmill.kernels.jit.launch import Task, kernel
+from rowmill.kernels.retrieval.rows import VECTOR, pieces
 
 LEAST_NORM = 1e-12  # as in torch's `normalize`
-_VECTOR = vector(F32, 16)
-
-
-def _pieces(count: Value) -> Iterator[tuple[Value, Any]]:
-    """The byte offset and type of a row's pieces. The caller's loop body is emitted twice."""
-    whole = count - count % _VECTOR.count
-    with loop(0, whole * 4, 4 * _VECTOR.count) as at:
-        yield at, _VECTOR
-    with loop(whole * 4, count * 4, 4) as at:
-        yield at, F32
+LEFT_OUT = -1e4  # in place of a cosine. It is finite, since a query may leave out every negative.
 
 
 def _sum(count: Value, term: Callable[[Value, Any], Value]) -> Value:
-    sums = {kind: Variable(0, kind) for kind in (_VECTOR, F32)}
-    for at, kind in _pieces(count):
+    sums = {kind: Variable(0, kind) for kind in (VECTOR, F32)}
+    for at, kind in pieces(count):
         sums[kind].value += term(at, kind)
-    return across_lanes("fadd", sums[_VECTOR].value) + sums[F32].value
+    return across_lanes("fadd", sums[VECTOR].value) + sums[F32].value
 
 
 def _dot(left: Value, right: Value, width: Value) -> Value:
@@ -54,7 +46,7 @@ def normalise(task: Task, rows: Value, count: Value, width: Value, units: Value)
     with loop(*task.share(count)) as number:
         row, unit = rows + number * width * 4, units + number * width * 4
         scale = _inverse_norm(row, width)
-        for at, kind in _pieces(width):
+        for at, kind in pieces(width):
             store(unit + at, load(row + at, kind) * scale)
 
 
@@ -65,7 +57,7 @@ def through_norm(task: Task, rows: Value, count: Value, width: Value, gradients:
         row, gradient = rows + number * width * 4, gradients + number * width * 4
         scale = _inverse_norm(row, width)
         along = _dot(row, gradient, width) * scale * scale
-        for at, kind in _pieces(width):
+        for at, kind in pieces(width):
             store(gradient + at, (load(gradient + at, kind) - load(row + at, kind) * along) * scale)
 
 
@@ -83,6 +75,8 @@ def compare(
     positive_bias: Value,
     weights: Value,
     sharpness: Value,
+    excluded: Value,
+    excluded_bounds: Value,
     losses: Value,
     query_gradients: Value,
     positive_gradients: Value,
@@ -90,16 +84,20 @@ def compare(
     """Each positive's weighted loss and gradient, and the positives' part of each query's gradient.
 
     `queries` are unit vectors. Their `cosines` [count, negatives] are replaced by the gradients of
-    those. `sharpness` is the address of the temperature's reciprocal.
+    those. `sharpness` is the address of the temperature's reciprocal. `excluded_bounds` has a start
+    and an end for each query, between which `excluded` lists the negatives that it leaves out.
     """
     factor = load(sharpness, F32)
     with loop(*task.share(count)) as number:
         query, row = queries + number * width * 4, cosines + number * negatives * 4
-        peaks = {kind: Variable(-math.inf, kind) for kind in (_VECTOR, F32)}
-        for at, kind in _pieces(negatives):
+        bounds = Array(excluded_bounds + number * 16)
+        with loop(bounds[0], bounds[1]) as entry:
+            Array(row, F32)[Array(excluded, I32)[entry]] = LEFT_OUT
+        peaks = {kind: Variable(-math.inf, kind) for kind in (VECTOR, F32)}
+        for at, kind in pieces(negatives):
             store(row + at, logit := load(row + at, kind) * factor + load(negative_bias + at, kind))
             peaks[kind].value = maximum(logit, peaks[kind].value)
-        peak = maximum(across_lanes("fmax", peaks[_VECTOR].value), peaks[F32].value)
+        peak = maximum(across_lanes("fmax", peaks[VECTOR].value), peaks[F32].value)
 
         def odds(at: Value, kind: Any) -> Value:
             # The floor keeps subnormal numbers, which are slow, out of the products.
@@ -118,10 +116,10 @@ def compare(
             Array(losses, F32)[pair] = weight * softplus
             slope = weight * factor * sigmoid(gap)
             pull.value += slope
-            for at, kind in _pieces(width):
+            for at, kind in pieces(width):
                 unit = load(item + at, kind) * scale
                 store(query_gradient + at, load(query_gradient + at, kind) - unit * slope)
                 store(gradient + at, (unit * cosine - load(query + at, kind)) * (slope * scale))
         share = pull.value / total
-        for at, kind in _pieces(negatives):
+        for at, kind in pieces(negatives):
             store(row + at, load(row + at, kind) * share)

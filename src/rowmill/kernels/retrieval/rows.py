@@ -1,0 +1,17 @@
+"""Loops over a row of float32 numbers whose length is known only at run time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rowmill.kernels.jit.code import F32, Value, loop, vector
+
+VECTOR = vector(F32, 16)
+
+
+def pieces(count: Value) -> Iterator[tuple[Value, Any]]:
+    """The byte offset and type of a row's pieces. The caller's loop body is emitted twice."""
+    whole = count - count % VECTOR.count
+    with loop(0, whole * 4, 4 * VECTOR.count) as at:
+        yield at, VECTOR
+    with loop(whole * 4, count * 4, 4) as at:
+        yield at, F32
