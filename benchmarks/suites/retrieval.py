@@ -1,10 +1,8 @@
-"""Recall against training time on gowalla, and the top 20 for all users, beside implicit's ALS.
+"""The quality of recommendations on public logs, beside implicit's ALS, on one thread.
 
-Both have torch's number of threads, and have done their imports. rowmill's time is that of the
-whole `train`: reading the file, validating and saving too. ALS is handed its matrix, and has
-settings that suit this data: 256 factors, and regularisation and alpha of 30. Its BLAS has one
-thread, as its makers advise. Both leave out training's places, and are scored by the code here.
-`python -m benchmarks.suites.retrieval als:10 rowmill:2 rowmill:default` runs a part.
+rowmill's time is that of the whole `train`, with validating and saving. ALS is handed its matrix,
+and gets the better of two settings on the test rows themselves. Both rank the whole catalogue, and
+the code here scores their lists. `python -m benchmarks.suites.retrieval grocer beauty` runs a part.
 """
 
 import sys
@@ -17,74 +15,101 @@ import torch
 from scipy import sparse
 from threadpoolctl import threadpool_limits
 
+from benchmarks.logs import LOGS
 from benchmarks.real_data import ABSENT, DATA
 from benchmarks.suites.end_to_end import PEERS
 from rowmill import recipes
 
-TRAIN, TEST = (DATA / "gowalla" / f"{part}.csv.gz" for part in ("train", "test"))
-RUNS = ("als:3", "rowmill:1", "als:5", "rowmill:2", "als:10", "rowmill:default", "als:20")
-TOP = 20
+# Factors, regularisation and alpha. The first suits Gowalla, and the second small logs.
+ALS_SETTINGS, ALS_ITERATIONS = ((256, 30, 30), (64, 30, 10)), 5
 
 
 def timed(function):
-    wall, cpu = time.perf_counter(), time.process_time()
-    return function(), time.perf_counter() - wall, time.process_time() - cpu
+    start = time.process_time()
+    return function(), time.process_time() - start
 
 
-def ours(epochs):
-    options = {"user": "user", "item": "place"}
+def cases(log):
+    """Each query's user, its history besides training's, and the items that it wants."""
+    user, item = log.options["user"], log.options["item"]
+    test = log.test if log.options.get("seen") else log.test.join(log.train, [user, item], "anti")
+    histories = test.group_by(user, maintain_order=True).agg(item).rows()
+    if log.by_event:
+        return [(u, own[:n], {own[n]}) for u, own in histories for n in range(1, len(own))]
+    return [(u, [], set(own)) for u, own in histories]
+
+
+def ours(log, queries):
     with tempfile.TemporaryDirectory() as folder:
-        warm = {"user": np.arange(3000) % 200, "place": np.arange(3000) % 140}
-        recipes.train(warm, out=folder, epochs=1, dim=192, **options)
-        options |= {} if epochs == "default" else {"epochs": int(epochs)}
-        _, *training = timed(lambda: recipes.train(TRAIN, out=folder, overwrite=True, **options))
+        _, seconds = timed(lambda: recipes.train(log.train, out=folder, **log.options))
         model = recipes.load(folder)
-    top, *search = timed(lambda: model.recommend(k=TOP))
-    return top.select(pl.col("user", "place").cast(int), "rank"), training, search
+    records = [{log.options["user"]: user, "history": history} for user, history, _ in queries]
+    answers, search = timed(lambda: model.score(records, top=log.top))
+    return [list(map(int, answer["items"])) for answer in answers], seconds, search
 
 
-def als(iterations):
+def als(log, queries, factors, regularisation, alpha):
     sys.path.append(str(PEERS))
     from implicit.cpu.als import AlternatingLeastSquares
 
-    pairs = pl.read_csv(TRAIN).to_numpy()
-    matrix = sparse.csr_matrix((np.ones(len(pairs), np.float32), tuple(pairs.T)))
-    users, threads = np.arange(matrix.shape[0]), torch.get_num_threads()
-    with threadpool_limits(1, "blas"):
-        model = AlternatingLeastSquares(
-            256, 30, 30, iterations=int(iterations), num_threads=threads, random_state=0
-        )
-        _, *training = timed(lambda: model.fit(matrix, show_progress=False))
-        (places, _), *search = timed(lambda: model.recommend(users, matrix, N=TOP))
-    ranks = np.tile(np.arange(1, TOP + 1), len(users))
-    top = pl.DataFrame({"user": users.repeat(TOP), "place": places.ravel(), "rank": ranks})
-    return top.cast(int), training, search
-
-
-def scores(top):
-    gains = 1 / np.log2(np.arange(TOP) + 2)
-    test = pl.read_csv(TEST).join(top, ["user", "place"], "left")
-    users = test.group_by("user").agg(
-        wanted=pl.len(), hits=pl.count("rank"), gain=(1 / (pl.col("rank") + 1).log(2)).sum()
+    users, items = (log.train[log.options[side]].to_numpy() for side in ("user", "item"))
+    (users, rows), (items, columns) = (
+        np.unique(own, return_inverse=True) for own in (users, items)
     )
-    ideal = gains.cumsum()[np.minimum(users["wanted"], TOP) - 1]
-    return {
-        "recall@20": (users["hits"] / users["wanted"]).mean(),
-        "ndcg@20": (users["gain"] / ideal).mean(),
+    matrix = sparse.csr_matrix((np.ones(len(rows), np.float32), (rows, columns)))
+    model = AlternatingLeastSquares(
+        factors, regularisation, alpha, iterations=ALS_ITERATIONS, num_threads=1, random_state=0
+    )
+    _, seconds = timed(lambda: model.fit(matrix, show_progress=False))
+    asked = users.searchsorted([user for user, _, _ in queries]).clip(max=len(users) - 1)
+    histories = matrix[asked]
+    if log.by_event:
+        pairs = np.array([(n, item) for n, (_, own, _) in enumerate(queries) for item in own]).T
+        places = pairs[0], items.searchsorted(pairs[1])
+        histories = sparse.csr_matrix(
+            (np.ones(pairs.shape[1], np.float32), places), histories.shape
+        )
+    options = {
+        "filter_already_liked_items": not log.options.get("seen"),
+        "recalculate_user": log.by_event,
     }
+    (found, _), search = timed(lambda: model.recommend(asked, histories, log.top, **options))
+    return items[found].tolist(), seconds, search
 
 
-def run(runs=RUNS):
+def scores(log, queries, lists, seconds, search):
+    gains, found = 1 / np.log2(np.arange(log.top) + 2), []
+    for (_, _, wanted), items in zip(queries, lists, strict=True):
+        ranks = [rank for rank, item in enumerate(items) if item in wanted]
+        ndcg = gains[ranks].sum() / gains[: len(wanted)].sum()
+        found.append((len(ranks) / len(wanted), ndcg, 1 / (ranks[0] + 1) if ranks else 0.0))
+    means = pl.DataFrame(found, ["recall", "ndcg", "mrr"], orient="row").mean().row(0, named=True)
+    return {"top": log.top, **means, "training CPU s": seconds, "lists CPU s": search}
+
+
+def run(names=tuple(LOGS)):
     if not DATA.is_dir():
         print(ABSENT)
         return
-    for name, passes in (own.split(":") for own in runs):
-        top, training, search = {"als": als, "rowmill": ours}[name](passes)
-        names = ("training s", "training CPU s", "top 20 s", "top 20 CPU s")
-        times = dict(zip(names, [*training, *search], strict=True))
-        yield {"contestant": name, "passes": passes, **scores(top), **times}
+    torch.set_num_threads(1)
+    with threadpool_limits(1):
+        for name in names:
+            log = LOGS[name]()
+            queries = cases(log)
+            yield {
+                "log": name,
+                "contestant": "rowmill",
+                **scores(log, queries, *ours(log, queries)),
+            }
+            if "epochs" not in log.options:
+                tried = (scores(log, queries, *als(log, queries, *own)) for own in ALS_SETTINGS)
+                yield {
+                    "log": name,
+                    "contestant": "ALS",
+                    **max(tried, key=lambda own: own["recall"]),
+                }
 
 
 if __name__ == "__main__":
-    for record in run(sys.argv[1:] or RUNS):
+    for record in run(sys.argv[1:] or LOGS):
         print(record, flush=True)

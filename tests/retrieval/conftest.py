@@ -5,7 +5,7 @@ import pytest
 
 from rowmill import recipes
 from tests.recipes.conftest import one_curve_for_each_task, one_thread, rowmill  # noqa: F401  (fixtures)
-from tests.retrieval.support import DESCRIBED, QUICK, log
+from tests.retrieval.support import DESCRIBED, ORDERED, QUICK, log, tours
 
 
 @pytest.fixture(scope="session")
@@ -17,6 +17,21 @@ def visits():
 def plain(tmp_path_factory, visits):
     """The folder of a model of ids alone. Do not change it."""
     recipes.train(visits, out=(folder := tmp_path_factory.mktemp("plain") / "model"), **QUICK)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def uncounted(tmp_path_factory, visits):
+    """Its exported vectors give its whole scores."""
+    folder = tmp_path_factory.mktemp("uncounted") / "model"
+    recipes.train(visits, out=folder, neighbours=0, **QUICK)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def ordered(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ordered") / "model"
+    recipes.train(tours(300), out=folder, **ORDERED)
     return folder
 
 

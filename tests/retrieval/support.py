@@ -11,6 +11,22 @@ from rowmill.recipes.serving.export.vectors import export_vectors
 GENRES, USERS, FILMS = 5, 100, 150
 QUICK = {"user": "user", "item": "film", "epochs": 3, "search": 0, "dim": 16, "batch_size": 128}
 DESCRIBED = QUICK | {"user": ["user", "club"], "item": "film,tags,year,title", "text": "title"}
+ORDERED = QUICK | {"item": "film,tags,year", "time": "when"}
+
+
+def tours(users, seed=0, first_user=0, first_day=0):
+    """Each user sees six films in the order of their numbers, on consecutive days."""
+    rng, steps = np.random.default_rng(seed), np.arange(6)
+    films = ((rng.integers(FILMS, size=(users, 1)) + steps) % FILMS).ravel()
+    return pl.DataFrame(
+        {
+            "user": [f"u{first_user + n}" for n in np.arange(users).repeat(6)],
+            "film": [f"{n:04}" for n in films],
+            "tags": [f"g{n % GENRES}|x{n % 3}" for n in films],
+            "year": 1950.5 + films % 7,
+            "when": first_day + (rng.integers(30, size=(users, 1)) + steps).ravel(),
+        }
+    )
 
 
 def log(rows, seed=0, users=range(USERS), films=range(FILMS)):
@@ -60,13 +76,13 @@ def popular(frame):
     return films.sort("strength", "rows", "film", descending=[True, True, False])["film"].to_list()
 
 
-def metrics(rankings, wanted):
-    recalls, ndcgs = [], []
+def metrics(rankings, wanted, top=20):
+    found = collections.defaultdict(list)
     for user, items in wanted.items():
-        ranks = [rank for rank, item in enumerate(rankings[user][:20], 1) if item in items]
-        ideal = range(1, min(len(items), 20) + 1)
-        recalls.append(len(ranks) / len(items))
-        ndcgs.append(
-            sum(1 / np.log2(r + 1) for r in ranks) / sum(1 / np.log2(r + 1) for r in ideal)
-        )
-    return {"recall@20": np.mean(recalls), "ndcg@20": np.mean(ndcgs)}
+        ranks = [rank for rank, item in enumerate(rankings[user][:top], 1) if item in items]
+        ideal = sum(1 / np.log2(rank + 1) for rank in range(1, min(len(items), top) + 1))
+        found["recall"].append(len(ranks) / len(items))
+        found["ndcg"].append(sum(1 / np.log2(rank + 1) for rank in ranks) / ideal)
+        found["hit_rate"].append(bool(ranks))
+        found["mrr"].append(1 / ranks[0] if ranks else 0)
+    return {f"{name}@{top}": np.mean(values) for name, values in found.items()}

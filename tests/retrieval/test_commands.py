@@ -60,7 +60,11 @@ def test_from_a_log_to_the_top_ten(rowmill, visits, tmp_path, monkeypatch):
         ("latency MODEL", "ranks items"),
         ("recommend MODEL --top 0", "--top must be"),
         ("recommend MODEL films.csv", "no column 'user'"),
-        ("recommend MODEL --items none.csv", "lists no item"),
+        ("evaluate MODEL log.csv --items none.csv", "lists no item"),
+        ("recommend MODEL --where year>1990", "--where takes COLUMN=VALUE"),
+        ("recommend MODEL --where genre=Drama", "'genre' is not a column that describes"),
+        ("evaluate OTHER log.csv --next", "--next does not apply to classification"),
+        ("train log.csv --label club --neighbours 5 --out m", "does not apply to classification"),
         ("recommend MODEL --columns user", "no file"),
         ("similar MODEL log.csv --items films.csv --out films.csv", "one of the inputs"),
         ("recommend OTHER log.csv", "trained for classification"),
@@ -107,6 +111,7 @@ def test_the_server_recommends_and_takes_up_an_update(described, copied):
     for body, message in (
         ({"instances": [{"user": ["u1"]}]}, "one value"),
         ({"instances": [7]}, "must map names"),
+        ({"instances": [{"user": "u1", "exlude": []}]}, "'exlude' is neither"),
         ({"instances": records[:1] * 1000, "parameters": {"top": 10**6}}, "100,000 items"),
     ):
         answer = ask(app, body)

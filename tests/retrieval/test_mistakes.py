@@ -92,8 +92,9 @@ def test_baskets_are_not_taken_for_ids(train, visits):
 def test_options_that_would_do_nothing_are_refused(train, plain, visits):
     with pytest.raises(ValueError, match="--min-count is for the values that describe"):
         train(min_count=5)
-    with pytest.raises(ValueError, match="either --valid or --time"):
-        train(time="when", valid=visits)
+    for option in ({"split": "last"}, {"half_life": "7d"}):
+        with pytest.raises(ValueError, match="with --time"):
+            train(**option)
     with pytest.raises(ValueError, match="are for a file"):
         recipes.load(plain).recommend(encoding="latin-1")
 

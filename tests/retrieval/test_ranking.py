@@ -38,9 +38,9 @@ def ranked(scores, names, without):
 
 
 @pytest.mark.parametrize(("k", "seen"), [(1, False), (10, True), (1000, False)])
-def test_recommendations(plain, visits, tmp_path, monkeypatch, k, seen):
+def test_recommendations(uncounted, visits, tmp_path, monkeypatch, k, seen):
     monkeypatch.setattr(recommender, "BLOCK_QUERIES", 30)
-    model, had = with_twins(plain), items_by_user(visits)
+    model, had = with_twins(uncounted), items_by_user(visits)
     users, films = (vectors(model, column, tmp_path) for column in ("user", "film"))
     matrix, expected = np.array(list(films.values())), []
     for user, vector in users.items():
@@ -64,23 +64,26 @@ def test_similar_items(plain, tmp_path):
     assert in_genre(recipes.load(plain).similar(k=3)) > 0.9
 
 
-def test_metrics(plain, visits, tmp_path, monkeypatch):
+def test_metrics(uncounted, visits, tmp_path, monkeypatch):
     """The test rows repeat their own pairs and training's, and have new users and new films."""
     monkeypatch.setattr(ranking, "BLOCK_QUERIES", 30)
     test = pl.concat([log(900, 1, range(110), range(160)), log(300, 2, [3], range(400))])
-    model, had = with_twins(plain), items_by_user(visits)
+    model, had = with_twins(uncounted), items_by_user(visits)
     users, films = (vectors(model, column, tmp_path) for column in ("user", "film"))
     wanted = {u: new for u, own in items_by_user(test).items() if (new := own - had[u])}
     common = {user: [film for film in popular(visits) if film not in had[user]] for user in wanted}
     matrix = np.array(list(films.values()))
     own = common | {u: ranked(matrix @ vector, list(films), had[u]) for u, vector in users.items()}
     expected = metrics(own, wanted) | {"rows": len(test), "users": len(wanted)}
-    expected |= {f"popularity_{name}": value for name, value in metrics(common, wanted).items()}
+    expected |= {f"popularity_{n}": metrics(common, wanted)[n] for n in ("recall@20", "ndcg@20")}
+    expected["coverage@20"] = len({film for user in wanted for film in own[user][:20]}) / len(films)
     expected["seen_rows"] = len(test.join(visits, ["user", "film"], "semi"))
     for role, column in (("user", "user"), ("item", "film")):
         expected[f"new_{role}_rows"] = len(test.join(visits, column, "anti"))
     assert all(expected.values())
     assert model.evaluate(test) == pytest.approx(expected, abs=1e-12)
+    short, at_three = model.evaluate(test, top=3), metrics(own, wanted, 3)
+    assert {name: short[name] for name in at_three} == pytest.approx(at_three, abs=1e-12)
     with pytest.raises(ValueError, match="nothing to score"):
         model.evaluate(visits)
 
@@ -172,5 +175,5 @@ def test_a_record_gets_the_tables_answer(described, path):
         found = (model.similar if next(iter(record)) == "film" else model.recommend)([record], 4)
         assert (answer["items"], answer["basis"]) == (found[:, 1].to_list(), found["basis"][0])
         np.testing.assert_allclose(answer["scores"], found["score"], atol=1e-6)
-    with pytest.raises(ValueError, match="record 2: the record has neither 'user' nor 'film'"):
+    with pytest.raises(ValueError, match="record 2: 'usr' is neither a column of the model"):
         model.score([{"user": "u3"}, {"usr": "u3"}])

@@ -8,8 +8,8 @@ from polars.testing import assert_frame_equal
 
 from rowmill import recipes
 from rowmill.recipes.settings import OPTIMIZERS, TrainOptions
-from rowmill.recipes.tasks.retrieval import feeding, preparing
-from rowmill.recipes.tasks.retrieval.interactions import Interactions
+from rowmill.recipes.tasks.retrieval import feeding, splitting
+from rowmill.recipes.tasks.retrieval.interactions import Events
 from rowmill.recipes.tasks.retrieval.log import InteractionLog
 from tests.recipes.test_contract import Interrupter
 from tests.retrieval.support import DESCRIBED, in_genre, items_by_user, log, popular
@@ -48,15 +48,15 @@ def test_the_seed_decides_and_the_form_of_the_data_does_not(train, visits, tmp_p
     share=st.sampled_from([0.1, 0.25, 0.5]),
 )
 def test_each_user_gives_up_a_share_of_the_latest(rows, share):
-    visits = Interactions.of(*np.array(rows).T, 7)
-    times = np.random.default_rng(0).permutation(len(visits.items))
-    held = visits.held_out(share, times, seed=0)
-    assert not held[visits.amounts == 0].any()
+    times = np.random.default_rng(0).permutation(len(rows))
+    events = Events(*np.array(rows).T, times).by_user()
+    held = splitting.of_each_user(events, "last", share, 7, np.random.default_rng(0))
+    assert not held[events.amounts == 0].any()
     for user in range(7):
-        own = (visits.users() == user) & (visits.amounts > 0)
+        own = (events.users == user) & (events.amounts > 0)
         assert abs(held[own].sum() - share * own.sum()) < 1
         if held[own].any():
-            assert times[own & held].min() > times[own & ~held].max()
+            assert events.times[own & held].min() > events.times[own & ~held].max()
 
 
 def test_time_holds_out_the_latest_and_picks_the_description(train, visits, caplog):
@@ -65,8 +65,8 @@ def test_time_holds_out_the_latest_and_picks_the_description(train, visits, capl
     late = pl.DataFrame({"user": users, "club": "late", "film": films, "when": 9000})
     early = visits.unique(["user", "film"], maintain_order=True).group_by("user").head(4)
     both = pl.concat([late, early.select(late.columns)], how="vertical_relaxed").sort("user")
-    result, model = train(both, user="user,club", time="when", valid_fraction=0.5)
-    assert result["validation"]["popularity_recall@20"] == 0
+    _, model = train(both, user="user,club", time="when", valid_fraction=0.5, split="last")
+    assert train(both, time="when", valid_fraction=0.5)[0]["popularity_recall@20"] == 0
     assert model.description.schema.tokens[0].vocabulary.tokens.to_list() == ["late"]
     assert "'club' differs among the rows of one 'user'" in caplog.text
     assert train(both, valid_fraction=0.5)[0]["validation"]["popularity_recall@20"] > 0
@@ -89,11 +89,13 @@ def test_weights(train, visits):
 
 
 def test_an_epoch_has_each_pair_once_and_negatives_by_popularity(plain, monkeypatch):
-    monkeypatch.setattr(feeding, "_NEGATIVES", (40, 40))
+    monkeypatch.setattr(feeding, "_FEWEST_NEGATIVES", 40)
     model = recipes.load(plain)
     memory = InteractionLog.of(model.description.schema, model.module)
     feed = feeding.PairFeed(
-        memory, TrainOptions(user="u", item="i", batch_size=16, temperature=0.2)
+        memory,
+        memory.interactions,
+        TrainOptions(user="u", item="i", batch_size=16, temperature=0.2),
     )
     pairs, drawn = [], np.zeros(len(memory.items.rows))
     for batch in feed.batches(0):
@@ -108,8 +110,8 @@ def test_an_epoch_has_each_pair_once_and_negatives_by_popularity(plain, monkeypa
 
 
 def test_a_large_log_validates_on_some_users(train, monkeypatch):
-    monkeypatch.setattr(preparing, "_MOST_SCORES", 1)
-    monkeypatch.setattr(preparing, "_FEWEST_USERS", 10)
+    monkeypatch.setattr(splitting, "_MOST_SCORES", 1)
+    monkeypatch.setattr(splitting, "_FEWEST_QUERIES", 10)
     result, _ = train()
     assert result["users"] == 10
     assert result["learnt_rows"] - result["train_rows"] == result["rows"]

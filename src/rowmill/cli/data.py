@@ -70,12 +70,16 @@ def describe(metrics: Mapping[str, Any], most: int | None = None) -> str:
     for name, title in metric_titles(metrics).items():
         parts.append(f"{title} {figure(metrics[name])}")
         if (baseline := metrics.get(f"popularity_{name}")) is not None:
-            parts[-1] += f" (popularity {figure(baseline)})"
+            recent = metrics.get(f"recent_popularity_{name}")
+            lately = "" if recent is None else f", recent popularity {figure(recent)}"
+            parts[-1] += f" (popularity {figure(baseline)}{lately})"
     return ", ".join(parts[:most])
 
 
 def describe_rows(result: Mapping[str, Any], kind: str = "rows") -> str:
     users = f" of {result['users']:,} users" if result.get("users") else ""
+    if "events" in result:
+        return f"{result['events']:,} next events{users}"
     return f"{result['rows']:,} {kind}{users}"
 
 
@@ -87,7 +91,7 @@ def figure(value: float | None) -> str:
 
 def describe_choice(chosen: Mapping[str, Any]) -> str:
     """The settings that a run chose or was given, as the flags that they are."""
-    names = ("model", "temperature", "dim", "lr", "dense_lr", "batch_size")
+    names = ("model", "temperature", "dim", "lr", "dense_lr", "batch_size", "split", "half_life")
     flags = " ".join(f"{flag(name)} {chosen[name]}" for name in names if chosen.get(name))
     return f"{flags}, with pairs of columns" if chosen.get("pairs") else flags
 

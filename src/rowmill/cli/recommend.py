@@ -1,6 +1,7 @@
 """`rowmill recommend` and `rowmill similar`."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -25,6 +26,18 @@ Items = Annotated[
     list[Path] | None,
     typer.Option(help="Choose only among this file's items, which may be new.", metavar="FILE"),
 ]
+Exclude = Annotated[
+    list[Path] | None,
+    typer.Option(
+        help="Leave out this file's items; with a column of users, for those.", metavar="FILE"
+    ),
+]
+Where = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="Choose only items with genre=Drama or year>=1990, say.", metavar="CONDITION"
+    ),
+]
 
 
 @flags_of(ReadOptions)
@@ -33,21 +46,34 @@ def recommend(
     files: Ids = None,
     top: Top = 10,
     out: Out = None,
+    history: Annotated[
+        list[Path] | None,
+        typer.Option(
+            help="Events that the model has not learnt. Default ids: theirs.", metavar="FILE"
+        ),
+    ] = None,
     seen: Annotated[
-        bool, typer.Option("--seen", help="Allow the items that a user had in training.")
-    ] = False,
+        bool | None,
+        typer.Option(help="Allow the items that a user has had. Default: as in training."),
+    ] = None,
+    exclude: Exclude = None,
     items: Items = None,
+    where: Where = None,
     mmap: Mmap = False,
     json: JsonFlag = False,
     **reading: Any,
 ) -> None:
     """Write each user's best items, from a retrieval model."""
+    conditions = _conditions(where)
 
     def frames(monitor: Monitor) -> Iterable["pl.DataFrame"]:
-        recommender, how = recipes.load(model, mmap=mmap).recommender(), ReadOptions(**reading)
-        return recommender.frames(files or None, top, how, seen=seen, items=items, monitor=monitor)
+        from rowmill.recipes.tasks.retrieval.recommender import ListOptions
 
-    inputs = [*(files or ()), *(items or ())]
+        options = ListOptions(top, seen, history, exclude, items, conditions)
+        recommender = recipes.load(model, mmap=mmap).recommender()
+        return recommender.recommend(files or None, options, ReadOptions(**reading), monitor)
+
+    inputs = [path for own in (files, history, exclude, items) for path in own or ()]
     write_results(frames, "recommendations", out, model, inputs, json=json)
 
 
@@ -57,17 +83,41 @@ def similar(
     files: Ids = None,
     top: Top = 10,
     out: Out = None,
+    exclude: Exclude = None,
     items: Items = None,
+    where: Where = None,
     mmap: Mmap = False,
     json: JsonFlag = False,
     **reading: Any,
 ) -> None:
     """Write the items nearest to each item, from a retrieval model."""
+    conditions = _conditions(where)
 
     def frames(monitor: Monitor) -> Iterable["pl.DataFrame"]:
-        recommender, how = recipes.load(model, mmap=mmap).recommender(), ReadOptions(**reading)
-        return recommender.frames(
-            files or None, top, how, similar=True, items=items, monitor=monitor
-        )
+        from rowmill.recipes.tasks.retrieval.recommender import ListOptions
 
-    write_results(frames, "similar items", out, model, [*(files or ()), *(items or ())], json=json)
+        options = ListOptions(top, exclude=exclude, items=items, where=conditions)
+        recommender = recipes.load(model, mmap=mmap).recommender()
+        return recommender.similar(files or None, options, ReadOptions(**reading), monitor)
+
+    inputs = [path for own in (files, exclude, items) for path in own or ()]
+    write_results(frames, "similar items", out, model, inputs, json=json)
+
+
+def _conditions(given: Sequence[str] | None) -> dict[str, object] | None:
+    """Turn the flags into `where`. Of several values for one column, any will do."""
+    values: dict[str, list[str]] = {}
+    ranges: dict[str, dict[str, str]] = {}
+    for condition in given or ():
+        if (match := re.fullmatch(r"([^<>=!]+)([<>]?=)(.*)", condition, re.DOTALL)) is None:
+            raise ValueError(
+                f"--where takes COLUMN=VALUE, COLUMN>=N or COLUMN<=N, not {condition!r}"
+            )
+        name, sign, value = match[1].strip(), match[2], match[3]
+        if sign == "=":
+            values.setdefault(name, []).append(value)
+        else:
+            ranges.setdefault(name, {})["min" if sign == ">=" else "max"] = value
+    if both := values.keys() & ranges.keys():
+        raise ValueError(f"--where gives both values and a range for {min(both)!r}")
+    return {**values, **ranges} or None

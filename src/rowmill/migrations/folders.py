@@ -49,7 +49,8 @@ def upgrade_record(record: Json) -> Json:
     return {
         "settings": settings,
         "filled_in": filled_in if began_in_first_release else [],
-        "data": [data] if isinstance(data, str) else data,
+        # Retrieval had one digest, which covered its own way to hold rows out.
+        "data": [] if isinstance(data, str) else data,
         "plan": plan,
         "trials": _searched_trials(record),
         "summary": summary and _summary(summary, settings),

@@ -6,6 +6,7 @@ This module loads neither torch nor Polars, so that the command line starts fast
 import codecs
 import math
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -13,6 +14,8 @@ from typing import Any, NamedTuple, Self
 
 CRITEO_COLUMNS = ("label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27)))
 MODELS = ("deepfm", "dcn", "dlrm", "linear")
+
+DURATION_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}  # in seconds
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 # The titles of those metrics that reports do not show under their own names.
@@ -123,6 +126,8 @@ class EvaluateOptions:
     items: object = _option(
         None, None, "Rank only this file's items.", metavar="FILE", flag_type=list[Path] | None
     )
+    top: int | None = _option(None, None, "Score lists of K items. Default: 20.", metavar="K")
+    next: bool = _option(None, False, "Predict each event from those before it.")
     by: str | None = _option(None, None, "Also score each value's rows apart.", metavar="COLUMN")
     group: str | None = _option(None, None, "Add GAUC: the AUC within each id.", metavar="COLUMN")
     plot: str | Path | None = _option(  # noqa: RUF009
@@ -176,6 +181,22 @@ class TrainOptions:
     temperature: float | None = _option(
         "Retrieval", None, f"The softmax's temperature. {_BY_DATA}", limits=(0.01, 10.0)
     )
+    split: str | None = _option(
+        "Retrieval",
+        None,
+        "What to validate on. Default: date with --time, but last if that is a position.",
+        choices=("date", "last", "random"),
+    )
+    half_life: str | float | None = _option(
+        "Retrieval",
+        None,
+        f"How fast popularity fades, such as 7d, or none. {_BY_DATA}",
+        flag_type=str | None,
+    )
+    seen: bool = _option("Retrieval", False, "Learn, evaluate and offer repeats.")
+    neighbours: int = _option(
+        "Retrieval", 100, "How many other items each one is counted with.", limits=(0, 1000)
+    )
 
     vectors: str | None = _option("Model", None, "Pretrained word vectors.", metavar="FILE")
     freeze: bool = _option("Model", False, "Do not fine-tune the pretrained vectors.")
@@ -223,6 +244,8 @@ class TrainOptions:
         for name, rate in (("--lr", self.lr), ("--dense-lr", self.dense_lr)):
             if rate is not None and not 0 < rate < math.inf:
                 raise ValueError(f"{name} must be a number above 0, not {rate}")
+        if self.half_life not in (None, "none"):
+            duration_of(self.half_life)
         if self.freeze and not self.vectors:
             raise ValueError("--freeze keeps pretrained vectors as they are, and needs --vectors")
         if self.hidden is not None and self.model == "linear":
@@ -240,6 +263,16 @@ class TrainOptions:
         return next(counts, 0) if self.epochs > 1 else 0
 
 
+def duration_of(given: str | float | None) -> tuple[float, str]:
+    """Return a half-life's number and its unit, which is empty for that of the times themselves."""
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?) ?([smhdw]?)", str(given).strip())
+    if match is None or not 0 < float(match[1]) < math.inf:
+        raise ValueError(
+            f"--half-life takes a length such as 36h, 7d or 2w, or none, not {given!r}"
+        )
+    return float(match[1]), match[2]
+
+
 def _widths(given: str | Sequence[int]) -> tuple[int, ...]:
     try:
         widths = tuple(map(int, given.split(",")) if isinstance(given, str) else given)
@@ -252,7 +285,7 @@ def _widths(given: str | Sequence[int]) -> tuple[int, ...]:
 
 def metric_titles(result: Mapping[str, object]) -> dict[str, str]:
     """Return the titles of a result's metrics, by name. Counts and baselines are not metrics."""
-    others = ("epoch", "train_", "constant_", "popularity_")
+    others = ("epoch", "train_", "constant_", "popularity_", "recent_popularity_")
     return {
         name: _METRIC_TITLES.get(name, name)
         for name, value in result.items()

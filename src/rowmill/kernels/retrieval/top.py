@@ -1,8 +1,7 @@
 """Each query's best items by inner product. Scores never leave the registers unless they qualify.
 
 Items lie in *panels* of [width, items of the panel], so a few queries' scores for a whole panel are
-a block of registers. Each query keeps a heap of its best *keys*, whose least is the threshold. A
-key has the score's bits above the item's number, and orders as (score, -item) does.
+a block of registers. Each query keeps a heap of its best items, whose least is the threshold.
 """
 
 import functools
@@ -32,49 +31,14 @@ from rowmill.kernels.jit.code import (
     when,
 )
 from rowmill.kernels.jit.launch import Task, kernel
+from rowmill.kernels.retrieval import heap
 
-NO_KEY = -(1 << 63)
-LAST_ITEM = (1 << 31) - 1
 DOWN = 6  # queries in a block of registers
 QUERIES_PER_TASK = 16 * DOWN  # They stay in the cache while the panels pass by.
 
 
 def panel_items(geometry: Geometry) -> int:
     return geometry.lanes * geometry.across
-
-
-def _ordered(bits: Value) -> Value:
-    """From a float's bits to an integer that orders as the float does, and back."""
-    return select(bits < 0, bits ^ LAST_ITEM, bits)
-
-
-def _is_among(item: Value, items: Array, start: Value, end: Value) -> Value:
-    low, high = Variable(start), Variable(end)
-    found = Variable(0)
-    with repeat(lambda: low.value < high.value):
-        middle = (low.value + high.value) >> 1
-        found.value |= (items[middle] == item).to(I64)
-        is_before = items[middle] < item
-        low.value, high.value = (
-            select(is_before, middle + 1, low.value),
-            select(is_before, high.value, middle),
-        )
-    return found.value != 0
-
-
-def _replace_least(heap: Array, size: Value, key: Value) -> None:
-    place, child = Variable(0), Variable(0)
-
-    def sinks() -> Value:
-        left = place.value * 2 + 1
-        first, second = minimum(left, size - 1), minimum(left + 1, size - 1)
-        child.value = select(heap[second] < heap[first], second, first)
-        return (left < size) & (heap[child.value] < key)
-
-    with repeat(sinks):
-        heap[place.value] = heap[child.value]
-        place.value = child.value
-    heap[place.value] = key
 
 
 def _bits(mask: Value) -> Value:
@@ -93,55 +57,76 @@ def best(
     count: Value,
     width: Value,
     panels: Value,
+    biases: Value,
     panel_count: Value,
-    excluded: Value,
-    offsets: Value,
+    adjusted: Value,
+    amounts: Value,
+    starts: Value,
+    ends: Value,
     keys: Value,
     top: Value,
 ) -> None:
     """Fill `keys` [count, top], which start as `NO_KEY`, in no order.
 
-    A panel's first row has its items' biases. `offsets` cut `excluded` into each query's items, as
-    ascending int32. There is a task for each `QUERIES_PER_TASK` queries.
+    `biases` are 0 for the items that may be found, and minus infinity for the others. Between its
+    start and its end, a query has ascending int32 items in `adjusted`, whose scores gain `amounts`.
+    There is a task for each `QUERIES_PER_TASK` queries.
     """
     kind, across, items = geometry.vector, geometry.across, panel_items(geometry)
     size, start = 4 * geometry.lanes, task.index * QUERIES_PER_TASK
     own = minimum(count - start, QUERIES_PER_TASK)
     thresholds, scores = local_array(F32, QUERIES_PER_TASK), local_array(F32, down * items)
+    # Each query's place in `adjusted`, and the item there.
+    cursors, upcoming = local_array(I64, QUERIES_PER_TASK), local_array(I64, QUERIES_PER_TASK)
+
+    def move(query: Value, cursor: Value) -> None:
+        cursors[query], upcoming[query] = cursor, heap.LAST_ITEM * 2
+        with when(cursor < Array(ends)[start + query]):
+            upcoming[query] = Array(adjusted, I32)[cursor]
+
+    def offer(query: Value, row: Array, first_item: Value) -> None:
+        with repeat(lambda: upcoming[query] < first_item + items):
+            with when(upcoming[query] >= first_item):  # unless its panel was passed over
+                lane = upcoming[query] - first_item
+                row[lane] = row[lane] + Array(amounts, F32)[cursors[query]]
+            move(query, cursors[query] + 1)
+        left = Variable(_bits(load(row.address, vector(F32, items)) > thresholds[query]))
+        with repeat(lambda: left.value != 0):
+            lane = intrinsic("cttz", left.value, as_value(1, I1))
+            left.value &= left.value - 1
+            with when((score := row[lane] + 0.0) > thresholds[query]):  # never -0
+                kept = Array(keys + (start + query) * top * 8)
+                heap.replace_least(kept, top, heap.key_of(score, first_item + lane))
+                thresholds[query] = select(
+                    kept[0] == heap.NO_KEY, -math.inf, heap.score_of(kept[0])
+                )
+
     with loop(0, own) as query:
         thresholds[query] = -math.inf
-    with loop(0, panel_count) as number, loop(0, own, down) as first:
-        panel = Array(panels + number * (width + 1) * (4 * items), stride=4 * items)
-        members = [minimum(first + row, own - 1) for row in range(down)]
-        rows = [Array(queries + (start + member) * width * 4, F32) for member in members]
-        sums = [[Variable(load(panel.at(0) + n * size, kind)) for n in range(across)] for _ in rows]
-        with loop(0, width) as step:
-            vectors = [load(panel.at(step + 1) + n * size, kind) for n in range(across)]
-            for totals, row in zip(sums, rows, strict=True):
-                factor = as_value(row[step], kind)
-                for total, other in zip(totals, vectors, strict=True):
-                    total.value += factor * other
-        above = [
-            functools.reduce(maximum, (total.value for total in totals)) > thresholds[member]
-            for totals, member in zip(sums, members, strict=True)
-        ]
-        with when(_bits(functools.reduce(operator.or_, above)) != 0, likely=False):
-            for line, totals in enumerate(sums):
-                for n, total in enumerate(totals):
-                    store(scores.at(line * items) + n * size, total.value)
-            with loop(first, minimum(first + down, own)) as query:
-                row_scores = Array(scores.at((query - first) * items), F32)
-                whole = load(row_scores.address, vector(F32, items))
-                left = Variable(_bits(whole > thresholds[query]))
-                with repeat(lambda: left.value != 0):
-                    lane = intrinsic("cttz", left.value, as_value(1, I1))
-                    left.value &= left.value - 1
-                    score, item = row_scores[lane] + 0.0, number * items + lane  # never -0
-                    bounds = Array(offsets + (start + query) * 8)
-                    with when(score > thresholds[query]):
-                        with when(~_is_among(item, Array(excluded, I32), bounds[0], bounds[1])):
-                            heap = Array(keys + (start + query) * top * 8)
-                            high = _ordered(score.view(I32)).to(I64) << 32
-                            _replace_least(heap, top, high | (LAST_ITEM - item))
-                            least = _ordered((heap[0] >> 32).to(I32)).view(F32)
-                            thresholds[query] = select(heap[0] == NO_KEY, -math.inf, least)
+        move(query, Array(starts)[start + query])
+    with loop(0, panel_count) as number:
+        panel = Array(panels + number * width * (4 * items), stride=4 * items)
+        open_items = [load(biases + number * (4 * items) + n * size, kind) for n in range(across)]
+        is_open = _bits(functools.reduce(maximum, open_items) > -math.inf) != 0
+        with when(is_open), loop(0, own, down) as first:
+            members = [minimum(first + row, own - 1) for row in range(down)]
+            rows = [Array(queries + (start + member) * width * 4, F32) for member in members]
+            sums = [[Variable(bias) for bias in open_items] for _ in rows]
+            with loop(0, width) as step:
+                vectors = [load(panel.at(step) + n * size, kind) for n in range(across)]
+                for totals, row in zip(sums, rows, strict=True):
+                    factor = as_value(row[step], kind)
+                    for total, other in zip(totals, vectors, strict=True):
+                        total.value += factor * other
+            above = [
+                functools.reduce(maximum, (total.value for total in totals)) > thresholds[member]
+                for totals, member in zip(sums, members, strict=True)
+            ]
+            nearest = functools.reduce(minimum, (upcoming[member] for member in members))
+            is_adjusted = nearest < (number + 1) * items
+            with when((_bits(functools.reduce(operator.or_, above)) != 0) | is_adjusted):
+                for line, totals in enumerate(sums):
+                    for n, total in enumerate(totals):
+                        store(scores.at(line * items) + n * size, total.value)
+                with loop(first, minimum(first + down, own)) as query:
+                    offer(query, Array(scores.at((query - first) * items), F32), number * items)

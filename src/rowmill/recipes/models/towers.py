@@ -6,9 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rowmill.ops.recurrence import running_mean
 from rowmill.recipes.models.base import INITIAL_SCALE, Field, FieldModel
 
+LONGEST_CONTEXT = 64  # The history encoder reads at most so many events.
+_DROPOUT = 0.3
+
 # What recommending needs of the training log. `tasks.retrieval.log` gives them their meaning.
+# A model may have only the first few.
 _LOG_ARRAYS = {
     "offsets": torch.int64,
     "items": torch.int32,
@@ -18,6 +23,13 @@ _LOG_ARRAYS = {
     "item_lengths": torch.int32,
     "item_values": torch.int32,
     "spellings": torch.uint8,
+    "popularity": torch.float32,
+    "neighbours": torch.int32,
+    "neighbour_counts": torch.float32,
+    "neighbour_offsets": torch.int64,
+    "attribute_columns": torch.int32,
+    "attribute_items": torch.int32,
+    "attribute_values": torch.int64,
 }
 
 
@@ -33,6 +45,10 @@ class TwoTowers(FieldModel):
         for (name, dtype), size in zip(_LOG_ARRAYS.items(), log_sizes, strict=False):
             self.log.register_buffer(name, torch.zeros(size, dtype=dtype))
 
+    @property
+    def dim(self) -> int:
+        return self.fields[0].dim
+
     @torch.no_grad()
     def initialize(self) -> None:
         """Give the rows small random values. Row 0, for unknown values, says nothing."""
@@ -40,15 +56,69 @@ class TwoTowers(FieldModel):
             self.tables.weight(field.name).normal_(std=INITIAL_SCALE / 10)[0] = 0
 
     def forward(self, fields: Sequence[str], ids: Tensor, *pooling: Tensor | None) -> Tensor:
-        """The vectors from one tower's `fields`, whose input is as `rm.Tables` takes it."""
+        """Return the vectors from one tower's `fields`, whose input is as `rm.Tables` takes it."""
         rows = self.tables(ids, *pooling, features=fields)
         return rows if len(fields) == 1 else rows.unflatten(1, (len(fields), -1)).sum(1)
 
     def keep_log(self, arrays: Mapping[str, np.ndarray]) -> tuple[int, ...]:
-        """Returns the `log_sizes` with which to build a model that can load this one."""
-        for name, dtype in _LOG_ARRAYS.items():
-            self.log.register_buffer(name, torch.tensor(arrays[name], dtype=dtype))
-        return tuple(len(arrays[name]) for name in _LOG_ARRAYS)
+        """Return the `log_sizes` with which to build a model that can load this one."""
+        names = [name for name in _LOG_ARRAYS if name in arrays]
+        for name in names:
+            self.log.register_buffer(
+                name, torch.tensor(arrays[name].ravel(), dtype=_LOG_ARRAYS[name])
+            )
+        return tuple(arrays[name].size for name in names)
 
     def kept_log(self) -> dict[str, np.ndarray]:
         return {name: values.numpy() for name, values in self.log.named_buffers()}
+
+
+class HistoryEncoder(nn.Module):
+    """Predicts the next item's vector from the last item's and two running means of earlier ones.
+
+    Each item sets the rates at which it enters the means, channel by channel. At first one mean
+    forgets within a few events, and the other within some tens.
+    """
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.rates = nn.Linear(dim, 2 * dim, dtype=torch.float32)
+        self.mix = nn.Parameter(torch.ones(3, dim, dtype=torch.float32))
+        self.hidden = nn.Linear(3 * dim, 2 * dim, dtype=torch.float32)
+        self.output = nn.Linear(2 * dim, dim, dtype=torch.float32)
+
+    @torch.no_grad()
+    def initialize(self) -> None:
+        for parameter in (*self.rates.parameters(), *self.output.parameters()):
+            parameter.zero_()
+        self.rates.bias.chunk(2)[1].fill_(-2)
+        self.mix[0] = 0.5
+
+    def forward(self, items: Tensor, offsets: Tensor, wanted: Tensor) -> Tensor:
+        """Predict what follows each `wanted` event, from packed histories of unit vectors."""
+        dim = items.shape[1]
+        if self.training:
+            is_kept = torch.rand_like(items) >= _DROPOUT
+            items = items * is_kept * (dim**0.5 / (1 - _DROPOUT))
+        else:
+            items = items * dim**0.5
+        means = running_mean(torch.cat([items, items], 1), self.rates(items).sigmoid(), offsets)
+        state = torch.cat([items, means], 1).index_select(0, wanted)
+        mixed = (state.view(-1, 3, dim) * self.mix).sum(1)
+        return mixed + self.output(self.hidden(state).relu())
+
+
+class SequenceTowers(TwoTowers):
+    """Here a user is a history and a description, so the table of users' ids has one idle row."""
+
+    def __init__(self, fields: Sequence[Field], log_sizes: Sequence[int] = ()) -> None:
+        super().__init__(fields, log_sizes)
+        self.encoder = HistoryEncoder(self.dim)
+
+    def initialize(self) -> None:
+        super().initialize()
+        self.encoder.initialize()
+
+    def of_descriptions(self, vectors: Tensor) -> Tensor:
+        """Bring the user tower's vectors to the scale of the encoder's, to which they are added."""
+        return vectors / INITIAL_SCALE

@@ -22,7 +22,7 @@ from rowmill.recipes.settings import EvaluateOptions, ReadOptions, check_range
 from rowmill.recipes.tasks import catalogue
 from rowmill.recipes.tasks.base import Answer, Answerer, Record, task_of
 from rowmill.recipes.tasks.retrieval.label import retrieval_label
-from rowmill.recipes.tasks.retrieval.recommender import Recommender
+from rowmill.recipes.tasks.retrieval.recommender import ListOptions, Recommender
 from rowmill.recipes.tasks.supervised import scoring
 from rowmill.recipes.tasks.supervised.label import row_label
 from rowmill.recipes.tasks.supervised.new_data import encoded, open_for
@@ -67,7 +67,9 @@ class Predictor:
         plot: FilePath | None = None,
         negative_rate: float | None = None,
         importance: bool = False,
-        items: Any = None,
+        items: Data = None,
+        top: int | None = None,
+        next: bool = False,
         monitor: Monitor | None = None,
         **reading: Any,
     ) -> dict[str, Any]:
@@ -81,11 +83,20 @@ class Predictor:
             negative_rate: The share of the negatives that these rows kept. By default, all.
             importance: Add how much the loss rises when each column is shuffled.
             items: For a retrieval model, the only ones to choose among, as `recommend` takes them.
+            top: For a retrieval model, the length of the lists that are scored; 20 by default.
+            next: For a retrieval model, predict each event from those before it.
             monitor: Is told of the progress.
         """
         task = task_of(self.description.schema)
         options = EvaluateOptions(
-            importance, items, by=by, group=group, plot=plot, negative_rate=negative_rate
+            importance,
+            items,
+            top=top,
+            next=next,
+            by=by,
+            group=group,
+            plot=plot,
+            negative_rate=negative_rate,
         )
         catalogue.refuse_foreign_options(type(task), options)
         how, monitor = ReadOptions.of("evaluate", reading), monitor or Monitor()
@@ -113,7 +124,8 @@ class Predictor:
         It is safe in threads and in forked workers. The first call builds what later ones use.
 
         A retrieval model answers a user's record with the best `items`, their `scores` and the
-        `basis`, and an item's with the nearest.
+        `basis`, and an item's with the nearest. Such a record may also have the options `history`,
+        `exclude`, `items`, `where`, `seen` and `top`.
 
         Args:
             record: values by column name. None, or no such key, is a missing value.
@@ -147,34 +159,55 @@ class Predictor:
 
     def recommend(
         self,
-        users: Any = None,
-        k: int = 10,
+        users: Data = None,
+        k: int | None = None,
         *,
-        seen: bool = False,
-        items: Any = None,
+        top: int | None = None,
+        history: Data = None,
+        seen: bool | None = None,
+        exclude: Data = None,
+        items: Data = None,
+        where: Mapping[str, object] | None = None,
         **reading: Any,
     ) -> pl.DataFrame:
-        """A retrieval model's best `k` items for each user, with `rank`, `score` and `basis`.
+        """Return a retrieval model's best items for each user, with `rank`, `score` and `basis`.
 
         Args:
             users: A list or an array of ids; or a table in any form that `train` takes, which may
-                describe them too. By default, all that the model knows.
-            seen: Allow the items that a user had in training.
-            items: The only ones to choose among, in the same forms. They may be new.
+                describe them too. By default those of `history`, or else all that the model knows.
+            k: The same as `top`.
+            top: How many items each user gets; 10 by default.
+            history: A log of events that the model has not learnt, which follow each user's stored
+                ones. A list of items, the oldest first, is the history of all the `users`.
+            seen: Allow the items that a user has had. By default, as in training.
+            exclude: Items that nobody gets, or a log of those that each user must not get.
+            items: The only ones to choose among, in the forms of `users`. They may be new.
+            where: For describing columns of the items, a value, a list of which any will do, or
+                for numbers `{"min": .., "max": ..}`.
         """
+        options = ListOptions(_either(k, top), seen, history, exclude, items, where)
         how = ReadOptions.of("recommend", reading)
-        return pl.concat(self.recommender().frames(users, k, how, seen=seen, items=items))
+        return pl.concat(self.recommender().recommend(users, options, how, Monitor()))
 
     def similar(
-        self, items: Any = None, k: int = 10, *, among: Any = None, **reading: Any
+        self,
+        items: Data = None,
+        k: int | None = None,
+        *,
+        top: int | None = None,
+        among: Data = None,
+        exclude: Data = None,
+        where: Mapping[str, object] | None = None,
+        **reading: Any,
     ) -> pl.DataFrame:
-        """The `k` items nearest to each of these, by cosine. See `recommend` for the forms.
+        """Return the items nearest to each of these, by cosine. See `recommend` for the options.
 
         Args:
             among: The only items to choose among.
         """
+        options = ListOptions(_either(k, top), exclude=exclude, items=among, where=where)
         how = ReadOptions.of("similar", reading)
-        return pl.concat(self.recommender().frames(items, k, how, similar=True, items=among))
+        return pl.concat(self.recommender().similar(items, options, how, Monitor()))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_scorer"}
@@ -226,3 +259,9 @@ def _rows_of(table: object) -> list[dict[str, object]] | None:
     """Return the rows of a Polars, pandas or Arrow table, and None for anything else."""
     frame = as_frame(table) if len(getattr(table, "shape", ())) == 2 else None
     return None if frame is None else frame.rows(named=True)
+
+
+def _either(k: int | None, top: int | None) -> int | None:
+    if k is not None and top is not None:
+        raise TypeError("k and top mean the same; pass one of them")
+    return top if k is None else k

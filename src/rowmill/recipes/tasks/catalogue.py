@@ -38,8 +38,12 @@ def refuse_foreign_options(
 ) -> None:
     foreign = foreign_options(task)
     for field in fields(options):
-        if field.name in foreign and getattr(options, field.name) is not field.default:
+        if field.name in foreign and _is_given(getattr(options, field.name), field.default):
             raise ValueError(f"{flag(field.name)} does not apply to {task.kind}")
+
+
+def _is_given(value: object, default: object) -> bool:
+    return value != default if isinstance(value, int) else value is not default
 
 
 def read(folder: Path, name: str = DESCRIPTION) -> SavedModel:

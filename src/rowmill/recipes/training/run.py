@@ -53,7 +53,7 @@ def run(job: TrainingJob, *, resume: bool, overwrite: bool, draws_curve: bool = 
             earlier = saved.description if saved else None
             data = stack.enter_context(task_class.prepare(job, earlier))
         ranks.require_same(data.digests)
-        if earlier and earlier.training.data != data.digests:
+        if earlier and earlier.training.data not in (data.digests, ()):
             raise ValueError(
                 f"cannot resume {out}: the data is not the same as at first; {_ADVICE}"
             )

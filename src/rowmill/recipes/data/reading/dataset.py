@@ -94,6 +94,7 @@ class Dataset:
         first = self._members[0]
         self.names, self.origin = first.names, first.part.origin
         self.titles = [member.part.title for member in self._members]
+        self.has_header = not isinstance(first.part, DelimitedFile) or first.part.layout.has_header
         self.partitions = list(first.partition)
         self.is_fasttext = isinstance(first.part, lines.FastTextFile)
         self.is_libsvm = isinstance(first.part, libsvm.LibsvmFile)

@@ -9,16 +9,17 @@ from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.models import DCN, DLRM, DeepFM, Field, Linear
 from rowmill.recipes.models.base import FieldModel, SkipRandomInit
-from rowmill.recipes.models.towers import TwoTowers
+from rowmill.recipes.models.towers import SequenceTowers, TwoTowers
 from rowmill.recipes.settings import TrainOptions
 
-TWO_TOWERS = "two-towers"
+TWO_TOWERS, SEQUENCE = "two-towers", "sequence"
 _CLASSES: dict[str, Callable[..., FieldModel]] = {
     "deepfm": DeepFM,
     "dcn": DCN,
     "dlrm": DLRM,
     "linear": Linear,
     TWO_TOWERS: lambda fields, numbers, outputs, **options: TwoTowers(fields, **options),
+    SEQUENCE: lambda fields, numbers, outputs, **options: SequenceTowers(fields, **options),
 }
 
 

@@ -1,10 +1,11 @@
-"""The settings that are tried on a log, and how two towers are trained with them.
+"""The settings that are tried on a log, and how a model is trained with them.
 
 The defaults follow from the log's size and shape, and never from the clock.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -14,32 +15,39 @@ from rowmill.recipes.models.folder.record import Choices, Metrics, RunPlan, Sear
 from rowmill.recipes.models.towers import TwoTowers
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.settings import OPTIMIZERS, TrainOptions
-from rowmill.recipes.tasks.base import Experiment, Stage, TaskData, TrainingJob
-from rowmill.recipes.tasks.retrieval import graph
+from rowmill.recipes.tasks.base import Experiment, Feed, Stage, TaskData, TrainingJob
+from rowmill.recipes.tasks.retrieval import graph, recency
+from rowmill.recipes.tasks.retrieval.blending import BlendFitter, first_guess
+from rowmill.recipes.tasks.retrieval.evaluation import Evaluation, GroundTruth
 from rowmill.recipes.tasks.retrieval.feeding import PairFeed, prior_of
-from rowmill.recipes.tasks.retrieval.label import retrieval_label
+from rowmill.recipes.tasks.retrieval.interactions import Interactions
+from rowmill.recipes.tasks.retrieval.label import RetrievalLabel, retrieval_label
 from rowmill.recipes.tasks.retrieval.log import InteractionLog
 from rowmill.recipes.tasks.retrieval.preparing import PreparedLog
-from rowmill.recipes.tasks.retrieval.ranking import Candidates
+from rowmill.recipes.tasks.retrieval.ranking import Ranker
+from rowmill.recipes.tasks.retrieval.sequences import SequenceFeed
+from rowmill.recipes.tasks.retrieval.statistics import ALL_TIME
 from rowmill.recipes.tasks.schedule import Decay, TrainingSchedule, batch_size_for, patience_for
 
-FINE_TUNING_EPOCHS = 2
+FINE_TUNING = TrainingSchedule(2, Decay.LINEAR, rate=0.5)
 
-_FEW_PAIRS = 250_000
-_TRIALS = {_FEW_PAIRS: 4, 500_000: 2}  # Up to each number of pairs, so many settings are tried.
+_FEW_ROWS = 250_000
+# Up to each number of rows, so many settings are tried: without an order, and with one.
+_TRIALS, _ORDERED_TRIALS = {_FEW_ROWS: 4, 500_000: 2}, {50_000: 3}
 _TEMPERATURES = (0.07, 0.1, 0.14, 0.2, 0.28, 0.4, 0.56)
 _WIDE_CATALOGUE = 5000  # equally popular items, or as much entropy
 _SMOOTHING = 0.5
-_PRIOR_FACTOR, _PRIOR_STEPS = 1.35, 4
+_MOST_CHECKED = 6000  # queries, after each epoch
 
 
 class LogData(TaskData):
     def __init__(self, job: TrainingJob, log: PreparedLog, earlier: Description | None) -> None:
-        self.job, self.log = job, log
-        self.description, self.digests, self.sources = log.description, (log.digest(),), log.sources
+        self.job, self.log, self.label = job, log, retrieval_label(log.description.schema)
+        self.description, self.digests, self.sources = log.description, (log.digest,), log.sources
         self.train_rows = len(log.training.interactions.items)
         self.learnt_rows = len(log.whole.interactions.items)
-        trials = job.settings.trials_for(self.learnt_rows, _TRIALS)
+        affordable = _ORDERED_TRIALS if self.label.is_ordered else _TRIALS
+        trials = job.settings.trials_for(self.learnt_rows, affordable)
         plan = RunPlan(trials, job.settings.valid_fraction or 0.0, uses_all_rows=job.valid is None)
         self.plan = earlier.training.plan if earlier else plan
 
@@ -60,96 +68,165 @@ class LogData(TaskData):
 
     def _first_choice(self) -> Choices:
         """To tell more items apart takes a lower temperature, and with enough data wider tables."""
-        given, items = self.job.settings, self.log.whole.interactions.items
-        shares = np.unique(items, return_counts=True)[1] / len(items)
+        given, label, rows = self.job.settings, self.label, self.learnt_rows
+        shares = np.unique(self.log.whole.interactions.items, return_counts=True)[1] / rows
         is_wide = np.exp(-(shares * np.log(shares)).sum()) > _WIDE_CATALOGUE
-        if len(items) <= _FEW_PAIRS:
+        if label.is_ordered:
+            temperature, dim = 0.1, 64
+        elif rows <= _FEW_ROWS:
             temperature, dim = (0.14 if is_wide else 0.2), 64
         else:
             temperature, dim = (0.1, 192) if is_wide else (0.2, 128)
-        return {
+        chosen = {
             "temperature": given.temperature or temperature,
             "dim": given.dim or dim,
             "lr": given.lr or OPTIMIZERS[given.optimizer][1],
-            "batch_size": given.batch_size or batch_size_for(len(items), 48),
+            "batch_size": given.batch_size or batch_size_for(rows, 48),
             "patience": given.patience or 2,
         }
+        if label.is_ordered:
+            half_life = "none"
+            if label.half_life and label.favours_recent:
+                half_life = recency.spelled(label.half_life, label.now)
+            chosen |= {
+                "dense_lr": given.dense_lr or 0.003,
+                "split": self.log.split,
+                "half_life": half_life,
+            }
+        return chosen
 
     def experiment(self, chosen: Choices, stage: Stage) -> Experiment:
         return _TowerExperiment(self, self.job.settings.choosing(chosen), stage)
 
     def test(self, description: Description, model: FieldModel) -> Metrics:
         assert self.log.test is not None
-        candidates = Candidates(
-            _towers(model), self.log.whole, retrieval_label(description.schema).prior
-        )
-        return candidates.report(self.log.test, self.job.monitor)
+        label = retrieval_label(description.schema)
+        ranker = Ranker(as_towers(model), self.log.whole, label)
+        truth = self.log.test.together(self.log.whole, seen=label.seen)
+        return Evaluation(ranker, ranker.catalogue).report(truth, self.job.monitor)
 
 
 class _TowerExperiment(Experiment):
     def __init__(self, data: LogData, settings: TrainOptions, stage: Stage) -> None:
         assert settings.temperature is not None
-        assert settings.dim is not None
-        self._data, self._stage, self._prior = data, stage, prior_of(settings.temperature)
-        self._log = data.log.training if stage is Stage.TRIAL else data.log.whole
+        self._data, self._stage, self._temperature = data, stage, settings.temperature
+        self._log, label = (
+            (data.log.training, data.label)
+            if stage is Stage.TRIAL
+            else (data.log.whole, data.log.whole_label)
+        )
+        self._label = replace(label, prior=prior_of(settings.temperature))
         shape = replace(data.description.architecture, dim=settings.dim, text_dim=settings.dim)
-        self.description, self.settings = replace(data.description, architecture=shape), settings
-        self.feed = PairFeed(self._log, settings)
+        self.description, self.settings = (
+            sized(replace(data.description, architecture=shape)),
+            settings,
+        )
+        self._histories = self._log.interactions
         if stage is Stage.FINE_TUNE:
-            self.schedule = TrainingSchedule(min(FINE_TUNING_EPOCHS, settings.epochs), Decay.LINEAR)
+            self._histories = self._log.to_revisit(data.log.held_out, label, settings.seed)
+        self.feed = feed_of(self._log, self._histories, label, settings)
+        if stage is Stage.FINE_TUNE:
+            self.schedule = replace(FINE_TUNING, epochs=min(FINE_TUNING.epochs, settings.epochs))
         else:
             self.schedule = TrainingSchedule(
                 settings.epochs,
                 snapshots=4,
                 patience=patience_for(settings.patience, self.feed.steps),
                 # An epoch of a large log must gain more to be worth its cost.
-                min_gain=0.001 if data.train_rows <= _FEW_PAIRS else 0.01,
+                min_gain=0.001 if data.train_rows <= _FEW_ROWS else 0.01,
             )
 
     def initialize(self, model: FieldModel) -> None:
-        start = graph.start_newcomers if self._stage is Stage.FINE_TUNE else graph.start
-        start(_towers(model), self._log)
+        if self._stage is Stage.FINE_TUNE:
+            graph.start_newcomers(as_towers(model), self._log, self._histories)
+        else:
+            graph.start(as_towers(model), self._log)
 
-    def validate(self, model: FieldModel, prior: float | None = None) -> Metrics:
-        candidates = Candidates(_towers(model), self._log, prior or self._prior)
-        return candidates.metrics(self._data.log.validation, candidates.for_users, Monitor())
+    def _evaluation(self, ranker: Ranker) -> Evaluation:
+        """Items that only the held-out events have did not exist yet, so they are not ranked."""
+        existing = self._log.statistics.popularity[:, ALL_TIME] > 0
+        among = ranker.catalogue.search.only(existing) if self._data.plan.uses_all_rows else None
+        return Evaluation(ranker, ranker.catalogue, among)
+
+    def validate(self, model: FieldModel) -> Metrics:
+        """Score the vectors without the counts, on what they are trained for."""
+        validation = self._data.log.validation
+        truth = (
+            validation.fresh
+            if self._label.is_ordered and validation.fresh.size
+            else validation.reported
+        )
+        uncounted = replace(self._log, statistics=self._log.statistics.without_neighbours())
+        ranker = Ranker(as_towers(model), uncounted, replace(self._label, neighbours=0))
+        if self._label.seen:
+            ranker.weights[:] = first_guess(ranker)
+        report = self._evaluation(ranker).report(
+            truth.at_most(_MOST_CHECKED), Monitor(), baselines=False
+        )
+        return {name: value for name, value in report.items() if isinstance(value, float)}
 
     def tune(self, model: FieldModel, best: Metrics) -> tuple[Tuning, Metrics]:
-        """Choose whether to smooth the items' vectors, and then the weight of popularity."""
+        """Choose whether to smooth the items' vectors, and fit the weights of a score's parts."""
         self._data.job.monitor.stage("Tuning the scores")
-        cost, towers = retrieval_label(self.description.schema).cost, _towers(model)
+        towers, validation, cost = as_towers(model), self._data.log.validation, self._label.cost
         items = model.tables.weight(self._log.items.side.name).detach()
-        trained, lowest, smoothing, prior = items.clone(), cost(best), 0.0, self._prior
-        graph.smooth(towers, self._log, _SMOOTHING)
-        if (found := cost(self.validate(model))) < lowest:
-            lowest, smoothing = found, _SMOOTHING
-        else:
-            items.copy_(trained)
-        for factor in (_PRIOR_FACTOR, 1 / _PRIOR_FACTOR):
-            for other in (self._prior * factor**step for step in range(1, _PRIOR_STEPS + 1)):
-                if (found := cost(self.validate(model, other))) >= lowest:
-                    break
-                lowest, prior = found, other
-            if prior != self._prior:
-                break
-        report = Candidates(towers, self._log, prior).report(self._data.log.validation, Monitor())
+        trained, smoothing = items.clone(), 0.0
+        if not self._label.is_ordered:
+            graph.smooth(towers, self._log, smoothing := _SMOOTHING)
+            if cost(self.validate(model)) >= cost(best):
+                items.copy_(trained)
+                smoothing = 0.0
+        ranker = Ranker(towers, self._log, self._label)
+        evaluation = self._evaluation(ranker)
+
+        def fitted(truth: GroundTruth) -> np.ndarray | None:
+            if not truth.size:
+                return None
+            fitter = BlendFitter(ranker, truth, evaluation.among, self._temperature)
+            return fitter.best_weights()
+
+        fresh = fitted(validation.fresh)
+        stored = fresh if validation.stored is validation.fresh else fitted(validation.stored)
+        described = fitted(validation.described)
+        blend = [first_guess(ranker) if own is None else own for own in (stored, fresh, described)]
+        ranker.weights[: len(blend)] = blend
+        report = evaluation.report(validation.reported, Monitor())
         items.copy_(trained)
-        return {"smoothing": smoothing, "prior": round(prior, 6)}, report
+        return {"smoothing": smoothing, "blend": np.concatenate(blend).tolist()}, report
 
     def finish(self, model: FieldModel, tuning: Tuning) -> Description:
-        graph.smooth(_towers(model), self._log, tuning.get("smoothing", 0.0))
-        schema = self.description.schema
-        label = replace(retrieval_label(schema), prior=tuning.get("prior", self._prior))
-        description = replace(self.description, schema=replace(schema, label=label))
-        return with_log(description, _towers(model), self._data.log.whole)
+        graph.smooth(as_towers(model), self._log, tuning.get("smoothing", 0.0))
+        blend, prior = tuple(tuning.get("blend", ())), self._label.prior
+        label = replace(self._data.log.whole_label, prior=prior, blend=blend)
+        return with_log(self.description, as_towers(model), self._data.log.whole, label)
 
 
-def with_log(description: Description, model: TwoTowers, log: InteractionLog) -> Description:
+def feed_of(
+    log: InteractionLog, histories: Interactions, label: RetrievalLabel, settings: TrainOptions
+) -> Feed[Any]:
+    return (SequenceFeed if label.is_ordered else PairFeed)(log, histories, settings)
+
+
+def sized(description: Description) -> Description:
+    """Give each table as many rows as it needs. An ordered model has no vectors for users' ids."""
+    label = retrieval_label(description.schema)
+    rows = tuple(
+        1 if label.is_ordered and name == label.user[0] else len(feature.counts)
+        for name, feature in description.schema.tables
+    )
+    return replace(description, architecture=replace(description.architecture, table_rows=rows))
+
+
+def with_log(
+    description: Description, model: TwoTowers, log: InteractionLog, label: RetrievalLabel
+) -> Description:
     """Store the log in the model, and describe a model that has room for it."""
     architecture = replace(description.architecture, log_sizes=model.keep_log(log.arrays()))
-    return replace(description, architecture=architecture)
+    return replace(
+        description, schema=replace(description.schema, label=label), architecture=architecture
+    )
 
 
-def _towers(model: FieldModel) -> TwoTowers:
+def as_towers(model: object) -> TwoTowers:
     assert isinstance(model, TwoTowers)
     return model

@@ -13,18 +13,49 @@ from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.models.base import FieldModel
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.base import Feed
+from rowmill.recipes.tasks.retrieval.interactions import Interactions
 from rowmill.recipes.tasks.retrieval.log import Entities, InteractionLog
-from rowmill.recipes.tasks.retrieval.ranking import log_popularity
 from rowmill.recipes.tasks.retrieval.sides import is_described
+from rowmill.recipes.tasks.retrieval.statistics import ALL_TIME
 
 _GROUP = 8  # The most pairs of one user that share a comparison with the negatives.
-_NEGATIVES = 256, 2048  # the fewest and the most in a step
+_FEWEST_NEGATIVES, _MOST_NEGATIVES = 256, 2048  # in a step
 _ID_DROPOUT = 0.3  # How often a described id passes for unknown, so that descriptions learn.
 
 
 def prior_of(temperature: float) -> float:
     """Popularity's part of a score. It never counts for more than in proportion."""
     return temperature * min(5 * temperature, 1)
+
+
+class NegativeSampler:
+    """Draws a step's negatives by their popularity in these `histories`, and at `most` so many."""
+
+    def __init__(
+        self, log: InteractionLog, histories: Interactions, settings: TrainOptions, most: int
+    ) -> None:
+        assert settings.batch_size is not None
+        assert settings.temperature is not None
+        popularity = histories.popularity(len(log.items.rows))
+        self._pool, count = (
+            np.flatnonzero(popularity),
+            max(min(settings.batch_size // 2, most), _FEWEST_NEGATIVES),
+        )
+        if len(self._pool) <= count:
+            self._expected = (popularity > 0).astype(float)
+        else:
+            self._expected = popularity * (count / popularity.sum())
+        self.log_expected = np.log(np.maximum(self._expected, 1e-30)).astype(np.float32)
+        weight = prior_of(settings.temperature) / settings.temperature
+        self.priors = weight * log.statistics.log_popularity[:, ALL_TIME]  # of the items' logits
+
+    def draws(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
+        """Evenly spaced draws give each item its expected count, rounded up or down."""
+        pool = rng.permutation(self._pool)
+        reach = self._expected[pool].cumsum()
+        while True:
+            draws = np.arange(round(reach[-1])) + rng.random()
+            yield pool[reach.searchsorted(draws, "right").clip(max=len(pool) - 1)]
 
 
 @dataclass
@@ -40,55 +71,37 @@ class PairBatch:
 
 
 class PairFeed(Feed[PairBatch]):
-    """A log's batches, which depend on nothing but the log, the settings and the epoch."""
+    """Batches of these `pairs`, which depend only on them, the settings and the epoch."""
 
-    def __init__(self, memory: InteractionLog, settings: TrainOptions) -> None:
+    def __init__(self, log: InteractionLog, pairs: Interactions, settings: TrainOptions) -> None:
         assert settings.batch_size is not None
         assert settings.temperature is not None
-        self._memory, self._seed, self._temperature = memory, settings.seed, settings.temperature
-        interactions = self._interactions = memory.interactions.where(
-            memory.interactions.amounts > 0
-        )
-        self.rows = len(interactions.items)
-        self._groups = -(-np.diff(interactions.offsets) // _GROUP)  # of each user
-        self.steps = min(
-            math.ceil(len(interactions.items) / settings.batch_size), int(self._groups.sum())
-        )
-
-        popularity = interactions.popularity(len(memory.items.rows))
-        self._pool = np.flatnonzero(popularity)
-        self._negatives = int(np.clip(settings.batch_size // 2, *_NEGATIVES))
-        self._expected = popularity * (self._negatives / popularity.sum())
-        if len(self._pool) <= self._negatives:
-            self._expected = (popularity > 0).astype(float)
-        self._log_q = np.log(np.maximum(self._expected, 1e-30)).astype(np.float32)
-        weight = prior_of(settings.temperature) / settings.temperature
-        self._priors = weight * log_popularity(interactions, len(popularity))
+        self._log, self._seed, self._temperature = log, settings.seed, settings.temperature
+        pairs = self._interactions = pairs.where(pairs.amounts > 0)
+        self.rows, self._groups = len(pairs.items), -(-pairs.lengths // _GROUP)  # of each user
+        self.steps = min(math.ceil(self.rows / settings.batch_size), int(self._groups.sum()))
+        self._sampler = NegativeSampler(log, pairs, settings, _MOST_NEGATIVES)
 
     def batches(self, epoch: int) -> Iterator[PairBatch]:
         rng, interactions = np.random.default_rng([self._seed, 1, epoch]), self._interactions
         users, groups = self._grouped(rng)
-        strengths, pool = interactions.strengths(), rng.permutation(self._pool)
+        strengths, sampler = interactions.strengths(), self._sampler
         strengths /= strengths.mean()
-        reach = self._expected[pool].cumsum()
-        for step in range(self.steps):
+        for step, negatives in zip(range(self.steps), sampler.draws(rng), strict=False):
             own = slice(len(users) * step // self.steps, len(users) * (step + 1) // self.steps)
             pairs = groups.take(own)
-            # Evenly spaced draws give each item its expected count, rounded up or down.
-            draws = np.arange(round(reach[-1])) + rng.random()
-            negatives = pool[reach.searchsorted(draws, "right").clip(max=len(pool) - 1)]
             ids = np.append(interactions.items[pairs.ids], negatives)
-            items = _with_id_dropout(self._memory.items, ids, rng)
+            items = with_id_dropout(self._log.items, ids, rng)
             yield PairBatch(
-                _with_id_dropout(self._memory.users, users[own], rng),
+                with_id_dropout(self._log.users, users[own], rng),
                 pairs.offsets,
                 items,
-                self._priors[items.ids[:, 0]] - self._log_q[ids],
+                sampler.priors[items.ids[:, 0]] - sampler.log_expected[ids],
                 strengths[pairs.ids],
             )
 
     def loss(self, model: FieldModel, batch: PairBatch) -> torch.Tensor:
-        users, items = self._memory.users.side, self._memory.items.side
+        users, items = self._log.users.side, self._log.items.side
         count, biases = len(batch), torch.from_numpy(batch.biases)
         return rm.sampled_softmax(
             users.forward(model, batch.users),
@@ -113,7 +126,7 @@ class PairFeed(Feed[PairBatch]):
         return owners[order], Ragged(shuffled, np.append(starts, len(users))).take(order)
 
 
-def _with_id_dropout(entities: Entities, ids: np.ndarray, rng: np.random.Generator) -> EncodedRows:
+def with_id_dropout(entities: Entities, ids: np.ndarray, rng: np.random.Generator) -> EncodedRows:
     rows = entities.rows[ids]
     if not rows.bags:
         return rows

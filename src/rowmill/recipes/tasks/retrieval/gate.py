@@ -9,26 +9,29 @@ from torch import Tensor
 from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.data.names import shown
 from rowmill.recipes.models.folder.record import Metrics
-from rowmill.recipes.models.towers import TwoTowers
 from rowmill.recipes.tasks.gate import ENOUGH_ROWS, lost_signal
 from rowmill.recipes.tasks.retrieval.id_map import IdMap, LogRows
-from rowmill.recipes.tasks.retrieval.label import NDCG
-from rowmill.recipes.tasks.retrieval.log import Entities, InteractionLog
+from rowmill.recipes.tasks.retrieval.label import BASELINES, NDCG, RetrievalLabel
+from rowmill.recipes.tasks.retrieval.log import Entities
+from rowmill.recipes.tasks.retrieval.queries import Queries
+from rowmill.recipes.tasks.retrieval.ranking import Ranker
 
 _ENOUGH_FOR_ONE_ITEM = 100  # rows; fewer may be the first buyers of something new
+_TIME_FACTOR = 100
 _BLOCK, _MOST_BLOCKS = 128, 32  # Each user is compared with the items of a block of rows.
 
 
 def objection(
     rows: LogRows,
-    log: InteractionLog,
-    model: TwoTowers,
+    ranker: Ranker,
     temperature: float,
     metrics: Metrics,
     validation: Metrics,
 ) -> str | None:
     """Return the evidence that the new `rows`, with these `metrics`, are a bad day's, or None."""
-    (users, items), count = rows.sides, len(rows.weights)
+    (users, items), count, log = rows.sides, len(rows.weights), ranker.log
+    if problem := _other_unit_of_time(rows, ranker.label):
+        return problem
     user, item = shown(log.users.side.name), shown(log.items.side.name)
     spellings = items.spellings()["token"]
     if count >= _ENOUGH_FOR_ONE_ITEM and len(spellings) == 1:
@@ -46,13 +49,13 @@ def objection(
             )
     chosen = np.flatnonzero(is_known & (rows.weights > 0))
     chosen = np.random.default_rng(0).permutation(chosen)[: 4 * _BLOCK * _MOST_BLOCKS]
-    chosen = chosen[log.interactions.places(who[chosen], what[chosen]) < 0]
-    if len(chosen) < ENOUGH_ROWS or not (lift := _lift(validation)):
+    chosen = chosen[~log.interactions.has(who[chosen], what[chosen])]
+    if len(chosen) < ENOUGH_ROWS or NDCG not in metrics or not (lift := _lift(validation)):
         return None
     # Among users of one taste the pairs say nothing, yet the model still beats popularity.
-    if metrics[f"popularity_{NDCG}"] < metrics[NDCG] * (1 - lift / 2):
+    if _best_baseline(metrics) < metrics[NDCG] * (1 - lift / 2):
         return None
-    observed, expected = _affinities(who[chosen], what[chosen], log, model, temperature)
+    observed, expected = _affinities(who[chosen], what[chosen], ranker, temperature)
     error = float(observed.std()) / math.sqrt(len(observed))
     problem = lost_signal(max(float(observed.mean()), 0), lift * float(expected.mean()), error)
     return problem and f"the pairs of {user} and {item} {problem}"
@@ -62,15 +65,34 @@ def _table_rows(entities: Entities, ids: IdMap) -> np.ndarray:
     return entities.side.id.rows(ids.spellings()["token"])[ids.numbers()]
 
 
+def _other_unit_of_time(rows: LogRows, label: RetrievalLabel) -> str | None:
+    """One such day would move the present so far that all recent counts were lost."""
+    middle = float(np.median(rows.times))
+    if (
+        label.half_life
+        and label.now > 0
+        and not 1 / _TIME_FACTOR < middle / label.now < _TIME_FACTOR
+    ):
+        return (
+            f"the column {shown(str(label.time))} is about {middle:.6g}, and has reached "
+            f"{label.now:.6g} so far; is it in another unit?"
+        )
+    return None
+
+
+def _best_baseline(metrics: Metrics) -> float:
+    return max(metrics.get(f"{name}_{NDCG}", 0.0) for name in BASELINES)
+
+
 def _lift(validation: Metrics) -> float:
     """Return the share of the validation score that popularity lacks, or 0 if that is chance."""
-    own, popular = validation[NDCG], validation[f"popularity_{NDCG}"]
+    own, popular = validation[NDCG], _best_baseline(validation)
     error = math.sqrt(popular * (1 - popular) / validation["users"])
     return 1 - popular / own if own - popular > 3 * error else 0.0
 
 
 def _affinities(
-    who: np.ndarray, what: np.ndarray, log: InteractionLog, model: TwoTowers, temperature: float
+    who: np.ndarray, what: np.ndarray, ranker: Ranker, temperature: float
 ) -> tuple[Tensor, Tensor]:
     """Return how much better each user fits their own item than other rows' items.
 
@@ -79,14 +101,14 @@ def _affinities(
     """
     size = min(_BLOCK, len(who))
     count = min(len(who) // size, _MOST_BLOCKS) * size
+    who, what, log = who[:count], what[:count], ranker.log
+    vectors = ranker.vectors(Queries.of(log.users.rows[who], log.interactions))
     users, items = (
-        own.side.vectors(model, own.rows[ids[:count]]).unflatten(0, (-1, size))
-        for own, ids in ((log.users, who), (log.items, what))
+        torch.from_numpy(own).unflatten(0, (-1, size))
+        for own in (vectors, ranker.catalogue.vectors(what))
     )
-    places = log.interactions.places(
-        who[:count].reshape(-1, size, 1), what[:count].reshape(-1, 1, size)
-    )
-    cosines = (users @ items.mT).masked_fill(torch.from_numpy(places >= 0), math.nan)
+    is_seen = log.interactions.has(who.reshape(-1, size, 1), what.reshape(-1, 1, size))
+    cosines = (users @ items.mT).masked_fill(torch.from_numpy(is_seen), math.nan)
     for axis in (1, 2):  # What all users like, or what likes all items, says nothing of pairs.
         cosines = cosines - cosines.nanmean(axis, keepdim=True)
     chances = (cosines / temperature).nan_to_num(-math.inf).softmax(2)

@@ -6,9 +6,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from rowmill.recipes.models.base import INITIAL_SCALE
-from rowmill.recipes.models.towers import TwoTowers
+from rowmill.recipes.models.towers import SequenceTowers, TwoTowers
 from rowmill.recipes.tasks.retrieval.interactions import Interactions
 from rowmill.recipes.tasks.retrieval.log import InteractionLog
+from rowmill.recipes.tasks.retrieval.sides import Side
 
 _ROUNDS = 3  # of subspace iteration, each of two products with the graph and back
 _NOISE = 0.05  # of a starting vector, so that no two are alike and none is 0
@@ -45,46 +46,48 @@ def _product(vectors: Tensor, *arrays: np.ndarray) -> Tensor:
     )
 
 
-def _id_tables(model: TwoTowers, memory: InteractionLog) -> list[Tensor]:
-    return [model.tables.weight(own.side.name) for own in (memory.users, memory.items)]
-
-
 def _jittered(directions: Tensor) -> Tensor:
     noise = functional.normalize(torch.randn_like(directions))
     return functional.normalize(functional.normalize(directions) + _NOISE * noise)
 
 
 @torch.no_grad()
-def start(model: TwoTowers, memory: InteractionLog) -> None:
+def start(model: TwoTowers, log: InteractionLog) -> None:
     """Start the ids near the graph's leading singular vectors. One without a pair gets zeros."""
     model.initialize()
-    tables = _id_tables(model, memory)
-    graph, items = (
-        InteractionGraph(memory.interactions, len(tables[1])),
-        torch.randn(tables[1].shape, dtype=torch.float32),
-    )
+    graph = InteractionGraph(log.interactions, len(log.items.rows))
+    items = torch.randn(len(log.items.rows), model.dim, dtype=torch.float32)
     for _ in range(_ROUNDS):
         for _ in range(2):
             items = graph.to_items(graph.to_users(items))
         values, axes = torch.linalg.eigh((items.t() @ items).double())
         items = items @ (axes / (values.clamp(min=0) + values[-1] * 1e-5).sqrt()).float()
-    length = INITIAL_SCALE * items.shape[1] ** 0.5
-    for table, own, linked in zip(
-        tables, (graph.to_users(items), items), graph.is_linked, strict=True
-    ):
-        table.copy_(_jittered(own) * (length * linked[:, None]))
+
+    def assign(side: Side, directions: Tensor, is_linked: Tensor) -> None:
+        length = INITIAL_SCALE * model.dim**0.5
+        model.tables.weight(side.name).copy_(_jittered(directions) * (length * is_linked[:, None]))
+
+    if not isinstance(model, SequenceTowers):
+        assign(log.users.side, graph.to_users(items), graph.is_linked[0])
+    assign(log.items.side, items, graph.is_linked[1])
 
 
 @torch.no_grad()
-def start_newcomers(model: TwoTowers, memory: InteractionLog) -> None:
-    """An id that has its first pairs now starts from those with whom it has them."""
-    users, items = (table.detach() for table in _id_tables(model, memory))
-    graph = InteractionGraph(memory.interactions, len(items))
-    for side, others, gather in ((1, users, graph.to_items), (0, items, graph.to_users)):
-        table = _id_tables(model, memory)[side]
-        lengths = table.norm(dim=1)
-        new = (graph.is_linked[side] & (lengths == 0)).nonzero()[:, 0]
-        table[new] = _jittered(gather(others)[new]) * lengths[lengths > 0].median()
+def start_newcomers(model: TwoTowers, log: InteractionLog, pairs: Interactions) -> None:
+    """Start each id that has its first `pairs` now from those with whom it has them."""
+    graph = InteractionGraph(pairs, len(log.items.rows))
+    users, items = (model.tables.weight(own.side.name) for own in (log.users, log.items))
+
+    def assign(side: Side, directions: Tensor, is_linked: Tensor) -> None:
+        lengths = (table := model.tables.weight(side.name)).norm(dim=1)
+        new = (is_linked & (lengths == 0)).nonzero()[:, 0]
+        table[new] = _jittered(directions[new]) * lengths[lengths > 0].median()
+
+    has_users = not isinstance(model, SequenceTowers)
+    users = users.detach() if has_users else graph.to_users(items.detach())
+    assign(log.items.side, graph.to_items(users), graph.is_linked[1])
+    if has_users:
+        assign(log.users.side, graph.to_users(items.detach()), graph.is_linked[0])
 
 
 @torch.no_grad()

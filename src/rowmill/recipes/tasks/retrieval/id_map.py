@@ -87,6 +87,11 @@ class LogRows(NamedTuple):
     sides: list[IdMap]
     weights: np.ndarray
     times: np.ndarray
+    mean_weight: float = 1.0  # in training
+
+    @property
+    def amounts(self) -> np.ndarray:
+        return self.weights / self.mean_weight
 
 
 def read(

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
-
+from rowmill.ops.neighbours import ORDERED, UNORDERED
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.data.names import shown
 from rowmill.recipes.models.folder.record import Metrics
@@ -13,14 +12,12 @@ from rowmill.recipes.tasks.base import LearningTask
 
 CUTOFF = 20
 RECALL, NDCG = f"recall@{CUTOFF}", f"ndcg@{CUTOFF}"
+BASELINES = {"popularity": "the most popular items", "recent_popularity": "what was popular lately"}
 
 
 @dataclass(frozen=True)
 class RetrievalLabel(LearningTask):
-    """The label is the item's id. An item's score for a user is
-
-    cosine(user, item) + prior * log(1 + the item's popularity)
-    """
+    """The label is the item's id. `ranking` says how an item's score is made."""
 
     kind: ClassVar = "retrieval"
     objective: ClassVar = RECALL
@@ -28,7 +25,24 @@ class RetrievalLabel(LearningTask):
 
     user: tuple[str, ...]  # the id's column, then those that describe the user
     item: tuple[str, ...]
-    prior: float = 0.0
+    prior: float = 0.0  # the weight of all-time popularity where no weights were fitted
+    blend: tuple[float, ...] = ()  # the fitted weights, one `Situation` after the other
+    seen: bool = False  # whether repeats are learnt, evaluated and offered
+    neighbours: int = 0  # the most that an item has
+    time: str | None = None  # the column, if the model follows the order of events
+    now: float = 0.0  # the time up to which the recent counts have faded
+    half_life: float | None = None  # of those counts, in the times' unit
+    favours_recent: bool = False  # whether scores use them; otherwise only a baseline does
+    other_columns: tuple[str, ...] = ()  # of the log, which a record may have too
+
+    @property
+    def is_ordered(self) -> bool:
+        return self.time is not None
+
+    @property
+    def channels(self) -> int:
+        """The number of counts that each neighbour has."""
+        return ORDERED if self.is_ordered else UNORDERED
 
     def describe(self) -> str:
         return f"items for each {shown(self.user[0])}"
@@ -41,13 +55,16 @@ class RetrievalLabel(LearningTask):
         return "logloss", mean_loss
 
     def warn_if_useless(self, metrics: Metrics, split: str = "") -> None:
-        if all(metrics[name] <= metrics[f"popularity_{name}"] for name in (RECALL, NDCG)):
-            users = f"{metrics['users']:,} {split}".strip()
-            log.warning(
-                f"the model does not beat the most popular items for the {users} users: its "
-                f"{RECALL} is {metrics[RECALL]:.4g}, and theirs is "
-                f"{metrics[f'popularity_{RECALL}']:.4g}"
-            )
+        recall, ndcg = (next(n for n in metrics if n.startswith(k)) for k in ("recall@", "ndcg@"))
+        for baseline, title in BASELINES.items():
+            if (theirs := metrics.get(f"{baseline}_{recall}")) is None:
+                continue
+            if metrics[recall] <= theirs and metrics[ndcg] <= metrics[f"{baseline}_{ndcg}"]:
+                users = f"{metrics['users']:,} {split}".strip()
+                log.warning(
+                    f"the model does not beat {title} for the {users} users: its {recall} is "
+                    f"{metrics[recall]:.4g}, against {theirs:.4g}"
+                )
 
 
 def retrieval_label(schema: Schema) -> RetrievalLabel:
@@ -57,13 +74,3 @@ def retrieval_label(schema: Schema) -> RetrievalLabel:
             "--task retrieval, --user and --item"
         )
     return schema.label
-
-
-def ranking_metrics(hits: np.ndarray, wanted: np.ndarray) -> dict[str, float]:
-    """Means over users, from whether each rank [users, up to 20] has one of the `wanted` items."""
-    gains = 1 / np.log2(np.arange(CUTOFF) + 2)
-    ideal = gains.cumsum()[np.minimum(wanted, CUTOFF) - 1]
-    return {
-        RECALL: float((hits.sum(1) / wanted).mean()),
-        NDCG: float(((hits * gains[: hits.shape[1]]).sum(1) / ideal).mean()),
-    }

@@ -11,45 +11,38 @@ from rowmill.recipes.data.features.fingerprints import Source, read_sources
 from rowmill.recipes.data.features.inference import choose_columns, refuse_lists_of_ids
 from rowmill.recipes.data.features.schema import RowWeight, Schema
 from rowmill.recipes.data.names import find, key, listed, shown
-from rowmill.recipes.data.reading.dataset import Dataset
+from rowmill.recipes.data.reading.dataset import Data, Dataset
 from rowmill.recipes.data.values.rules import ValueRules
-from rowmill.recipes.models.folder.architecture import TWO_TOWERS, Architecture
+from rowmill.recipes.models.folder.architecture import SEQUENCE, TWO_TOWERS, Architecture
 from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.monitor import Monitor, log
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.base import TrainingJob
-from rowmill.recipes.tasks.retrieval import id_map, requests
+from rowmill.recipes.tasks.retrieval import id_map, recency, requests, splitting
+from rowmill.recipes.tasks.retrieval.evaluation import LaterRows
+from rowmill.recipes.tasks.retrieval.interactions import Events
 from rowmill.recipes.tasks.retrieval.label import RetrievalLabel, retrieval_label
-from rowmill.recipes.tasks.retrieval.log import InteractionLog, learn
-from rowmill.recipes.tasks.retrieval.ranking import GroundTruth, truth_of
+from rowmill.recipes.tasks.retrieval.log import InteractionLog, grow
 from rowmill.recipes.tasks.retrieval.recommender import OWN_COLUMNS
-
-_SHARE = 0.2  # of a user's items that is held out
-# Validation scores every item for each user, so it takes only as many users as this allows.
-_MOST_SCORES, _FEWEST_USERS = 150_000_000, 2000
 
 
 @dataclass
 class PreparedLog:
-    description: Description
-    whole: InteractionLog
-    training: InteractionLog  # without the held-out pairs
-    validation: GroundTruth
-    test: GroundTruth | None
-    rows: int
+    description: Description  # whose label suits the `training` log
+    training: InteractionLog
+    whole: InteractionLog  # with the held-out events
+    whole_label: RetrievalLabel
+    held_out: Events  # none if validation has a file of its own
+    validation: splitting.Validation
+    test: LaterRows | None
+    split: str
+    digest: str  # by which an unfinished run is known
     sources: list[Source]
 
-    def digest(self) -> str:
-        """An unfinished run is known by this."""
-        digest, truth = xxhash.xxh3_128(), self.validation
-        for array in (*self.whole.arrays().values(), *truth.wanted, *truth.users.arrays()):
-            digest.update(np.ascontiguousarray(array).data)
-        for entities in (self.whole.users, self.whole.items):
-            digest.update("\0".join(entities.names()).encode())
-        return digest.hexdigest()
 
-
-def prepare(task_class: type[RetrievalLabel], job: TrainingJob) -> PreparedLog:
+def prepare(
+    task_class: type[RetrievalLabel], job: TrainingJob, earlier: Description | None
+) -> PreparedLog:
     settings, monitor = job.settings, job.monitor
     if not (settings.user and settings.item):
         raise ValueError("retrieval needs the columns of the ids, as --user and --item")
@@ -57,6 +50,7 @@ def prepare(task_class: type[RetrievalLabel], job: TrainingJob) -> PreparedLog:
         raise ValueError("--precision bf16 does not apply to retrieval")
     if job.ranks.size > 1:
         raise ValueError("--task retrieval trains in one process; run it without torchrun")
+    _refuse_idle_time_options(job)
     source, (user, item) = _open(job)
     weight, time = job.weight_and_time(source)
     if taken := {weight, time} & {user[0], item[0]}:
@@ -71,12 +65,22 @@ def prepare(task_class: type[RetrievalLabel], job: TrainingJob) -> PreparedLog:
         raise ValueError(f"{source} has no rows of data")
     if not 0 < (mean := float(f"{rows.weights.mean():.6g}")) < np.inf:
         raise ValueError(f"the weights in {shown(str(weight))} add up to {mean}")
-    empty = Schema(
-        task_class(item[0], user, item), (), (), (), RowWeight(weight, mean) if weight else None
+    is_ordered = time is not None and (earlier is None or earlier.architecture.model == SEQUENCE)
+    label = task_class(
+        item[0],
+        user,
+        item,
+        seen=settings.seen,
+        neighbours=settings.neighbours,
+        time=time if is_ordered else None,
+        other_columns=tuple(name for name in source.names if name not in (*user, *item)),
     )
-    schema, whole, who, what = learn(empty, None, columns, rows, settings.min_count)
+    empty = Schema(label, (), (), (), RowWeight(weight, mean) if weight else None)
+    schema, blank, events = grow(
+        empty, None, columns, rows._replace(mean_weight=mean), settings.min_count
+    )
     monitor.columns(_summary(schema, source, time))
-    if len(whole.items.rows) < 3:
+    if len(blank.items.rows) < 3:
         raise ValueError(f"{source} has only one {shown(item[0])}, so there is nothing to rank")
     if idle := [feature.column.name for feature in schema.tokens if len(feature.counts) == 1]:
         log.warning(
@@ -85,31 +89,80 @@ def prepare(task_class: type[RetrievalLabel], job: TrainingJob) -> PreparedLog:
     for doubt in (doubt for feature in schema.tokens for doubt in feature.doubts()):
         log.warning(doubt)
     if item[0] not in _found(settings.categorical, source):
-        ids, users = whole.items.side.id.vocabulary.tokens, len(whole.users.rows)
-        refuse_lists_of_ids(item[0], ids, one_row_each=len(who) < 1.1 * users)
-    architecture = Architecture(TWO_TOWERS, 1, 1, (), freeze_text=False)
-    description = Description(schema, architecture, file_columns=job.reading.names)
+        ids, users = blank.items.side.id.vocabulary.tokens, len(blank.users.rows)
+        refuse_lists_of_ids(item[0], ids, one_row_each=len(events.users) < 1.1 * users)
 
-    def truth(data: Any, name: str) -> GroundTruth:
+    monitor.stage("Counting")
+    if not (is_ordered or settings.seen):
+        events = events.distinct()
+    is_position = is_ordered and splitting.is_position(events)
+    split = settings.split or ("last" if is_position else "date" if is_ordered else "random")
+    is_dated = is_ordered and (settings.half_life not in (None, "none") or not is_position)
+    if is_dated and (half_life := recency.choose(events, settings.half_life)):
+        label = replace(label, half_life=half_life.length, favours_recent=half_life.helps)
+    held = np.zeros(len(events.users), bool)
+    if job.valid is None:
+        held = splitting.held_out(events, blank, split, settings)
+    whole, whole_label = blank.extended(events, label)
+    training, label = (
+        blank.extended(events.take(~held), label) if held.any() else (whole, whole_label)
+    )
+    architecture = Architecture(SEQUENCE if is_ordered else TWO_TOWERS, 1, 1, (), freeze_text=False)
+    description = Description(
+        replace(schema, label=label), architecture, file_columns=job.reading.names
+    )
+
+    def later_rows(data: Data, name: str) -> LaterRows:
         given = requests.read_log(description, data, job.reading, Monitor())
-        return requests.scorable(requests.truth_in(given, whole), name)
+        rows = requests.later_rows(given, whole)
+        requests.scorable(rows.together(whole, seen=settings.seen), name)
+        return rows
 
-    if job.valid is not None:
-        training, validation = whole, truth(job.valid, "--valid")
+    if job.valid is None:
+        later = splitting.as_later_rows(events.take(held), training)
     else:
-        times = None
-        if time:
-            times = np.full(len(whole.interactions.items), np.inf)
-            np.minimum.at(times, whole.interactions.places(who, what), rows.times)
-        training, validation = _split(whole, times, settings)
-        if not len(validation.users):
-            raise ValueError(
-                f"{source} has too few users with several items to hold any out for validation; "
-                "pass --valid or a larger --valid-fraction"
-            )
-    test = None if job.test is None else truth(job.test, "--test")
+        later = later_rows(job.valid, "--valid")
+    validation = splitting.validation_of(later, training, label, split)
+    if not validation.reported.size:
+        advice = "--split last, --seen, " if is_ordered else ""
+        raise ValueError(
+            f"{source} has too few users with several items to hold any out for validation; "
+            f"pass {advice}--valid or a larger --valid-fraction"
+        )
+    test = None if job.test is None else later_rows(job.test, "--test")
     sources = read_sources(source, [*columns[0], *columns[1]], [item[0], weight, time])
-    return PreparedLog(description, whole, training, validation, test, len(who), sources)
+    digest = _digest(blank, events, later.events)
+    return PreparedLog(
+        description,
+        training,
+        whole,
+        whole_label,
+        events.take(held),
+        validation,
+        test,
+        split,
+        digest,
+        sources,
+    )
+
+
+def _digest(log: InteractionLog, *events: Events) -> str:
+    digest = xxhash.xxh3_128()
+    for array in (*log.arrays().values(), *(array for own in events for array in own)):
+        digest.update(np.ascontiguousarray(array).ravel().data)
+    for entities in (log.users, log.items):
+        digest.update("\0".join(entities.names()).encode())
+    return digest.hexdigest()
+
+
+def _refuse_idle_time_options(job: TrainingJob) -> None:
+    settings = job.settings
+    if not settings.time and settings.split in ("date", "last"):
+        raise ValueError(f"--split {settings.split} needs the events' order; name it with --time")
+    if not settings.time and settings.half_life is not None:
+        raise ValueError("--half-life needs the events' times; name their column with --time")
+    if not settings.time and settings.dense_lr is not None:
+        raise ValueError("--dense-lr does not apply without --time, as there are no dense layers")
 
 
 def _refuse_idle_options(describing: list[Column], job: TrainingJob) -> None:
@@ -120,20 +173,6 @@ def _refuse_idle_options(describing: list[Column], job: TrainingJob) -> None:
             "--min-count is for the values that describe users or items, and there are none; "
             "every id gets a row, so take rare ones out of the log if you do not want them"
         )
-    if settings.time and job.valid is not None and not describing:
-        raise ValueError("pass either --valid or --time, not both")
-
-
-def _split(
-    whole: InteractionLog, times: np.ndarray | None, settings: TrainOptions
-) -> tuple[InteractionLog, GroundTruth]:
-    interactions, users = whole.interactions, whole.interactions.users()
-    held = interactions.held_out(settings.valid_fraction or _SHARE, times, settings.seed)
-    most = max(_MOST_SCORES // len(whole.items.rows), _FEWEST_USERS)
-    drawn = np.random.default_rng([settings.seed, 2]).permutation(np.unique(users[held]))[:most]
-    held &= np.isin(users, drawn)
-    truth = truth_of(whole.users.rows, interactions.where(held), {"rows": int(held.sum())})
-    return replace(whole, interactions=interactions.where(~held)), truth
 
 
 def _open(job: TrainingJob) -> tuple[Dataset, list[tuple[str, ...]]]:
@@ -195,7 +234,7 @@ def _summary(schema: Schema, source: Dataset, time: str | None) -> list[tuple[st
     if schema.weight:
         lines[schema.weight.name] = "weight", f"mean {schema.weight.mean:.6g}"
     if time:
-        lines[time] = "time", "says which rows are the latest"
+        lines[time] = "time", "gives the events their order"
     for feature in schema.features:
         name = feature.column.name
         role, names = ("user", task.user) if name in task.user else ("item", task.item)

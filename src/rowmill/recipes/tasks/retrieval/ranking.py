@@ -1,23 +1,52 @@
-"""Choosing among items, and scoring the choice against what users went on to have."""
+"""Scoring every item for some users, and keeping the best.
 
+An item's score is the cosine of its vector with the query's, plus a weighted sum of its three
+popularities and of the terms that the history gives it. The weights depend on the `Situation`.
+"""
+
+import enum
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from rowmill.ops.search import ItemSearch
+from rowmill.ops.neighbour_terms import PROFILES, NeighbourTerms
+from rowmill.ops.ragged import batches, offsets_of, spans
+from rowmill.ops.search import Adjustments, ItemSearch
 from rowmill.recipes.data.features.rows import EncodedRows, Ragged
 from rowmill.recipes.data.features.vocabulary import RARE
-from rowmill.recipes.models.towers import TwoTowers
-from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.tasks.retrieval.interactions import Interactions
-from rowmill.recipes.tasks.retrieval.label import CUTOFF, ranking_metrics
+from rowmill.recipes.models.towers import LONGEST_CONTEXT, SequenceTowers, TwoTowers
+from rowmill.recipes.tasks.retrieval.interactions import keys_of
+from rowmill.recipes.tasks.retrieval.label import RetrievalLabel
 from rowmill.recipes.tasks.retrieval.log import InteractionLog
-from rowmill.recipes.tasks.retrieval.sides import is_described, kept
+from rowmill.recipes.tasks.retrieval.queries import LONGEST_REACH, Histories, Queries
+from rowmill.recipes.tasks.retrieval.sides import is_described
+from rowmill.recipes.tasks.retrieval.statistics import ALL_TIME, KINDS_OF_POPULARITY, RECENT
 
 BLOCK_QUERIES = 4800
+_BLOCK_WORK = 1 << 23  # neighbours and results in a block of queries
+_TIE_BREAK = 1e-3  # Among items that nobody had lately, all-time popularity decides.
+
+
+class Situation(enum.IntEnum):
+    """What is known of a user. The first three have weights that were fitted on validation rows."""
+
+    STORED = 0  # the history that the model has learnt from
+    FRESH = 1  # events that came with the request
+    DESCRIBED = 2  # only a description
+    UNKNOWN = 3
+
+
+# The `basis` that results give for each situation.
+BASES = ("history", "history", "description", "popularity")
+
+
+class Found(NamedTuple):
+    places: np.ndarray  # [queries, top] among the candidates, and -1 where they have run out
+    scores: np.ndarray
+    situations: np.ndarray
 
 
 class EntityList(NamedTuple):
@@ -28,92 +57,226 @@ class EntityList(NamedTuple):
     names: list[str]
 
 
-class GroundTruth(NamedTuple):
-    """Users, and the items that each is to be recommended."""
-
-    users: EncodedRows
-    wanted: Interactions  # whose users are places in `users`, and whose items are numbers
-    counts: dict[str, int]  # for the report
-
-
-def log_popularity(interactions: Interactions, items: int) -> np.ndarray:
-    """Of each item. Row `RARE` has that of an item with the mean popularity, for new ones."""
-    popularity = interactions.popularity(items)
-    popularity[RARE] = popularity[1:].mean()
-    return np.log1p(popularity).astype(np.float32)
-
-
 class Candidates:
-    """Items with ascending numbers, as a model sees them now. By default, all that it knows."""
+    """Items with ascending numbers, laid out to search. By default, all that the model knows."""
 
-    def __init__(
-        self,
-        model: TwoTowers,
-        memory: InteractionLog,
-        prior: float,
-        given: EntityList | None = None,
-    ) -> None:
-        self._model, self._memory, items = model, memory, memory.items
-        self._rows = items.rows[1:] if given is None else given.rows
-        self.numbers = np.arange(1, len(items.rows)) if given is None else given.numbers
-        ids = self._rows.ids[:, 0]
-        popularity = log_popularity(memory.interactions, len(items.rows))[ids]
-        self.biases = torch.from_numpy(
-            prior * popularity * ((ids != RARE) | is_described(self._rows))
-        )
-
-    def vectors(self) -> Tensor:
-        return self._memory.items.side.vectors(self._model, self._rows)
-
-    @cached_property
-    def for_users(self) -> ItemSearch:
-        return ItemSearch(self.vectors(), self.biases)
-
-    @cached_property
-    def by_cosine(self) -> ItemSearch:
-        return ItemSearch(self.vectors(), torch.zeros_like(self.biases))
+    def __init__(self, model: TwoTowers, log: InteractionLog, given: EntityList | None) -> None:
+        rows, self._is_whole = log.items.rows if given is None else given.rows, given is None
+        self.numbers = np.arange(len(rows)) if given is None else given.numbers
+        ids = rows.ids[:, 0]
+        is_known = (ids != RARE) | is_described(rows)
+        self.popularity = np.where(is_known[:, None], log.statistics.log_popularity[ids], 0)
+        vectors = log.items.side.vectors(model, rows).numpy()
+        self.search = ItemSearch(np.hstack([vectors, self.popularity]))
+        self.everything = self.search.only(self.numbers != RARE)
 
     @cached_property
     def by_popularity(self) -> ItemSearch:
-        return ItemSearch(self.biases.new_empty(len(self.biases), 0), self.biases)
+        return ItemSearch(self.popularity)
+
+    def vectors(self, places: np.ndarray) -> np.ndarray:
+        return self.search.vectors(places)[..., :-KINDS_OF_POPULARITY]
+
+    def placed(self, adjustments: Adjustments) -> Adjustments:
+        """Turn adjustments of items' numbers into those of their places among the candidates."""
+        if self._is_whole:
+            return adjustments
+        entries = spans(adjustments.starts, adjustments.ends)
+        places = self.numbers.searchsorted(adjustments.items[entries]).clip(
+            max=len(self.numbers) - 1
+        )
+        is_here = self.numbers[places] == adjustments.items[entries]
+        offsets = offsets_of(is_here)[offsets_of(adjustments.ends - adjustments.starts)]
+        values = adjustments.values[entries[is_here]]
+        return Adjustments(places[is_here], values, offsets[:-1], offsets[1:])
+
+
+class EncodedQueries(NamedTuple):
+    vectors: np.ndarray  # of length 1, or 0 where nothing is known
+    situations: np.ndarray
+    terms: NeighbourTerms
+
+
+class Ranker:
+    """The items' vectors are worked out once, on first use. Any number of threads may share it."""
+
+    def __init__(self, model: TwoTowers, log: InteractionLog, label: RetrievalLabel) -> None:
+        self.model, self.log, self.label = model, log, label
+        self.term_count = (log.statistics.neighbours.channels + 1) * PROFILES
+        # [situations, popularities and terms]
+        self.weights = np.tile(self.plain_weights(), (len(Situation), 1))
+        self.weights[Situation.UNKNOWN] = self.popularity_weights(recent=label.favours_recent)
+        fitted = np.reshape(label.blend, (-1, self.weights.shape[1]))
+        self.weights[: len(fitted)] = fitted
+
+    def plain_weights(self) -> np.ndarray:
+        """Return the weights that add only all-time popularity to the cosine."""
+        weights = np.zeros(KINDS_OF_POPULARITY + self.term_count, np.float32)
+        weights[ALL_TIME] = self.label.prior
+        return weights
+
+    def popularity_weights(self, *, recent: bool) -> np.ndarray:
+        weights = self.plain_weights()
+        if recent:
+            weights[[ALL_TIME, RECENT]] = self.label.prior * _TIE_BREAK, self.label.prior
+        return weights
+
+    @cached_property
+    def catalogue(self) -> Candidates:
+        return Candidates(self.model, self.log, None)
+
+    def blocks(self, queries: Queries, top: int) -> Iterator[slice]:
+        """Cut the queries into blocks whose work fits into a bounded memory."""
+        lengths = queries.ends - queries.starts
+        reach = lengths.clip(max=LONGEST_REACH) if self.label.is_ordered else lengths
+        neighbours = (reach * self.label.neighbours).clip(max=len(self.log.items.rows))
+        work = neighbours + 32 * lengths + 8 * min(top, len(self.log.items.rows))
+        return iter(batches(work.clip(_BLOCK_WORK // BLOCK_QUERIES), _BLOCK_WORK))
+
+    def encode(
+        self, queries: Queries, *, seen: bool, excluded: Ragged | None = None
+    ) -> EncodedQueries:
+        """Work out all that does not depend on the weights.
+
+        Args:
+            seen: Whether the items of a query's history may be recommended.
+            excluded: Further items that each query must not get.
+        """
+        label, statistics = self.label, self.log.statistics
+        histories = Histories(queries, is_ordered=label.is_ordered)
+        parts = histories.strengths[:, None] * np.column_stack(
+            [~histories.is_fresh, histories.is_fresh]
+        )
+        stored, fresh = histories.sums(parts).T
+        if isinstance(self.model, SequenceTowers):
+            vectors = self._sequence_vectors(self.model, queries.users, histories)
+            is_fresh = fresh > 0
+        else:
+            vectors = self._tower_vectors(queries.users, histories, stored, fresh)
+            is_fresh = (fresh > 0) & (stored == 0)
+        situations = np.where(vectors.any(1), Situation.DESCRIBED, Situation.UNKNOWN)
+        situations[stored > 0], situations[is_fresh] = Situation.STORED, Situation.FRESH
+        weighted = histories.weighted(statistics, repeats=label.seen, seen=seen, excluded=excluded)
+        terms = NeighbourTerms(statistics.neighbours, statistics.scales, weighted)
+        return EncodedQueries(vectors, situations, terms)
+
+    def vectors(self, queries: Queries) -> np.ndarray:
+        blocks = self.blocks(queries, 1)
+        return np.concatenate([self.encode(queries.take(own), seen=True).vectors for own in blocks])
+
+    def _tower_vectors(
+        self, users: EncodedRows, histories: Histories, stored: np.ndarray, fresh: np.ndarray
+    ) -> np.ndarray:
+        """Fold fresh events in: the user's vector moves towards the mean of their items'."""
+        side = self.log.users.side
+        if users.bags or users.ids.any():
+            vectors = side.vectors(self.model, users).numpy()
+        else:
+            vectors = np.zeros((len(users), self.model.dim), np.float32)
+        if fresh.any():
+            own = histories.is_fresh
+            added = np.zeros_like(vectors)
+            items = self.catalogue.vectors(histories.items[own]) * histories.strengths[own, None]
+            np.add.at(added, histories.owners[own], items)
+            mixed = _unit(vectors * stored.clip(1)[:, None] + _unit(added) * fresh[:, None])
+            vectors = np.where(fresh[:, None] > 0, mixed, vectors)
+        return vectors
+
+    @torch.no_grad()
+    def _sequence_vectors(
+        self, model: SequenceTowers, users: EncodedRows, histories: Histories
+    ) -> np.ndarray:
+        is_read = (histories.distances < LONGEST_CONTEXT) & (histories.strengths > 0)
+        offsets = offsets_of(is_read)[histories.offsets]
+        filled = np.flatnonzero(offsets[1:] > offsets[:-1])
+        vectors = np.zeros((len(users), model.dim), np.float32)
+        if len(filled):
+            items = self.catalogue.vectors(histories.items[is_read])
+            inputs = map(torch.from_numpy, (items, offsets, offsets[filled + 1] - 1))
+            vectors[filled] = model.encoder(*inputs).numpy()
+        if users.bags and (described := np.flatnonzero(is_described(users))).size:
+            side = self.log.users.side
+            vectors[described] += model.of_descriptions(
+                side.forward_without_ids(model, users[described])
+            ).numpy()
+        return _unit(vectors)
 
     def best(
-        self, search: ItemSearch, queries: Tensor, top: int, excluded: Ragged
+        self,
+        queries: EncodedQueries,
+        top: int,
+        candidates: Candidates,
+        among: np.ndarray | None = None,
+        weights: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Places among the candidates, or -1, and their scores. `excluded` has items' numbers."""
-        places = self.numbers.searchsorted(excluded.ids).clip(max=len(self.numbers) - 1)
-        is_here = self.numbers[places] == excluded.ids
-        here = kept(excluded._replace(ids=places), is_here)
-        return search.best(queries[:, : search.width], top, here.ids, here.offsets)
+        """Return the places among the candidates, or -1 where they run out, and the scores.
 
-    def metrics(self, truth: GroundTruth, search: ItemSearch, monitor: Monitor) -> dict[str, float]:
-        hits, memory, count = [], self._memory, len(truth.users)
-        for start in range(0, count, BLOCK_QUERIES):
-            users = truth.users[start : start + BLOCK_QUERIES]
-            queries = memory.users.side.vectors(self._model, users)
-            seen = memory.interactions.lists.take(users.ids[:, 0])
-            places, _ = self.best(search, queries, CUTOFF, seen)
-            wanted = truth.wanted.lists.take(slice(start, start + BLOCK_QUERIES))
-            items = np.where(places < 0, -1, self.numbers[places])
-            own = Interactions(wanted.offsets, wanted.ids, wanted.ids)
-            hits.append(own.places(np.arange(len(users))[:, None], items) >= 0)
-            monitor.advance(len(users), (start + len(users)) / count)
-        return ranking_metrics(np.concatenate(hits), np.diff(truth.wanted.offsets))
+        Args:
+            among: What `candidates.search.only` gave, if not all of them may be found.
+            weights: For all the queries, in place of those of each one's situation.
+        """
+        own = (
+            self.weights[queries.situations]
+            if weights is None
+            else np.tile(weights, (len(queries.vectors), 1))
+        )
+        adjustments = candidates.placed(queries.terms.weighted(own[:, KINDS_OF_POPULARITY:]))
+        search, asked = candidates.by_popularity, own[:, :KINDS_OF_POPULARITY]
+        if queries.vectors.any():
+            search, asked = candidates.search, np.hstack([queries.vectors, asked])
+        return search.best(
+            asked, top, adjustments, candidates.everything if among is None else among
+        )
 
-    def report(self, truth: GroundTruth, monitor: Monitor) -> dict[str, Any]:
-        """The metrics, beside those of recommending the most popular items to all."""
-        popular = self.metrics(truth, self.by_popularity, Monitor())
-        return {
-            "rows": truth.counts["rows"],
-            "users": len(truth.users),
-            **self.metrics(truth, self.for_users, monitor),
-            **{f"popularity_{name}": value for name, value in popular.items()},
-            **truth.counts,
-        }
+    def recommended(
+        self,
+        queries: Queries,
+        top: int,
+        candidates: Candidates,
+        among: np.ndarray | None,
+        seen: bool,
+        excluded: Ragged | None,
+    ) -> Found:
+        """Return `best` for any number of queries, as `encode` takes them."""
+        if len(queries.starts) > 1 and len(blocks := list(self.blocks(queries, top))) > 1:
+            parts = [
+                self.recommended(
+                    queries.take(own), top, candidates, among, seen, excluded and excluded.take(own)
+                )
+                for own in blocks
+            ]
+            return Found._make(map(np.concatenate, zip(*parts, strict=True)))
+        encoded = self.encode(queries, seen=seen, excluded=excluded)
+        return Found(*self.best(encoded, top, candidates, among), encoded.situations)
+
+    def nearest(
+        self,
+        items: EntityList,
+        top: int,
+        candidates: Candidates,
+        among: np.ndarray | None,
+        excluded: Ragged | None,
+    ) -> Found:
+        """Return the candidates with the highest cosine to each of these items, but for itself."""
+        vectors = self.log.items.side.vectors(self.model, items.rows).numpy()
+        situations = np.where(items.rows.ids[:, 0] == RARE, Situation.DESCRIBED, Situation.STORED)
+        situations[is_blank := ~vectors.any(1)] = Situation.UNKNOWN
+        popularity = np.outer(is_blank, self.weights[Situation.UNKNOWN, :KINDS_OF_POPULARITY])
+        keys = keys_of(np.arange(len(vectors)), items.numbers.clip(0))
+        if excluded is not None:
+            owners = np.arange(len(vectors)).repeat(excluded.lengths)
+            keys = np.union1d(keys, keys_of(owners, excluded.ids))
+        bounds = (keys >> 32).searchsorted(np.arange(len(vectors) + 1))
+        hidden = Adjustments(
+            keys.astype(np.int32), np.full(len(keys), -np.inf), bounds[:-1], bounds[1:]
+        )
+        among = candidates.everything if among is None else among
+        asked = np.hstack([vectors, popularity])
+        return Found(
+            *candidates.search.best(asked, top, candidates.placed(hidden), among), situations
+        )
 
 
-def truth_of(users: EncodedRows, wanted: Interactions, counts: dict[str, int]) -> GroundTruth:
-    """Of the `users`, those who want any item."""
-    chosen = np.flatnonzero(np.diff(wanted.offsets))
-    offsets = np.append(wanted.offsets[chosen], len(wanted.items))
-    return GroundTruth(users[chosen], wanted._replace(offsets=offsets), counts)
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    lengths = np.sqrt((vectors * vectors).sum(1, keepdims=True))
+    return (vectors / lengths.clip(1e-12)).astype(np.float32, copy=False)

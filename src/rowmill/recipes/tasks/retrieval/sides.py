@@ -50,6 +50,9 @@ class Side:
     def forward(self, model: FieldModel, rows: EncodedRows) -> Tensor:
         return model(self.tables, *ModelInput.of(rows)[1:])
 
+    def forward_without_ids(self, model: FieldModel, rows: EncodedRows) -> Tensor:
+        return self.forward(model, replace(rows, ids=np.zeros_like(rows.ids)))
+
     @torch.no_grad()
     def vectors(self, model: FieldModel, rows: EncodedRows) -> Tensor:
         """Of length 1, or 0 for those of which nothing is known."""

@@ -23,7 +23,10 @@ from rowmill.recipes.tasks.retrieval.update import LogUpdate
 
 @dataclass(frozen=True)
 class Retrieval(RetrievalLabel):
-    options: ClassVar = ("user", "item", "temperature", "items")
+    options: ClassVar = (
+        *("user", "item", "temperature", "split", "half_life", "seen", "neighbours"),
+        *("dense_lr", "items", "top", "next"),
+    )
 
     @classmethod
     def is_implied_by(cls, settings: TrainOptions) -> bool:
@@ -32,7 +35,7 @@ class Retrieval(RetrievalLabel):
     @classmethod
     @contextmanager
     def prepare(cls, job: TrainingJob, earlier: Description | None) -> Iterator[TaskData]:
-        yield LogData(job, preparing.prepare(cls, job), earlier)
+        yield LogData(job, preparing.prepare(cls, job, earlier), earlier)
 
     @classmethod
     def example(cls, rows: int, seed: int) -> tuple[dict[str, list[Any]], dict[str, Any]]:
@@ -52,8 +55,8 @@ class Retrieval(RetrievalLabel):
         monitor: Monitor,
         options: EvaluateOptions | None = None,
     ) -> Metrics:
-        items = options.items if options else None
-        return Recommender(description, module).evaluate(data, items, monitor, reading)
+        recommender = Recommender(description, module)
+        return recommender.evaluate(data, options or EvaluateOptions(), monitor, reading)
 
     def scorer(self, description: Description, module: nn.Module, *, serves: bool) -> Answerer:
         return Recommender(description, module, strict=serves)

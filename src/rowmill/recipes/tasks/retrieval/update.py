@@ -1,8 +1,7 @@
-"""The update of a retrieval model: new ids get rows, and the model learns from its whole log."""
+"""The update of a retrieval model: new ids get rows, and the model learns from the new events."""
 
 import math
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 import torch
@@ -12,25 +11,30 @@ from rowmill.recipes.data.names import listed
 from rowmill.recipes.data.reading.dataset import Data, Dataset
 from rowmill.recipes.models.base import FieldModel
 from rowmill.recipes.models.folder.record import Metrics
-from rowmill.recipes.models.towers import TwoTowers
 from rowmill.recipes.monitor import log
 from rowmill.recipes.tasks.base import Fit, Measurement, Update
 from rowmill.recipes.tasks.gate import weights_objection
 from rowmill.recipes.tasks.retrieval import gate, graph, requests
-from rowmill.recipes.tasks.retrieval.experiment import FINE_TUNING_EPOCHS, with_log
-from rowmill.recipes.tasks.retrieval.feeding import PairFeed
+from rowmill.recipes.tasks.retrieval.evaluation import Evaluation
+from rowmill.recipes.tasks.retrieval.experiment import (
+    FINE_TUNING,
+    as_towers,
+    feed_of,
+    sized,
+    with_log,
+)
 from rowmill.recipes.tasks.retrieval.id_map import LogRows
 from rowmill.recipes.tasks.retrieval.label import NDCG, retrieval_label
-from rowmill.recipes.tasks.retrieval.log import InteractionLog, learn
-from rowmill.recipes.tasks.retrieval.ranking import Candidates
+from rowmill.recipes.tasks.retrieval.log import InteractionLog, grow
+from rowmill.recipes.tasks.retrieval.ranking import Ranker
 from rowmill.recipes.tasks.retrieval.sides import sides_of
-from rowmill.recipes.tasks.schedule import Decay, TrainingSchedule
+from rowmill.recipes.tasks.retrieval.splitting import most_queries
 
 _CLEARLY_WORSE = 0.03  # of the NDCG, for `--check`
 
 
 class LogUpdate(Update):
-    """Learning from the new pairs alone would undo the old ones, so every table row changes."""
+    """The work follows the number of new rows. The log and its counts are written anew."""
 
     changes_few_rows = False
 
@@ -48,56 +52,58 @@ class LogUpdate(Update):
         return {"users": 0}
 
     def read(self, module: nn.Module, data: Data) -> Metrics:
-        job, before, towers = self.job, self.description.schema, cast(TwoTowers, module)
+        job, before, towers = self.job, self.description.schema, as_towers(module)
         job.monitor.stage("Reading")
-        rows = requests.read_log(
-            self.description, data, job.reading, job.monitor, job.settings.time
-        )
+        rows = requests.read_log(self.description, data, job.reading, job.monitor)
         job.monitor.stage("Scoring the new rows")
-        old = InteractionLog.of(before, towers)
-        truth = requests.truth_in(rows, old)
+        old, label = InteractionLog.of(before, towers), retrieval_label(before)
+        ranker = Ranker(towers, old, label)
+        later = requests.later_rows(rows, old)
+        is_by_event = "events" in job.summary.validation  # Score them as validation did.
+        truth = (later.one_by_one if is_by_event else later.together)(old, seen=label.seen)
         metrics: Metrics = truth.counts | {"users": 0}
-        if len(truth.users):
-            label = retrieval_label(before)
-            metrics = Candidates(towers, old, label.prior).report(truth, job.monitor)
+        if truth.size:
+            sample = truth.at_most(most_queries(len(old.items.rows)))._replace(counts=truth.counts)
+            metrics = Evaluation(ranker, ranker.catalogue).report(sample, job.monitor)
             label.warn_if_useless(metrics)
-        self._objection = self._judge(rows, old, towers, metrics)
+        self._objection = self._judge(rows, ranker, metrics)
 
         columns = [side.columns for side in sides_of(before)]
         given = {column.name for side in rows.sides for column in side.describing}
         if absent := sorted({column.name for own in columns for column in own[1:]} - given):
             log.warning(f"the new rows lack {listed(absent)}, so new ids go undescribed there")
-        schema, self._log, _, _ = learn(before, old, columns, rows, job.settings.min_count)
-        self.description = replace(self.description, schema=schema)
+        schema, grown, events = grow(before, old, columns, rows, job.settings.min_count)
+        self._log, self._label = grown.extended(events, label)
+        self._histories = self._log.to_revisit(events, label, job.settings.seed)
+        self.description = sized(replace(self.description, schema=schema))
         return metrics
 
-    def _judge(
-        self, rows: LogRows, old: InteractionLog, towers: TwoTowers, metrics: Metrics
-    ) -> str | None:
+    def _judge(self, rows: LogRows, ranker: Ranker, metrics: Metrics) -> str | None:
         weight, temperature = self.description.schema.weight, self.job.settings.temperature
         assert temperature is not None
         if weight and (found := weights_objection(weight, weight.scaled(rows.weights))):
             return found
-        return gate.objection(rows, old, towers, temperature, metrics, self.job.summary.validation)
+        return gate.objection(rows, ranker, temperature, metrics, self.job.summary.validation)
 
     @torch.no_grad()
     def build(self) -> FieldModel:
         """New ids start as zeros, by which `start` knows them."""
         model = super().build()
-        next(model.parameters()).zero_()
+        next(model.tables.parameters()).zero_()
         return model
 
     def start(self, model: FieldModel) -> None:
-        graph.start_newcomers(cast(TwoTowers, model), self._log)
+        graph.start_newcomers(as_towers(model), self._log, self._histories)
 
     def objection(self) -> str | None:
         return self._objection
 
     def learn(self, model: FieldModel, fit: Fit, epochs: int | None) -> int:
-        towers, epochs = cast(TwoTowers, model), epochs or FINE_TUNING_EPOCHS
-        fit(PairFeed(self._log, self.job.settings), TrainingSchedule(epochs, Decay.LINEAR))
-        graph.smooth(towers, self._log, self.job.summary.chosen["smoothing"])
-        self.description = with_log(self.description, towers, self._log)
+        epochs = epochs or int(FINE_TUNING.epochs)
+        feed = feed_of(self._log, self._histories, self._label, self.job.settings)
+        if feed.steps:
+            fit(feed, replace(FINE_TUNING, epochs=epochs))
+        self.description = with_log(self.description, as_towers(model), self._log, self._label)
         return epochs
 
     def is_clearly_worse(self, before: Measurement, after: Measurement) -> bool:
