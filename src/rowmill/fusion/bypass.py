@@ -78,16 +78,25 @@ class _Repeat:
     def __init__(self, call: GraphCall, outline: list[Any], values: list[Any], result: Any) -> None:
         places = {id(value): n for n, value in enumerate(values) if isinstance(value, Tensor)}
         plain = (bool, int, float, str, type(None))
-        if len(places) + sum(type(value) in plain for value in values) != len(values):
+        if not all(id(value) in places or type(value) in plain for value in values):
             raise UnpreparableError
         self.outline, self.trace, self.lengths = outline, call.trace, call.lengths
-        self.tensor_count, self.tensors = len(places), list(places.values())
+        self._tensors = list(places.values())
+        self._twins = [
+            (n, places[id(v)]) for n, v in enumerate(values) if places.get(id(v), n) != n
+        ]
         self.result = _template(result, call.outputs)
         self.others = [value for value in call.passed if id(value) not in places]
         others = iter(range(len(values), len(values) + len(self.others)))
         self.picks = [places[id(v)] if id(v) in places else next(others) for v in call.passed]
         probes = [*MODE_PROBES, *_SETTINGS, *input_probes(values, flat=set(), unread=set())]
         self.compare: Callable[[tuple[Any, ...]], Any] = Checks(probes, None, tuple(values)).compare
+
+    def has_same_twins(self, values: list[Any]) -> bool:
+        """Whether the same arguments are one tensor as before, which the Python may have asked."""
+        if len(set(map(id, map(values.__getitem__, self._tensors)))) != len(self._tensors):
+            return False
+        return not self._twins or all(values[first] is values[last] for first, last in self._twins)
 
 
 class Bypass:
@@ -112,8 +121,8 @@ class Bypass:
         state, trace = self._state, repeat.trace
         if state is None or not state.checks.holds() or trace.is_void:
             return DECLINED
-        if len(set(map(id, map(values.__getitem__, repeat.tensors)))) != repeat.tensor_count:
-            return DECLINED  # the Python may ask whether two arguments are one tensor
+        if not repeat.has_same_twins(values):
+            return DECLINED
         values += repeat.others
         passed = tuple(map(values.__getitem__, repeat.picks))
         if (call := trace.whole_calls.get(repeat.lengths)) and (made := call.run(passed)):

@@ -102,3 +102,24 @@ def origins(values: Iterable[Traced], known: Container[Traced] = ()) -> set[Trac
             if value.call is not None and value not in known:
                 waiting += value.call.operands
     return found
+
+
+def sizes_behind(number: Traced) -> list[Traced]:
+    """Return the sizes of tensors from which a number is computed."""
+    call = number.call
+    if call is None or call.name == "size":
+        return [] if call is None else [number]
+    return [size for operand in call.operands for size in sizes_behind(operand)]
+
+
+def measured_by(size: Traced) -> tuple[Traced, int]:
+    """Return the tensor and its dimension that have this size."""
+    assert size.call is not None
+    return size.call.arguments[0]
+
+
+def is_known_early(number: Traced) -> bool:
+    """Return whether a number follows from the arguments and their sizes alone."""
+    if number.sized_by_values:
+        return False
+    return all(measured_by(size)[0].call is None for size in sizes_behind(number))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rowmill.fusion import axes, graph, trees
-from rowmill.fusion.calls import RecordedCall, Traced, origins
+from rowmill.fusion.calls import RecordedCall, Traced, is_known_early, origins
 from rowmill.fusion.graph import Given, Scalar
 from rowmill.fusion.operations import CATALOGUE, views
 from rowmill.fusion.operations.views import BatchMultiple, Placed
@@ -167,11 +167,10 @@ class Lowering:
     def _number(self, call: RecordedCall, number: Traced, reads: list[Key]) -> Any:
         reads.append((number, None))
         is_term = call.name in _ARITHMETIC and any(number is own for own in call.arguments[0])
-        if is_setting(number):
-            if is_term:
-                return self._operand(number, None)
-            if not isinstance(number.example, int):
-                raise UnfusableError("takes a number that changes from call to call")
+        if is_term and (is_setting(number) or is_known_early(number)):
+            return self._operand(number, None)
+        if is_setting(number) and not isinstance(number.example, int):
+            raise UnfusableError("takes a number that changes from call to call")
         count = self.count(number)
         if isinstance(count, BatchMultiple) and not (
             call.name in views.VIEWS or call.name in FILLS

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from rowmill.fusion import ordering, trees
-from rowmill.fusion.calls import RecordedCall, Traced, origins
+from rowmill.fusion.calls import (
+    RecordedCall,
+    Traced,
+    is_known_early,
+    measured_by,
+    origins,
+    sizes_behind,
+)
 from rowmill.fusion.lookups import join_lookups
 from rowmill.fusion.lowering import Lowering, Needs, is_number_call
 from rowmill.fusion.numbers import StandIn
@@ -72,18 +79,6 @@ def record(function: Recordable, arguments: Sequence[Any]) -> tuple[CallRecorder
         return recorder, trees.replace(result, (Tensor, StandIn), recorder.traced)
 
 
-def _sizes_behind(number: Traced) -> list[Traced]:
-    call = number.call
-    if call is None or call.name == "size":
-        return [] if call is None else [number]
-    return [size for operand in call.operands for size in _sizes_behind(operand)]
-
-
-def _tensor_of(size: Traced) -> tuple[Traced, int]:
-    assert size.call is not None
-    return size.call.arguments[0]
-
-
 class StepPlan:
     """The steps of a trace, and the conditions on which they are right.
 
@@ -101,8 +96,8 @@ class StepPlan:
     ) -> None:
         self.cells, self._function, self._on_miss = Cells(len(function.axes)), function, on_miss
         self._returned = returned = trees.leaves(result, Traced)
-        early = [number for number in recorder.pinned if self._is_known_early(number)]
-        late = [size for n in recorder.pinned if n not in early for size in _sizes_behind(n)]
+        early = [number for number in recorder.pinned if is_known_early(number)]
+        late = [size for n in recorder.pinned if n not in early for size in sizes_behind(n)]
         self.conditions = self._checking(dict.fromkeys(early), recorder.calls)
 
         exposed = ordering.exposed_memory(recorder.calls, returned)
@@ -120,7 +115,7 @@ class StepPlan:
 
         self.fixed, self.indices, self.compiled = set[int](), list[Tensor](), list[int]()
         self.presumes_sizes = len(partition.checked) < len(set(late))
-        for tensor, dim in map(_tensor_of, late):
+        for tensor, dim in map(measured_by, late):
             place = partition.places.get(tensor)
             if place is None or place.axis == dim:
                 self.fixed |= tensor.sized_by
@@ -129,10 +124,6 @@ class StepPlan:
         sized += [*returned, *early, *late]
         self.counted = frozenset[int]().union(*(value.sized_by for value in sized))
         self.steps = self._live(self._steps(partition))
-
-    @staticmethod
-    def _is_known_early(number: Traced) -> bool:
-        return all(_tensor_of(size)[0].call is None for size in _sizes_behind(number))
 
     def _checking(self, numbers: Collection[Traced], calls: Sequence[RecordedCall]) -> list[Step]:
         needed = origins(numbers)
