@@ -74,7 +74,7 @@ def open_unpacked(path: Path) -> Iterator[OpenFile]:
     Damage that reading meets inside the `with` block becomes a `ValueError`.
     """
     with contextlib.ExitStack() as stack:
-        stored = stack.enter_context(io.BufferedReader(io.FileIO(path)))
+        stored = stack.enter_context(path.open("rb"))
         try:
             yield _unpacked(path, stored, stack)
         except _DAMAGE as error:

@@ -94,8 +94,8 @@ class NeighbourTerms:
             *(lists.items, lists.counts, lists.offsets, self._scales),
             *(self._items, self._weights, self._hidden, self._offsets, scratch),
         )
-        given = pooling.PoolInput(lists.catalogue, *(own.ctypes.data for own in arrays), size)
-        words = array("q", given)
+        addresses = (own.ctypes.data for own in arrays)
+        words = array("q", pooling.PoolInput._make([lists.catalogue, *addresses, size]))
         kernel(lists.channels)(len(scratch), address_of(words), self._queries, *arguments)
 
     def _portable(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -57,7 +57,7 @@ class _Terms:
         self.total += numbers.sum()
         self.magnitude += np.abs(numbers).sum()
         self.largest = max(self.largest, np.abs(numbers).max(initial=0))
-        self.nonzero += np.count_nonzero(numbers)
+        self.nonzero += int(np.count_nonzero(numbers))
         self.count += len(numbers)
         return self
 

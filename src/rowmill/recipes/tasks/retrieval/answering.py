@@ -122,7 +122,8 @@ class RecordAnswerer:
         """Answer requests that differ only in their rows, histories and exclusions."""
         ranker, first = self._ranker, requests[0]
         rows = EncodedRows.join([own.rows for own in requests]) if len(requests) > 1 else first.rows
-        excluded, history = (_packed([own[n] for own in requests]) for n in (-1, -2))
+        excluded = _packed([own.excluded for own in requests])
+        history = _packed([own.history for own in requests])
         if first.is_item:
             items = EntityList(rows.ids[:, 0], rows, [])
             found = ranker.nearest(items, first.top, ranker.catalogue, first.filter.among, excluded)

@@ -79,7 +79,7 @@ class BlendFitter:
 
     def _fitted(self, lists: _TopLists, first: np.ndarray) -> np.ndarray:
         hits = self._wanted.has(np.arange(len(lists.items))[:, None], lists.items)
-        if not (useful := hits.any(1)).any():
+        if not (useful := hits.sum(1) > 0).any():
             return lists.weights
         parts = np.concatenate(
             [

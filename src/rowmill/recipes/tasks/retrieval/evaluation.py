@@ -126,7 +126,7 @@ class Evaluation(NamedTuple):
             monitor.advance(len(queries.vectors), block.stop / truth.size)
         own = np.concatenate(lists.pop(""))
         offered = np.count_nonzero(self.candidates.numbers != RARE)
-        result = {"rows": truth.counts["rows"], "users": truth.size}
+        result: Metrics = {"rows": truth.counts["rows"], "users": truth.size}
         result |= ranking_metrics(own, truth.wanted, self.top)
         result[f"coverage@{self.top}"] = len(np.unique(own[own >= 0])) / int(offered)
         for name, parts in lists.items():

@@ -77,7 +77,7 @@ class LogData(TaskData):
             temperature, dim = (0.14 if is_wide else 0.2), 64
         else:
             temperature, dim = (0.1, 192) if is_wide else (0.2, 128)
-        chosen = {
+        chosen: Choices = {
             "temperature": given.temperature or temperature,
             "dim": given.dim or dim,
             "lr": given.lr or OPTIMIZERS[given.optimizer][1],
@@ -109,6 +109,7 @@ class LogData(TaskData):
 class _TowerExperiment(Experiment):
     def __init__(self, data: LogData, settings: TrainOptions, stage: Stage) -> None:
         assert settings.temperature is not None
+        assert settings.dim is not None
         self._data, self._stage, self._temperature = data, stage, settings.temperature
         self._log, label = (
             (data.log.training, data.label)

@@ -70,7 +70,7 @@ def of_each_user(
     counts = np.bincount(events.users, counted).astype(np.int64)
     spare = np.maximum(counts - 1, 0)
     if split == "last" and share is None:
-        each = np.clip(most // max(np.count_nonzero(spare), 1), 1, _MOST_LAST_EVENTS)
+        each = np.clip(most // max(int(np.count_nonzero(spare)), 1), 1, _MOST_LAST_EVENTS)
         taken = np.minimum(np.ceil(_USER_SHARE * spare), each)
     else:
         # A running sum keeps the total exact, which in a small log decides whether there is any.
