@@ -169,6 +169,13 @@ def test_a_query_is_no_feature_and_the_label_may_be_a_number(tmp_path):
     assert model.predict(path, keep="qid")["qid"][25] == "2"
 
 
+def test_many_classes_get_wider_rows(tmp_path):
+    labels = np.arange(600) % 20
+    path = dump(tmp_path / "rows.svm", np.eye(20)[labels], labels)
+    assert recipes.train(path, out=tmp_path / "model", **QUICK)["accuracy"] == 1
+    assert [field.dim for field in recipes.load(tmp_path / "model").module.fields] == [64]
+
+
 def test_several_labels_or_none(tmp_path):
     values = np.random.default_rng(5).integers(2, size=(900, 3))
     path = dump(tmp_path / "rows.svm", np.c_[values, np.ones(900)], values, multilabel=True)

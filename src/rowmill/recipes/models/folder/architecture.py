@@ -51,6 +51,10 @@ class Architecture:
             rows = self.table_rows[position] if self.table_rows else len(feature.counts)
             text = isinstance(feature, TokenFeature) and feature.column.kind == "text"
             dim, frozen = (self.text_dim, self.freeze_text) if text else (self.dim, False)
+            # A weighted bag may be all that a row has, and must then tell many classes apart.
+            is_weighted = isinstance(feature, TokenFeature) and feature.column.is_weighted
+            if is_weighted and schema.label.outputs > dim:
+                dim = self.text_dim
             fields.append(Field(name, rows, dim, text, frozen))
         options = {"hidden": self.hidden, "log_sizes": self.log_sizes}
         options = {name: value for name, value in options.items() if value}
