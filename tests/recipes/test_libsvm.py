@@ -20,8 +20,9 @@ from rowmill.recipes.data.features.scales import ItemScales
 from rowmill.recipes.data.reading.chunk import Selection
 from rowmill.recipes.serving.export.onnx_file import export_onnx
 from rowmill.recipes.serving.latency_requests import Requests
-from rowmill.recipes.serving.server.signature import placeholder_record
+from rowmill.recipes.serving.server.app import ModelApp, ServerOptions
 from tests.recipes.support import chunks, texts
+from tests.serving.test_server import ask
 
 QUICK = {"search": 0, "epochs": 2, "model": "linear", "overwrite": True}
 
@@ -111,10 +112,19 @@ def test_every_route_gives_the_files_predictions(fitted, save):
     assert empty == [pytest.approx(model.predict(save("1\n")).row(0, named=True))] * 4
 
 
-def test_the_server_and_latency_have_records_for_it(fitted):
-    description = fitted.model.description
-    records = [placeholder_record(description.schema), *Requests(description).records(3)]
-    assert len(fitted.model.score(records)) == 4
+def test_the_server_takes_it_in_both_protocols(fitted):
+    app, rows = ModelApp(ServerOptions(fitted.folder / "model", "m")), as_dicts(fitted.values[:2])
+    expected = fitted.model.predict({"features": rows})["probability"]
+    lines = [" ".join(f"{item}:{value}" for item, value in row.items()) for row in rows]
+    answers = ask(app, {"instances": [{"features": rows[0]}, lines[1]]}).body["predictions"]
+    np.testing.assert_allclose([own["probability"] for own in answers], expected, atol=1e-6)
+    tensor = {"name": "features", "datatype": "BYTES", "shape": [2], "data": lines}
+    (output,) = ask(app, {"inputs": [tensor]}, "/v2/models/m/infer").body["outputs"]
+    np.testing.assert_allclose(output["data"], expected, atol=1e-6)
+
+
+def test_latency_and_importance_know_the_column(fitted):
+    assert len(fitted.model.score(Requests(fitted.model.description).records(3))) == 3
     assert list(fitted.model.evaluate(fitted.test, importance=True)["importance"]) == ["features"]
 
 
@@ -206,6 +216,10 @@ def test_libffm_has_a_bag_for_each_field_and_learns_their_products(save, tmp_pat
     expected = model.score({"field_0": {2: 1}, "field_3": "9:0.1", "field_12": None})
     found = model.predict(save("3:9:0.1 0:2:1 77:1:1\n"))
     assert found.row(0, named=True) == pytest.approx(expected)
+    context = {"field_3": {9: -0.7}, "field_12": ""}
+    candidates = [{"field_0": {n % 6: 1 + n / 30}} for n in range(30)]
+    answers = pl.DataFrame(model.score(candidates, context=context))
+    np.testing.assert_allclose(answers, model.predict([c | context for c in candidates]), atol=1e-5)
 
 
 def test_the_model_does_not_depend_on_chunks(fitted, tmp_path, monkeypatch):
