@@ -261,13 +261,28 @@ def test_a_bad_feature_is_refused_with_its_line(fitted, save, word):
     [
         ({"label": "y"}, "libsvm's format.*without --label"),
         ({"label": "y", "columns": "y,x"}, "libsvm's format.*--columns"),
-        ({"label": "label", "decimal": ","}, "leave out --decimal"),
+        ({"decimal": ","}, "leave out --decimal"),
         ({"text": "features"}, "cannot be --text"),
     ],
 )
 def test_options_that_do_not_fit_are_refused(fitted, tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         recipes.train(fitted.test, out=tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("1 0:1:1\n0 0:2:1\n1 0:1:1 x:2:1\n", "line 3: 'x:2:1' is not field:index:value"),
+        ("1 |f a:1\n", "Vowpal Wabbit"),
+        ("y,x\n1,2\n", "name the column to predict"),
+    ],
+)
+def test_without_a_label_a_file_is_still_refused_for_its_own_fault(
+    save, tmp_path, content, message
+):
+    with pytest.raises(ValueError, match=message):
+        recipes.train(save(content), out=tmp_path / "model")
 
 
 def test_other_forms_are_not_taken_for_the_models_own(fitted, save):

@@ -72,6 +72,15 @@ def test_a_model_remembers_its_separator(save, tmp_path, separator, has_header):
     assert recipes.update(tmp_path / "model", save(joined([names, *rows[:9]], separator)))
 
 
+def test_a_retrieval_model_remembers_it_too(save, tmp_path):
+    rows = [(str(n % 20), str(n * n % 31), "1") for n in range(200)]
+    options = {"user": "user", "item": "item", "epochs": 1, "search": 0}
+    recipes.train(save(joined([NAMES, *rows], "^")), separator="^", out=tmp_path / "m", **options)
+    model, later = recipes.load(tmp_path / "m"), save("user^item\n3^4\n5^new\n")
+    assert model.evaluate(later)["rows"] == 2
+    assert model.recommend(later, k=1)["user"].to_list() == ["3", "5"]
+
+
 def test_remembered_spaces_leave_a_lone_column_of_words_whole(save, tmp_path):
     rows = [("y", "town"), *((str(n % 2), f"t{n % 6}") for n in range(120))]
     recipes.train(save(joined(rows, " ")), label="y", out=tmp_path / "model", epochs=1, search=0)

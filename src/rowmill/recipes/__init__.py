@@ -42,9 +42,10 @@ def train(
     """Train a model into the folder `out`, and return what `rowmill train --json` prints.
 
     `data`, `valid` and `test` are each a path; a Polars, pandas or Arrow table; a lazy frame; a
-    dict of columns; a list of dicts; or a list of any of these. `join` is a side table in such a
-    form, `"FILE:KEY"`, a pair `(table, "KEY")`, or a list of these. `options` are the command's
-    other flags, such as `label="clicked"`, `bag=["genres"]` or `min_count=5`.
+    dict of columns; a list of dicts; for retrieval, a sparse matrix of users by items; or a list of
+    any of these. `join` is a side table in such a form, `"FILE:KEY"`, a pair `(table, "KEY")`, or
+    a list of these. `options` are the command's other flags, such as `label="clicked"`,
+    `bag=["genres"]` or `min_count=5`.
     """
     from rowmill.recipes.ranks import RankGroup
     from rowmill.recipes.tasks.base import TrainingJob
@@ -86,7 +87,7 @@ def update(
         epochs: Passes over the rows. By default they go on for as long as held-out rows gain.
             A retrieval model makes 2 passes, over its whole log.
         negative_rate: The share of the negatives that these rows kept. By default, training's.
-        reading: `columns`, `format`, `encoding` and `decimal`.
+        reading: `columns`, `format`, `encoding`, `decimal` and `separator`.
     """
     from rowmill.recipes.training.updating import run as updating
 

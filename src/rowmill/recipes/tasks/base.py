@@ -56,12 +56,14 @@ class TrainingJob:
         if self.valid is not None and self.settings.valid_fraction is not None:
             raise ValueError("pass either --valid or --valid-fraction, not both")
 
-    def open(self, needed: Sequence[str]) -> Dataset:
-        """Open the training data, whose header is known by the `needed` columns."""
+    def open(self, needed: Sequence[str], log_columns: Sequence[str] = ()) -> Dataset:
+        """Open the training data, whose header is known by the `needed` columns.
+
+        With `log_columns` for its rows, columns and values, a sparse matrix is read as a log.
+        """
         names = self.reading.names
-        source = Dataset(
-            self.data, self.reading, Expected(names or needed, [names] if names else [])
-        )
+        expected = Expected(names or needed, [names] if names else [], log_columns=log_columns)
+        source = Dataset(self.data, self.reading, expected)
         if names and {*map(key, names), *map(key, source.partitions)} != {*map(key, source.names)}:
             raise ValueError(
                 f"{source.origin}: the file names its own columns, {listed(source.names)}; "

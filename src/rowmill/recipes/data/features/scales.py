@@ -20,7 +20,7 @@ _MOST_EXPONENT = 127
 _MOST_WEIGHT = 1e30
 
 
-class Moments(NamedTuple):
+class ValueMoments(NamedTuple):
     """For each table row, the number of its values, their sum and the sum of their squares."""
 
     number: np.ndarray
@@ -28,7 +28,7 @@ class Moments(NamedTuple):
     squares: np.ndarray
 
     @classmethod
-    def of(cls, counts: pl.DataFrame, rows: np.ndarray, size: int) -> "Moments":
+    def of(cls, counts: pl.DataFrame, rows: np.ndarray, size: int) -> "ValueMoments":
         """Add up a `Tally`'s counts, whose spellings have these `rows` in a table of `size`."""
         return cls(*(np.bincount(rows, counts[name].to_numpy(), size) for name in MOMENTS))
 
@@ -57,7 +57,7 @@ class ItemScales:
     length: float
 
     @classmethod
-    def fit(cls, moments: Moments, bags: int) -> "ItemScales":
+    def fit(cls, moments: ValueMoments, bags: int) -> "ItemScales":
         """Fit the scales to the values of this many bags."""
         number, total, squares = moments
         exponents = _exponents(moments, _typical(moments.log_sizes()[1:]))
@@ -74,7 +74,7 @@ class ItemScales:
         length = float(f"{number[1:].sum() / bags:.3g}")
         return cls(exponents, np.flatnonzero(is_centred), (means / steps).round() * steps, length)
 
-    def grown(self, moments: Moments) -> "ItemScales":
+    def grown(self, moments: ValueMoments) -> "ItemScales":
         """Return the scales with more rows, for the items that an update has brought."""
         new = _exponents(moments, _typical(self.exponents[1:]))[len(self.exponents) :]
         return replace(self, exponents=np.append(self.exponents, new))
@@ -117,7 +117,7 @@ class ItemScales:
         return Ragged.of(ids, lengths), sums
 
 
-def _exponents(moments: Moments, typical: float) -> np.ndarray:
+def _exponents(moments: ValueMoments, typical: float) -> np.ndarray:
     """Return each row's scale. A few tiny values must not make a later usual one enormous."""
     own, number = moments.log_sizes(), moments.number
     drawn = (number * own + _PRIOR_VALUES * typical) / (number + _PRIOR_VALUES)

@@ -10,7 +10,7 @@ import polars as pl
 from rowmill.recipes.data.features.columns import Column
 from rowmill.recipes.data.features.numbering import hashes_of
 from rowmill.recipes.data.features.rows import Ragged
-from rowmill.recipes.data.features.scales import ItemScales, Moments
+from rowmill.recipes.data.features.scales import ItemScales, ValueMoments
 from rowmill.recipes.data.features.vocabulary import RARE, Vocabulary
 from rowmill.recipes.data.names import shown
 from rowmill.recipes.data.reading.chunk import Chunk
@@ -66,7 +66,9 @@ class TokenFeature:
 
     def with_scales(self, counts: pl.DataFrame, bags: int) -> "TokenFeature":
         """Fit a weighted bag's scales to a `Tally`'s counts of this many `bags`."""
-        moments = Moments.of(counts, self.rows(counts["token"], warn=False), len(self.vocabulary))
+        moments = ValueMoments.of(
+            counts, self.rows(counts["token"], warn=False), len(self.vocabulary)
+        )
         return replace(self, scales=ItemScales.fit(moments, bags))
 
     def grown(
@@ -96,7 +98,7 @@ class TokenFeature:
         seen[: len(known)] += known.counts
         every = pl.concat([known.entries["token"], new.tokens])
         entries = pl.DataFrame({"token": every, "count": seen.astype(np.int64)})
-        scales = self.scales and self.scales.grown(Moments.of(counts, rows, len(entries)))
+        scales = self.scales and self.scales.grown(ValueMoments.of(counts, rows, len(entries)))
         feature = TokenFeature(column, Vocabulary(entries, known.spellings), scales)
         if lasting:
             feature = feature._with_spellings(spellings.filter(is_odd), tokens.filter(is_odd))

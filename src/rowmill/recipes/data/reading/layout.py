@@ -21,6 +21,10 @@ HEADER_WITHIN = 50  # rows
 _SAMPLE_ROWS = 200
 
 
+class NoHeaderError(ValueError):
+    """No row of a text file has the names that its header is known by."""
+
+
 @dataclass(frozen=True)
 class Expected:
     """What the caller knows of the columns before a file is opened."""
@@ -34,7 +38,8 @@ class Expected:
     separator: str | None = None  # training's, if that was unusual
     no_other_names: bool = False  # whether columns besides `names` need not be found
     weighted: Sequence[str] = ()  # the model's weighted bags
-    # If a sparse matrix is a log, the names for its entries' rows, columns and values.
+    # If a sparse matrix is a log, the names for its entries' rows, columns and values. Values
+    # with an empty name are not read.
     log_columns: Sequence[str] = ()
 
 
@@ -255,7 +260,7 @@ def _no_header(reading: _Split, wanted: Sequence[str], path: Path) -> ValueError
     row = next(i for i, fields in enumerate(reading.rows) if len(fields) == width)
     if reading.rows[0][0].lstrip().startswith(("{", "[")):
         return ValueError(f"{path} is JSON, but not JSON Lines; write one object on each line")
-    return ValueError(
+    return NoHeaderError(
         f"{path}, line {reading.lines[row]}: no column {shown(wanted[0])} among "
         f"{listed(reading.rows[row])}; if the file has no header, name its columns with --columns"
     )

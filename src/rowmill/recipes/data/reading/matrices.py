@@ -15,6 +15,7 @@ from rowmill.recipes.data.values.weighted import LARGEST, WeightedItems
 # The weighted bag that holds a matrix's rows. A libsvm file's has another name, because its
 # indices may start at 1 where a matrix's start at 0.
 COLUMN = "matrix"
+USER, ITEM, WEIGHT = "user", "item", "weight"  # a log's columns, unless they are given other names
 TITLE = "the sparse matrix"
 
 
@@ -27,6 +28,11 @@ class _MatrixEntries(NamedTuple):
 def is_sparse(data: object) -> bool:
     sparse = sys.modules.get("scipy.sparse")
     return sparse is not None and sparse.issparse(data)
+
+
+def has_sparse(data: object) -> bool:
+    """Return whether the data is a sparse matrix, or a list with one in it."""
+    return any(map(is_sparse, data)) if isinstance(data, list | tuple) else is_sparse(data)
 
 
 def as_features(matrix: Any) -> pl.DataFrame:

@@ -41,8 +41,10 @@ def objection(
     who, what = _table_rows(log.users, users), _table_rows(log.items, items)
     is_known = (who != RARE) & (what != RARE)
     if is_known.mean() < 0.25:
-        crossed = (_table_rows(log.items, users) != RARE) & (_table_rows(log.users, items) != RARE)
-        if crossed.mean() > 0.5:
+        are_users = _table_rows(log.users, items) != RARE
+        crossed = (_table_rows(log.items, users) != RARE) & are_users
+        # Where both sides are numbered from 0, new users have the numbers of known items too.
+        if crossed.mean() > 0.5 and are_users.mean() > 0.9 * (what != RARE).mean():
             return (
                 f"{crossed.mean():.0%} of the rows have a known {item} as their {user}, and the "
                 "other way round; are the two columns swapped?"

@@ -109,7 +109,10 @@ def prepare(
     )
     architecture = Architecture(SEQUENCE if is_ordered else TWO_TOWERS, 1, 1, (), freeze_text=False)
     description = Description(
-        replace(schema, label=label), architecture, file_columns=job.reading.names
+        replace(schema, label=label),
+        architecture,
+        file_columns=job.reading.names,
+        separator=source.unusual_separator,
     )
 
     def later_rows(data: Data, name: str) -> LaterRows:
@@ -179,7 +182,7 @@ def _open(job: TrainingJob) -> tuple[Dataset, list[tuple[str, ...]]]:
     """The data, and the users' and the items' columns as it spells them."""
     given = job.settings.user or (), job.settings.item or ()
     ids = [name for own in given for name in dict.fromkeys([own[0], own[0].split(",")[0]])]
-    source = job.open(ids)
+    source = job.open(ids, [*(own[0].split(",")[0] for own in given), job.settings.weight or ""])
     sides = [_found(names, source) for names in given]
     if both := [name for name in sides[0] if name in sides[1]]:
         raise ValueError(f"{shown(both[0])} is both --user and --item")

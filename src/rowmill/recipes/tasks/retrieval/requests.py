@@ -32,10 +32,15 @@ from rowmill.recipes.tasks.retrieval.sides import (
 
 
 def open_log(description: Description, data: Data, reading: ReadOptions) -> Dataset:
-    columns, ids = reading.names or description.file_columns, sides_of(description.schema)
-    return Dataset(
-        data, reading, Expected([side.name for side in ids], [columns] if columns else [])
+    schema, columns = description.schema, reading.names or description.file_columns
+    ids = [side.name for side in sides_of(schema)]
+    expected = Expected(
+        ids,
+        [columns] if columns else [],
+        separator=description.separator,
+        log_columns=[*ids, schema.weight.name if schema.weight else ""],
     )
+    return Dataset(data, reading, expected)
 
 
 def read_log(
@@ -106,8 +111,9 @@ def open_listed(description: Description, side: Side, data: Any, reading: ReadOp
     own = task.user if side.name == task.user[0] else task.item
     forms: list[Sequence[str]] = [description.file_columns, own, own[:1]]
     positional = [reading.names] if reading.names else forms if description.file_columns else []
+    expected = Expected([side.name], positional, every_row=True, separator=description.separator)
     try:
-        return Dataset(table, reading, Expected([side.name], positional, every_row=True))
+        return Dataset(table, reading, expected)
     except ValueError:
         with contextlib.suppress(ValueError):
             if not positional:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor, nn
 
+from rowmill.recipes.data.reading import matrices
 from rowmill.recipes.data.reading.dataset import Data
 from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.models.folder.record import Metrics
@@ -35,6 +36,11 @@ class Retrieval(RetrievalLabel):
     @classmethod
     @contextmanager
     def prepare(cls, job: TrainingJob, earlier: Description | None) -> Iterator[TaskData]:
+        if matrices.has_sparse(job.data):
+            given = job.settings
+            user, item = given.user or [matrices.USER], given.item or [matrices.ITEM]
+            weight = given.weight or matrices.WEIGHT
+            job = replace(job, settings=replace(given, user=user, item=item, weight=weight))
         yield LogData(job, preparing.prepare(cls, job, earlier), earlier)
 
     @classmethod

@@ -16,6 +16,7 @@ from rowmill.recipes.data.features.side_tables import SideTable
 from rowmill.recipes.data.features.table_files import TableFile
 from rowmill.recipes.data.names import find, key, listed
 from rowmill.recipes.data.reading.dataset import Dataset
+from rowmill.recipes.data.reading.layout import NoHeaderError
 from rowmill.recipes.data.spool import Spool
 from rowmill.recipes.models.folder.architecture import Architecture
 from rowmill.recipes.models.folder.description import Description
@@ -158,7 +159,7 @@ def _open(job: TrainingJob) -> tuple[Dataset, str]:
     no_label = ValueError("name the column to predict with --label")
     try:
         source = job.open([label])
-    except ValueError as error:
+    except NoHeaderError as error:
         raise (error if is_named else no_label) from None
     if not (is_named or source.is_fasttext or source.is_libsvm):
         raise no_label
