@@ -81,8 +81,11 @@ class BagGradient(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _layout(rows: int, width: int) -> Layout:
-    return Layout((Feature("bags", "bags", 0, 0, rows, width, "sum"),), Options())
+def whole_stack(rows: int, width: int, allows_absent: bool = False) -> Layout:
+    """Return the layout in which an owner's stack is one table."""
+    return Layout(
+        (Feature("stack", "stack", 0, 0, rows, width, "sum", None, allows_absent),), Options()
+    )
 
 
 @torch.no_grad()
@@ -92,7 +95,7 @@ def partial_sums(bags: BagShare, weight: Tensor) -> np.ndarray:
         return np.zeros(bags.size * weight.shape[1], np.float32)
     rows, offsets = torch.from_numpy(bags.rows), torch.from_numpy(bags.offsets)
     weights = None if bags.weights is None else torch.from_numpy(bags.weights)
-    return as_array(lookup(_layout(*weight.shape), [weight], rows, offsets, weights, False))
+    return as_array(lookup(whole_stack(*weight.shape), [weight], rows, offsets, weights, False))
 
 
 @functools.lru_cache(maxsize=256)

@@ -15,14 +15,16 @@ from rowmill.ops.layout import Feature
 _MEMORY_SLACK, _WORK_SLACK = 1.1, 1.2
 
 
-def choose_whole_tables(features: Sequence[Feature], copied: set[str], size: int) -> dict[str, int]:
+def choose_whole_tables(
+    features: Sequence[Feature], replicated: set[str], size: int
+) -> dict[str, int]:
     """Return the rank of each table that stays whole. Every rank gets some rows of each stack.
 
     Raw keys are always spread by hash: their rows are fetched, so whole tables gain nothing.
     """
     stacks: dict[int, collections.Counter[Feature]] = collections.defaultdict(collections.Counter)
     for feature in features:
-        if feature.table not in copied:
+        if feature.table not in replicated:
             stacks[feature.stack][feature._replace(name="")] += 1
     return {name: rank for own in stacks.values() for name, rank in _balance(own, size).items()}
 

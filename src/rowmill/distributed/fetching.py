@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rowmill.distributed.buffers import empty_rows
 from rowmill.distributed.communicator import Message, Received, as_array
-from rowmill.distributed.gradients import FetchedRows, GradientCollector
+from rowmill.distributed.gradients import FetchedRows, GradientCollector, attach
 from rowmill.distributed.placement import Placement, stable_order
 from rowmill.kernels.keys.index import PADDING
 from rowmill.ops import backend
@@ -49,10 +49,12 @@ class RowRequest:
         size, tables = self.placement.size, len(self.placement.tables)
         entries, targets = np.arange(len(self.rows)), self.owners
         if self.learns:  # every copy of a replicated table must see the same keys
-            copied = np.flatnonzero((self.placement.replicated & self.placement.keyed)[self.tables])
+            replicated = np.flatnonzero(
+                (self.placement.replicated & self.placement.keyed)[self.tables]
+            )
             others = np.delete(np.arange(size), self.placement.rank)
-            entries = np.concatenate([entries, np.tile(copied, len(others))])
-            targets = np.concatenate([targets, others.repeat(len(copied))])
+            entries = np.concatenate([entries, np.tile(replicated, len(others))])
+            targets = np.concatenate([targets, others.repeat(len(replicated))])
         slots = targets * tables + self.tables[entries]
         counts = np.bincount(slots, minlength=size * tables).reshape(size, tables)
         entries = entries[stable_order(slots, size * tables)]
@@ -82,7 +84,7 @@ class RowRequest:
             sizes=self.distinct.sizes, owners=self.owners, rows=self.rows, places=places
         )
         fetched = [
-            collector.attach(stack, weight, buffer, origin)
+            attach(weight, buffer, functools.partial(collector.collect_rows, stack, origin))
             for stack, (weight, buffer) in enumerate(zip(weights, buffers, strict=True))
         ]
         return FetchedTables(small, fetched, self._flat.shaped(numbers))

@@ -5,7 +5,6 @@ that the owners pooled, go to every rank. Each rank then has an ordinary sparse 
 holds, averaged over ranks as DDP averages the dense ones.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -38,14 +37,6 @@ class FetchedRows(NamedTuple):
     places: np.ndarray  # in the buffer that the lookup read
 
 
-class SplitGradient(NamedTuple):
-    """This is the gradient of one lookup's pooled bags in one stack."""
-
-    stack: int
-    by_owner: list[BagGradient]  # none if all the tables are copied
-    copied: RowValues | None
-
-
 class _RowGradients(NamedTuple):
     """These are the summed gradients of one lookup's rows in one stack."""
 
@@ -76,6 +67,12 @@ class _Fetched(torch.autograd.Function):
         return None, None, None
 
 
+def attach(weight: Tensor, values: Tensor, collect: Callable[[Tensor], None]) -> Tensor:
+    """Return rows or sums from the owners, which pass their gradient to `collect`."""
+    trains = weight.requires_grad and torch.is_grad_enabled()
+    return _Fetched.apply(weight, [values], collect) if trains else values
+
+
 class GradientCollector:
     """This collects a module's gradients in a backward pass, and delivers those sent to it."""
 
@@ -96,29 +93,19 @@ class GradientCollector:
         self._collected = [[] for _ in self._placement.widths]
         self._pooled = [[] for _ in range(self._placement.size)]
 
-    def attach(self, stack: int, weight: Tensor, rows: Tensor, origin: FetchedRows) -> Tensor:
-        if not (weight.requires_grad and torch.is_grad_enabled()):
-            return rows
-        collect = functools.partial(self._collect, stack, origin)
-        return _Fetched.apply(weight, [rows], collect)
-
-    def attach_sums(
-        self, weight: Tensor, sums: Tensor, split: Callable[[Tensor], SplitGradient]
-    ) -> Tensor:
-        if not (weight.requires_grad and torch.is_grad_enabled()):
-            return sums
-        return _Fetched.apply(weight, [sums], lambda gradient: self._collect_sums(split(gradient)))
-
-    def _collect_sums(self, split: SplitGradient) -> None:
+    def collect_sums(
+        self, stack: int, by_owner: list[BagGradient], replicated: RowValues | None
+    ) -> None:
+        """Take the gradient of the bags that owners pooled, and of the replicated tables."""
         self._on_backward()
-        for pooled, own in zip(self._pooled, split.by_owner, strict=False):
+        for pooled, own in zip(self._pooled, by_owner, strict=False):
             pooled.append(own)
-        if split.copied is not None:
-            rows, values = split.copied
+        if replicated is not None:
+            rows, values = replicated
             everyone = np.full(len(rows), self._placement.size)
-            self._collected[split.stack].append(_RowGradients(everyone, rows.numpy(), values))
+            self._collected[stack].append(_RowGradients(everyone, rows.numpy(), values))
 
-    def _collect(self, stack: int, origin: FetchedRows, gradient: Tensor) -> None:
+    def collect_rows(self, stack: int, origin: FetchedRows, gradient: Tensor) -> None:
         self._on_backward()
         placement = self._placement
         gradient = gradient.coalesce()
@@ -169,11 +156,11 @@ class GradientCollector:
     ) -> Iterator[StagedGradient | RowValues]:
         """Yield the gradient in as few parts as possible, since a step has to merge them."""
         sums = [own for own in lists if own and len(own.numbers)]
-        all_copied = not any(own and len(own.numbers) for own in lists[::2])
+        all_replicated = not any(own and len(own.numbers) for own in lists[::2])
         for by_rank in lookups:
             if sent := [own for own in by_rank if own and len(own.bags.rows)]:
-                yield stage(self._placement, sent, sums if all_copied else ())
-                sums = [] if all_copied else sums
+                yield stage(self._placement, sent, sums if all_replicated else ())
+                sums = [] if all_replicated else sums
         if sums:
             numbers = torch.cat([own.numbers for own in sums])
             room = empty_rows(len(numbers), table.shape[1], sums[0].values.dtype)

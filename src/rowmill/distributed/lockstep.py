@@ -62,10 +62,12 @@ class Lockstep:
 
     def align(self) -> None:
         """Make replicated tables equal, which may have been initialised after `distribute`."""
-        weights = [weight for owner in self.owners for weight in owner.weights()]
+        weights = [weight for owner in self.owners for weight in owner.tables.weights]
         agree_on_decay(self.communicator, Purpose.SETTING_UP, weights)
         for owner in self.owners:
-            for weight, rows in zip(owner.weights(), owner.placement.replicated_rows, strict=True):
+            for weight, rows in zip(
+                owner.tables.weights, owner.placement.replicated_rows, strict=True
+            ):
                 self.communicator.broadcast(stored_rows(weight).detach()[:rows])
         self._aligned = True
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rowmill.distributed.bags import BagShare, partial_sums
+from rowmill.distributed.bags import BagShare, partial_sums, whole_stack
 from rowmill.distributed.communicator import Communicator, Message, Purpose, Received, as_array
 from rowmill.distributed.gradients import GradientCollector
 from rowmill.distributed.placement import LocalStack, Placement, stable_order
@@ -15,7 +15,6 @@ from rowmill.kernels.tables.lookup import ABSENT
 from rowmill.nn.access import TableAccess
 from rowmill.ops.keys import index as key_index
 from rowmill.ops.keys.pins import PinnedLookup
-from rowmill.ops.layout import Feature, Layout, Options
 from rowmill.ops.lookup.dispatch import lookup
 from rowmill.ops.state.table import state_of
 
@@ -47,11 +46,8 @@ class ShardOwner:
         self.key_maps = tables.key_maps
         self.stacks = [LocalStack(placement, n) for n in range(len(placement.widths))]
         self.collector = GradientCollector(communicator, tables, placement, on_backward)
-        for weight, stack in zip(self.weights(), self.stacks, strict=True):
+        for weight, stack in zip(self.tables.weights, self.stacks, strict=True):
             state_of(weight).stack = stack
-
-    def weights(self) -> list[Tensor]:
-        return self.tables.weights
 
     def answer(
         self, requests: Mapping[int, Received]
@@ -61,7 +57,7 @@ class ShardOwner:
         A reply has the partial sums of the rank's bags, then the row of each id if the module has
         raw keys, and then the values of the rows, stack by stack.
         """
-        weights, placement = self.weights(), self.placement
+        weights, placement = self.tables.weights, self.placement
         replies: dict[int, list[np.ndarray]] = {}
         row_requests, pins = [], []
         for source, message in requests.items():
@@ -115,15 +111,12 @@ class ShardOwner:
         return pins
 
 
-@functools.lru_cache(maxsize=256)
-def _reading_layout(rows: int, width: int) -> Layout:
-    return Layout((Feature("rows", "rows", 0, 0, rows, width, "sum", None, True),), Options())
-
-
 @torch.no_grad()
 def _read(weight: Tensor, rows: np.ndarray) -> np.ndarray:
     """Return the bytes of these rows, with any pending decay applied. A row below 0 is zeros."""
     if not len(rows):
         return np.empty(0, np.uint8)
     ids = torch.from_numpy(np.maximum(rows, ABSENT))[:, None]
-    return as_array(lookup(_reading_layout(*weight.shape), [weight], ids, None, None, False))
+    return as_array(
+        lookup(whole_stack(*weight.shape, allows_absent=True), [weight], ids, None, None, False)
+    )

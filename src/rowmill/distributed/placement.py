@@ -110,13 +110,13 @@ class Placement:
     def owners(self, ids: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Return the rank to ask for each id. They come table by table, `sizes` of each."""
         owners, end = np.where(self.replicated, self.rank, self.whole_on).repeat(sizes), 0
-        for table, cut, size in zip(
+        for table, sharded, size in zip(
             self.tables, self.row_sharded.tolist(), sizes.tolist(), strict=True
         ):
             own, end = slice(end, end + size), end + size
-            if cut and table.allows_absent:
+            if sharded and table.allows_absent:
                 owners[own] = key_owners(ids[own], self.size)
-            elif cut:
+            elif sharded:
                 owners[own] = ids[own] * self.size // table.rows
         return owners
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from rowmill.distributed.bags import BagGradient, BagShare
 from rowmill.distributed.buffers import empty_bytes, empty_rows
 from rowmill.distributed.communicator import Received
-from rowmill.distributed.gradients import GradientCollector, SplitGradient
+from rowmill.distributed.gradients import GradientCollector, attach
 from rowmill.distributed.placement import Placement
 from rowmill.distributed.routes import CheckedBatch
 from rowmill.kernels.jit.launch import Kernel, address_of, task_count
@@ -69,7 +69,7 @@ def _holdings(placement: Placement, layout: Layout, tables: tuple[int, ...]) -> 
                 )
                 records.extend(record)
             written.update(positions)
-            bounds = np.cumsum([0, *sizes * chosen])
+            bounds = np.cumsum([0, *np.where(chosen, sizes, 0)])
             found.append(_HeldFeatures(stack, owner, positions, bounds, records))
     return found
 
@@ -189,12 +189,12 @@ class Pooling:
             **others,
         )
 
-    def _pool_copies(
+    def _pool_replicated(
         self, holding: _HeldFeatures, bags: BagShare, weight: Tensor, out: Tensor
     ) -> None:
         stored = weight if (decay := pending_decay(weight)) is None else decay.stored
         self._run(
-            kernels.pool_copies,
+            kernels.pool_replicated,
             holding,
             bags,
             out,
@@ -236,13 +236,13 @@ class Pooling:
             out = rest.detach().contiguous()
         for (holding, bags), sums in zip(self._shares, replies, strict=True):
             if sums is None:
-                retry_if_settled(self._pool_copies, holding, bags, weights[bags.stack], out)
+                retry_if_settled(self._pool_replicated, holding, bags, weights[bags.stack], out)
             else:
                 self._run(kernels.place_sums, holding, bags, out, bags=array_address(sums))
         parts = [] if rest is None else [rest]
         for stack in {bags.stack: None for _, bags in self._shares}:
-            split = functools.partial(self._split, stack)
-            parts.append(collector.attach_sums(weights[stack], out.detach(), split))
+            collect = functools.partial(self._collect, collector, stack)
+            parts.append(attach(weights[stack], out.detach(), collect))
         return parts[0] if len(parts) == 1 else _PooledOutput.apply([out], *parts)
 
     def read(self, replies: Sequence[Received]) -> list[np.ndarray | None]:
@@ -255,16 +255,16 @@ class Pooling:
             for holding, bags in self._shares
         ]
 
-    def _split(self, stack: int, gradient: Tensor) -> SplitGradient:
-        """Return a private copy of one stack's part of the output's gradient."""
-        gradient, by_owner, copied = gradient.to_dense().resolve_neg().contiguous(), [], None
+    def _collect(self, collector: GradientCollector, stack: int, gradient: Tensor) -> None:
+        """Hand over a private copy of one stack's part of the output's gradient."""
+        gradient, by_owner, replicated = gradient.to_dense().resolve_neg().contiguous(), [], None
         for holding, bags in self._shares:
             if holding.stack == stack and holding.owner is None:
-                copied = self._sum_by_row(holding, bags, gradient)
+                replicated = self._sum_by_row(holding, bags, gradient)
             elif holding.stack == stack:
                 values = empty_bytes(4 * bags.size * self._placement.widths[stack])
                 peak = self._run(
                     kernels.take_gradients, holding, bags, gradient, bags=array_address(values)
                 )
                 by_owner.append(BagGradient(bags, values, peak))
-        return SplitGradient(stack, by_owner, copied)
+        collector.collect_sums(stack, by_owner, replicated)

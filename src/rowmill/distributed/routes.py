@@ -79,9 +79,9 @@ def pooled_tables(
     few = 8 * (count + (placement.size - 1) * batch.size * layout.width) <= FEW_BYTES
     if few and poolable.all():
         return tuple(range(len(poolable)))
-    pooled, cut = poolable & (placement.whole_on >= 0), poolable & placement.row_sharded
-    if count != bags and cut.any():
-        pooled |= _long_bags(placement, batch, cut)
+    pooled, sharded = poolable & (placement.whole_on >= 0), poolable & placement.row_sharded
+    if count != bags and sharded.any():
+        pooled |= _long_bags(placement, batch, sharded)
     # Replicated tables send the same either way, and go with the others.
     if (pooled | (poolable & placement.replicated)).all():
         return tuple(range(len(poolable)))

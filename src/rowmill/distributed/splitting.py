@@ -22,8 +22,8 @@ def place(module: TableAccess, limit: int, auto: bool, rank: int, size: int) -> 
     replicated = [t.rows * t.width * itemsize <= limit or t.rows < size for t in tables]
     maps = module.key_maps
     waiting = {table.name: table.max_waiting for table in maps.tables} if maps else {}
-    for table, copied in zip(tables, replicated, strict=True):
-        if not copied and 0 < waiting.get(table.table, 0) < size:
+    for table, is_replicated in zip(tables, replicated, strict=True):
+        if not is_replicated and 0 < waiting.get(table.table, 0) < size:
             raise ValueError(f"table {table.table!r} needs a max_waiting of at least one a rank")
     copies = {table.table for table in itertools.compress(tables, replicated)}
     whole_on = choose_whole_tables(module.layout.features, copies, size) if auto else {}

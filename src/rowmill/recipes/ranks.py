@@ -4,7 +4,7 @@ import contextlib
 import heapq
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 
 
 class RankGroup:
-    """A process group. This class is for a single process, and `join` gives the one that suits."""
+    """This is the process group of a single process. `join` gives the group that suits."""
 
     rank, size = 0, 1
 
@@ -30,18 +30,14 @@ class RankGroup:
         """All ranks wait at the end of the block, and an error in it is raised on all."""
         return contextlib.nullcontext()
 
-    def once(self, function: Callable[..., object], *args: Any) -> None:
+    def once(self, function: Callable[..., object], *args: object) -> None:
         """Let the first rank change the shared files, while no other reads them."""
         self.gather(None)
         with self.together():
             if self.rank == 0:
                 function(*args)
 
-    def gather(self, value: Any) -> list[Any]:
-        """Return every rank's value, which must suit JSON."""
-        return [value]
-
-    def gather_objects(self, value: Item) -> list[Item]:
+    def gather(self, value: Item) -> list[Item]:
         """Return every rank's value, which may be an array or anything else that pickles."""
         return [value]
 
@@ -50,7 +46,7 @@ class RankGroup:
         return (item for _, item in own)
 
     def require_same(self, value: object) -> None:
-        if any(other != value for other in self.gather_objects(value)):
+        if any(other != value for other in self.gather(value)):
             raise ValueError("every rank must be given the same data and the same options")
 
     def first_row(self, held: Tensor, rows: int) -> int:
@@ -86,10 +82,7 @@ class _Several(RankGroup):
             yield
             self._communicator.exchange(Purpose.SETTING_UP)
 
-    def gather(self, value: Any) -> list[Any]:
-        return self._communicator.gather(Purpose.STEPPING, value)
-
-    def gather_objects(self, value: Item) -> list[Item]:
+    def gather(self, value: Item) -> list[Item]:
         data = np.frombuffer(pickle.dumps(value, protocol=5), np.uint8)
         message = [np.array([len(data)]), data]
         _, received = self._communicator.exchange(Purpose.SETTING_UP, [message] * self.size)
@@ -98,7 +91,7 @@ class _Several(RankGroup):
     def in_order(self, own: Iterable[tuple[int, Item]]) -> Iterator[Item]:
         def items_of(rank: int) -> Iterator[tuple[int, Item]]:
             items = iter(own if rank == self.rank else ())
-            while (item := self.gather_objects(next(items, None))[rank]) is not None:
+            while (item := self.gather(next(items, None))[rank]) is not None:
                 yield item
 
         merged = heapq.merge(*map(items_of, range(self.size)), key=lambda item: item[0])

@@ -82,8 +82,8 @@ class DecayLoad:
             for key, entry in entries.items()
             if (name := values.tensor_name(entry)) in decays
         }
-        tiled = {holder for holder in layout.holders.values() if layout.covering_slots(holder)}
-        plain = {key for key, slot in layout.slots.items() if slot.holder in tiled}
+        covered = {holder for holder in layout.holders.values() if layout.covering_slots(holder)}
+        plain = {key for key, slot in layout.slots.items() if slot.holder in covered}
         if hooked := self.decays.keys() - plain:
             raise ValueError(f"{min(hooked)} has exact decay pending, which a hook would not see")
         self.holders = {layout.slots[key].holder: key for key in self.decays}

@@ -41,7 +41,7 @@ class Slot:
     @property
     def is_sharded(self) -> bool:
         """Return whether its rows, be they all or none of the table's, are on this rank alone."""
-        return self.share is not None and not self.share.copied
+        return self.share is not None and not self.share.replicated
 
     @property
     def first_row(self) -> TensorRow:

@@ -35,7 +35,7 @@ def check_type(optimizer: object) -> None:
 
 
 def describe(optimizer: Optimizer, layout: ModelLayout, encoder: values.Encoder) -> JsonObject:
-    covering = _tiles(optimizer, layout)
+    covering = _slots_by_parameter(optimizer, layout)
     packed = _state_dict(optimizer)
     packed_groups, packed_state = packed.pop("param_groups"), dict(packed.pop("state"))
     groups = []
@@ -114,7 +114,9 @@ def _is_by_row(field: object, value: object, param: torch.Tensor) -> bool:
     return values.holds_memory(value) and value.dim() > 0 and value.shape[:1] == param.shape[:1]
 
 
-def _tiles(optimizer: Optimizer, layout: ModelLayout) -> dict[torch.Tensor, dict[str, Slot]]:
+def _slots_by_parameter(
+    optimizer: Optimizer, layout: ModelLayout
+) -> dict[torch.Tensor, dict[str, Slot]]:
     """Return the named row ranges of each of the optimizer's parameters."""
     names = {holder: name for name, holder in layout.holders.items()}
     covering = {}
@@ -134,7 +136,7 @@ class OptimizerLoad:
 
     def __init__(self, optimizer: Optimizer, model: ModelLoad) -> None:
         self.optimizer, self.model, self.reader = optimizer, model, model.reader
-        covering = _tiles(optimizer, model.layout)
+        covering = _slots_by_parameter(optimizer, model.layout)
         self.saved = saved = self.reader.content["optimizer"]
         if saved is None:
             raise ValueError("it was saved without an optimizer")

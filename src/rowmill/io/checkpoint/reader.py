@@ -1,6 +1,7 @@
 """Reads any range of rows from a checkpoint, with its patches applied."""
 
 import bisect
+import hashlib
 import io
 import os
 import stat
@@ -175,7 +176,8 @@ class Reader:
         size = os.fstat(file.fileno()).st_size
         if size != listed.bytes:
             raise ValueError(f"{path} is damaged: it has {size} bytes, not {listed.bytes}")
-        if checksum and _checksum(file, size) != listed.checksum:
+        file.seek(0)
+        if checksum and hashlib.file_digest(file, xxhash.xxh3_128).hexdigest() != listed.checksum:
             raise ValueError(f"{path} is damaged: its checksum does not match")
         file.seek(0)
         return read_header(file.read, str(path), size)
@@ -191,14 +193,6 @@ class Reader:
             if rows[0] <= before or rows[-1] >= part.stop or (rows[1:] <= rows[:-1]).any():
                 raise ValueError(f"{self.folder / patch} has invalid row numbers for {name}")
             before = int(rows[-1])
-
-
-def _checksum(file: io.FileIO, size: int) -> str:
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(min(size, 1 << 18)))
-    file.seek(0)
-    while count := file.readinto(buffer):
-        digest.update(buffer[:count])
-    return digest.hexdigest()
 
 
 def _manifest_bytes(folder: Path) -> bytes:

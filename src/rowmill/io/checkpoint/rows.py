@@ -26,7 +26,7 @@ class RowLoad:
         records = {
             key: share
             for key, slot in layout.slots.items()
-            if (share := slot.share) and not share.copied and share.keys == slot.first_row
+            if (share := slot.share) and not share.replicated and share.keys == slot.first_row
         }
         if (communicator := layout.communicator) is None:
             return

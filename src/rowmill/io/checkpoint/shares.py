@@ -28,7 +28,7 @@ class Share(NamedTuple):
 
     shard: Shard
     base: int  # the whole table's first row in the stack that a single process has
-    copied: bool  # every rank has these rows
+    replicated: bool  # every rank has these rows
     keys: TensorRow | None = None  # the records whose keys decide on which rank a row belongs
     keyed: KeyedTable | None = None
     table: str = ""  # its name, if these are rows of weights
@@ -64,9 +64,11 @@ class Shares:
 
 
 def _shares(owner: ShardOwner) -> Iterator[tuple[TensorRow, Share]]:
-    placement, weights, maps = owner.placement, owner.weights(), owner.key_maps
+    placement, weights, maps = owner.placement, owner.tables.weights, owner.key_maps
     shards = {t.table: placement.shard(n, placement.rank) for n, t in enumerate(placement.tables)}
-    copied = {table.table for table in itertools.compress(placement.tables, placement.replicated)}
+    replicated = {
+        table.table for table in itertools.compress(placement.tables, placement.replicated)
+    }
     records: dict[str, Share] = {}
     if maps is not None:
         own = [shards[table.name] for table in maps.tables]
@@ -77,7 +79,7 @@ def _shares(owner: ShardOwner) -> Iterator[tuple[TensorRow, Share]]:
         for start, share in _stacked(maps.waiting, [ring for ring in rings if ring.total]):
             yield start, share._replace(keys=start)
     for whole, local in zip(placement.tables, placement.local, strict=True):
-        share = records.get(whole.table, Share(shards[whole.table], 0, whole.table in copied))
+        share = records.get(whole.table, Share(shards[whole.table], 0, whole.table in replicated))
         start = TensorRow(id(weights[local.stack]), local.base)
         yield start, share._replace(base=whole.base, table=whole.table)
 
@@ -86,4 +88,4 @@ def _stacked(holder: torch.Tensor, shards: list[Shard]) -> Iterator[tuple[Tensor
     starts = itertools.accumulate((shard.rows for shard in shards), initial=0)
     bases = itertools.accumulate((shard.total for shard in shards), initial=0)
     for shard, start, base in zip(shards, starts, bases, strict=False):
-        yield TensorRow(id(holder), start), Share(shard, base, copied=shard.rows == shard.total)
+        yield TensorRow(id(holder), start), Share(shard, base, replicated=shard.rows == shard.total)

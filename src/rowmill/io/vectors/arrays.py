@@ -10,7 +10,7 @@ import torch
 
 from rowmill.io import jsontext, tensorfile
 from rowmill.io.vectors import tokens as token_lists
-from rowmill.io.vectors.source import BLOCK_BYTES, VectorBlock, VectorStream, decode, open_source
+from rowmill.io.vectors.source import BLOCK_BYTES, VectorBlock, VectorStream, decode, open_stream
 
 _NPY_MAGIC = b"\x93NUMPY"
 
@@ -47,7 +47,7 @@ def find_tokens(path: Path) -> Path:
 
 def read_tokens(path: Path) -> list[str]:
     """Return a JSON list, a JSON object from token to row, or one token a line."""
-    with open_source(path) as source:
+    with open_stream(path) as source:
         source.as_utf8()
         text = decode(b"".join(iter(source.read, b"")))
     if path.name.lower().endswith((".json", ".json.gz")):

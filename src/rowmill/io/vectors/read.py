@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from rowmill.io.vectors import arrays, detect
-from rowmill.io.vectors.source import VectorBlock, VectorStream, open_source
+from rowmill.io.vectors.source import VectorBlock, VectorStream, open_stream
 from rowmill.io.vectors.tokens import in_order
 
 
@@ -54,7 +54,7 @@ def read_vectors(
         raise ValueError(f"limit must be at least 0, not {limit}")
     wanted = None if vocab is None else in_order(vocab, "vocab")
     generator = np.random.default_rng(seed)
-    with open_source(Path(path)) as source:
+    with open_stream(Path(path)) as source:
         blocks = _checked(source, _blocks(source, Path(path), limit, tokens))
         vectors = _gather(blocks) if wanted is None else _select(blocks, wanted, generator)
     source.warn(stacklevel=2)
@@ -63,7 +63,7 @@ def read_vectors(
 
 def each_block(path: Path) -> Iterator[VectorBlock]:
     """What `read_vectors(path)` gives, a block at a time."""
-    with open_source(path) as source:
+    with open_stream(path) as source:
         yield from _checked(source, _blocks(source, path, None, None))
     source.warn(stacklevel=2)
 

@@ -92,7 +92,7 @@ class _Recoded:
 
 
 @contextlib.contextmanager
-def open_source(path: Path) -> Iterator[VectorStream]:
+def open_stream(path: Path) -> Iterator[VectorStream]:
     with open_unpacked(path) as file:
         try:
             yield VectorStream(file.name, file.content, file.most_bytes)

@@ -182,7 +182,7 @@ def take_gradients(rows: RowFormat, /, task: Task, job: PoolingJob, bags: Value)
 
 
 @kernel
-def pool_copies(
+def pool_replicated(
     rows: RowFormat,
     /,
     task: Task,
@@ -211,7 +211,7 @@ def pool_copies(
 def sum_by_row(
     rows: RowFormat, /, task: Task, job: PoolingJob, places: Value, numbers: Value, sums: Value
 ) -> None:
-    """Run the backward pass of `pool_copies`, for one task. Returns how many rows have a gradient.
+    """Run the backward pass of `pool_replicated`, for one task. Returns how many rows have a gradient.
 
     They are listed in `numbers`, which needs one spare. `places` is room for an int32 a row.
     """

@@ -19,8 +19,7 @@ from rowmill.ops.lookup.saved import SavedLookup
 from rowmill.ops.state.decay import PendingDecay
 from rowmill.ops.state.table import pending_decay
 
-SECOND_BACKWARD = "Trying to backward through a lookup a second time; "
-"pass retain_graph=True to the first backward"
+SECOND_BACKWARD = "Trying to backward through a lookup a second time; pass retain_graph=True"
 Gradients = tuple[Tensor | None, list[Tensor | None]]  # of the flat sample weights; of each stack
 
 
@@ -78,8 +77,8 @@ def _on_kernels(
         copy = torch.empty(gradient.shape, dtype=dtype, device=backend.CPU)
         gradient = copy.copy_(gradient.to_dense())
     factors = saved.sample_weights
-    if saved.shares is not None:
-        factors = saved.shares if factors is None else factors * saved.shares
+    if saved.inverse_counts is not None:
+        factors = saved.inverse_counts if factors is None else factors * saved.inverse_counts
     for_samples = None if given is None else gradient.new_zeros(saved.count, dtype=torch.float32)
     for_weights: list[Tensor | None] = []
     for number, stager in enumerate(ctx.plan.stagers):
@@ -150,7 +149,7 @@ def _differentiably(
         if given is not None:
             vectors = portable.read_rows(weight, rows, None)
             for_samples = for_samples.index_add(0, places, (values * vectors).sum(1))
-        for scale in (factors, saved.shares):
+        for scale in (factors, saved.inverse_counts):
             values = values if scale is None else values * scale[places, None]
         for_weights.append(gradient_target and gradient_target.deliver_rows(rows, values))
     return None if given is None else for_samples, for_weights

@@ -231,7 +231,7 @@ class LookupPlan:
             saved.sample_weights = sample_weights
             if self.layout.options.by_frequency:
                 _, inverse, counts = number_values(ids.reshape(-1))
-                saved.shares = counts.float().reciprocal_()[inverse]
+                saved.inverse_counts = counts.float().reciprocal_()[inverse]
         return out
 
 

@@ -11,7 +11,7 @@ class SavedLookup:
     """All that a backward pass needs of the input, in memory that the caller cannot refill."""
 
     sample_weights: Tensor | None = None
-    shares: Tensor | None = None  # 1 / each id's frequency
+    inverse_counts: Tensor | None = None  # 1 / each id's frequency
 
     def __init__(self, count: int, features: int, bags: int) -> None:
         self.count = count  # of ids

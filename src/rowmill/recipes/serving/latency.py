@@ -41,7 +41,7 @@ def latency(
     The model runs in evaluation mode without gradients, and is left as it was.
 
     Args:
-        model: object module on the CPU.
+        model: Any module on the CPU.
         inputs: A function from a batch size to one request: the model's argument, or a tuple of
             them. It should return new values each time, because a repeated request finds its rows
             in the cache. Its own time does not count.
@@ -89,13 +89,8 @@ def time_records(
     warmup: int,
 ) -> Timing:
     """Time a call of `score` for each of the records after the first `warmup`."""
-    seconds = np.empty(len(records))
     score(records[0])  # The first call builds what the others use.
-    for number, record in enumerate(records):
-        start = time.perf_counter()
-        score(record)
-        seconds[number] = time.perf_counter() - start
-    return summarize(seconds[warmup:], 1)
+    return summarize(_time(score, [(record,) for record in records], len(records))[warmup:], 1)
 
 
 def _at_precision(model: nn.Module, precision: str, stored: str) -> nn.Module:
@@ -172,7 +167,9 @@ def _bytes(value: object) -> int:
     return getattr(value, "nbytes", 0)
 
 
-def _time(model: nn.Module, requests: list[tuple[object, ...]], count: int) -> np.ndarray:
+def _time(
+    model: Callable[..., object], requests: list[tuple[object, ...]], count: int
+) -> np.ndarray:
     seconds = np.empty(count)
     # Not inference mode: whatever a model caches there can never be trained with afterwards.
     with torch.no_grad():

@@ -268,7 +268,7 @@ def _spellings(feature: TokenFeature) -> Iterator[tuple[str, int]]:
 
 def _forms_of_date(token: str, day_first: bool | None) -> Iterator[str]:
     """In ISO 8601 as the usual libraries print it, and with slashes in training's order."""
-    moment, _, fraction = (token + dates.MIDNIGHT * (len(token) == 10)).partition(".")
+    moment, _, fraction = (token + dates.MIDNIGHT if len(token) == 10 else token).partition(".")
     for digits in dict.fromkeys(fraction.ljust(width, "0") for width in (0, 3, 6)):
         for mark, zone in itertools.product(" T", ("", "Z", "+00:00")):
             yield f"{moment.replace(' ', mark)}.{digits}".removesuffix(".") + zone

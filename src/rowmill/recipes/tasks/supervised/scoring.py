@@ -47,7 +47,7 @@ def logits(
                 outputs = module(*ModelInput.of(rows))
             else:
                 own = module(*ModelInput.of(rows[ranks.share(len(rows))]))
-                outputs = torch.from_numpy(np.concatenate(ranks.gather_objects(own.numpy())))
+                outputs = torch.from_numpy(np.concatenate(ranks.gather(own.numpy())))
         yield rows, finite(outputs)
 
 

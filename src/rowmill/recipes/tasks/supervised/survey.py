@@ -135,13 +135,13 @@ class Survey:
                 pickle.dump(draft, self._file, protocol=5)
                 sizes.append((chunk.batch, len(sizes), len(chunk), ranks.rank))
                 monitor.advance(len(chunk) * ranks.size, chunk.done)
-        for _, _, size, rank in sorted(s for own in ranks.gather_objects(sizes) for s in own):
+        for _, _, size, rank in sorted(s for own in ranks.gather(sizes) for s in own):
             if rank == ranks.rank:
                 self._starts.append(self.rows)
             self.rows += size
         if not self.rows:
             raise ValueError(f"{source} has no rows of data")
-        self.sources = SourceLog.sources(ranks.gather_objects(source_log), source)
+        self.sources = SourceLog.sources(ranks.gather(source_log), source)
         self._usage.report(needs_a_match=ranks.size == 1)
         for column in self._others:
             if column.name in self._joined:
@@ -165,21 +165,17 @@ class Survey:
 
     def times(self) -> np.ndarray:
         """Every row's time, in the order of the input."""
-        parts = self._ranks.gather_objects(dict(zip(self._starts, self._times, strict=True)))
+        parts = self._ranks.gather(dict(zip(self._starts, self._times, strict=True)))
         by_start = {start: times for own in parts for start, times in own.items()}
         return np.concatenate([by_start[start] for start in sorted(by_start)])
 
     def task(self, positive: str | None) -> RowLabel:
-        return self._labels.merged(self._ranks.gather_objects(self._labels)).task(positive)
+        return self._labels.merged(self._ranks.gather(self._labels)).task(positive)
 
     def _row_weight(self) -> RowWeight | None:
         if self._weight is None:
             return None
-        if (
-            not 0
-            < (mean := sum(self._ranks.gather_objects(self._total_weight)) / self.rows)
-            < np.inf
-        ):
+        if not 0 < (mean := sum(self._ranks.gather(self._total_weight)) / self.rows) < np.inf:
             raise ValueError(f"the weights in {shown(self._weight)} add up to {mean}")
         return RowWeight(self._weight, float(f"{mean:.6g}"))
 
@@ -197,9 +193,9 @@ class Survey:
 
         A word among the `pretrained` ones gets a row however rare it is.
         """
-        sample = np.hstack(self._ranks.gather_objects(self._set_aside(held_out)))
+        sample = np.hstack(self._ranks.gather(self._set_aside(held_out)))
         numbers = tuple(map(NumberFeature.fit, self._numeric, sample))
-        counts = [pl.concat(self._ranks.gather_objects(self._counts(c))) for c in self._others]
+        counts = [pl.concat(self._ranks.gather(self._counts(c))) for c in self._others]
 
         def fit(position: int) -> tuple[TokenFeature, list[str]]:
             column, keep = self._others[position], pl.col("count") >= settings.min_count
