@@ -7,7 +7,7 @@ import secrets
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 # What a file system answers when it has no such kind of sync. Any other error means lost data.
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
@@ -95,7 +95,7 @@ def refresh(folder: Path) -> None:
             os.scandir(path).close()
 
 
-def write_new(path: Path, chunks: Iterable[Any]) -> int:
+def write_new(path: Path, chunks: Iterable[bytes | memoryview]) -> int:
     """Write buffers of bytes to a file that must not exist yet, sync it, and return its size."""
     size = 0
     try:
@@ -114,7 +114,7 @@ def write_new(path: Path, chunks: Iterable[Any]) -> int:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is complete and on disk."""
+    """Yield a file that takes the place of `path` once it is complete and on disk."""
     if path.exists() and not path.is_file():  # A pipe or device must be written to, not replaced.
         with path.open("wb") as file:
             yield file

@@ -9,8 +9,8 @@ JsonObject = dict[str, Json]
 MOST_LEVELS = 500  # of arrays and objects; Python's stack has room for 1,000 calls
 
 
-def parse(data: bytes, name: object) -> Any:
-    """The document in the file `name`. Any fault in it is a ValueError that names the file."""
+def parse(data: bytes, name: object) -> Json:
+    """Return the document in the file `name`. A fault in it is a ValueError with that name."""
     try:
         document = json.loads(data)
     except RecursionError:
@@ -21,7 +21,7 @@ def parse(data: bytes, name: object) -> Any:
     return document
 
 
-def check_nesting(document: Any, name: object) -> None:
+def check_nesting(document: object, name: object) -> None:
     level = [document]
     for _ in range(MOST_LEVELS + 1):
         if not (containers := [item for item in level if isinstance(item, list | dict)]):

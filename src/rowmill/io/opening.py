@@ -103,7 +103,7 @@ def _unpacked(path: Path, stored: io.BufferedReader, stack: contextlib.ExitStack
 
 
 def _only_member(path: Path, archive: zipfile.ZipFile) -> zipfile.ZipInfo:
-    """The archive's one file, apart from such as a README or a licence."""
+    """Return the archive's one file, apart from such as a README or a licence."""
     if "[Content_Types].xml" in archive.namelist() or "mimetype" in archive.namelist():
         raise ValueError(f"{path} is an Excel workbook or another document; save it as CSV")
     members = [member for member in archive.infolist() if not member.is_dir()]
@@ -125,11 +125,11 @@ def _base_name(member: zipfile.ZipInfo) -> str:
 
 
 def foreign_format(start: bytes) -> str | None:
-    """What content that starts so is, if it is of a known kind that rowmill does not read."""
+    """Name the format that starts so, if it is a known one that rowmill does not read."""
     return next((kind for sign, kind in _FOREIGN.items() if re.match(sign, start, re.DOTALL)), None)
 
 
 def encoding_of(start: bytes, given: str | None = None) -> str:
-    """What the text's byte-order mark says, or else the `given` encoding, or else UTF-8."""
+    """Return what the text's byte-order mark says, or else the `given` encoding, or else UTF-8."""
     marked = (encoding for mark, encoding in _MARKS.items() if start.startswith(mark))
     return next(marked, given or "utf-8")

@@ -36,7 +36,7 @@ _LONGEST_HEADER = 100_000_000
 
 
 class Spec(NamedTuple):
-    """A tensor's type and shape."""
+    """This is a tensor's type and shape."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -47,7 +47,7 @@ class Spec(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """The first dimension. A scalar counts as one row."""
+        """Return the first dimension. A scalar counts as one row."""
         return self.shape[0] if self.shape else 1
 
     @property
@@ -72,14 +72,14 @@ class Spec(NamedTuple):
 
 
 class Header(NamedTuple):
-    """Each tensor's spec and offset from the start of the file, and the header's own length."""
+    """This has each tensor's spec and offset in the file, and the header's own length."""
 
     tensors: dict[str, tuple[Spec, int]]
     length: int
 
 
 def encode_header(specs: Mapping[str, Spec], alignment: int = 64) -> bytes:
-    """The bytes before the data, which must follow in the order of `specs`."""
+    """Return the bytes before the data, which must follow in the order of `specs`."""
     entries, offset = {}, 0
     for name, spec in specs.items():
         entries[name] = {

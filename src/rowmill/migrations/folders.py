@@ -5,9 +5,8 @@
 
 import math
 import re
-from typing import Any
 
-Json = dict[str, Any]
+from rowmill.io.jsontext import JsonObject
 
 VERSION_1_FILES = {"weights": ["weights"], "vocabulary": ["vocabulary.parquet"]}
 # Release 0.2 also gave a search's weights the role "checkpoint".
@@ -16,7 +15,7 @@ FORMER_NAME = re.compile(r"weights|vocabulary\.parquet|checkpoint-[0-9a-f]{16}")
 _FIRST_DEFAULTS = {"model": "deepfm", "dense_lr": 0.002, "patience": 3}
 
 
-def upgrade(document: Json) -> Json:
+def upgrade(document: JsonObject) -> JsonObject:
     """Return a `model.json` of version 1 or 2 as version 3. Later ones are left as they are."""
     if document["version"] >= 3:
         return document
@@ -38,7 +37,7 @@ def upgrade(document: Json) -> Json:
     return absent | document | changed
 
 
-def upgrade_record(record: Json) -> Json:
+def upgrade_record(record: JsonObject) -> JsonObject:
     """Return the record of a run, as `RunRecord.from_json` takes it."""
     settings, data = record.get("settings", {}), record.get("data", [])
     plan = {"trials": 0, "share": settings.get("valid_fraction") or 0.1, "uses_all_rows": False}
@@ -59,7 +58,7 @@ def upgrade_record(record: Json) -> Json:
     }
 
 
-def _summary(summary: Json, settings: Json) -> Json:
+def _summary(summary: JsonObject, settings: JsonObject) -> JsonObject:
     """Release 0.1 chose only the batch size, for 128 to 255 steps in an epoch."""
     rows = summary["train_rows"]
     batch_size = min(max(2 ** int(math.log2(max(rows / 128, 1))), 16), 4096)
@@ -68,7 +67,7 @@ def _summary(summary: Json, settings: Json) -> Json:
     return {"learnt_rows": rows, "chosen": chosen, "trials": []} | summary
 
 
-def _searched_trials(record: Json) -> list[Json]:
+def _searched_trials(record: JsonObject) -> list[JsonObject]:
     """Release 0.2 kept only the loss of each trial, and more of its `leader`."""
     trials = []
     for trial in record.get("trials", []):
@@ -83,7 +82,7 @@ def _searched_trials(record: Json) -> list[Json]:
     return trials
 
 
-def upgrade_checkpoint(extra: Json) -> Json:
+def upgrade_checkpoint(extra: JsonObject) -> JsonObject:
     """Return the `extra` of an unfinished run's checkpoint in today's form."""
     if "misses" not in extra["progress"]:
         return extra
@@ -101,7 +100,7 @@ def upgrade_checkpoint(extra: Json) -> Json:
     return {"progress": _progress(extra["progress"]), "trials": trials, **weights}
 
 
-def _progress(progress: Json) -> Json:
+def _progress(progress: JsonObject) -> JsonObject:
     """Earlier releases counted the epochs without an improvement."""
     kept = {name: value for name, value in progress.items() if name != "misses"}
     return kept | {"improved_at": progress["epoch"] - progress["misses"]}

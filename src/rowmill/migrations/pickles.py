@@ -47,11 +47,11 @@ _FORMER_MODULES = {f"rowmill.{name}".rpartition(".")[0] for name in MOVED}
 
 
 class Discarded:
-    """Stands in for a pickled object that nothing needs any more."""
+    """This stands in for a pickled object that nothing needs any more."""
 
 
 class _FormerMembers(Loader):
-    """Loads a module with its `own` loader, if it still has one, and adds its former members."""
+    """This loads a module with its `own` loader, if it has one, and adds its former members."""
 
     def __init__(self, own: Loader | None) -> None:
         self._own = own
@@ -75,7 +75,7 @@ class _FormerMembers(Loader):
 
 
 class FormerNames:
-    """A finder for `sys.meta_path`. It imports nothing until a class is asked for."""
+    """This is a finder for `sys.meta_path`. It imports nothing until a class is asked for."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -50,7 +50,7 @@ def _watch_for_replication() -> None:
 
 
 class TableHolder(torch.nn.Module):
-    """Keeps `weight` on huge pages, and makes it known as a table's."""
+    """This keeps `weight` on huge pages, and makes it known as a table's."""
 
     weight: Tensor
 

@@ -13,7 +13,10 @@ from rowmill.ops.state.table import stored_rows
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-_OURS: dict[Any, type] = {torch.nn.Embedding: Embedding, torch.nn.EmbeddingBag: EmbeddingBag}
+_OURS: dict[type[torch.nn.Module], type[torch.nn.Module]] = {
+    torch.nn.Embedding: Embedding,
+    torch.nn.EmbeddingBag: EmbeddingBag,
+}
 
 
 @functools.cache
@@ -23,18 +26,18 @@ def _converted_class(original: type) -> type:
         return _OURS[original]
     ours = next(ours for theirs, ours in _OURS.items() if issubclass(original, theirs))
 
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: torch.nn.Module, protocol: int) -> tuple[object, ...]:
         return _blank, (original,), self.__getstate__()  # pickle cannot find this class by name
 
     members = {"__reduce_ex__": reduce, "__module__": original.__module__}
     return type(original.__name__, (original, ours), members)
 
 
-def _blank(original: type) -> Any:
+def _blank(original: type) -> object:
     return object.__new__(_converted_class(original))
 
 
-def _is_plain(module: torch.nn.Module, kinds: Iterable[Any]) -> bool:
+def _is_plain(module: torch.nn.Module, kinds: Iterable[type[torch.nn.Module]]) -> bool:
     return (
         any(isinstance(module, kind) and type(module).forward is kind.forward for kind in kinds)
         and "forward" not in vars(module)

@@ -26,8 +26,8 @@ def _taking_arrays(original: Any) -> Any:
 
     @functools.wraps(original.__func__)
     def from_pretrained(
-        cls: type, embeddings: Tensor | np.ndarray, *args: Any, **kwargs: Any
-    ) -> Any:
+        cls: type, embeddings: Tensor | np.ndarray, *args: object, **kwargs: object
+    ) -> torch.nn.Module:
         source = as_matrix(embeddings, "embeddings")
         module = original.__func__(cls, source, *args, **kwargs)
         state_of(module.weight).follow(source)

@@ -20,7 +20,7 @@ _KEY_ENTRIES = ("keys", "waiting", "seed")
 
 
 class _Entries(dict[str, Tensor]):
-    """Stands for a module's `_parameters` or `_buffers`, which Accelerate assigns to directly."""
+    """This stands for a module's `_parameters` or `_buffers`, to which Accelerate assigns."""
 
     def __init__(self, entries: dict[str, Tensor], write: Callable[[str, Tensor], None]) -> None:
         super().__init__(entries)
@@ -37,7 +37,7 @@ class _Entries(dict[str, Tensor]):
 
 
 class TableHandle(torch.nn.Module):
-    """One table of a `Tables`: its `weight`, and for raw keys `keys`, `seed` and `waiting`."""
+    """This has one table's `weight`, and for raw keys its `keys`, `seed` and `waiting`."""
 
     _name: str
     _stack: StackedTables

@@ -41,14 +41,14 @@ def _remember(module: nn.Module) -> bool:
     return True
 
 
-def look_up(module: nn.Module, *args: Any) -> Tensor:
+def look_up(module: nn.Module, *args: object) -> Tensor:
     """Stand in for a module's `forward` while `is_active()`."""
     _remember(module)
     return look_up_by_id(id(module), *args)
 
 
 @internals.never_compiled
-def look_up_by_id(number: int, *args: Any) -> Tensor:
+def look_up_by_id(number: int, *args: object) -> Tensor:
     """Make a lookup. This is the call in TorchDynamo's graphs, which cannot hold a module."""
     module: Any = _modules[number]
     if _tracing.handler is not None:

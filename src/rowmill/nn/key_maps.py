@@ -36,7 +36,7 @@ def _blank(*shape: int) -> Tensor:
 
 
 class KeyMaps(torch.nn.Module):
-    """The keys of a `Tables`, which saves and loads them by table. They stay on the CPU."""
+    """This holds on the CPU the keys of a `Tables`, which saves and loads them by table."""
 
     records: Tensor
     waiting: Tensor

@@ -17,7 +17,7 @@ _ALIASING = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[a
 
 
 class KeyedRows(NamedTuple):
-    """One table's part of a buffer of records."""
+    """This is one table's part of a buffer of records."""
 
     records: slice
     weight: Callable[[], Tensor]  # gives its stack's parameter
@@ -30,7 +30,7 @@ class KeyRecords(Tensor):
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Sequence[type], args: Any = (), kwargs: Any = None
-    ) -> Any:
+    ) -> object:
         if func is Tensor.copy_:
             _before_copy(*args[:2])
         elif func is internals.copy_all:

@@ -18,7 +18,7 @@ def as_integer(name: str, value: SupportsIndex) -> int:
 
 
 class Keys:
-    """Lets a `Table` take any int64 as an id. A key without a row contributes zeros.
+    """This lets a `Table` take any int64 as an id. A key without a row contributes zeros.
 
     Args:
         min_count: a key gets a row in the batch that brings its occurrences in training to this.

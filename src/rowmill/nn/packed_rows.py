@@ -59,7 +59,7 @@ def _refusal(name: str) -> RuntimeError:
     )
 
 
-def call_on_rows(func: Callable[..., Any], args: Any, kwargs: Any, row_bytes: int) -> Any:
+def call_on_rows(func: Callable[..., object], args: Any, kwargs: Any, row_bytes: int) -> object:
     """Run an operation that has packed rows of this size among its arguments, or refuse it."""
     name = getattr(func, "__name__", "").strip("_")
     writes_numbers = name in ("copy", "setitem") and args[0].dtype != torch.uint8
@@ -94,7 +94,7 @@ class PackedRows(Tensor):
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., object], types: Sequence[type], args: Any = (), kwargs: Any = None
-    ) -> Any:
+    ) -> object:
         own = next(leaf for leaf in internals.tree_leaves((args, kwargs)) if isinstance(leaf, cls))
         if func == Tensor.data.__set__ and own._parameter is not None:  # type: ignore[attr-defined]
             own._parameter.data = args[1]

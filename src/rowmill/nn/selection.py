@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from rowmill.ops.lookup import inputs
 
 
 class FeatureSelection:
-    """The features `names`. Lookups take them in the order of the whole, which `layout` has."""
+    """This selects the features `names`. Lookups take them in `layout`, in the whole's order."""
 
     def __init__(self, whole: Layout, names: tuple[str, ...]) -> None:
         known = [feature.name for feature in whole.features]
@@ -36,7 +35,7 @@ class FeatureSelection:
         features = [feature._replace(stack=self.stacks.index(feature.stack)) for feature in own]
         self.layout = Layout(tuple(features), whole.options, tuple(heights))
 
-    def flatten(self, ids: Any, offsets: Tensor | None, weights: Tensor | None) -> Flat:
+    def flatten(self, ids: object, offsets: Tensor | None, weights: Tensor | None) -> Flat:
         """Return input for `layout`. Tensors have the features as named; a dict may have more."""
         if not isinstance(ids, Tensor):
             return batches.flatten(ids, self.ordered, self.known)

@@ -24,7 +24,7 @@ def refuse_rewiring(*_: object, **__: object) -> NoReturn:
 
 
 class _Stack(TableHolder, torch.nn.Embedding):
-    """The holder of that parameter. `Tables` saves and loads the tables by name.
+    """This is the holder of that parameter. `Tables` saves and loads the tables by name.
 
     It is an `Embedding` because that is how DistributedDataParallel knows a sparse gradient.
     """
@@ -56,7 +56,7 @@ class _Stack(TableHolder, torch.nn.Embedding):
 
 @dataclass(eq=False)
 class StackedTables:
-    """A stack, and where the rows that this process holds of each of its tables lie."""
+    """This is a stack, and where the rows that this process holds of each of its tables lie."""
 
     module: _Stack
     places: dict[str, Feature] = field(default_factory=dict)  # in the order of their rows

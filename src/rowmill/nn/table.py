@@ -11,7 +11,7 @@ from rowmill.ops.layout import POOLINGS
 
 
 class Table:
-    """A table of `rows` vectors of `dim` numbers.
+    """This is a table of `rows` vectors of `dim` numbers.
 
     Args:
         rows: the number of rows.

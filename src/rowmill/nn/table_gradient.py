@@ -23,7 +23,7 @@ class _SparseRows(Tensor):
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., object], types: Sequence[type], args: Any = (), kwargs: Any = None
-    ) -> Any:
+    ) -> object:
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0]
         copies = [leaf for leaf in internals.tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
@@ -39,11 +39,11 @@ class _SparseRows(Tensor):
         return self
 
 
-def rows_of(weight: Any, span: slice) -> Tensor:
-    if not weight.grad.is_sparse:
-        return weight.grad[span]
+def rows_of(weight: Tensor, whole: Tensor, span: slice) -> Tensor:
+    if not whole.is_sparse:
+        return whole[span]
     rows = internals.make_subclass(
-        _SparseRows, weight.grad.narrow_copy(0, span.start, span.stop - span.start)
+        _SparseRows, whole.narrow_copy(0, span.start, span.stop - span.start)
     )
     rows._weight, rows._span = weight, span
     return rows
@@ -70,7 +70,7 @@ def with_rows(
     Sparse ones stay sparse.
     """
     spec = TableSpec.of(weight)
-    found: Any = RowGradient(spec) if whole is None else whole
+    found: RowGradient | Tensor = RowGradient(spec) if whole is None else whole
     if isinstance(whole, DeferredGradient):
         found = whole.resolve()
     elif whole is not None and whole.is_sparse:

@@ -24,7 +24,7 @@ _RESHAPING |= {"swapdims_", "squeeze_", "unsqueeze_", "detach_"}
 
 
 class _TableView(torch.autograd.Function):
-    """Rows of a stack, sharing its memory. Their gradient touches those rows alone."""
+    """These are rows of a stack, sharing its memory. Their gradient touches those rows alone."""
 
     @staticmethod
     def forward(ctx: internals.Context, weight: Tensor, span: slice) -> Tensor:
@@ -57,7 +57,7 @@ def _disguised_parameter(values: Tensor, requires_grad: bool) -> Tensor:
     return result
 
 
-def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, object]) -> object:
     leaves = internals.tree_leaves((args, kwargs))
     tables = [leaf for leaf in leaves if isinstance(leaf, TableWeight)]
     if getattr(func, "__name__", "") in _RESHAPING and args[0] is tables[0]:
@@ -84,7 +84,7 @@ def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class TableWeight(Tensor):
-    """It shows the true values, and follows the stack when that is moved, converted or replaced."""
+    """This shows a table's true values, also after its stack is moved, converted or replaced."""
 
     _stack: StackedTables
     _name: str
@@ -99,7 +99,7 @@ class TableWeight(Tensor):
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., object], types: Sequence[type], args: Any = (), kwargs: Any = None
-    ) -> Any:
+    ) -> object:
         call = torch.compiler.disable(_call) if torch.compiler.is_dynamo_compiling() else _call
         return call(func, args, kwargs or {})
 
@@ -171,7 +171,7 @@ class TableWeight(Tensor):
         weight = self._stack.weight
         if weight.grad is None or len(self._stack.places) == 1:
             return weight.grad
-        return table_gradient.rows_of(weight, self._stack.span(self._name))
+        return table_gradient.rows_of(weight, weight.grad, self._stack.span(self._name))
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:

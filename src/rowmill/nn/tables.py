@@ -46,7 +46,7 @@ def _check_one_column(ids: Tensor) -> None:
 
 
 class Tables(torch.nn.Module):
-    """Named tables whose pooled features come out side by side, as [batch, sum of widths].
+    """This pools the features of named tables, side by side as [batch, sum of widths].
 
     `features` gives their order. The input is one of:
 

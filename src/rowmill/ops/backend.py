@@ -2,7 +2,6 @@
 
 import operator
 import struct
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,16 +23,16 @@ torch.ones(1, dtype=torch.float32, device=CPU).sqrt()
 
 
 def kernels_allowed() -> bool:
-    """False under ROWMILL_PORTABLE, and under a dispatch mode, which could not see a kernel."""
+    """Return False under ROWMILL_PORTABLE, or a dispatch mode, which could not see a kernel."""
     return not (forced_portable or internals.dispatch_modes())
 
 
 # What that reads, for native checks; and the same for `internals.is_transformed` and the grad mode.
-KERNEL_PROBES: list[tuple[Probe, Any, Any]] = [
+KERNEL_PROBES: list[tuple[Probe, object, object]] = [
     (Probe.ITEM, globals(), "forced_portable"),
     (Probe.RESULT, operator.call, internals.dispatch_modes),
 ]
-AUTOGRAD_PROBES: list[tuple[Probe, Any, Any]] = [
+AUTOGRAD_PROBES: list[tuple[Probe, object, object]] = [
     (Probe.RESULT, operator.call, ask)
     for ask in (torch.is_grad_enabled, *internals.TRANSFORM_QUESTIONS)
 ]
@@ -44,7 +43,7 @@ def has_values(tensor: Tensor) -> bool:
 
 
 def in_memory(tensor: Tensor) -> bool:
-    """Whether the values stand in this process's memory where the strides say, and are any."""
+    """Return whether there are values, and in this process's memory where the strides say."""
     return (
         type(tensor) in _ORDINARY
         and tensor.is_cpu
@@ -64,13 +63,13 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def is_table(weight: Tensor, packed: bool = False) -> bool:
-    """Whether the kernels can read the rows of this matrix."""
+    """Return whether the kernels can read the rows of this matrix."""
     readable = in_memory(weight) and (packed or weight.dtype in DTYPE_NAMES)
     return readable and (weight.stride(1) == 1 or weight.shape[1] == 1)
 
 
 def is_large(size: int) -> bool:
-    """Whether malloc maps this many bytes afresh each time, so that every page faults."""
+    """Return whether malloc maps this many bytes afresh each time, so that every page faults."""
     return size >= 32 << 20
 
 
@@ -83,7 +82,7 @@ _FLOAT64, _INT64, _FLOAT32, _INT32 = (struct.Struct(code) for code in "dqfi")
 
 
 def float64_bits(number: float) -> int:
-    """A float as a kernel's integer argument."""
+    """Return a float as a kernel's integer argument."""
     return _INT64.unpack(_FLOAT64.pack(number))[0]
 
 

@@ -49,7 +49,7 @@ def _has(*names: str) -> bool:
 
 
 class _ExitsWhenDropped(functools.partial[object]):
-    """Wraps the `__exit__` of a native context manager, and also calls it on being freed.
+    """This wraps the `__exit__` of a native context manager, and also calls it on being freed.
 
     From Python 3.14 on, Ctrl-C can come between `__enter__` and the block, and `__exit__` is then
     skipped. No method here is written in Python, where Ctrl-C could come again.
@@ -250,7 +250,7 @@ def never_compiled(function: Function) -> Function:
 
 
 def constant_in_graphs(function: Function) -> Function:
-    """As `torch.compiler.assume_constant_result`, without loading the compiler.
+    """Do as `torch.compiler.assume_constant_result` does, without loading the compiler.
 
     The compiler then calls the function for real, rather than tracing it.
     """

@@ -26,7 +26,7 @@ class Feature(NamedTuple):
 
 
 class StackLayout:
-    """The features that read one weight, in the form that the kernels take.
+    """These are the features that read one weight, in the form that the kernels take.
 
     The features of a table are adjacent in the input, and tables come in the order of their rows.
     A stack is all max pooling or none. `height` is its number of rows, if it has other tables too.
@@ -93,7 +93,7 @@ class Options(NamedTuple):
 
 
 class Layout:
-    """Everything about a lookup but its tensors.
+    """This is everything about a lookup but its tensors.
 
     `heights` are the stacks' numbers of rows, for a lookup that leaves out some of their tables.
     """

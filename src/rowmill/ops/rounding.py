@@ -9,7 +9,7 @@ HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 
 def narrow(values: Tensor, dtype: torch.dtype, rows: Tensor, seed: int | None) -> Tensor:
-    """Rows of float32 as `dtype`: to nearest, or for 16 bits and a seed, stochastically."""
+    """Return rows of float32 as `dtype`: to nearest, or for 16 bits and a seed, stochastically."""
     if seed is None or dtype not in HALF_DTYPES:
         return values.to(dtype)
     columns = torch.arange(values.shape[1], device=values.device)

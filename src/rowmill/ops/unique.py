@@ -26,7 +26,7 @@ Numbering = tuple[Tensor, Tensor, Tensor]  # first positions, inverse, counts
 
 
 def _as_keys(values: Tensor) -> Tensor:
-    """Int32 or int64 keys that are equal where the values are; NaNs count as equal."""
+    """Return int32 or int64 keys that are equal where the values are; NaNs count as equal."""
     if values.is_floating_point():
         values = values if values.element_size() > 2 else values.float()
         values = torch.where(values.isnan(), math.nan, values + 0.0)  # -0.0 + 0.0 is 0.0
@@ -167,13 +167,15 @@ def _number_slices(slices: Tensor, ascending: bool) -> Numbering:
 
 class _Values(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dim: int, grad: str, *numbering: Tensor) -> Tensor:
+    def forward(
+        ctx: internals.Context, x: Tensor, dim: int, grad: str, *numbering: Tensor
+    ) -> Tensor:
         ctx.save_for_backward(*(part.clone() for part in numbering if grad != "zero"))
         ctx.shape, ctx.dim, ctx.grad = x.shape, dim, grad
         return x.index_select(dim, numbering[0])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: internals.Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         result = gradient.new_zeros(ctx.shape)
         if ctx.grad == "first":
             result = result.index_copy(ctx.dim, ctx.saved_tensors[0], gradient)
@@ -193,7 +195,7 @@ def unique(
     sorted: bool = True,
     grad: str = "zero",
 ) -> Any:
-    """The distinct values of `x`, or its distinct slices along `dim`, as `numpy.unique` gives them.
+    """Return the distinct values of `x`, or its distinct slices along `dim`, as NumPy does.
 
     Returns the values, or a tuple with what is asked for after them: each value's first position,
     the inverse that rebuilds `x`, and the counts. `sorted=False` gives the order of first

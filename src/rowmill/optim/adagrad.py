@@ -1,15 +1,16 @@
-from typing import Any, ClassVar, Unpack
+from typing import ClassVar, Unpack
 
 from torch.optim.optimizer import ParamsT
 
 from rowmill.optim.engine import options
-from rowmill.optim.engine.base import Group, Names, Row
+from rowmill.optim.engine.base import Names, Row
 from rowmill.optim.engine.formulas import root
+from rowmill.optim.engine.state import Counters, ParameterState
 from rowmill.optim.keywords import SharedKeywords, TorchNamesake
 
 
 class Adagrad(TorchNamesake):
-    """Adagrad with a sum for each element, with the arguments and defaults of torch's.
+    """This is Adagrad with a sum for each element, with the arguments and defaults of torch's.
 
         v = v + g^2                                  v starts at `initial_accumulator_value`
         w = w - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(v) + eps)
@@ -44,7 +45,7 @@ class Adagrad(TorchNamesake):
         defaults["initial_accumulator_value"] = initial_accumulator_value
         super().__init__(params, defaults, weight_decay=weight_decay, decay=decay, **shared)
 
-    def _counters(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
+    def _counters(self, state: ParameterState, group: options.Group, touched: bool) -> Counters:
         counters = super()._counters(state, group, touched)
         if group["lr_decay"]:
             steps = int(state.get("step", state.get("iter", 0)))

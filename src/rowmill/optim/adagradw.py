@@ -8,7 +8,7 @@ from rowmill.optim.keywords import SharedKeywords
 
 
 class AdagradW(RowOptimizer):
-    """Row-wise Adagrad that scales by each row's own number of steps, with decoupled decay.
+    """This is row-wise Adagrad that scales by each row's own number of steps, with decoupled decay.
 
         v = v + mean(g^2);  c = c + 1
         a = lr * sqrt(c) / (sqrt(v) + eps)     or min(lr * c, warmup_cap) / (sqrt(v) + eps)

@@ -1,10 +1,11 @@
-from typing import Any, ClassVar, Unpack
+from typing import ClassVar, Unpack
 
 from torch.optim.optimizer import ParamsT
 
 from rowmill.optim.engine import options
-from rowmill.optim.engine.base import Group, Names, Row
+from rowmill.optim.engine.base import Names, Row
 from rowmill.optim.engine.formulas import root
+from rowmill.optim.engine.state import Counters, ParameterState
 from rowmill.optim.keywords import SharedKeywords, TorchNamesake
 
 
@@ -20,7 +21,7 @@ class AdamKeywords(SharedKeywords, total=False):
 
 
 class Adam(TorchNamesake):
-    """Adam on the rows that have a gradient, with the arguments and defaults of torch's.
+    """This is Adam on the rows that have a gradient, with the arguments and defaults of torch's.
 
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * g^2            `amsgrad` divides by the largest v so far
@@ -75,7 +76,7 @@ class Adam(TorchNamesake):
                 f"decoupled_weight_decay={h.decoupled_weight_decay} contradicts decay={h.decay!r}"
             )
 
-    def _counters(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
+    def _counters(self, state: ParameterState, group: options.Group, touched: bool) -> Counters:
         steps = int(state.get("step", 0))
         return super()._counters(state, group, touched) | {"step": steps + 1 if touched else steps}
 

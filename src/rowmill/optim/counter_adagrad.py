@@ -1,15 +1,16 @@
-from typing import Any, ClassVar, Unpack
+from typing import ClassVar, Unpack
 
 import torch
 from torch.optim.optimizer import ParamsT
 
 from rowmill.optim.engine import formulas, options
-from rowmill.optim.engine.base import Group, Names, Row, RowOptimizer
+from rowmill.optim.engine.base import Names, Row, RowOptimizer
+from rowmill.optim.engine.state import Counters, ParameterState
 from rowmill.optim.keywords import DecayKeywords
 
 
 class CounterAdagrad(RowOptimizer):
-    """Row-wise Adagrad whose rate and decay follow how often each row is seen.
+    """This is row-wise Adagrad whose rate and decay follow how often each row is seen.
 
         c = 1 + 2^(-idle steps / halflife) * c       halflife=None: c + 1;  halflife=0: 1
         v = v + mean(g^2);  mu = lr / (sqrt(v) + eps)
@@ -79,7 +80,7 @@ class CounterAdagrad(RowOptimizer):
         if h.lr_mode == "equal" and (h.adjustment != 1 or h.tail_threshold or h.tail_is_ratio):
             raise ValueError("adjustment and the tail options have no effect with lr_mode='equal'")
 
-    def _counters(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
+    def _counters(self, state: ParameterState, group: options.Group, touched: bool) -> Counters:
         counters = super()._counters(state, group, touched)
         if group["lr_mode"] != "equal":
             counters["max_counter"] = float(state.get("max_counter", 1))

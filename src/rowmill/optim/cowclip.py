@@ -9,7 +9,7 @@ from rowmill.optim.keywords import DecayKeywords
 
 
 class CowClip(RowOptimizer):
-    """Row-wise Adagrad that clips each row's gradient by its norm and how often it is seen.
+    """This is row-wise Adagrad that clips each row's gradient by its norm and how often it is seen.
 
         v = v + mean(g^2);  c as in `CounterAdagrad`
         limit = c * max(weight_norm_coefficient * |w|, lower_bound)

@@ -9,7 +9,7 @@ from rowmill.optim.keywords import DecayKeywords
 
 
 class Ftrl(RowOptimizer):
-    """FTRL-Proximal, whose `l1` makes weights exactly zero. For each element:
+    """This is FTRL-Proximal, whose `l1` makes weights exactly zero. For each element:
 
         d = beta + sqrt(n), or 0 before the first gradient
         n = n + g^2

@@ -23,7 +23,7 @@ class DecayKeywords(SharedKeywords, total=False):
 
 
 class TorchNamesake(RowOptimizer):
-    """An optimizer that torch has too, and whose arguments and defaults it takes.
+    """This is an optimizer that torch has too, and whose arguments and defaults it takes.
 
     Torch's `foreach` and `fused` choose among implementations of the same step. Here the step is
     always one fused kernel, so any value of them is accepted.

@@ -9,7 +9,7 @@ from rowmill.optim.keywords import SharedKeywords
 
 
 class Lars(RowOptimizer):
-    """Momentum, with each row's rate in proportion to its norm.
+    """This is momentum, with each row's rate in proportion to its norm.
 
         s = lr * eta * |w| / (|g| + weight_decay * |w|)
         m = momentum * m + s * (g + weight_decay * w)

@@ -8,7 +8,7 @@ from rowmill.optim.keywords import StepKeywords
 
 
 class RowwiseAdagrad(RowOptimizer):
-    """Adagrad with one sum for each row.
+    """This is Adagrad with one sum for each row.
 
     v = v + mean(g^2)
     w = w - lr * g / (sqrt(v) + eps)

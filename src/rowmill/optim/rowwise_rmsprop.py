@@ -8,7 +8,7 @@ from rowmill.optim.keywords import DecayKeywords
 
 
 class RowwiseRMSprop(RowOptimizer):
-    """RMSprop with one average for each row, and optional shrinking of rows that were long idle.
+    """This is RMSprop with one average for each row. It can shrink rows that were long idle.
 
     v = beta * v + (1 - beta) * mean(g^2)
     s = max(min_shrinkage, 1 - lr * ar_alpha * (steps since the row's last gradient))

@@ -1,14 +1,15 @@
-from typing import Any, ClassVar, Unpack
+from typing import ClassVar, Unpack
 
 from torch.optim.optimizer import ParamsT
 
 from rowmill.optim.engine import options
-from rowmill.optim.engine.base import Group, Names, Row
+from rowmill.optim.engine.base import Names, Row
+from rowmill.optim.engine.state import Counters, ParameterState
 from rowmill.optim.keywords import SharedKeywords, TorchNamesake
 
 
 class SGD(TorchNamesake):
-    """Gradient descent with optional momentum, with the arguments and defaults of torch's.
+    """This is gradient descent with optional momentum, with the arguments and defaults of torch's.
 
         m = momentum * m + (1 - dampening) * g       the parameter's first step is not dampened
         w = w - lr * m                               Nesterov: w - lr * (g + momentum * m)
@@ -47,7 +48,7 @@ class SGD(TorchNamesake):
         if h.nesterov and (h.dampening or not h.momentum):
             raise ValueError("nesterov needs a momentum above 0, and no dampening")
 
-    def _counters(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
+    def _counters(self, state: ParameterState, group: options.Group, touched: bool) -> Counters:
         counters = super()._counters(state, group, touched)
         if group["dampening"]:
             # Torch's state has no count, but it has a buffer once the first step is over.

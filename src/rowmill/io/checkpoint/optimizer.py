@@ -16,7 +16,7 @@ from rowmill.io.checkpoint.model import ModelLoad, check_names
 from rowmill.io.jsontext import Json, JsonObject
 from rowmill.io.tensorfile import Spec
 from rowmill.optim import RowOptimizer
-from rowmill.optim.engine.base import Group
+from rowmill.optim.engine.options import Group
 
 State = dict[Any, Any]
 

@@ -162,11 +162,11 @@ def _write_file(path: Path, jobs: list[_PieceWrite]) -> File:
             offset, alignment = offset + gap + spec.nbytes, max(alignment, unit)
     digest = xxhash.xxh3_128()
 
-    def hashed() -> Iterator[np.ndarray]:
+    def hashed() -> Iterator[memoryview]:
         for source in ([np.frombuffer(encode_header(specs, alignment), np.uint8)], *sources):
             for data in map(memory.as_bytes, source):
                 digest.update(data.data)
-                yield data
+                yield data.data
 
     return File(disk.write_new(path, hashed()), digest.hexdigest())
 

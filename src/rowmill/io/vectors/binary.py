@@ -51,7 +51,7 @@ def read_blocks(
 def _records(
     data: bytes, width: int, most: int, spare: int = 0
 ) -> tuple[list[str], list[bytes], int]:
-    """The tokens and values of the whole records in `data`, and where the last one ends."""
+    """Return the tokens and values of the whole records in `data`, and where the last one ends."""
     tokens: list[str] = []
     rows, start = [], 0
     for _ in range(most):
@@ -69,7 +69,7 @@ def _records(
 
 
 def _end_of_phrase(data: bytes, space: int, width: int) -> int:
-    """The space after the last word of a token such as "new york", which gensim writes as it is.
+    """Find the space that ends a token such as "new york", which gensim writes as it is.
 
     Letters read as floats are absurdly large or small, and so are the floats that they displace.
     """

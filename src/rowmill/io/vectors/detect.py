@@ -15,7 +15,7 @@ _FASTTEXT_MAGIC = struct.pack("<i", 793712314)
 
 
 def read_blocks(source: VectorStream, limit: int | None) -> Iterator[VectorBlock]:
-    """The vectors of a file that holds its own tokens. There is always at least one block."""
+    """Yield the vectors of a file that holds its own tokens. There is always at least one block."""
     _refuse_foreign(source)
     source.as_utf8()
     header = _HEADER.match(source.peek(BLOCK_BYTES))
@@ -48,7 +48,7 @@ def read_blocks(source: VectorStream, limit: int | None) -> Iterator[VectorBlock
 
 
 def could_mislead(start: bytes) -> bool:
-    """Whether text that begins so could be taken for another format or encoding."""
+    """Return whether text that begins so could be taken for another format or encoding."""
     not_text = re.search("[\0-\x08\x0e-\x1f\udc80-\udcff\ufeff]", decode(start))
     return bool(not_text) or foreign_format(start) is not None
 

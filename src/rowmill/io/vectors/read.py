@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -62,14 +61,14 @@ def read_vectors(
 
 
 def each_block(path: Path) -> Iterator[VectorBlock]:
-    """What `read_vectors(path)` gives, a block at a time."""
+    """Yield what `read_vectors(path)` gives, a block at a time."""
     with open_stream(path) as source:
         yield from _checked(source, _blocks(source, path, None, None))
     source.warn(stacklevel=2)
 
 
 def _blocks(
-    source: VectorStream, path: Path, limit: int | None, tokens: Any
+    source: VectorStream, path: Path, limit: int | None, tokens: object
 ) -> Iterator[VectorBlock]:
     if arrays.is_array(source.peek(9)):
         listed = arrays.find_tokens(path) if tokens is None else tokens

@@ -17,7 +17,7 @@ _NOTES_SHOWN = 5
 
 
 class VectorBlock(NamedTuple):
-    """Consecutive vectors of a file, with the line or record number of each."""
+    """These are consecutive vectors of a file, with the line or record number of each."""
 
     tokens: list[str]
     values: np.ndarray
@@ -34,7 +34,7 @@ class _Readable(Protocol):
 
 
 class VectorStream:
-    """A stream that can be looked into, and that words errors and warnings about its places."""
+    """This stream can be peeked into, and it words errors and warnings about its places."""
 
     def __init__(self, name: str, stream: _Readable, capacity: float) -> None:
         self.name = name

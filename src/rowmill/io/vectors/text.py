@@ -31,12 +31,12 @@ def looks_numeric(field: bytes) -> bool:
 
 
 def lacks_tokens(lines: list[bytes]) -> bool:
-    """Whether these lines seem to be a bare matrix."""
+    """Return whether these lines seem to be a bare matrix."""
     return len(lines) > 1 and all(_DECIMAL.fullmatch(line.split()[0][:400]) for line in lines)
 
 
 def sample_lines(source: VectorStream) -> list[bytes]:
-    """The next few whole lines that are not blank, without consuming them."""
+    """Return the next few whole lines that are not blank, without consuming them."""
     head = source.peek(BLOCK_BYTES)
     lines = head.split(_line_break(head), _SAMPLE_LINES)
     if len(lines) > 1 and (len(lines) > _SAMPLE_LINES or len(head) == BLOCK_BYTES):
@@ -45,7 +45,7 @@ def sample_lines(source: VectorStream) -> list[bytes]:
 
 
 def usual_width(lines: list[bytes]) -> int:
-    """How many numbers most of these lines end in. Among equals, the earliest wins."""
+    """Return how many numbers most of these lines end in. Among equals, the earliest wins."""
 
     def width(line: bytes) -> int:
         token, tab, rest = line.strip().partition(b"\t")
@@ -79,7 +79,7 @@ def _line_break(head: bytes) -> bytes:
 
 
 def _whole_lines(source: VectorStream) -> Iterator[bytes | None]:
-    """The rest of the file in pieces that each end in a line feed, or None for an endless line."""
+    """Yield the rest of the file in pieces that end in a line feed, or None for an endless line."""
     line_break = _line_break(source.peek(BLOCK_BYTES))
     rest = b""
     while data := source.read(BLOCK_BYTES):

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Set
 from numbers import Integral
-from typing import Any
 
 
-def in_order(tokens: Any, what: str) -> list[str]:
-    """The token of each row, from a sequence or from a mapping of token to row."""
+def in_order(tokens: object, what: str) -> list[str]:
+    """Return the token of each row, from a sequence or from a mapping of token to row."""
     if isinstance(tokens, Mapping):
         rows = list(tokens.values())
         if not all(isinstance(row, Integral) for row in rows) or sorted(rows) != [

@@ -68,7 +68,7 @@ def threads() -> int:
 
 
 def pool_address() -> int:
-    """For native code that runs launches: where the address of `parallel_for` stands."""
+    """Return where native code that runs launches finds the address of `parallel_for`."""
     return _pool.buffer_info()[0]
 
 

@@ -122,7 +122,7 @@ def served(
     memory_size: int,
     lengths: Sequence[tuple[int, int]],
 ) -> Callable[[tuple], tuple]:
-    """A function that checks its arguments, runs launches, and gives new outputs.
+    """Return a function that checks its arguments, runs launches, and gives new outputs.
 
     It gives none if a check or a launch fails.
 

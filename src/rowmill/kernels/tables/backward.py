@@ -120,7 +120,7 @@ def sample_weight_gradient(
 
 
 class _RecentRows:
-    """Gives each row of a table a slot for its sum, through a small direct-mapped cache.
+    """This gives each row of a table a slot for its sum, through a small direct-mapped cache.
 
     A row that was pushed out gets another slot, and the sort joins the two later. So there is no
     probing, and no branch to mispredict.

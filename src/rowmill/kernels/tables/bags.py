@@ -29,7 +29,7 @@ _SAMPLES = 16  # that are moved together, feature by feature
 
 
 class ShareRecord(NamedTuple):
-    """What one rank holds of a feature's table, as int64 fields in memory."""
+    """This says what one rank holds of a feature's table, as int64 fields in memory."""
 
     position: Any  # the feature's, among all of the input
     first: Any  # id
@@ -211,7 +211,7 @@ def pool_replicated(
 def sum_by_row(
     rows: RowFormat, /, task: Task, job: PoolingJob, places: Value, numbers: Value, sums: Value
 ) -> None:
-    """Run the backward pass of `pool_replicated`, for one task. Returns how many rows have a gradient.
+    """Run the backward pass of `pool_replicated`, for one task, and count the touched rows.
 
     They are listed in `numbers`, which needs one spare. `places` is room for an int32 a row.
     """

@@ -38,7 +38,7 @@ _PATCH_BYTES = 128 << 10  # of rows, which must stay in the cache from one pass 
 
 
 class _Patch:
-    """Some samples of some features."""
+    """These are some samples of some features."""
 
     def __init__(self, variant: LookupVariant, task: Task, arguments: LookupArguments) -> None:
         self.variant, self.task, self.arguments = variant, task, arguments

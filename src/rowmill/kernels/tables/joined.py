@@ -36,7 +36,7 @@ _BAD_ID = -2
 
 
 class FieldRecord(NamedTuple):
-    """One field, as int64s in memory. A *word* is a position in the list that a call passes."""
+    """This is one field, as int64s in memory. A *word* is a position in a call's list."""
 
     ids_word: Any  # the address of the tensor that holds the ids
     ids_start: Any  # in bytes, as the strides are
@@ -66,7 +66,7 @@ class FieldVariant(NamedTuple):
 
 
 class _TruncatedIds(Array):
-    """Floats that are read as `Tensor.long` would cast them, or as a bad id if they name no row."""
+    """This reads floats as `Tensor.long` would cast them, or as a bad id if they name no row."""
 
     def __getitem__(self, index: Operand) -> Value:
         value = super().__getitem__(index)

@@ -39,7 +39,7 @@ ABSENT = -1  # the id that stands for a row of zeros, in features that allow it
 
 
 class FeatureRecord(NamedTuple):
-    """One feature of a stack, as int64 fields in memory."""
+    """This is one feature of a stack, as int64 fields in memory."""
 
     position: Any  # among all features of the input
     base: Any  # its table's first row in the stack
@@ -127,7 +127,7 @@ def row_scaling(
 
 
 class BagInput:
-    """The ids and offsets of one call. Positions count through all features."""
+    """These are the ids and offsets of one call. Positions count through all features."""
 
     def __init__(self, variant: LookupVariant, task: Task, arguments: LookupArguments) -> None:
         self._variant, self.task = variant, task
@@ -169,7 +169,7 @@ class BagInput:
 
 
 class _Sum:
-    """Adds up one block of a bag's rows."""
+    """This adds up one block of a bag's rows."""
 
     def __init__(self, block: list[Tile]) -> None:
         self._totals = [Variable(tile.zeros()) for tile in block]
@@ -185,7 +185,7 @@ class _Sum:
 
 
 class _Maximum:
-    """Keeps each column's largest value and its position. The earliest wins a tie; NaN wins."""
+    """This keeps each column's largest value and its position. NaN wins, as do earlier ties."""
 
     def __init__(self, block: list[Tile]) -> None:
         self._best = [Variable(tile.zeros()) for tile in block]
@@ -203,7 +203,7 @@ class _Maximum:
 
 
 class BagRun:
-    """Pools consecutive bags of one feature."""
+    """This pools consecutive bags of one feature."""
 
     def __init__(
         self,

@@ -26,7 +26,7 @@ from rowmill.kernels.tables.sort import table_at
 
 
 class PartRecord(NamedTuple):
-    """The gradient of one lookup in one stack, as int64 fields in memory."""
+    """This is the gradient of one lookup in one stack, as int64 fields in memory."""
 
     tables: Any
     table_count: Any
@@ -39,7 +39,7 @@ class PartRecord(NamedTuple):
 
 
 class Link:
-    """Address (8 bytes), factor (4), and for max pooling the id's position (4) and winners (8)."""
+    """This has an address (8 bytes), a factor (4), and for maxima a position (4) and winners."""
 
     def __init__(self, links: Value, index: Value, masked: bool) -> None:
         self.gradient = links + index * self.size(masked)

@@ -20,7 +20,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 
 
 class Program(NamedTuple):
-    """A list of steps, each a name followed by the numbers of the earlier steps that it reads.
+    """This lists steps, each a name followed by the numbers of the earlier steps that it reads.
 
     The steps in `INPUTS` read nothing; theirs is the number of a state or a constant. A step's
     value is a row of float32 if any operand is one, unless it is a reduction; otherwise it is one
@@ -57,7 +57,7 @@ _EMITTERS: dict[str, Callable[..., Value]] = {
 
 
 class RowCode:
-    """Emits a program for one row. `read(name, number, tile)` emits the load of an input."""
+    """This emits a program for one row. `read(name, number, tile)` emits the load of an input."""
 
     def __init__(
         self, program: Program, rows: RowFormat, width: Value, read: Callable[..., Value]

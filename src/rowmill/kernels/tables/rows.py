@@ -32,7 +32,7 @@ _BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "uint8": 8, "uint4": 4, "
 
 
 class Tile(NamedTuple):
-    """The columns of a row that one vector holds."""
+    """These are the columns of a row that one vector holds."""
 
     column: Value
     lanes: int
@@ -60,7 +60,7 @@ def _cover(start: Value, columns: int) -> list[Tile]:
 
 
 class RowFormat(NamedTuple):
-    """How rows are stored. `unrolled` is their width, or 0 if it is known only at run time.
+    """This says how rows are stored. `unrolled` is their width, or 0 if that comes at run time.
 
     The quantised types are torch's packed rows: codes, then a scale and a bias, which are float32
     for 8 bits and float16 for fewer.
@@ -161,7 +161,7 @@ class RowFormat(NamedTuple):
 
 
 class Reduction:
-    """A sum or maximum over tiles of any number of lanes.
+    """This is a sum or maximum over tiles of any number of lanes.
 
     Full vectors take turns on a few partial results, so that none waits for the one before.
     """

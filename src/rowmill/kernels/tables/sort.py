@@ -38,7 +38,7 @@ _SHARED_FROM = 1 << 15  # fewer entries are never worth the launches of a shared
 
 
 class TableRecord(NamedTuple):
-    """One table of a stack, as int64 fields in memory."""
+    """This is one table of a stack, as int64 fields in memory."""
 
     first: Any  # its entries run from bounds[first] to bounds[end]
     end: Any

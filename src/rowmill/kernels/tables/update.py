@@ -41,7 +41,7 @@ class UpdateVariant(NamedTuple):
 
 
 class _UpdatedTable:
-    """A weight and its state.
+    """This is a weight and its state.
 
     `places` holds int64s: an address and a row stride for the weight and for each state.
     `constants` holds the program's, as float64s. `before` and `after` are the bits of the product
@@ -143,7 +143,7 @@ def update_rows(
 
 
 class DenseRecord(NamedTuple):
-    """A parameter whose gradient is contiguous and of its own type, as int64 fields in memory."""
+    """This is a parameter with a contiguous gradient of its own type, as int64s in memory."""
 
     gradient: Any  # the position of its address in the list that a launch is given
     row_count: Any

@@ -23,7 +23,7 @@ _requires_grad = operator.attrgetter("requires_grad")
 
 
 class GradientTarget:
-    """A weight that will get a gradient from a lookup. It is made in the forward pass."""
+    """This is a weight that will get a gradient from a lookup. It is made in the forward pass."""
 
     __slots__ = ("_key_version", "_sparse", "_state", "table")
 
@@ -74,7 +74,7 @@ class GradientTarget:
 
 
 class JoinedTarget:
-    """Weights that get their gradients from one joined lookup.
+    """These are weights that get their gradients from one joined lookup.
 
     Handing each a deferred gradient through autograd costs more than the kernels spend on a small
     batch. So where nothing could tell the difference, the weights' `grad` is assigned directly.

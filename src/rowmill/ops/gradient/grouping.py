@@ -21,7 +21,7 @@ _DIRECT = segments.Sources(linked=False, masked=False)
 
 
 class StagedGradient(NamedTuple):
-    """The gradient of one lookup in one stack, as addresses that `owners` keep alive."""
+    """This is the gradient of one lookup in one stack, as addresses that `owners` keep alive."""
 
     tables: array
     bounds: int
@@ -66,7 +66,7 @@ def stage_rows(rows: Tensor, values: Tensor, table_rows: int) -> StagedGradient:
 
 
 class SortedGradient:
-    """The entries of some staged gradients, sorted by row."""
+    """These are the entries of some staged gradients, sorted by row."""
 
     def __init__(
         self, parts: Sequence[tuple[StagedGradient, float]], shape: tuple[int, int]

@@ -10,7 +10,7 @@ from rowmill.ops.gradient.rows import RowGradient, TableSpec
 
 
 class JoinedTables:
-    """Float32 tables of one width. Each has a record, in which its rows count from 0."""
+    """These are float32 tables of one width. Each has a record, in which its rows count from 0."""
 
     def __init__(self, specs: Sequence[TableSpec], records: Sequence[TableRecord]) -> None:
         self.specs, self.records = specs, records
@@ -19,7 +19,7 @@ class JoinedTables:
 
 
 class JoinedPart(NamedTuple):
-    """One backward pass's gradient for all the tables, and the bounds that it points to."""
+    """This is one backward pass's gradient for all the tables, and the bounds that it points to."""
 
     staged: StagedGradient
     bounds: array
@@ -31,7 +31,7 @@ class JoinedPart(NamedTuple):
 
 
 class JoinedGradient:
-    """The sum of some parts, times a scale for each table.
+    """This is the sum of some parts, times a scale for each table.
 
     Accumulating and clipping change it in place, so that the tables can stay together.
     """

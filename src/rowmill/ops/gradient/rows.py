@@ -18,7 +18,7 @@ _SURELY_FINITE = 1e37
 
 
 class RowValues(NamedTuple):
-    """Row numbers, which may repeat, and a float32 or float64 gradient for each."""
+    """These are row numbers, which may repeat, and a float32 or float64 gradient for each."""
 
     numbers: Tensor
     values: Tensor
@@ -35,7 +35,7 @@ class TableSpec(NamedTuple):
 
 
 class KeyVersion(NamedTuple):
-    """When a gradient of a table with raw keys was made. It means the keys of that time."""
+    """This dates the gradient of a table with raw keys, which is for the keys of that time."""
 
     admissions: Admissions
     clock: int

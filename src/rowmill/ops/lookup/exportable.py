@@ -28,7 +28,7 @@ def is_wanted() -> bool:
 
 
 class _StackFeatures:
-    """The features that read one weight. A strict export cannot trace `Layout.stacks`."""
+    """These are the features that read one weight. A strict export cannot trace `Layout.stacks`."""
 
     def __init__(self, layout: Layout, number: int) -> None:
         self.number = number
@@ -39,7 +39,7 @@ class _StackFeatures:
 
 
 class ExportedCall:
-    """One call. Its ids keep their shape: flat, [batch, length] or [batch, features]."""
+    """This is one call. Its ids keep their shape: flat, [batch, length] or [batch, features]."""
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ from rowmill.ops.lookup import inputs
 
 
 class TableList:
-    """A layout's tables in the order of their ids, each as its first feature."""
+    """This lists a layout's tables in the order of their ids, each as its first feature."""
 
     def __init__(self, layout: Layout) -> None:
         groups = [list(own) for _, own in itertools.groupby(layout.features, lambda f: f.table)]

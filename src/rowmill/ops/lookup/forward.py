@@ -57,7 +57,7 @@ def normalise_input(
 
 
 class _StackLauncher:
-    """One stack's kernels, each compiled on first use, with the arguments that never change."""
+    """This has one stack's kernels, each compiled on first use, and their fixed arguments."""
 
     def __init__(
         self, stack: StackLayout, variant: lookup.LookupVariant, fixed: dict[str, int]
@@ -77,7 +77,7 @@ class _StackLauncher:
 
 
 class LookupPlan:
-    """How to run every call whose tensors have the types, shapes and strides of these.
+    """This says how to run every call whose tensors have the types, shapes and strides of these.
 
     With offsets, the number of ids may differ from call to call. The input has been checked by
     `inputs.batch_size`, has passed `normalise_input`, and is one that `accepts` accepts.

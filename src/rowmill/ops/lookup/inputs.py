@@ -17,7 +17,7 @@ _INDEX_DTYPES = (torch.int64, torch.int32)
 
 
 class OffsetsError(ValueError, RuntimeError):
-    """Offsets that do not divide the ids into bags. torch raises a RuntimeError for those."""
+    """The offsets do not divide the ids into bags. Torch raises a RuntimeError for that."""
 
 
 def check_integers(name: str, value: object) -> None:
@@ -101,7 +101,7 @@ def bad_offsets(layout: Layout, ids: Tensor, offsets: Tensor, batch: int) -> Ten
 
 
 class ClassifiedIds:
-    """For each flat id: its feature's position, whether it is padding or absent, and its row."""
+    """This has each flat id's stack and row, and whether it is padding, absent or bad."""
 
     def __init__(self, layout: Layout, ids: Tensor, positions: Tensor) -> None:
         facts = [

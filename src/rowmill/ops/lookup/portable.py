@@ -63,7 +63,7 @@ def _read_as_torch(
 
 
 class _PortableCall:
-    """One call. When `static`, no shape and no branch depends on a tensor's values."""
+    """This is one call. When `static`, no shape and no branch depends on a tensor's values."""
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from rowmill.ops.layout import StackLayout
 
 
 class SavedLookup:
-    """All that a backward pass needs of the input, in memory that the caller cannot refill."""
+    """This keeps what a backward pass needs of the input, where the caller cannot refill it."""
 
     sample_weights: Tensor | None = None
     inverse_counts: Tensor | None = None  # 1 / each id's frequency

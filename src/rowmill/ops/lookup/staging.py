@@ -22,7 +22,7 @@ _CONDENSE_FROM_TABLES = 4
 
 
 class Stager:
-    """Stages one stack's gradients for batches of one size. `factors` weigh the ids."""
+    """This stages one stack's gradients for batches of one size. `factors` weigh the ids."""
 
     def __init__(self, stack: StackLayout, batch: int, dtype: torch.dtype) -> None:
         self._stack, self._batch, self._item_size = stack, batch, dtype.itemsize

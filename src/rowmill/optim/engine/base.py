@@ -23,15 +23,15 @@ from rowmill.ops.state.tripwire import wrap_dlpack
 from rowmill.ops.zero import zero_grad
 from rowmill.optim.engine import options
 from rowmill.optim.engine import state as states
+from rowmill.optim.engine.options import Group
 from rowmill.optim.engine.repeat import RepeatedStep, UnusualStepError
+from rowmill.optim.engine.state import Counters, ParameterState
 from rowmill.optim.engine.stepping import StepCommit, Stepper, StepSettings, row_shape
 from rowmill.optim.engine.tracing import RuleTracer, hyperparameters
 from rowmill.optim.engine.update import all_finite, is_plain
 
 Row = Any  # a whole row, or one number that belongs to it; see `RowOptimizer.rule`
 Names = SimpleNamespace
-Group = dict[str, Any]
-
 # For each group its tracer, and each of its parameters with its gradient.
 Gradients = list[tuple[RuleTracer, list[tuple[Stepper, RowGradient | Tensor | None]]]]
 
@@ -45,7 +45,7 @@ _load_state_dict = inspect.unwrap(torch.optim.Optimizer.load_state_dict)
 
 
 class RowOptimizer(torch.optim.Optimizer):
-    """An optimizer made of declared state and a rule for one row.
+    """This is an optimizer made of declared state and a rule for one row.
 
     A sparse gradient updates only its rows, each once; a dense one updates them all. A parameter's
     rows are its slices along the first dimension. A subclass passes its hyperparameters as
@@ -132,7 +132,7 @@ class RowOptimizer(torch.optim.Optimizer):
         """Return the part of a row that "touched" and "exact" decay take in this step."""
         return h.lr * h.weight_decay
 
-    def _counters(self, state: dict[str, Any], group: Group, touched: bool) -> dict[str, Any]:
+    def _counters(self, state: ParameterState, group: Group, touched: bool) -> Counters:
         """Return new values of the numbers that a whole parameter keeps.
 
         The rule finds them in `h`.
@@ -169,7 +169,7 @@ class RowOptimizer(torch.optim.Optimizer):
         if param_group["decay"] == "exact":
             wrap_dlpack()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: ParameterState) -> None:
         had = "differentiable" in state.get("defaults", self.__dict__.get("defaults", {}))
         super().__setstate__(state)
         if not had:
@@ -217,7 +217,7 @@ class RowOptimizer(torch.optim.Optimizer):
     @internals.never_compiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, this keeps the state's own types, and changes nothing if it fails."""
-        loaded: dict[Tensor, dict[str, Any]] = {}
+        loaded: dict[Tensor, ParameterState] = {}
 
         def take_state(_: object, given: dict[str, Any]) -> dict[str, Any]:
             groups = [self.defaults | group for group in given["param_groups"]]
@@ -336,7 +336,7 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def _plan(self, gradients: Gradients) -> StepCommit:
         commit, position, changed = StepCommit(), 0, []
-        new_states: dict[Tensor, dict[str, Any]] = {}
+        new_states: dict[Tensor, ParameterState] = {}
         for tracer, own in gradients:
             settings, shared = tracer.options, None
             for stepper, gradient in own:
@@ -368,7 +368,7 @@ class RowOptimizer(torch.optim.Optimizer):
         commit.note(internals.increment_versions, changed)
         return commit
 
-    def _decay_factor(self, settings: Group, counters: dict[str, Any]) -> float:
+    def _decay_factor(self, settings: Group, counters: Counters) -> float:
         """Return what exact decay leaves of a row in this step."""
         if settings["decay"] != "exact":
             return 1

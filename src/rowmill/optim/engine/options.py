@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+Group = dict[str, Any]  # a parameter group, with its hyperparameters
 Limit = tuple[Callable[[Any], bool], str]
 
 

@@ -26,6 +26,8 @@ from rowmill.ops.gradient.rows import RowGradient
 from rowmill.ops.rounding import HALF_DTYPES
 from rowmill.ops.state.admissions import Admissions
 from rowmill.ops.state.commit import Commit
+from rowmill.optim.engine.options import Group
+from rowmill.optim.engine.state import Counters, ParameterState
 from rowmill.optim.engine.stepping import Stepper
 from rowmill.optim.engine.symbols import Tape
 from rowmill.optim.engine.tracing import HasRule, RuleTracer
@@ -46,25 +48,23 @@ class UnusualStepError(Exception):
 
 
 class _Stepping(HasRule, Protocol):
-    """What a repeated step needs of its `RowOptimizer`."""
+    """This says what a repeated step needs of its `RowOptimizer`."""
 
     _counters_read_rows: ClassVar[bool]
     _ranks: Any
     _steppers: dict[int, Stepper]
-    param_groups: list[dict[str, Any]]
+    param_groups: list[Group]
     state: defaultdict[Tensor, Any]
 
-    def _params(self) -> Iterator[tuple[Tensor, dict[str, Any]]]: ...
+    def _params(self) -> Iterator[tuple[Tensor, Group]]: ...
 
-    def _tracer(self, number: int, group: dict[str, Any]) -> RuleTracer: ...
+    def _tracer(self, number: int, group: Group) -> RuleTracer: ...
 
-    def _counters(
-        self, state: dict[str, Any], group: dict[str, Any], touched: bool
-    ) -> dict[str, Any]: ...
+    def _counters(self, state: ParameterState, group: Group, touched: bool) -> Counters: ...
 
 
 class _JoinedUpdate(NamedTuple):
-    """The tables of a group whose gradients are members of one `JoinedGradient`."""
+    """These are the tables of a group whose gradients are members of one `JoinedGradient`."""
 
     first: int  # the position of one of them among the group's sparse gradients
     tables: JoinedTables
@@ -77,15 +77,15 @@ _SparseUpdate = tuple[Updater, SortedGradient, float, array]
 
 
 class _GroupStep:
-    """A parameter group's part in the step. A *place* is a gradient's, among those passed."""
+    """This is a parameter group's part in the step. A *place* numbers the gradients passed."""
 
-    def __init__(self, number: int, group: dict[str, Any], tracer: RuleTracer) -> None:
+    def __init__(self, number: int, group: Group, tracer: RuleTracer) -> None:
         self.number, self.group, self.kinds = number, group, tracer.kinds
         self.dense: list[tuple[int, Updater]] = []
         self.sparse_places: list[int] = []
         self.sparse_updaters: list[Updater] = []
-        self.states: list[dict[str, Any]] = []  # of the parameters that have a gradient
-        self.idle_states: list[dict[str, Any]] = []
+        self.states: list[ParameterState] = []  # of the parameters that have a gradient
+        self.idle_states: list[ParameterState] = []
         self._program: object = None
         self._dense_batches: list[tuple[Kernel, DenseBatch]] = []
         self._memberships: object = None  # what the next two were worked out for
@@ -155,7 +155,7 @@ class _GroupStep:
         for kernel, batch in self._dense_batches:
             commit.launch(batch.update(kernel, addresses, constants), (addresses, constants))
 
-    def next_counters(self, optimizer: _Stepping, options: dict[str, Any]) -> dict[str, Any] | None:
+    def next_counters(self, optimizer: _Stepping, options: Group) -> Counters | None:
         """Return the counters after this step, which all parameters with a gradient must share."""
         if not self.states:
             return None
@@ -173,7 +173,7 @@ class _GroupStep:
 
 
 class RepeatedStep:
-    """Made straight after an ordinary step. It keeps no reference to its `RowOptimizer`."""
+    """This is made straight after an ordinary step. It keeps no reference to its `RowOptimizer`."""
 
     def __init__(self, optimizer: _Stepping) -> None:
         if optimizer._ranks is not None or not (backend.kernels_allowed() and can_read_tensors()):
@@ -181,7 +181,7 @@ class RepeatedStep:
         self._params = [param for param, _ in optimizer._params()]
         self._groups: list[_GroupStep] = []
         self._changed: list[Tensor] = []
-        self._keyed: list[tuple[Admissions, Tensor, dict[str, Any]]] = []  # tables with raw keys
+        self._keyed: list[tuple[Admissions, Tensor, ParameterState]] = []  # tables with raw keys
         self._probes = [
             *backend.KERNEL_PROBES,
             (Probe.RESULT, operator.call, torch.get_num_threads),
@@ -216,7 +216,7 @@ class RepeatedStep:
         self,
         group: _GroupStep,
         stepper: Stepper,
-        state: dict[str, Any] | None,
+        state: ParameterState | None,
         gradient: Tensor | None,
         place: Argument,
     ) -> None:

@@ -11,6 +11,9 @@ from torch import Tensor
 from rowmill.kernels.jit import memory
 from rowmill.ops import backend, internals
 
+Counters = dict[str, float]  # the numbers that a whole parameter keeps, such as "iter"
+ParameterState = dict[str, Any]  # those, its tensors by row, and whatever else was loaded
+
 KINDS = ("vector", "scalar", "count")
 _CLOCKS = ("iter", "step")
 RESERVED = ("iter",)
@@ -51,7 +54,7 @@ def _check_shape(name: str, value: object, shape: tuple[int, ...]) -> None:
         )
 
 
-def bind(state: dict[str, Any], param: Tensor, rows: int, kinds: Mapping[str, str]) -> None:
+def bind(state: ParameterState, param: Tensor, rows: int, kinds: Mapping[str, str]) -> None:
     """Make a parameter's state if it is missing, and move it if the parameter has moved."""
     with internals.inference_mode(False):
         if missing := {name: kind for name, kind in kinds.items() if name not in state}:
@@ -69,7 +72,7 @@ def _as_tensor(value: object) -> object:
     return value.contiguous() if isinstance(value, Tensor) else value
 
 
-def share(state: dict[str, Any]) -> None:
+def share(state: ParameterState) -> None:
     """Move a parameter's state to shared memory, its clocks as tensors."""
     with internals.inference_mode(False):
         for name, value in state.items():
@@ -77,14 +80,14 @@ def share(state: dict[str, Any]) -> None:
                 state[name] = (value if value.is_shared() else value.clone()).share_memory_()
 
 
-def save(state: Mapping[str, Any]) -> dict[str, Any]:
+def save(state: Mapping[str, Any]) -> ParameterState:
     """Return a parameter's state as tensors."""
     return {name: _as_tensor(value) for name, value in state.items()}
 
 
 def load(
     given: Mapping[str, Any], param: Tensor, rows: int, kinds: Mapping[str, str]
-) -> dict[str, Any]:
+) -> ParameterState:
     """Return a copy of saved state in the layout and types that a step wants."""
     saved, state = dict(given), {}
     for name in saved.keys() - kinds.keys():

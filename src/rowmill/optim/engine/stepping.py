@@ -3,7 +3,6 @@
 import math
 from array import array
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +17,8 @@ from rowmill.ops.state.decay import SMALLEST_PRODUCT, DecayStep, PendingDecay
 from rowmill.ops.state.table import TableState, decay_lock, state_of
 from rowmill.optim.engine import portable
 from rowmill.optim.engine import state as states
+from rowmill.optim.engine.options import Group
+from rowmill.optim.engine.state import Counters, ParameterState
 from rowmill.optim.engine.symbols import Tape
 from rowmill.optim.engine.update import Updater
 
@@ -32,18 +33,18 @@ def row_shape(param: Tensor, vector_is_one_row: bool) -> tuple[int, int]:
 
 @dataclass(slots=True)
 class StepSettings:
-    """Holds what one step is for those parameters of a group whose counters agree."""
+    """This holds what one step is for those parameters of a group whose counters agree."""
 
-    options: dict[str, Any]
+    options: Group
     kinds: dict[str, str]
-    counters: dict[str, Any]
+    counters: Counters
     decay_factor: float  # what exact decay leaves of a row
     tape: Tape | None = None  # traced once a parameter has a gradient
     constants: array | None = None  # a copy of the tape's
 
 
 class StepCommit(Commit):
-    """All that a step will change."""
+    """This is all that a step will change."""
 
     __slots__ = ("decays",)
 
@@ -68,7 +69,7 @@ class StepCommit(Commit):
 
 
 class Stepper:
-    """Reads a parameter's gradient and plans its update. Neither changes a value."""
+    """This reads a parameter's gradient and plans its update. Neither changes a value."""
 
     def __init__(self, param: Tensor, vector_is_one_row: bool) -> None:
         self.param, self.table = param, state_of(param)
@@ -105,7 +106,7 @@ class Stepper:
         return first_nonfinite(gradient, self._shape())
 
     def describe_nonfinite(
-        self, group: dict[str, Any], number: int, row: int, column: int, value: float
+        self, group: Group, number: int, row: int, column: int, value: float
     ) -> str:
         """Return the error's message. The parameter is in this group, which has this number."""
         param, stack = self.param, self.table.stack
@@ -122,7 +123,7 @@ class Stepper:
         self,
         commit: StepCommit,
         gradient: RowGradient | Tensor | None,
-        state: dict[str, Any],
+        state: ParameterState,
         shared: StepSettings,
         position: int,
     ) -> bool:

@@ -19,7 +19,7 @@ class RuleError(TypeError):
 
 
 class Tape:
-    """The steps and results of a `Program`, and the values of its constants."""
+    """These are the steps and results of a `Program`, and the values of its constants."""
 
     __slots__ = ("constants", "results", "steps")
 
@@ -132,7 +132,7 @@ class _Expression:
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., object], types: Sequence[type], args: Any = (), kwargs: Any = None
-    ) -> Any:
+    ) -> object:
         if func is torch.where:
             return _where(*args, **(kwargs or {}))
         name = func.__name__.removeprefix("linalg_").removeprefix("vector_")
@@ -144,7 +144,7 @@ class _Expression:
 
 
 class Condition(_Expression):
-    """The result of a comparison. In arithmetic it is 0 or 1."""
+    """This is the result of a comparison. In arithmetic it is 0 or 1."""
 
     __slots__ = ()
 
@@ -166,7 +166,7 @@ class Condition(_Expression):
 
 
 class Symbol(_Expression):
-    """A row, or one number that belongs to it. The methods mean what a tensor's do."""
+    """This is a row, or one number that belongs to it. The methods mean what a tensor's do."""
 
     __slots__ = ()
 

@@ -9,13 +9,14 @@ import numpy as np
 from torch import Tensor
 
 from rowmill.optim.engine.options import rounded
+from rowmill.optim.engine.state import Counters
 from rowmill.optim.engine.symbols import RuleError, Tape
 
 _FIXED = frozenset({float, int, bool, str, type(None)})
 
 
 class HasRule(Protocol):
-    """What tracing needs of a `RowOptimizer`."""
+    """This says what tracing needs of a `RowOptimizer`."""
 
     _rule_decays: ClassVar[bool]
 
@@ -47,7 +48,7 @@ def hyperparameters(group: Mapping[str, Any]) -> SimpleNamespace:
 
 
 class RuleTracer:
-    """Gives each step's tape, for as long as a group's options stay what they are.
+    """This gives each step's tape, for as long as a group's options stay what they are.
 
     A rule runs at every step, because it may read anything. A steady one runs once, with the clock
     as a constant that later steps fill in.
@@ -63,7 +64,7 @@ class RuleTracer:
         self._code: object = ...  # of the rule whose tape is kept
         self._tape = Tape()
 
-    def tape(self, optimizer: HasRule, counters: dict[str, Any]) -> Tape:
+    def tape(self, optimizer: HasRule, counters: Counters) -> Tape:
         if (code := getattr(optimizer.rule, "__code__", None)) is not self._code:
             h, tape = SimpleNamespace(**self.options | counters), Tape()
             if code is None or not _is_steady(optimizer, h):

@@ -43,7 +43,7 @@ def _forms(tensors: Sequence[Tensor]) -> list[object]:
 
 
 class DenseBatch:
-    """Parameters with dense gradients that one launch checks, or updates.
+    """These are parameters with dense gradients that one launch checks, or updates.
 
     Args:
         members: for each, the position of its gradient among the addresses that a launch is given,
@@ -84,7 +84,7 @@ def all_finite(gradients: Sequence[Tensor]) -> bool:
 
 
 class Updater:
-    """Updates one parameter and its state, for as long as they stay where they are.
+    """This updates one parameter and its state, for as long as they stay where they are.
 
     A `weight` here is the parameter's stored rows, which nothing guards.
     """

@@ -1,7 +1,6 @@
 """The operations on a deferred gradient that cost only its touched rows."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,7 +48,9 @@ def _transforms(
     """Register a function from rows to rows, or to None, for an operation's two forms."""
 
     def register(transform: Transform) -> Transform:
-        def apply(gradient: DeferredGradient, *args: Any, **kwargs: Any) -> RowGradient | None:
+        def apply(
+            gradient: DeferredGradient, *args: object, **kwargs: object
+        ) -> RowGradient | None:
             rows = _rows(gradient)
             return None if rows is None else transform(rows, *args, **kwargs)
 
@@ -157,7 +158,7 @@ _transforms((aten.clamp_max.default,), (aten.clamp_max_.default,))(
 
 
 @_transforms((aten.nan_to_num.default,), (aten.nan_to_num_.default,))
-def _nan_to_num(rows: RowGradient, *args: Any, **kwargs: Any) -> RowGradient:
+def _nan_to_num(rows: RowGradient, *args: float | None, **kwargs: float | None) -> RowGradient:
     return _map_values(rows, lambda values: values.nan_to_num_(*args, **kwargs))
 
 

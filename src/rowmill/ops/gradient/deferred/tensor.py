@@ -21,7 +21,7 @@ HANDLERS: dict[object, Callable[..., object]] = {}
 
 
 class OtherRanks(Protocol):
-    """The ranks that hold the rest of a sharded table. All must make these calls together."""
+    """These ranks hold the rest of a sharded table. All must make these calls together."""
 
     def norm(self, own: RowGradient | Tensor, order: float) -> Tensor:
         """Return the norm of the whole table's gradient, given this rank's part."""
@@ -31,7 +31,7 @@ class OtherRanks(Protocol):
 
 
 class GradientContents:
-    """The value that a gradient and its detached aliases share."""
+    """This is the value that a gradient and its detached aliases share."""
 
     __slots__ = ("_rows", "dense", "everywhere", "ranks")
 
@@ -76,7 +76,7 @@ class GradientContents:
 
 
 class DeferredGradient(Tensor):
-    """A table's gradient that holds its lookups, and has no memory of the table's size."""
+    """This is a table's gradient that holds its lookups, and has no memory of the table's size."""
 
     __torch_function__ = internals.no_torch_function
     # While nothing has used it, the gradient of a joined lookup's table is only a number in that.

@@ -153,7 +153,7 @@ def _check_size(size: int) -> None:
 
 
 def _rank_and_range(op: OnnxBuilder, feature: NumberFeature, given: str) -> tuple[str, str]:
-    """`NumberFeature.encode`: ranks [rows, 1] and table rows [rows]."""
+    """Return ranks [rows, 1] and table rows [rows], as `NumberFeature.encode` does."""
     edges = feature.edges.astype(np.float64) if len(feature.edges) else np.zeros(1)
     last = float(len(edges) - 1)
     missing = op("Or", op("IsNaN", given), not len(feature.edges))
@@ -173,7 +173,7 @@ def _rank_and_range(op: OnnxBuilder, feature: NumberFeature, given: str) -> tupl
 
 
 def _pooled(op: OnnxBuilder, feature: TokenFeature, table: str) -> str:
-    """The sum of the tokens' vectors over the root of their number, as in `ModelInput.of`."""
+    """Sum the tokens' vectors and divide by the root of their number, as in `ModelInput.of`."""
     name, one = feature.column.name, np.float32(1)
     tokens = op.input(name, TensorProto.STRING, ["rows", f"{name}_length"])
     tokens = _padded(op, tokens, np.array([[""]], object))
@@ -226,7 +226,7 @@ def _rows(op: OnnxBuilder, feature: TokenFeature, tokens: str) -> str:
 
 
 def _rows_of_numbers(op: OnnxBuilder, feature: TokenFeature) -> str:
-    """For a column of whole numbers that the model reads both as quantities and as categories."""
+    """Return the rows for whole numbers that the model reads as quantities and as categories."""
     given, known = op.input(feature.column.name, _DOUBLE, ["rows"]), dict(_spellings(feature))
     whole = {int(text): row for text, row in known.items() if re.fullmatch(_WHOLE, text)}
     number = op("Cast", given, to=_INT64)
@@ -267,7 +267,7 @@ def _spellings(feature: TokenFeature) -> Iterator[tuple[str, int]]:
 
 
 def _forms_of_date(token: str, day_first: bool | None) -> Iterator[str]:
-    """In ISO 8601 as the usual libraries print it, and with slashes in training's order."""
+    """Yield a date in the usual forms of ISO 8601, and with slashes in training's order."""
     moment, _, fraction = (token + dates.MIDNIGHT if len(token) == 10 else token).partition(".")
     for digits in dict.fromkeys(fraction.ljust(width, "0") for width in (0, 3, 6)):
         for mark, zone in itertools.product(" T", ("", "Z", "+00:00")):
