@@ -48,7 +48,7 @@ class Adagrad(TorchNamesake):
     def _counters(self, state: ParameterState, group: options.Group, touched: bool) -> Counters:
         counters = super()._counters(state, group, touched)
         if group["lr_decay"]:
-            steps = int(state.get("step", state.get("iter", 0)))
+            steps = int(state["step"] if "step" in state else state.get("iter", 0))
             counters["step"] = steps + 1 if touched else steps
         return counters
 
