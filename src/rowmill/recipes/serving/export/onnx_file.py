@@ -122,7 +122,7 @@ class _SideRows(NamedTuple):
 
 def _side_rows(op: OnnxBuilder, schema: Schema) -> dict[str, _SideRows]:
     """Look each side table's key up, and return the result under each of the table's columns."""
-    numeric, found = {feature.column.name for feature in schema.numbers}, {}
+    numeric, found = {feature.column.name for feature in schema.numbers}, dict[str, _SideRows]()
     for table in schema.side_tables:
         if table.key not in numeric:
             rows = _rows(op, table.lookup, op.input(table.key, TensorProto.STRING, ["rows"]))
