@@ -47,7 +47,9 @@ def requests():
             options = {"item": "item,shelf", "categorical": "shelf", "time": column, "epochs": 1}
             recipes.train(log, user="user", out=folder, **options)
             contestants[name] = lambda n, score=recipes.load(folder).score: score(records[n])  # noqa: B008
-    matrix = sparse.csr_matrix((np.ones(len(log), np.float32), tuple(log["user", "item"].to_numpy().T)))
+    matrix = sparse.csr_matrix(
+        (np.ones(len(log), np.float32), tuple(log["user", "item"].to_numpy().T))
+    )
     model = AlternatingLeastSquares(64, iterations=1, num_threads=1)
     model.fit(matrix, show_progress=False)
     rows, allowed = [matrix[n] for n in range(CALLS)], np.arange(0, ITEMS, 5)

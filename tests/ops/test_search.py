@@ -29,6 +29,8 @@ def test_the_search_is_a_stable_sort(path, items, queries, width, top, seed):
     added = np.where(is_adjusted, rng.choice([-np.inf, -2, 9], is_adjusted.shape), 0)
     search = ItemSearch(vectors)
     found, scores = search.best(asked, top, adjustments_of(added), search.only(allowed))
+    compactly = search.best(asked, top, adjustments_of(added), search.compact(allowed))
+    np.testing.assert_array_equal(compactly, (found, scores))
     assert found.shape == scores.shape == (queries, min(top, items))
     np.testing.assert_array_equal(search.vectors(np.arange(items)), vectors)
     for row, own in enumerate(np.where(allowed, asked @ vectors.T + added, -np.inf)):
@@ -65,7 +67,7 @@ def test_bad_input_is_refused(path):
     with pytest.raises(ValueError, match="queries of"):
         search.best(np.ones((1, 3)), 1, none)
     with pytest.raises(ValueError, match="another search's"):
-        search.best(query, 1, none, np.zeros(3))
+        search.best(query, 1, none, ItemSearch(np.ones((4, 2))).only([0]))
     with pytest.raises(FloatingPointError):
         search.best(query * np.nan, 1, none)
     with pytest.raises(FloatingPointError):

@@ -24,7 +24,8 @@ def running_mean(values: Tensor, rates: Tensor, offsets: Tensor) -> Tensor:
         raise ValueError(f"values and rates must be matrices of one shape, not {shapes}")
     offsets = checked_offsets(offsets, len(values))
     if all(own.dtype == torch.float32 and backend.suits_kernels(own) for own in (values, rates)):
-        return _RunningMean.apply(values.contiguous(), rates.contiguous(), offsets)
+        compute = _RunningMean.apply if torch.is_grad_enabled() else _by_kernel
+        return compute(values.contiguous(), rates.contiguous(), offsets)
     return _portable(values, rates, offsets.to(values.device))
 
 
@@ -39,11 +40,16 @@ def _portable(values: Tensor, rates: Tensor, offsets: Tensor) -> Tensor:
     return means
 
 
+def _by_kernel(values: Tensor, rates: Tensor, offsets: Tensor) -> Tensor:
+    means = torch.empty_like(values)
+    kernels.forward()(*_arguments(values, rates, offsets, means))
+    return means
+
+
 class _RunningMean(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, rates: Tensor, offsets: Tensor) -> Tensor:
-        means = torch.empty_like(values)
-        kernels.forward()(*_arguments(values, rates, offsets, means))
+        means = _by_kernel(values, rates, offsets)
         ctx.save_for_backward(values, rates, offsets, means)
         return means
 

@@ -27,6 +27,15 @@ class Adjustments(NamedTuple):
     ends: np.ndarray
 
 
+class Subset(NamedTuple):
+    """The items that a search may find. Only `ItemSearch` makes one."""
+
+    panels: np.ndarray
+    biases: np.ndarray  # for each place in the panels, 0 or minus infinity
+    items: np.ndarray  # at each place
+    places: np.ndarray  # of each item, or -1
+
+
 class ItemSearch:
     """A private float32 copy of the items' vectors [items, width], laid out to search.
 
@@ -39,20 +48,31 @@ class ItemSearch:
             raise ValueError(f"cannot search among {self.items:,} items")
         _check_finite(vectors)
         self._geometry = Geometry.of_host()
-        size = self._size = kernels.panel_items(self._geometry)
-        whole, rest = divmod(self.items, size)
-        shape = whole + bool(rest), self.width, size
-        self._panels = torch.zeros(shape, dtype=torch.float32, device=backend.CPU).numpy()
-        by_item = self._panels.transpose(0, 2, 1)
+        self._size = kernels.panel_items(self._geometry)
+        self._whole = self._laid_out(vectors, np.arange(self.items, dtype=np.int32))
+        self._panels = self._whole.panels
+
+    def _laid_out(self, vectors: np.ndarray, items: np.ndarray) -> Subset:
+        size, (whole, rest) = self._size, divmod(len(items), self._size)
+        shape = max(whole + bool(rest), 1), self.width, size
+        panels = torch.zeros(shape, dtype=torch.float32, device=backend.CPU).numpy()  # aligned
+        by_item = panels.transpose(0, 2, 1)
         by_item[:whole] = vectors[: whole * size].reshape(whole, size, self.width)
         by_item[whole:, :rest] = vectors[whole * size :]
-        self._everything = self.only(np.ones(self.items, bool))
+        biases, places = np.zeros(len(panels) * size, np.float32), np.full(self.items, -1, np.int32)
+        biases[len(items) :], places[items] = -np.inf, np.arange(len(items))
+        return Subset(panels, biases, np.pad(items, (0, len(biases) - len(items))), places)
 
-    def only(self, allowed: np.ndarray) -> np.ndarray:
-        """From a mask of the items, or the numbers of some, to what `best` takes as `among`."""
-        biases = np.full(len(self._panels) * self._size, -np.inf, np.float32)
+    def only(self, allowed: np.ndarray) -> Subset:
+        """Allow the items in this mask, or with these numbers."""
+        biases = np.full_like(self._whole.biases, -np.inf)
         biases[: self.items][allowed] = 0
-        return biases
+        return self._whole._replace(biases=biases)
+
+    def compact(self, allowed: np.ndarray) -> Subset:
+        """Do as `only` does with a copy of the mask's items, so that a search reads no others."""
+        items = np.flatnonzero(allowed[: self.items]).astype(np.int32)
+        return self._laid_out(self.vectors(items), items)
 
     def vectors(self, items: np.ndarray) -> np.ndarray:
         return self._panels[items // self._size, :, items % self._size]
@@ -62,7 +82,7 @@ class ItemSearch:
         queries: np.ndarray,
         top: int,
         adjustments: Adjustments,
-        among: np.ndarray | None = None,
+        among: Subset | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The items and scores [queries, up to `top`], best first. Of equals the first item leads.
 
@@ -70,32 +90,36 @@ class ItemSearch:
         """
         if queries.ndim != 2 or queries.shape[1] != self.width or top < 1:
             raise ValueError(f"cannot find the best {top} for queries of {list(queries.shape)}")
-        biases = self._everything if among is None else np.ascontiguousarray(among, np.float32)
-        if biases.shape != self._everything.shape:
+        among = among or self._whole
+        if among.places.shape != (self.items,) or among.panels.shape[1:] != self._panels.shape[1:]:
             raise ValueError("the items to search among are another search's")
         adjustments = _checked(adjustments, len(queries))
         _check_finite(queries := np.ascontiguousarray(queries, np.float32))
         keys = np.full((len(queries), min(top, self.items)), NO_KEY, np.int64)
         if len(queries):
             fill = self._fill if backend.kernels_allowed() else self._fill_portably
-            fill(keys, queries, biases, adjustments)
+            fill(keys, queries, among, adjustments)
         keys.sort()
         keys = keys[:, ::-1]
         is_found, high = keys != NO_KEY, (keys >> 32).astype(np.int32)
-        items = np.where(is_found, LAST_ITEM - (keys & LAST_ITEM), -1)
-        return items, np.where(is_found, _ordered(high).view(np.float32), -np.inf)
+        items, scores = among.items[(~keys & LAST_ITEM) * is_found], _ordered(high).view(np.float32)
+        if not is_found.all():
+            items[~is_found], scores[~is_found] = -1, -np.inf
+        return items, scores
 
     def _fill(
-        self, keys: np.ndarray, queries: np.ndarray, biases: np.ndarray, adjustments: Adjustments
+        self, keys: np.ndarray, queries: np.ndarray, among: Subset, adjustments: Adjustments
     ) -> None:
         kernels.best(self._geometry, 1 if len(queries) == 1 else kernels.DOWN)(
             math.ceil(len(queries) / kernels.QUERIES_PER_TASK),
             queries=queries.ctypes.data,
             count=len(queries),
             width=self.width,
-            panels=self._panels.ctypes.data,
-            biases=biases.ctypes.data,
-            panel_count=len(self._panels),
+            panels=among.panels.ctypes.data,
+            biases=among.biases.ctypes.data,
+            panel_count=len(among.panels),
+            places=among.places.ctypes.data,
+            catalogue=self.items,
             adjusted=adjustments.items.ctypes.data,
             amounts=adjustments.values.ctypes.data,
             starts=adjustments.starts.ctypes.data,
@@ -105,19 +129,22 @@ class ItemSearch:
         )
 
     def _fill_portably(
-        self, keys: np.ndarray, queries: np.ndarray, biases: np.ndarray, adjustments: Adjustments
+        self, keys: np.ndarray, queries: np.ndarray, among: Subset, adjustments: Adjustments
     ) -> None:
-        step, top = max(_PORTABLE_SCORES // self.items, 1), keys.shape[1]
+        step, top = max(_PORTABLE_SCORES // self.items, 1), min(keys.shape[1], len(among.biases))
         for start in range(0, len(queries), step):
             own = slice(start, start + step)
-            products = np.einsum("qw,pwi->qpi", queries[own], self._panels, optimize=True)
-            scores = (products.reshape(len(products), -1) + biases)[:, : self.items]
+            products = np.einsum("qw,pwi->qpi", queries[own], among.panels, optimize=True)
+            scores = products.reshape(len(products), -1) + among.biases
             starts, ends = adjustments.starts[own], adjustments.ends[own]
             owners, entries = np.arange(len(scores)).repeat(ends - starts), spans(starts, ends)
-            scores[owners, adjustments.items[entries]] += adjustments.values[entries]
+            is_here = (places := among.places[adjustments.items[entries]]) >= 0
+            scores[owners[is_here], places[is_here]] += adjustments.values[entries[is_here]]
             found = _ordered((scores + np.float32(0)).view(np.int32)).astype(np.int64) << 32
-            found = np.where(scores > -np.inf, found | LAST_ITEM - np.arange(self.items), NO_KEY)
-            keys[own] = np.partition(found, -top)[:, -top:]
+            found |= LAST_ITEM - np.arange(len(among.biases))
+            keys[own, :top] = np.partition(np.where(scores > -np.inf, found, NO_KEY), -top)[
+                :, -top:
+            ]
 
 
 def _checked(adjustments: Adjustments, queries: int) -> Adjustments:
@@ -131,7 +158,7 @@ def _checked(adjustments: Adjustments, queries: int) -> Adjustments:
 
 
 def _ordered(bits: np.ndarray) -> np.ndarray:
-    return np.where(bits < 0, bits ^ LAST_ITEM, bits)
+    return bits ^ ((bits >> 31) & LAST_ITEM)
 
 
 def _check_finite(values: np.ndarray) -> None:

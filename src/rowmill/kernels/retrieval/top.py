@@ -59,6 +59,8 @@ def best(
     panels: Value,
     biases: Value,
     panel_count: Value,
+    places: Value,
+    catalogue: Value,
     adjusted: Value,
     amounts: Value,
     starts: Value,
@@ -70,23 +72,26 @@ def best(
 
     `biases` are 0 for the items that may be found, and minus infinity for the others. Between its
     start and its end, a query has ascending int32 items in `adjusted`, whose scores gain `amounts`.
+    Those count in the `catalogue`, for which `places` has each one's place in the panels, or -1.
     There is a task for each `QUERIES_PER_TASK` queries.
     """
     kind, across, items = geometry.vector, geometry.across, panel_items(geometry)
     size, start = 4 * geometry.lanes, task.index * QUERIES_PER_TASK
     own = minimum(count - start, QUERIES_PER_TASK)
     thresholds, scores = local_array(F32, QUERIES_PER_TASK), local_array(F32, down * items)
-    # Each query's place in `adjusted`, and the item there.
+    # Each query's place in `adjusted`, and the place of that item in the panels.
     cursors, upcoming = local_array(I64, QUERIES_PER_TASK), local_array(I64, QUERIES_PER_TASK)
 
     def move(query: Value, cursor: Value) -> None:
         cursors[query], upcoming[query] = cursor, heap.LAST_ITEM * 2
         with when(cursor < Array(ends)[start + query]):
-            upcoming[query] = Array(adjusted, I32)[cursor]
+            item, upcoming[query] = Array(adjusted, I32)[cursor], -1
+            with when(~item.outside(catalogue)):
+                upcoming[query] = Array(places, I32)[item]
 
     def offer(query: Value, row: Array, first_item: Value) -> None:
         with repeat(lambda: upcoming[query] < first_item + items):
-            with when(upcoming[query] >= first_item):  # unless its panel was passed over
+            with when(upcoming[query] >= first_item):  # unless it is not searched for
                 lane = upcoming[query] - first_item
                 row[lane] = row[lane] + Array(amounts, F32)[cursors[query]]
             move(query, cursors[query] + 1)

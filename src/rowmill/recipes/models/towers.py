@@ -102,10 +102,17 @@ class HistoryEncoder(nn.Module):
             items = items * is_kept * (dim**0.5 / (1 - _DROPOUT))
         else:
             items = items * dim**0.5
-        means = running_mean(torch.cat([items, items], 1), self.rates(items).sigmoid(), offsets)
+        means = running_mean(
+            torch.cat([items, items], 1), _linear(self.rates, items).sigmoid(), offsets
+        )
         state = torch.cat([items, means], 1).index_select(0, wanted)
         mixed = (state.view(-1, 3, dim) * self.mix).sum(1)
-        return mixed + self.output(self.hidden(state).relu())
+        return mixed + _linear(self.output, _linear(self.hidden, state).relu())
+
+
+def _linear(layer: nn.Linear, values: Tensor) -> Tensor:
+    """For one request, calling the module would take longer than its product."""
+    return nn.functional.linear(values, layer.weight, layer.bias)
 
 
 class SequenceTowers(TwoTowers):

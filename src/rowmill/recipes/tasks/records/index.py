@@ -45,6 +45,10 @@ class TokenIndex:
             for token, row in zip(tokens, rows.tolist(), strict=True):
                 self._portable.setdefault(token, row)
 
+    def exact_row(self, token: str) -> int | None:
+        """Return the row if the text is a token as it stands, which needs no cleaning."""
+        return self._find(token)
+
     def row(self, spelling: str) -> int:
         row, column = self._find(spelling), self._column
         if not row and column.has_identities and may_change_text(spelling):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rowmill.ops.ragged import offsets_of
+from rowmill.ops.search import Subset
 from rowmill.recipes.data.features.rows import EncodedRows, Ragged
 from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.data.limits import MAX_REQUEST_RESULTS
@@ -22,11 +23,13 @@ from rowmill.recipes.tasks.retrieval.sides import completed
 
 TOP = 10
 OPTIONS = ("history", "exclude", "items", "where", "seen", "top")
-_REMEMBERED_FILTERS = 16
+_REMEMBERED_FILTERS = 64
+_COPIED_CATALOGUES = 2  # The remembered filters copy at most so many times the items.
 
 
 class _Filter(NamedTuple):
-    among: np.ndarray  # as `Ranker.best` takes it
+    allowed: np.ndarray  # by item
+    among: Subset
     strangers: Sequence[str] = ()  # listed items that the model lacks, which score 0
 
 
@@ -57,10 +60,13 @@ class _RecordSide:
         self._encoder, self.name = RecordEncoder(side.schema), side.name
         self._nulls = dict.fromkeys(column.name for column in side.columns)
         self._position = [feature is side.id for feature in side.schema.features].index(True)
+        self._stranger = entities.rows[RARE : RARE + 1]
 
     def rows(self, values: Record) -> EncodedRows:
         side = self._entities.side
-        if values.keys() <= {self.name}:
+        if not values:
+            return self._stranger
+        if values.keys() == {self.name}:
             row = self._encoder.rows(self._nulls | dict(values), self._position)[0]
             return self._entities.rows[row : row + 1]
         rows = side.input_of(self._encoder.encode([self._nulls | dict(values)]))
@@ -71,11 +77,17 @@ class _RecordSide:
         if not filters.is_list(given):
             raise ValueError(f"{option} must be a list of ids, not {shown(str(given))}")
         column, index = self._entities.side.id.column, self._encoder.indexes[self._position]
-        try:
-            spellings = [column.spellings_in(value)[0] for value in given]
-        except ValueError as error:
-            raise ValueError(f"{option}: {error}") from None
-        return [(spelling, index.row(spelling)) for spelling in spellings]
+        found = []
+        for value in given:
+            spelling = str(value) if type(value) is int else value
+            if not (type(spelling) is str and (row := index.exact_row(spelling))):
+                try:
+                    (spelling,) = column.spellings_in(value)
+                except ValueError as error:
+                    raise ValueError(f"{option}: {error}") from None
+                row = index.row(spelling)
+            found.append((spelling, row))
+        return found
 
 
 class RecordAnswerer:
@@ -94,8 +106,9 @@ class RecordAnswerer:
             key(name): name for name in (*label.other_columns, *label.user, *label.item)
         }
         self._own = {key(name) for name in (*label.user, *label.item)}
-        self._everything = _Filter(ranker.catalogue.everything)
+        self._everything = _Filter(ranker.catalogue.numbers != RARE, ranker.catalogue.everything)
         self._filters: dict[str, _Filter] = {}
+        self._copied = 0  # items, by those filters
 
     def many(self, records: Sequence[Record], top: int | None = None) -> list[Answer]:
         """Answer a user's record with the best items, and an item's with the nearest."""
@@ -192,21 +205,28 @@ class RecordAnswerer:
         if "items" not in options:
             return found
         listed = self._items.ids("items", options["items"])
-        among = np.full_like(found.among, -np.inf)
-        rows = [row for _, row in listed]
-        among[rows] = found.among[rows]
+        rows = np.array([row for _, row in listed], int)
+        among = self._ranker.catalogue.search.only(rows[found.allowed[rows]])
         strangers = {spelling for spelling, row in listed if row == RARE} - excluded - {""}
-        return _Filter(among, () if options.get("where") else sorted(strangers))
+        return _Filter(found.allowed, among, () if options.get("where") else sorted(strangers))
 
     def _where(self, where: object) -> _Filter:
-        # Shops ask for the same few filters again and again. An array's text may be cut short.
-        if (found := self._filters.get(text := repr(where))) is None or "..." in text:
-            log, catalogue = self._ranker.log, self._ranker.catalogue
-            is_match = filters.matching(where, log.items, log.attributes, len(log.items.rows))
-            is_match[RARE] = False
+        """A filter that comes again gets a copy of its items, so that a search reads no others."""
+        log, search, text = self._ranker.log, self._ranker.catalogue.search, repr(where)
+        if (found := self._filters.get(text)) is None or "..." in text:  # An array's may be cut.
+            allowed = filters.matching(where, log.items, log.attributes, search.items)
+            allowed[RARE] = False
             if len(self._filters) >= _REMEMBERED_FILTERS:
-                self._filters = {}
-            found = self._filters[text] = _Filter(catalogue.search.only(is_match))
+                self._filters, self._copied = {}, 0
+            found = self._filters[text] = _Filter(allowed, search.only(allowed))
+        elif found.among.panels is self._everything.among.panels:
+            count = int(np.count_nonzero(found.allowed))
+            if (
+                2 * count < search.items
+                and self._copied + count <= _COPIED_CATALOGUES * search.items
+            ):
+                self._copied += count
+                found = self._filters[text] = _Filter(found.allowed, search.compact(found.allowed))
         return found
 
 

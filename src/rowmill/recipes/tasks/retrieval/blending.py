@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rowmill.ops.neighbour_terms import PROFILES
+from rowmill.ops.search import Subset
 from rowmill.recipes.tasks.retrieval.evaluation import GroundTruth, ranking_metrics
 from rowmill.recipes.tasks.retrieval.label import CUTOFF, NDCG, RECALL
 from rowmill.recipes.tasks.retrieval.ranking import EncodedQueries, Ranker
@@ -39,7 +40,7 @@ class BlendFitter:
     """
 
     def __init__(
-        self, ranker: Ranker, truth: GroundTruth, among: np.ndarray | None, temperature: float
+        self, ranker: Ranker, truth: GroundTruth, among: Subset | None, temperature: float
     ) -> None:
         self._ranker, self._wanted, self._among = ranker, truth.wanted, among
         self._sharpness = 0.7 / temperature

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rowmill.ops.ragged import offsets_of
+from rowmill.ops.search import Subset
 from rowmill.recipes.data.features.rows import EncodedRows
 from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.models.folder.record import Metrics
@@ -104,7 +105,7 @@ def ranking_metrics(found: np.ndarray, wanted: Interactions, top: int) -> dict[s
 class Evaluation(NamedTuple):
     ranker: Ranker
     candidates: Candidates
-    among: np.ndarray | None = None  # as `Ranker.best` takes it
+    among: Subset | None = None  # as `Ranker.best` takes it
     top: int = CUTOFF
 
     def report(self, truth: GroundTruth, monitor: Monitor, *, baselines: bool = True) -> Metrics:

@@ -7,6 +7,8 @@ import numpy as np
 from rowmill.ops.ragged import offsets_of, spans
 from rowmill.recipes.data.features.rows import Ragged
 
+_LOG_2 = np.log1p(np.float32(1))
+
 
 class Events(NamedTuple):
     """Rows of a log. Users and items are numbered as their tables' rows are."""
@@ -100,7 +102,7 @@ class Interactions(NamedTuple):
 
 def strengths_of(amounts: np.ndarray) -> np.ndarray:
     """Return what each amount counts for: 1 for one row, and only 2 for three."""
-    return np.log1p(amounts) / np.log1p(np.float32(1))
+    return np.log1p(amounts) / _LOG_2
 
 
 def keys_of(users: np.ndarray, items: np.ndarray) -> np.ndarray:

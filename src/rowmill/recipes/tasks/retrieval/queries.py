@@ -1,6 +1,5 @@
 """Users to recommend for, each with a history, and the weights that its entries get."""
 
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ _FADES = np.array([0, 0.65, 0.92, 1], np.float32)
 _BY_DISTANCE = np.vstack([_FADES ** np.arange(LONGEST_REACH)[:, None], [0] * PROFILES]).astype("f4")
 # Without an order, an event in the request weighs at least this share of the stored history.
 _FRESH_SHARE = 0.1
+_TINY = 1e-30
 
 
 class Queries(NamedTuple):
@@ -63,6 +63,9 @@ class Histories:
         if not is_ordered and self.is_fresh.any():
             boosts = np.maximum(_FRESH_SHARE * (queries.fresh_from - queries.starts), 1)
             self.strengths = self.strengths * np.where(self.is_fresh, boosts[self.owners], 1)
+        counted = offsets_of(self.strengths > 0)
+        # How many events that count came after each entry.
+        self.distances = counted[self.offsets[1:]][self.owners] - counted[1:]
 
     def sums(self, values: np.ndarray) -> np.ndarray:
         """Return each query's sum of the entries' values, which may have a further dimension."""
@@ -70,12 +73,6 @@ class Histories:
         values.cumsum(0, np.float64, running[1:])
         bounds = running[self.offsets]
         return bounds[1:] - bounds[:-1]
-
-    @cached_property
-    def distances(self) -> np.ndarray:
-        """How many events that count came after each entry."""
-        counted = offsets_of(self.strengths > 0)
-        return counted[self.offsets[1:]][self.owners] - counted[1:]
 
     def weighted(
         self, statistics: ItemStatistics, *, repeats: bool, seen: bool, excluded: Ragged | None
@@ -90,23 +87,23 @@ class Histories:
         shape = len(self.items), statistics.neighbours.channels + 1, PROFILES
         weights, scales = np.zeros(shape, np.float32), statistics.scales[self.items]
         if self._is_ordered:
-            faded = _BY_DISTANCE[self.distances.clip(max=LONGEST_REACH)] * self.strengths[:, None]
-            shares = faded / self.sums(faded).clip(1e-12)[self.owners]
+            faded = (
+                _BY_DISTANCE[np.minimum(self.distances, LONGEST_REACH)] * self.strengths[:, None]
+            )
+            shares = faded / (self.sums(faded) + _TINY)[self.owners]
             weights[:, :-1] = (shares * scales[:, None])[:, None]
-            weights[:, -1, :2] = faded[:, ::2]
+            lately = faded[:, ::2]
         else:
-            # The kernel takes an entry whose first weights are all 0 for one without neighbours.
-            shares = self.strengths / self.sums(self.strengths).clip(1e-12)[self.owners]
+            shares = self.strengths / (self.sums(self.strengths) + _TINY)[self.owners]
             weights[:, 0, :3] = (np.array([shares, shares * scales, self.strengths]) * scales).T
-            weights[:, -1, 0] = self.strengths
+            lately = self.strengths[:, None] * [1, 0]
         if repeats:
+            weights[:, -1, :2] = lately
             keys = keys_of(self.owners, self.items)
             _, pairs, counts = np.unique(keys, return_inverse=True, return_counts=True)
             # The terms are roots of sums, so these give the pair's strength, and 1 for any pair.
             squares = strengths_of(np.bincount(pairs, self._amounts)) ** 2
             weights[:, -1, 2], weights[:, -1, 3] = (squares / counts)[pairs], 1 / counts[pairs]
-        else:
-            weights[:, -1] = 0
         hidden = np.full(len(self.items), not seen)
         if excluded is None:
             return WeightedHistories(self.items, weights, hidden, self.offsets)

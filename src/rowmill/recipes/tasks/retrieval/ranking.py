@@ -14,7 +14,7 @@ import torch
 
 from rowmill.ops.neighbour_terms import PROFILES, NeighbourTerms
 from rowmill.ops.ragged import batches, offsets_of, spans
-from rowmill.ops.search import Adjustments, ItemSearch
+from rowmill.ops.search import Adjustments, ItemSearch, Subset
 from rowmill.recipes.data.features.rows import EncodedRows, Ragged
 from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.models.towers import LONGEST_CONTEXT, SequenceTowers, TwoTowers
@@ -144,18 +144,17 @@ class Ranker:
         """
         label, statistics = self.label, self.log.statistics
         histories = Histories(queries, is_ordered=label.is_ordered)
-        parts = histories.strengths[:, None] * np.column_stack(
-            [~histories.is_fresh, histories.is_fresh]
-        )
-        stored, fresh = histories.sums(parts).T
+        count, strengths = len(queries.starts), histories.strengths
+        fresh = np.bincount(histories.owners, strengths * histories.is_fresh, count)
+        stored = np.bincount(histories.owners, strengths * ~histories.is_fresh, count)
         if isinstance(self.model, SequenceTowers):
             vectors = self._sequence_vectors(self.model, queries.users, histories)
             is_fresh = fresh > 0
         else:
             vectors = self._tower_vectors(queries.users, histories, stored, fresh)
             is_fresh = (fresh > 0) & (stored == 0)
-        situations = np.where(vectors.any(1), Situation.DESCRIBED, Situation.UNKNOWN)
-        situations[stored > 0], situations[is_fresh] = Situation.STORED, Situation.FRESH
+        situations = np.where(vectors.any(1), Situation.DESCRIBED.value, Situation.UNKNOWN.value)
+        situations[stored > 0], situations[is_fresh] = Situation.STORED.value, Situation.FRESH.value
         weighted = histories.weighted(statistics, repeats=label.seen, seen=seen, excluded=excluded)
         terms = NeighbourTerms(statistics.neighbours, statistics.scales, weighted)
         return EncodedQueries(vectors, situations, terms)
@@ -169,20 +168,19 @@ class Ranker:
     ) -> np.ndarray:
         """Fold fresh events in: the user's vector moves towards the mean of their items'."""
         side = self.log.users.side
-        if users.bags or users.ids.any():
+        if users.ids.any() or (users.bags and is_described(users).any()):
             vectors = side.vectors(self.model, users).numpy()
         else:
             vectors = np.zeros((len(users), self.model.dim), np.float32)
         if fresh.any():
             own = histories.is_fresh
-            added = np.zeros_like(vectors)
             items = self.catalogue.vectors(histories.items[own]) * histories.strengths[own, None]
-            np.add.at(added, histories.owners[own], items)
-            mixed = _unit(vectors * stored.clip(1)[:, None] + _unit(added) * fresh[:, None])
-            vectors = np.where(fresh[:, None] > 0, mixed, vectors)
+            moved = np.flatnonzero(np.bincount(owners := histories.owners[own]))
+            added = _unit(np.add.reduceat(items, owners.searchsorted(moved))) * fresh[moved, None]
+            vectors[moved] = _unit(vectors[moved] * np.maximum(stored[moved, None], 1) + added)
         return vectors
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _sequence_vectors(
         self, model: SequenceTowers, users: EncodedRows, histories: Histories
     ) -> np.ndarray:
@@ -206,7 +204,7 @@ class Ranker:
         queries: EncodedQueries,
         top: int,
         candidates: Candidates,
-        among: np.ndarray | None = None,
+        among: Subset | None = None,
         weights: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the places among the candidates, or -1 where they run out, and the scores.
@@ -221,19 +219,19 @@ class Ranker:
             else np.tile(weights, (len(queries.vectors), 1))
         )
         adjustments = candidates.placed(queries.terms.weighted(own[:, KINDS_OF_POPULARITY:]))
-        search, asked = candidates.by_popularity, own[:, :KINDS_OF_POPULARITY]
-        if queries.vectors.any():
-            search, asked = candidates.search, np.hstack([queries.vectors, asked])
-        return search.best(
-            asked, top, adjustments, candidates.everything if among is None else among
-        )
+        asked = np.concatenate([queries.vectors, own[:, :KINDS_OF_POPULARITY]], 1)
+        among = among or candidates.everything
+        if queries.vectors.shape[1]:
+            return candidates.search.best(asked, top, adjustments, among)
+        narrow = candidates.by_popularity  # The baselines have no vectors.
+        return narrow.best(asked, top, adjustments, narrow.only(among.items[among.biases == 0]))
 
     def recommended(
         self,
         queries: Queries,
         top: int,
         candidates: Candidates,
-        among: np.ndarray | None,
+        among: Subset | None,
         seen: bool,
         excluded: Ragged | None,
     ) -> Found:
@@ -254,7 +252,7 @@ class Ranker:
         items: EntityList,
         top: int,
         candidates: Candidates,
-        among: np.ndarray | None,
+        among: Subset | None,
         excluded: Ragged | None,
     ) -> Found:
         """Return the candidates with the highest cosine to each of these items, but for itself."""
@@ -270,7 +268,7 @@ class Ranker:
         hidden = Adjustments(
             keys.astype(np.int32), np.full(len(keys), -np.inf), bounds[:-1], bounds[1:]
         )
-        among = candidates.everything if among is None else among
+        among = among or candidates.everything
         asked = np.hstack([vectors, popularity])
         return Found(
             *candidates.search.best(asked, top, candidates.placed(hidden), among), situations
@@ -279,4 +277,4 @@ class Ranker:
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
     lengths = np.sqrt((vectors * vectors).sum(1, keepdims=True))
-    return (vectors / lengths.clip(1e-12)).astype(np.float32, copy=False)
+    return (vectors / np.maximum(lengths, 1e-12)).astype(np.float32, copy=False)

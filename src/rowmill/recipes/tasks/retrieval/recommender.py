@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rowmill.ops.ragged import offsets_of
+from rowmill.ops.search import Subset
 from rowmill.recipes.data import forks
 from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.data.names import key, shown
@@ -60,8 +61,11 @@ class _Offer(NamedTuple):
     """The items to choose among."""
 
     candidates: Candidates
-    among: np.ndarray | None
+    allowed: np.ndarray  # whether each candidate may be found
     given: EntityList | None  # unless they are the whole catalogue
+
+    def among(self) -> Subset:
+        return self.candidates.search.only(self.allowed)
 
 
 class Recommender:
@@ -117,7 +121,7 @@ class Recommender:
             )
             if not given.names:
                 catalogue = self._ranker.catalogue
-                return _Offer(catalogue, catalogue.search.only(catalogue.numbers < 0), None)
+                return _Offer(catalogue, catalogue.numbers < 0, None)
             candidates = Candidates(self._ranker.model, log, given)
             if options.where and attributes is not None:
                 numbered = {
@@ -126,11 +130,11 @@ class Recommender:
                 }
                 attributes = attributes.updated(log.items.side.columns[1:], numbered)
         if options.where is None:
-            return _Offer(candidates, None, given)
+            return _Offer(candidates, candidates.numbers != RARE, given)
         count = max(len(log.items.rows), candidates.numbers[-1] + 1)
         is_match = filters.matching(options.where, log.items, attributes, count)
         is_match[RARE] = False
-        return _Offer(candidates, candidates.search.only(is_match[candidates.numbers]), given)
+        return _Offer(candidates, is_match[candidates.numbers], given)
 
     def _is_log(self, data: Data, reading: ReadOptions) -> bool:
         """Return whether these are pairs of a user and an item, and not items alone."""
@@ -145,9 +149,7 @@ class Recommender:
             numbers = self._log.items.side.id.rows(pl.Series(names, dtype=pl.String))
         else:
             numbers = requests.numbered_as(offer.given, self._log.items, names)
-        among = (offer.candidates.everything if offer.among is None else offer.among).copy()
-        among[np.flatnonzero(np.isin(offer.candidates.numbers, numbers))] = -np.inf
-        return offer._replace(among=among)
+        return offer._replace(allowed=offer.allowed & ~np.isin(offer.candidates.numbers, numbers))
 
     def _events(self, data: Data, users: EntityList, reading: ReadOptions) -> Interactions:
         """Return each user's events in a log. A bare list of items is that of them all."""
@@ -193,7 +195,7 @@ class Recommender:
         def find(block: slice) -> Found:
             own = excluded and excluded.take(block)
             return ranker.recommended(
-                queries.take(block), top, offer.candidates, offer.among, seen, own
+                queries.take(block), top, offer.candidates, offer.among(), seen, own
             )
 
         askers = pl.Series(self._log.users.side.name, listed.names, pl.String)
@@ -214,7 +216,7 @@ class Recommender:
 
         def find(block: slice) -> Found:
             own = EntityList(numbers[block], listed.rows[block], [])
-            return self._ranker.nearest(own, top, offer.candidates, offer.among, None)
+            return self._ranker.nearest(own, top, offer.candidates, offer.among(), None)
 
         askers = pl.Series(self._log.items.side.name, listed.names, pl.String)
         yield from self._frames(askers, "similar", offer, top, find, monitor)
