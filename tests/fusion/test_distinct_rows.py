@@ -40,10 +40,10 @@ def stock(kind=DeepFM, width=16, hidden=(45, 8)):
 @pytest.mark.parametrize(("kind", "width"), [(DeepFM, 16), (DeepFM, 21), (DCN, 10)])
 def test_only_batches_whose_ids_repeat_take_it(sizes, kind, width):
     plain, fused = twins(stock(kind, width))
-    assert_same(plain, fused, *skewed(261, torch.int32))
-    assert_same(plain, fused, torch.randn(280, 3), torch.randint(ROWS, (280, FIELDS)))
+    assert_same(plain, fused, *skewed(517, torch.int32))
+    assert_same(plain, fused, torch.randn(520, 3), torch.randint(ROWS, (520, FIELDS)))
     assert_same(plain, fused, *skewed(4203))
-    assert sizes == [261, 4203, 4203]
+    assert sizes == [517, 4203, 4203]
 
 
 def test_separate_embeddings_with_equal_rows_and_other_inputs_between_them(sizes):
@@ -56,14 +56,14 @@ def test_separate_embeddings_with_equal_rows_and_other_inputs_between_them(sizes
     nn.init.zeros_(tables[2].weight)  # equal values are not equal rows
     layers = {"first": nn.Linear(116, 32), "second": nn.Linear(116, 50), "norm": nn.BatchNorm1d(32)}
     plain, fused = twins(Formula(forward, tables=tables, **layers), strict=True)
-    numbers, ids = skewed(300)
+    numbers, ids = skewed(540)
     assert_same(plain, fused, numbers, ids, tolerance=3e-4)
     for model in (plain, fused):
         model.zero_grad()
         model(numbers, ids.float())[1].sum().backward()
     for ours, theirs in zip(fused.parameters(), plain.parameters(), strict=True):
         assert_near(ours.grad, theirs.grad)
-    assert sizes == [300, 300]
+    assert sizes == [540, 540]
 
 
 @pytest.mark.parametrize("frozen", ["tables", "layer"])
@@ -73,8 +73,8 @@ def test_a_frozen_part_gets_no_gradient(sizes, frozen):
         lambda m, _, ids: m.layer(m.tables(ids)), tables=tables, layer=nn.Linear(96, 32)
     )
     getattr(model, frozen).requires_grad_(False)
-    assert_same(*twins(model), *skewed(270))
-    assert sizes == [270]
+    assert_same(*twins(model), *skewed(530))
+    assert sizes == [530]
 
 
 def test_the_gradient_of_rows_that_the_model_returns_is_each_samples_own(sizes):
@@ -82,7 +82,7 @@ def test_the_gradient_of_rows_that_the_model_returns_is_each_samples_own(sizes):
         return self.layer(rows := self.tables(ids)), rows
 
     tables = rm.Tables({f"f{n}": rm.Table(40, 16) for n in range(FIELDS)})
-    batch, found = skewed(270), []
+    batch, found = skewed(530), []
     for model in twins(Formula(forward, tables=tables, layer=nn.Linear(96, 32))):
         output, rows = model(*batch)
         found.append(torch.autograd.grad(output.square().sum(), rows)[0])
@@ -95,7 +95,7 @@ def test_training_follows_the_unfused_model(sizes, feature):
     tables = rm.Tables({f"f{n}": rm.Table(64, 16, keys=keys) for n in range(FIELDS)})
     layers = nn.Sequential(nn.Linear(96, 32), nn.Tanh(), nn.Linear(32, 1))
     models = twins(Formula(lambda m, ids: m.layers(m.tables(ids)), tables=tables, layers=layers))
-    batches = [skewed(260)[1] for _ in range(4)]
+    batches = [skewed(512)[1] for _ in range(4)]
     for model in models:
         torch.manual_seed(1)
         options = {"weight_decay": 0.5, "decay": "exact"} if feature == "exact decay" else {}

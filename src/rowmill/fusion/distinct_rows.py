@@ -26,8 +26,8 @@ from rowmill.kernels.jit.launch import address_of, task_count, threads
 from rowmill.kernels.jit.memory import Scratch
 from rowmill.ops import backend, internals
 
-# Without gradients, a smaller batch gains more from running as one prepared call.
-_FEWEST_IN_TRAINING, _FEWEST_IN_INFERENCE = 256, 1024
+# A smaller batch has too few repeats to pay for the look, or for giving up its prepared call.
+_FEWEST_IN_TRAINING, _FEWEST_IN_INFERENCE = 512, 1024
 _FEWEST_OUTPUTS = 32  # a strip of two vectors, on any processor
 _WIDEST_ROW = 128
 
