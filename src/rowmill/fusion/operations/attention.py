@@ -88,6 +88,10 @@ def _attended(weights: Node, value: Node, weight: Node, bias: Node | None) -> No
     return linear(graph.reshape(heads, (*heads.shape[:2], -1)), weight, bias)
 
 
+def _reported(weights: Node, averages: bool) -> Node:
+    return reductions.mean(weights, 1) if averages else weights
+
+
 def _tensors_of(
     rule: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> dict[str, Described]:
@@ -156,9 +160,7 @@ def _multi_head_attention(
     weights = reductions.softmax(scores, -1) if need_weights else _softmax_or_zeros(scores)
     weights = each.dropout(weights, dropout_p, training)
     output = _attended(weights, value, out_proj_weight, out_proj_bias)
-    if not need_weights:
-        return output, None
-    return output, reductions.mean(weights, 1) if average_attn_weights else weights
+    return output, _reported(weights, average_attn_weights) if need_weights else None
 
 
 @operation("native_multi_head_attention", broadcasts=0)
@@ -187,9 +189,7 @@ def _fast_attention(
         scores = each.where(mask, -math.inf, scores)
     weights = reductions.softmax(scores, -1)
     output = _attended(weights, value, proj_weight, proj_bias)
-    if not need_weights:
-        return output, None
-    return output, reductions.mean(weights, 1) if average_attn_weights else weights
+    return output, _reported(weights, average_attn_weights) if need_weights else None
 
 
 @operation("transformer_encoder_layer_fwd", broadcasts=0)
