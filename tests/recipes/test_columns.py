@@ -161,7 +161,7 @@ def test_the_validation_share_is_exact_and_ignores_chunking(rows, share, cut):
 
 
 def label_of(values, positive=None):
-    survey = ClassSurvey("y")
+    survey = ClassSurvey("y", negative_rate=1.0)
     survey.add(chunk_of(values))
     return survey.task(positive)
 

@@ -114,7 +114,7 @@ class Workspace:
         self._job = array("q", job)
         self.encode = functools.partial(encode_record(), address_of(self._job))
         self.call: PinnedCall | None = None  # of the model on `inputs`
-        self.outputs: memoryview[float] = memoryview(b"").cast("f")  # a view of that call's
+        self.outputs = memoryview(b"").cast("f")  # a view of that call's
 
     def include(self, launches: launch.Launch) -> None:
         """Run these too whenever a record has been encoded, in the same native call."""

@@ -62,7 +62,7 @@ class RecordScorer:
             if left := space.encode(record):
                 space.finish(record, left)
             if (call := space.call) and (self._is_ours or (call.holds() and not call.run())):
-                outputs = space.outputs.tolist()
+                outputs: list[float] = space.outputs.tolist()  # type: ignore[assignment]
             else:
                 outputs = self._pin(space)
         finally:
