@@ -3,9 +3,11 @@
 import numpy as np
 import polars as pl
 import pytest
+import torch
 from polars.testing import assert_frame_equal
 
 from rowmill import recipes
+from rowmill.recipes.models.towers import FrozenEncoder, HistoryEncoder
 from rowmill.recipes.tasks.retrieval.log import InteractionLog
 from rowmill.recipes.tasks.retrieval.sequences import SequenceFeed
 from tests.retrieval.support import FILMS, ORDERED, metrics, tours
@@ -170,3 +172,16 @@ def test_a_quantised_and_mapped_model_still_follows_the_order(ordered, tmp_path)
     recipes.load(ordered).quantize(8).save(tmp_path)
     model = recipes.load(tmp_path, mmap=True)
     assert model.score({"history": ["0010", "0011"]}, top=1)["items"] == ["0012"]
+
+
+@pytest.mark.parametrize("dim", [1, 16, 37])
+def test_a_few_events_get_the_networks_own_prediction(dim):
+    torch.manual_seed(0)
+    encoder, items, offsets = (
+        HistoryEncoder(dim).eval(),
+        torch.randn(30, dim),
+        np.array([0, 1, 9, 30]),
+    )
+    found = FrozenEncoder(encoder).predict(items.numpy(), offsets)
+    expected = encoder.double()(items.double(), *map(torch.from_numpy, (offsets, offsets[1:] - 1)))
+    np.testing.assert_allclose(found, expected.detach(), rtol=1e-4, atol=1e-4)

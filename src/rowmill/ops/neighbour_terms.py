@@ -21,6 +21,8 @@ from rowmill.ops.neighbours import Neighbours
 from rowmill.ops.ragged import as_indices, as_offsets, offsets_of, spans
 from rowmill.ops.search import Adjustments
 
+_ONES = np.ones(PROFILES, np.float32)
+
 
 class WeightedHistories(NamedTuple):
     """Query `i` has the entries from `offsets[i]` up to `offsets[i + 1]`."""
@@ -48,7 +50,7 @@ class NeighbourTerms:
             raise ValueError(f"scales, weights and flags of shapes {shapes} do not fit the items")
         self._queries = len(self._offsets) - 1
         lengths = neighbours.offsets[self._items + 1] - neighbours.offsets[self._items]
-        self._edges = np.where(self._weights[:, 0].any(1), lengths, 0)
+        self._edges = lengths * (self._weights[:, 0] @ _ONES > 0)
         work = offsets_of(self._edges + 1)[self._offsets]
         self._room, self._work = np.minimum(work[1:] - work[:-1], neighbours.catalogue), work[-1]
 
@@ -87,14 +89,11 @@ class NeighbourTerms:
     def _run(self, kernel: pooling.Variants, *arguments: int) -> None:
         lists, tasks = self._neighbours, task_count(int(self._work))
         size = pooling.scratch_bytes(
-            lists.catalogue, lists.channels, int(self._room.max(initial=0))
+            lists.catalogue, lists.channels, max(self._room.tolist(), default=0)
         )
-        scratch = np.zeros((min(tasks, threads()), size), np.uint8)
-        arrays = (
-            *(lists.items, lists.counts, lists.offsets, self._scales),
-            *(self._items, self._weights, self._hidden, self._offsets, scratch),
-        )
-        addresses = (own.ctypes.data for own in arrays)
+        scratch = np.empty((min(tasks, threads()), size), np.uint8)
+        arrays = self._scales, self._items, self._weights, self._hidden, self._offsets, scratch
+        addresses = *lists.addresses, *(own.ctypes.data for own in arrays)
         words = array("q", pooling.PoolInput._make([lists.catalogue, *addresses, size]))
         kernel(lists.channels)(len(scratch), address_of(words), self._queries, *arguments)
 

@@ -1,6 +1,7 @@
 """Each item's most frequent neighbours in users' histories, as a sparse matrix of counts."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +59,10 @@ class Neighbours:
     @property
     def channels(self) -> int:
         return self.counts.shape[1]
+
+    @cached_property
+    def addresses(self) -> tuple[int, ...]:
+        return tuple(own.ctypes.data for own in (self.items, self.counts, self.offsets))
 
     def grown(self, catalogue: int) -> "Neighbours":
         """With empty lists for the items that a larger catalogue adds."""

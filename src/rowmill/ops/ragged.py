@@ -14,7 +14,7 @@ def as_offsets(
     """Contiguous int64 offsets that cut `total` elements into so many `lists`, or any number."""
     offsets = np.ascontiguousarray(_whole(offsets, name), np.int64)
     is_cut = offsets.ndim == 1 and len(offsets) > 0 and lists in (None, len(offsets) - 1)
-    if not is_cut or offsets[0] != 0 or offsets[-1] != total or (offsets[1:] < offsets[:-1]).any():
+    if not is_cut or offsets[0] != 0 or offsets[-1] != total or _falls(offsets):
         count = "" if lists is None else f"{lists + 1} "
         raise ValueError(f"there must be {count}{name}, rising from 0 to {total}")
     return offsets
@@ -23,7 +23,7 @@ def as_offsets(
 def as_indices(indices: ArrayLike, limit: int, name: str) -> np.ndarray:
     """A contiguous int32 list of numbers from 0 up to `limit`."""
     indices = _whole(indices, name)
-    if indices.ndim != 1 or (len(indices) and not 0 <= indices.min() <= indices.max() < limit):
+    if indices.ndim != 1 or np.count_nonzero((indices < 0) | (indices >= limit)):
         raise IndexError(f"{name} must be a list of numbers from 0 to {limit - 1}")
     return np.ascontiguousarray(indices, np.int32)
 
@@ -31,6 +31,11 @@ def as_indices(indices: ArrayLike, limit: int, name: str) -> np.ndarray:
 def checked_offsets(offsets: Tensor, total: int, lists: int | None = None) -> Tensor:
     """`as_offsets` for a tensor. The result is on the CPU."""
     return torch.from_numpy(as_offsets(offsets.cpu().numpy(), total, lists))
+
+
+def _falls(offsets: np.ndarray) -> bool:
+    """Counting is several times quicker than `any` on a few numbers."""
+    return np.count_nonzero(offsets[1:] < offsets[:-1]) > 0
 
 
 def _whole(given: ArrayLike, name: str) -> np.ndarray:
@@ -42,7 +47,7 @@ def _whole(given: ArrayLike, name: str) -> np.ndarray:
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    lengths.cumsum(out=offsets[1:])
+    np.add.accumulate(lengths, 0, np.int64, offsets[1:])
     return offsets
 
 

@@ -24,8 +24,7 @@ def running_mean(values: Tensor, rates: Tensor, offsets: Tensor) -> Tensor:
         raise ValueError(f"values and rates must be matrices of one shape, not {shapes}")
     offsets = checked_offsets(offsets, len(values))
     if all(own.dtype == torch.float32 and backend.suits_kernels(own) for own in (values, rates)):
-        compute = _RunningMean.apply if torch.is_grad_enabled() else _by_kernel
-        return compute(values.contiguous(), rates.contiguous(), offsets)
+        return _RunningMean.apply(values.contiguous(), rates.contiguous(), offsets)
     return _portable(values, rates, offsets.to(values.device))
 
 
@@ -40,16 +39,11 @@ def _portable(values: Tensor, rates: Tensor, offsets: Tensor) -> Tensor:
     return means
 
 
-def _by_kernel(values: Tensor, rates: Tensor, offsets: Tensor) -> Tensor:
-    means = torch.empty_like(values)
-    kernels.forward()(*_arguments(values, rates, offsets, means))
-    return means
-
-
 class _RunningMean(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, rates: Tensor, offsets: Tensor) -> Tensor:
-        means = _by_kernel(values, rates, offsets)
+        means = torch.empty_like(values)
+        kernels.forward()(*_arguments(values, rates, offsets, means))
         ctx.save_for_backward(values, rates, offsets, means)
         return means
 

@@ -95,7 +95,7 @@ class ItemSearch:
             raise ValueError("the items to search among are another search's")
         adjustments = _checked(adjustments, len(queries))
         _check_finite(queries := np.ascontiguousarray(queries, np.float32))
-        keys = np.full((len(queries), min(top, self.items)), NO_KEY, np.int64)
+        (keys := np.empty((len(queries), min(top, self.items)), np.int64)).fill(NO_KEY)
         if len(queries):
             fill = self._fill if backend.kernels_allowed() else self._fill_portably
             fill(keys, queries, among, adjustments)
@@ -103,7 +103,7 @@ class ItemSearch:
         keys = keys[:, ::-1]
         is_found, high = keys != NO_KEY, (keys >> 32).astype(np.int32)
         items, scores = among.items[(~keys & LAST_ITEM) * is_found], _ordered(high).view(np.float32)
-        if not is_found.all():
+        if np.count_nonzero(is_found) < is_found.size:
             items[~is_found], scores[~is_found] = -1, -np.inf
         return items, scores
 
@@ -152,7 +152,7 @@ def _checked(adjustments: Adjustments, queries: int) -> Adjustments:
     kinds = np.int32, np.float32, np.int64, np.int64
     items, values, starts, ends = map(np.ascontiguousarray, adjustments, kinds)
     fits = starts.shape == ends.shape == (queries,) and items.shape == values.shape == (len(items),)
-    if not fits or not ((starts >= 0) & (starts <= ends) & (ends <= len(items))).all():
+    if not fits or np.count_nonzero((starts < 0) | (starts > ends) | (ends > len(items))):
         raise ValueError("the adjustments need a start and an end for each query")
     return Adjustments(items, values, starts, ends)
 
@@ -162,5 +162,5 @@ def _ordered(bits: np.ndarray) -> np.ndarray:
 
 
 def _check_finite(values: np.ndarray) -> None:
-    if not np.isfinite(values).all():
+    if np.count_nonzero(np.isfinite(values)) < values.size:
         raise FloatingPointError("the model's output is not finite")

@@ -1,7 +1,8 @@
 """Summing the neighbour lists of a history's items. `ops.neighbour_terms` has the formula.
 
-A worker's scratch memory has a bit and an int32 slot for each item, and a row for each slot. The
-bits and the slots are 0 between queries, and slot 0 stands for an item that was not met.
+A worker's scratch memory has a bit and an int32 slot for each item, and a row for each slot. A task
+clears the bits and the slots, which are 0 again after each query,
+and slot 0 stands for an item that was not met.
 """
 
 import math
@@ -66,6 +67,7 @@ class _Pool:
         self.slots = Array(self.bits.at(self.words), I32)
         self.rows = Array(self.slots.at(self.given["catalogue"]), stride=self._row_bytes)
         self.used = Variable(0)
+        clear(self.bits.address, self.rows.at(1) - self.bits.address)
 
     @property
     def _row_bytes(self) -> int:

@@ -1,7 +1,6 @@
 """The sampled softmax and its gradients, but for the matrix products. `ops.softmax` has a twin."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from rowmill.kernels.dense.functions import exp, log, log1p, sigmoid
@@ -20,25 +19,14 @@ from rowmill.kernels.jit.code import (
     store,
 )
 from rowmill.kernels.jit.launch import Task, kernel
-from rowmill.kernels.retrieval.rows import VECTOR, pieces
+from rowmill.kernels.retrieval.rows import VECTOR, dot, pieces, summed
 
 LEAST_NORM = 1e-12  # as in torch's `normalize`
 LEFT_OUT = -1e4  # in place of a cosine. It is finite, since a query may leave out every negative.
 
 
-def _sum(count: Value, term: Callable[[Value, Any], Value]) -> Value:
-    sums = {kind: Variable(0, kind) for kind in (VECTOR, F32)}
-    for at, kind in pieces(count):
-        sums[kind].value += term(at, kind)
-    return across_lanes("fadd", sums[VECTOR].value) + sums[F32].value
-
-
-def _dot(left: Value, right: Value, width: Value) -> Value:
-    return _sum(width, lambda at, kind: load(left + at, kind) * load(right + at, kind))
-
-
 def _inverse_norm(row: Value, width: Value) -> Value:
-    return 1 / maximum(intrinsic("sqrt", _dot(row, row, width)), LEAST_NORM)
+    return 1 / maximum(intrinsic("sqrt", dot(row, row, width)), LEAST_NORM)
 
 
 @kernel
@@ -56,7 +44,7 @@ def through_norm(task: Task, rows: Value, count: Value, width: Value, gradients:
     with loop(*task.share(count)) as number:
         row, gradient = rows + number * width * 4, gradients + number * width * 4
         scale = _inverse_norm(row, width)
-        along = _dot(row, gradient, width) * scale * scale
+        along = dot(row, gradient, width) * scale * scale
         for at, kind in pieces(width):
             store(gradient + at, (load(gradient + at, kind) - load(row + at, kind) * along) * scale)
 
@@ -104,13 +92,13 @@ def compare(
             store(row + at, value := exp(maximum(load(row + at, kind) - peak, -50)))
             return value
 
-        total = _sum(negatives, odds)
+        total = summed(negatives, odds)
         rivals, pull = log(total) + peak, Variable(0, F32)
         clear(query_gradient := query_gradients + number * width * 4, width * 4)
         with loop(Array(offsets)[number], Array(offsets)[number + 1]) as pair:
             item, gradient = positives + pair * width * 4, positive_gradients + pair * width * 4
             scale, weight = _inverse_norm(item, width), Array(weights, F32)[pair]
-            cosine = _dot(query, item, width) * scale
+            cosine = dot(query, item, width) * scale
             gap = rivals - (cosine * factor + Array(positive_bias, F32)[pair])
             softplus = maximum(gap, 0) + log1p(exp(0 - intrinsic("fabs", gap)))
             Array(losses, F32)[pair] = weight * softplus

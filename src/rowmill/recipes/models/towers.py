@@ -6,11 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rowmill.kernels.retrieval import encoder as kernels
+from rowmill.ops import backend
+from rowmill.ops.ragged import as_offsets
 from rowmill.ops.recurrence import running_mean
 from rowmill.recipes.models.base import INITIAL_SCALE, Field, FieldModel
 
 LONGEST_CONTEXT = 64  # The history encoder reads at most so many events.
 _DROPOUT = 0.3
+_FEW_EVENTS = 256  # For more, matrix products repay the calls of torch.
 
 # What recommending needs of the training log. `tasks.retrieval.log` gives them their meaning.
 # A model may have only the first few.
@@ -102,17 +106,40 @@ class HistoryEncoder(nn.Module):
             items = items * is_kept * (dim**0.5 / (1 - _DROPOUT))
         else:
             items = items * dim**0.5
-        means = running_mean(
-            torch.cat([items, items], 1), _linear(self.rates, items).sigmoid(), offsets
-        )
+        means = running_mean(torch.cat([items, items], 1), self.rates(items).sigmoid(), offsets)
         state = torch.cat([items, means], 1).index_select(0, wanted)
         mixed = (state.view(-1, 3, dim) * self.mix).sum(1)
-        return mixed + _linear(self.output, _linear(self.hidden, state).relu())
+        return mixed + self.output(self.hidden(state).relu())
 
 
-def _linear(layer: nn.Linear, values: Tensor) -> Tensor:
-    """For one request, calling the module would take longer than its product."""
-    return nn.functional.linear(values, layer.weight, layer.bias)
+class FrozenEncoder:
+    """A private copy of an encoder's weights, which reads a few events in one native call."""
+
+    def __init__(self, encoder: HistoryEncoder) -> None:
+        self._encoder, self._dim = encoder, encoder.mix.shape[1]
+        self._weights = [own.detach().float().numpy().copy() for own in encoder.parameters()]
+        shapes = [own.shape for own in self._weights]
+        assert shapes == [own.shape for own in _empty_encoder(self._dim).parameters()]
+        self._addresses = [own.ctypes.data for own in self._weights]
+
+    def predict(self, items: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """Return the prediction after each history, none of which may be empty."""
+        items, offsets = np.ascontiguousarray(items, np.float32), as_offsets(offsets, len(items))
+        if len(items) > _FEW_EVENTS or items.shape[1] != self._dim or not backend.kernels_allowed():
+            with torch.no_grad():
+                return self._encoder(
+                    *map(torch.from_numpy, (items, offsets, offsets[1:] - 1))
+                ).numpy()
+        rows = np.empty((kernels.SCRATCH_ROWS + len(offsets) - 1, self._dim), np.float32)
+        out, cut = rows[kernels.SCRATCH_ROWS :], (offsets.ctypes.data, len(offsets) - 1)
+        memory = rows.ctypes.data, out.ctypes.data
+        kernels.predict()(1, *self._addresses, self._dim, items.ctypes.data, *cut, *memory)
+        return out
+
+
+def _empty_encoder(dim: int) -> HistoryEncoder:
+    with torch.device("meta"):
+        return HistoryEncoder(dim)
 
 
 class SequenceTowers(TwoTowers):

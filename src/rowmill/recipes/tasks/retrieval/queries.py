@@ -41,7 +41,7 @@ class Queries(NamedTuple):
         starts, ends = log.offsets[ids], log.offsets[ids + 1]
         if fresh is None:
             return cls(users, log.items, log.amounts, starts, ends, ends)
-        both = log.of_users(ids).followed_by(fresh) if (ends > starts).any() else fresh
+        both = log.of_users(ids).followed_by(fresh) if np.count_nonzero(ends - starts) else fresh
         first, last = both.offsets[:-1], both.offsets[1:]
         return cls(users, both.items, both.amounts, first, first + ends - starts, last)
 
@@ -60,7 +60,7 @@ class Histories:
         self.is_fresh = entries >= queries.fresh_from[self.owners]
         self._amounts, self._is_ordered = queries.amounts[entries], is_ordered
         self.strengths = strengths_of(self._amounts)
-        if not is_ordered and self.is_fresh.any():
+        if not is_ordered and np.count_nonzero(self.is_fresh):
             boosts = np.maximum(_FRESH_SHARE * (queries.fresh_from - queries.starts), 1)
             self.strengths = self.strengths * np.where(self.is_fresh, boosts[self.owners], 1)
         counted = offsets_of(self.strengths > 0)
@@ -70,7 +70,7 @@ class Histories:
     def sums(self, values: np.ndarray) -> np.ndarray:
         """Return each query's sum of the entries' values, which may have a further dimension."""
         running = np.zeros((len(values) + 1, *values.shape[1:]))
-        values.cumsum(0, np.float64, running[1:])
+        np.add.accumulate(values, 0, np.float64, running[1:])
         bounds = running[self.offsets]
         return bounds[1:] - bounds[:-1]
 

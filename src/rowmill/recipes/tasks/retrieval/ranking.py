@@ -17,7 +17,7 @@ from rowmill.ops.ragged import batches, offsets_of, spans
 from rowmill.ops.search import Adjustments, ItemSearch, Subset
 from rowmill.recipes.data.features.rows import EncodedRows, Ragged
 from rowmill.recipes.data.features.vocabulary import RARE
-from rowmill.recipes.models.towers import LONGEST_CONTEXT, SequenceTowers, TwoTowers
+from rowmill.recipes.models.towers import LONGEST_CONTEXT, FrozenEncoder, SequenceTowers, TwoTowers
 from rowmill.recipes.tasks.retrieval.interactions import keys_of
 from rowmill.recipes.tasks.retrieval.label import RetrievalLabel
 from rowmill.recipes.tasks.retrieval.log import InteractionLog
@@ -125,6 +125,11 @@ class Ranker:
     def catalogue(self) -> Candidates:
         return Candidates(self.model, self.log, None)
 
+    @cached_property
+    def _encoder(self) -> FrozenEncoder:
+        assert isinstance(self.model, SequenceTowers)
+        return FrozenEncoder(self.model.encoder)
+
     def blocks(self, queries: Queries, top: int) -> Iterator[slice]:
         """Cut the queries into blocks whose work fits into a bounded memory."""
         lengths = queries.ends - queries.starts
@@ -168,11 +173,11 @@ class Ranker:
     ) -> np.ndarray:
         """Fold fresh events in: the user's vector moves towards the mean of their items'."""
         side = self.log.users.side
-        if users.ids.any() or (users.bags and is_described(users).any()):
+        if np.count_nonzero(users.ids) or (users.bags and is_described(users).any()):
             vectors = side.vectors(self.model, users).numpy()
         else:
             vectors = np.zeros((len(users), self.model.dim), np.float32)
-        if fresh.any():
+        if np.count_nonzero(fresh):
             own = histories.is_fresh
             items = self.catalogue.vectors(histories.items[own]) * histories.strengths[own, None]
             moved = np.flatnonzero(np.bincount(owners := histories.owners[own]))
@@ -180,23 +185,19 @@ class Ranker:
             vectors[moved] = _unit(vectors[moved] * np.maximum(stored[moved, None], 1) + added)
         return vectors
 
-    @torch.inference_mode()
     def _sequence_vectors(
         self, model: SequenceTowers, users: EncodedRows, histories: Histories
     ) -> np.ndarray:
         is_read = (histories.distances < LONGEST_CONTEXT) & (histories.strengths > 0)
-        offsets = offsets_of(is_read)[histories.offsets]
-        filled = np.flatnonzero(offsets[1:] > offsets[:-1])
-        vectors = np.zeros((len(users), model.dim), np.float32)
-        if len(filled):
-            items = self.catalogue.vectors(histories.items[is_read])
-            inputs = map(torch.from_numpy, (items, offsets, offsets[filled + 1] - 1))
-            vectors[filled] = model.encoder(*inputs).numpy()
+        lengths = np.bincount(histories.owners[is_read], minlength=len(users))
+        vectors, is_filled = np.zeros((len(users), model.dim), np.float32), lengths > 0
+        if len(items := histories.items[is_read]):
+            inputs = self.catalogue.vectors(items), offsets_of(lengths[is_filled])
+            vectors[is_filled] = self._encoder.predict(*inputs)
         if users.bags and (described := np.flatnonzero(is_described(users))).size:
-            side = self.log.users.side
-            vectors[described] += model.of_descriptions(
-                side.forward_without_ids(model, users[described])
-            ).numpy()
+            with torch.no_grad():
+                own = self.log.users.side.forward_without_ids(model, users[described])
+            vectors[described] += model.of_descriptions(own).numpy()
         return _unit(vectors)
 
     def best(
