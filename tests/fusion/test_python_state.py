@@ -390,3 +390,18 @@ def test_the_users_own_compiler_and_memory_are_left_alone():
     del other
     gc.collect()
     assert [weight() for weight in weights] == [None] * 3
+
+
+@torch.no_grad()
+def test_a_numpy_array_of_indices_is_compiled_and_followed():
+    model = Formula(lambda m, x: x.tanh()[:, m.columns] * 2, columns=np.array([0, 2]))
+    x = torch.randn(5, 4)
+    rm.fuse(model, strict=True)
+    for change in (
+        lambda: None,
+        lambda: model.columns.fill(3),
+        lambda: setattr(model, "columns", np.array([1])),
+    ):
+        change()
+        for _ in range(3):
+            assert_near(model(x), x.tanh()[:, model.columns] * 2)

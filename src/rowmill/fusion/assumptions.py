@@ -6,10 +6,13 @@ every way leads to the same object as before, and the containers are as full, th
 
 import ast
 import enum
+import operator
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType, MappingProxyType, MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,7 +66,7 @@ class _Translator:
             self._seen.add((kind, id(first), second))
             self._guard.probe(kind, first, second)
 
-    def _ask(self, holder: Any, question: Callable[[Any], bool], about: Any, name: Any) -> None:
+    def _ask(self, holder: Any, question: Callable[[Any], object], about: Any, name: Any) -> None:
         if (name, id(holder), None) not in self._seen:
             self._seen.add((name, id(holder), None))
             self._guard.probe(Probe.RESULT, question, about)
@@ -97,6 +100,14 @@ class _Translator:
         self._probe(Probe.ITEM, holder, key)
         return holder[key]
 
+    def _array(self, array: Any) -> None:
+        """The graph reads an array in place, so only its form and address need be watched."""
+        if not isinstance(array, np.ndarray | np.generic):
+            raise UnknownGuardError
+        if isinstance(array, np.ndarray):
+            form = array.__array_interface__
+            self._ask(array, lambda own: own.__array_interface__ == form, array, "form")
+
     def _follow(self, node: ast.expr) -> Any:
         """Return an expression's value, and watch the way to it."""
         match node:
@@ -117,6 +128,11 @@ class _Translator:
                 return type(value)
             case ast.Call(ast.Name("dict"), [ast.Attribute(_, "__dict__") as inner]):
                 return self._follow(inner)
+            case ast.Call(ast.Name("___from_numpy"), [inner]):
+                return self._array(self._follow(inner))
+            case ast.Call(inner, []) if isinstance(reference := self._follow(inner), weakref.ref):
+                self._ask(reference, operator.call, reference, "target")
+                return reference()
             case ast.Call(ast.Name("___as_tensor"), [inner]):
                 return self._follow(inner)
             case ast.Call(ast.Attribute(ast.Name("dict" | "list"), "__getitem__"), [holder, key]):

@@ -46,7 +46,7 @@ def _is_stock(module: nn.Module) -> bool:
     bases = own_bases(type(module))
     if not all(base.__module__.startswith(("torch.nn.modules.", "rowmill.")) for base in bases):
         return False
-    names = names_read_by(type(module)) | {"forward"}
+    names = names_read_by(module) | {"forward"}
     functions = [own for base in bases for name, own in methods_of(base).items() if name in names]
     functions += [own for name, own in vars(module).items() if name in names - {"forward"}]
     return all(map(_is_stock_function, functions))

@@ -40,6 +40,7 @@ def has_keys(example: Iterable[Any]) -> Callable[[Iterable[Any]], bool]:
     return lambda mapping: list(mapping) == keys
 
 
+@functools.lru_cache(maxsize=4096)
 def _names_in(code: CodeType) -> set[str]:
     inner = (_names_in(own) for own in code.co_consts if isinstance(own, CodeType))
     return set(code.co_names).union(*inner)
@@ -55,13 +56,12 @@ def own_bases(kind: type) -> list[type]:
     return [base for base in kind.__mro__ if base not in nn.Module.__mro__]
 
 
-@functools.lru_cache(maxsize=1024)
-def names_read_by(kind: type) -> frozenset[str]:
+def names_read_by(module: nn.Module) -> set[str]:
     """Return the names that the methods of a module's class mention."""
-    methods = [own for base in own_bases(kind) for own in methods_of(base).values()]
+    methods = [own for base in own_bases(type(module)) for own in methods_of(base).values()]
     functions = [getattr(method, "fget", method) for method in methods]
     codes = [function.__code__ for function in functions if isinstance(function, FunctionType)]
-    return frozenset({"training"}.union(*map(_names_in, codes)))
+    return {"training"}.union(*map(_names_in, codes))
 
 
 class Guard:
@@ -132,7 +132,7 @@ class Guard:
             self.add_class(base)
         if isinstance(model, TableModule):  # it is called, and its result is checked
             return
-        self._add_items(own, own.keys() & (names_read_by(type(model)) | {"_modules"}))
+        self._add_items(own, own.keys() & (names_read_by(model) | {"_modules", "forward"}))
         for kind in ("_parameters", "_buffers", "_modules"):
             if own[kind] or kind == "_modules":
                 self.probe(Probe.LENGTH, own[kind])

@@ -61,11 +61,11 @@ for _function in (int, float, hash, round, operator.index):
 StandIn.__bool__ = _recorded(bool)  # type: ignore[attr-defined]
 
 
-class IntStandIn(StandIn, torch.SymInt):  # type: ignore[misc]
+class IntStandIn(StandIn, torch.SymInt):
     pass
 
 
-class FloatStandIn(StandIn, torch.SymFloat):  # type: ignore[misc]
+class FloatStandIn(StandIn, torch.SymFloat):
     pass
 
 

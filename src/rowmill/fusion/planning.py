@@ -27,6 +27,7 @@ from rowmill.fusion.stretch import Stretch, conversion, replays
 from rowmill.nn import interception
 from rowmill.nn.tables import Tables
 
+_MAY_BE_VIEWS = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
 _FEWEST_CALLS = 3  # of a stretch beside torch's calls; with fewer, starting it takes longer
 
 
@@ -135,6 +136,8 @@ class StepPlan:
         timed: list[tuple[int, int, list[Step]]] = []
         for call, stage in partition.stages.items():
             steps: list[Step] = [Replayed(call, self.cells, self._may_overwrite(call))]
+            if call.name in _MAY_BE_VIEWS and not (call.is_view or call.in_place):
+                steps += self._copies(call.results)
             checked = [size for size in call.results if size in partition.checked]
             steps += [SizeCheck(size, self.cells) for size in checked]
             timed.append((stage, self._order[call], steps))
@@ -145,11 +148,21 @@ class StepPlan:
         timed.sort(key=lambda entry: entry[:2])
         return [step for _, _, steps in timed for step in steps]
 
+    def _copies(self, values: Sequence[Traced]) -> list[Step]:
+        """With other strides a copy may be a view, through which a write would reach its source."""
+        steps: list[Step] = []
+        for value in values:
+            if value.memory in self._overwritten:
+                copying = RecordedCall(Tensor.clone, "clone", ((value,), {}))
+                copying.results.append(value)
+                steps.append(Replayed(copying, self.cells))
+        return steps
+
     def _may_overwrite(self, call: RecordedCall) -> bool:
         if not call.in_place:
             return False
         maker = call.operands[0].call
-        return maker is not None and not maker.is_view and self._readers[call.operands[0]] == 1
+        return maker is not None and maker.in_place and self._readers[call.operands[0]] == 1
 
     def _stretch(
         self, lowering: Lowering, needs: Needs, outputs: list[Traced], is_alone: bool

@@ -152,7 +152,7 @@ def _launches(step: Step, values: list[Any], memory: LaunchMemory) -> launch.Lau
     result = results[0] if len(results) == 1 else tuple(results)
     if hasattr(function, "launches"):
         return function.launches(memory, result, *args, **kwargs)
-    return module_launches(function.__self__, memory, result, *args)
+    return module_launches(function.__self__, memory, results[0], *args)
 
 
 def input_probes(inputs: Sequence[Any], flat: set[int], unread: set[int]) -> ProbeList:
@@ -258,7 +258,8 @@ class PinnedCall:
             words[place] = sources[source] + distance
         self._held = call, arguments, words, memory
         self.launches = words[call._first_launch :].tobytes()
-        self.run = functools.partial(*launch.as_call(self.launches))
+        function, *prepared = launch.as_call(self.launches)
+        self.run = functools.partial(function, *prepared)
         threads = (Probe.RESULT, operator.call, torch.get_num_threads)
         with torch.no_grad():
             self.holds = Checks([threads, *call._model_probes], call).holds

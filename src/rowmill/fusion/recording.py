@@ -177,7 +177,7 @@ class CallRecorder(TorchFunctionMode):
             and traced.outside is not value
             and not is_whole
         ):
-            self.refuse(f"{value.grad_fn.name()}, an autograd function")
+            self.refuse(f"{type(value.grad_fn).__name__}, an autograd function")
         if is_read and traced not in self._versions:
             self._use_copy(traced, traced.memory)
         if is_read and self._was_overwritten(traced):

@@ -23,7 +23,7 @@ from rowmill.nn import interception
 from rowmill.ops.dynamo import graphs
 
 _PLACE = re.compile(r'File "(.+)", line (\d+)')
-_STORED = re.compile(r"G\[|L\['(self|model)'\]|\._(parameters|buffers|modules)\[")
+_ARRAY = "___from_numpy("
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 _SEEN_BY_MODES = ("_operator", "torch", "torch.functional", "torch.nn.functional", "torch._C.")
 
@@ -132,6 +132,11 @@ class TracedGraph:
         self._nodes = [node for node in graph.graph.nodes if node.op == "placeholder"]
         self._sources = list(map(graphs.source_of, self._nodes))
         self._cache, self._is_left_to_torch = TraceCache(findings.add_failure), False
+        self._arrays: dict[int, Tensor | None] = {
+            number: None
+            for number, source in enumerate(self._sources)
+            if _ARRAY in source and isinstance(graphs.example_of(self._nodes[number]), Tensor)
+        }
         self._last_stored: tuple[Any, ...] = ()
         self._stored: list[int] | None = None
         self._batch_axis, self._may_move_batch = 0, True
@@ -158,7 +163,7 @@ class TracedGraph:
         axes = {
             number: min(self._batch_axis, len(shape) - 1)
             for number, shape in shapes.items()
-            if shape and not _STORED.search(self._sources[number])
+            if shape and not graphs.is_held(self._sources[number])
         }
         self._axes = [axes.get(number) for number in self._passed]
         self._widths = list(
@@ -177,8 +182,18 @@ class TracedGraph:
         symbol = graphs.symbol_of(number)
         return isinstance(symbol, int | float) or symbol in self._sizes
 
+    def _with_known_arrays(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Each call wraps a NumPy array in a new tensor. Go on using the first of those."""
+        given = list(inputs)
+        for number, known in self._arrays.items():
+            if known is None or _layout(known) != _layout(given[number]):
+                known = self._arrays[number] = given[number]
+            given[number] = known
+        return tuple(given)
+
     def __call__(self, inputs: tuple[Any, ...]) -> Any:
         if not self._is_left_to_torch and kernels_can_run():
+            inputs = self._with_known_arrays(inputs) if self._arrays else inputs
             try:
                 if (found := self._find(inputs, self._findings)) is not None:
                     trace, lengths = found
@@ -275,6 +290,10 @@ class TracedGraph:
         return trace
 
 
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
 def _parts(trace: Trace) -> int:
     return len(trace.compiled) + len(trace.causes)
 
@@ -282,9 +301,5 @@ def _parts(trace: Trace) -> int:
 def _is_stored(value: Any, source: str) -> bool:
     if isinstance(value, nn.Parameter):
         return True
-    return (
-        isinstance(value, Tensor)
-        and value.is_leaf
-        and bool(_STORED.search(source))
-        and "___" not in source
-    )
+    is_number = "___as_tensor(" in source
+    return isinstance(value, Tensor) and value.is_leaf and not is_number and graphs.is_held(source)

@@ -38,8 +38,10 @@ def _cause_of(found: tracing.GraphBreak) -> Cause:
     own = [frame for frame in found.stack if not frame.filename.startswith(LIBRARY_FOLDERS)]
     where = place_of(own[-1].filename, own[-1].lineno or 0) if own else ""
     reason = found.reason.strip().splitlines()[0].rstrip(".")
-    if "generic_jump" in reason or "ata-dependent" in reason:
-        return Cause("control flow on a tensor's values", where)
+    if "generic_jump" in reason or "ata-dependent" in reason or ".item()" in reason:
+        return Cause("control flow on a tensor's values, or another use of them in Python", where)
+    if "Dynamic shape" in reason:
+        return Cause("a result whose shape depends on a tensor's values", where)
     return Cause(f"Python that TorchDynamo cannot follow ({reason})", where)
 
 
@@ -57,11 +59,9 @@ class _Session:
         self._guard.start()
         self._tables: dict[TableModule, Any] = {}
         self._table_checks = Checks([], None)
-        myself = weakref.ref(self)
+        myself = weakref.proxy(self)  # TorchDynamo keeps its back end for good
         self.call, self.variables = tracing.traced(
-            call_model,
-            lambda graph, _: myself()._add_graph(graph),
-            weakref.proxy(self),  # type: ignore[union-attr]
+            call_model, lambda graph, _: myself._add_graph(graph), myself
         )
 
     def _add_graph(self, graph: fx.GraphModule) -> Callable[..., Any]:

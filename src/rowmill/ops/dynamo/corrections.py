@@ -20,7 +20,7 @@ from torch._dynamo.variables.misc import RandomVariable
 from torch._subclasses import fake_tensor
 
 from rowmill.ops import internals
-from rowmill.ops.dynamo.graphs import example_of
+from rowmill.ops.dynamo.graphs import example_of, is_held
 
 _WANTED_SETTINGS = {
     "allow_rnn": True,
@@ -38,6 +38,7 @@ _WANTED_SETTINGS = {
     "skip_tensor_guards_with_matching_dict_tags": False,
     "assume_dunder_attributes_remain_unchanged": False,
     "replay_side_effects": True,
+    "rewrite_assert_with_torch_assert": False,
     # The caller rations the traces.
     "recompile_limit": 128,
     "accumulated_recompile_limit": 1 << 20,
@@ -79,7 +80,7 @@ def _constant_item(array: Any, tracer: Any, name: str, args: Any, kwargs: Any) -
 def _with_any_batch(tracer: Any, name: str, tensor: Any) -> Any:
     """Take the first dimension as variable from the start, which saves a second trace."""
     seen = _note_sizes(tracer, name, tensor)
-    if not (isinstance(seen.size, tuple) and seen.size):
+    if is_held(name) or not (isinstance(seen.size, tuple) and seen.size):
         return seen
     return dataclasses.replace(seen, size=(pgo.auto_dynamic, *seen.size[1:]))
 

@@ -1,9 +1,12 @@
 """What TorchDynamo notes on the nodes of its graphs."""
 
+import re
 from typing import Any
 
 import torch
 from torch import fx
+
+_HELD = re.compile(r"G\[|L\['(self|model)'\]|\._(parameters|buffers|modules)\[")
 
 
 def example_of(node: fx.Node) -> Any:
@@ -25,6 +28,11 @@ def source_of(placeholder: fx.Node) -> str:
     """Return the Python expression by which a graph's input is found, such as `L['self'].mask`."""
     name = getattr(getattr(placeholder.meta.get("grapharg"), "source", None), "name", "")
     return name() if callable(name) else name
+
+
+def is_held(source: str) -> bool:
+    """Return whether an input is found in the model or a global variable, not in the arguments."""
+    return _HELD.search(source) is not None
 
 
 def is_bookkeeping(node: fx.Node) -> bool:
