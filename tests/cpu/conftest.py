@@ -7,6 +7,12 @@ from rowmill import cli
 from tests.cpu.machines import clean_environment
 
 
+@pytest.fixture(autouse=True)
+def own_core_claims(monkeypatch, tmp_path_factory):
+    """Launchers of tests that run side by side must not find each other's cores taken."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("claims")))
+
+
 @pytest.fixture
 def main(monkeypatch, capsys):
     """The command line in this process, for what starts no command: status, stdout and stderr."""

@@ -26,6 +26,7 @@ from rowmill.cli import (
 )
 from rowmill.cli.output import printable
 from rowmill.cpu.plan import fit_own_threads
+from rowmill.cpu.sharing import sharing_cores
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, name="rowmill"
@@ -65,6 +66,9 @@ def _root(
     # These three judge the user's settings, and must see them unchanged.
     if context.invoked_subcommand not in ("doctor", "run", "tune"):
         fit_own_threads()
+    # Training, updating and evaluating see to this themselves, as they do in Python.
+    if context.invoked_subcommand in ("predict", "recommend", "similar", "quantize", "export"):
+        context.with_resource(sharing_cores())
 
 
 def start() -> None:

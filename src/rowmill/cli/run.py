@@ -11,9 +11,10 @@ from typing import Annotated
 import typer
 
 from rowmill.cli.output import JsonFlag, print_json, printable
+from rowmill.cpu.claims import claim_cores
 from rowmill.cpu.findings import check_variables
 from rowmill.cpu.libraries import Libraries, inspect_command
-from rowmill.cpu.plan import Plan, make_plan
+from rowmill.cpu.plan import Plan, first_cores, make_plan
 from rowmill.cpu.processes import Job, exit_like
 from rowmill.cpu.settings import Allocator, OpenMP, Settings, Wait, read_profile
 from rowmill.cpu.topology import Machine, format_cpus, read_machine
@@ -58,7 +59,8 @@ def run(
     options = Settings(threads, instances, pin, wait, openmp, allocator)
     machine = read_machine()
     saved, same_machine = read_profile(profile, machine) if profile else (None, True)
-    plan = make_plan(machine, libraries_of(command), os.environ, options, saved)
+    claim = first_cores if dry_run else claim_cores
+    plan = make_plan(machine, libraries_of(command), os.environ, options, saved, claim)
     notes = [*plan.notes, *_warnings(plan, machine)]
     if not same_machine:
         notes.append(f"{profile} was measured with another CPU, core count or quota; tune again")

@@ -14,11 +14,24 @@ _PAUSE_SOFTLY = 1
 forked = False
 
 
+def gnu_runtime() -> ctypes.CDLL | None:
+    """Return GNU's OpenMP library, if this process has loaded it."""
+    try:
+        return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
+    except (OSError, AttributeError):
+        return None
+
+
+def dismiss_team(runtime: ctypes.CDLL) -> None:
+    """End the OpenMP threads that the calling thread has started."""
+    with contextlib.suppress(AttributeError):  # It is older than OpenMP 5.
+        runtime.omp_pause_resource_all(_PAUSE_SOFTLY)
+
+
 def _dismiss_threads() -> None:
-    with contextlib.suppress(OSError, AttributeError):  # not loaded, or older than OpenMP 5
-        runtime = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
-        if runtime.omp_get_max_threads() > 1:  # a serial process may hold a team lost in a fork
-            runtime.omp_pause_resource_all(_PAUSE_SOFTLY)
+    # A serial process may hold a team that was lost in a fork, and must not wait for it.
+    if (runtime := gnu_runtime()) and runtime.omp_get_max_threads() > 1:
+        dismiss_team(runtime)
 
 
 def _mark() -> None:

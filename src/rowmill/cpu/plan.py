@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rowmill.cpu import openmp
@@ -14,6 +14,11 @@ PLAIN_SYSTEM = (
     "cores, quotas and libraries can only be inspected and pinned on Linux; "
     "here just the thread count and the wait policy are set"
 )
+
+CORES_TAKEN = "nothing is pinned where another `rowmill run` has pinned its command to the cores"
+
+# This chooses so many of the cores to pin threads to, or none if too few are free.
+Claim = Callable[[Sequence[Core], int], tuple[Core, ...]]
 
 
 @dataclass(frozen=True)
@@ -38,12 +43,17 @@ class Plan:
     notes: tuple[str, ...]
 
 
+def first_cores(cores: Sequence[Core], count: int) -> tuple[Core, ...]:
+    return tuple(cores[:count])
+
+
 def make_plan(
     machine: Machine,
     libraries: Libraries,
     environ: Mapping[str, str],
     options: Settings,
     profile: Settings | None = None,
+    claim: Claim = first_cores,
 ) -> Plan:
     """Options come first, then the user's variables, then the profile, then the defaults."""
     saved = profile or Settings()
@@ -71,9 +81,15 @@ def make_plan(
         raise ValueError(
             f"{name} would put all instances on the same CPUs; unset it, or pass --pin"
         )
+
+    def claim_or_note(cores: Sequence[Core], count: int) -> tuple[Core, ...]:
+        if not (claimed := claim(cores, count)) and CORES_TAKEN not in notes:
+            notes.append(CORES_TAKEN)
+        return claimed
+
     instances = []
     for number, (cores, threads) in enumerate(zip(shares, _threads(machine, shares), strict=True)):
-        instance = _place(cores, threads, settings, runtime, kept, machine.linux)
+        instance = _place(cores, threads, settings, runtime, kept, machine.linux, claim_or_note)
         identity = {"ROWMILL_INSTANCE": str(number), "ROWMILL_INSTANCES": str(len(shares))}
         instances.append(replace(instance, variables={**common, **instance.variables, **identity}))
     return Plan(runtime, tuple(instances), (*notes, *_usage_notes(machine, shares, instances)))
@@ -113,17 +129,19 @@ def _place(
     runtime: Runtime,
     environ: Mapping[str, str],
     linux: bool,
+    claim: Claim,
 ) -> Instance:
     threads = settings.threads or openmp.requested_threads(environ) or threads
     # Unless told otherwise, MKL lowers torch's thread count to the cores that it detects.
     wanted = {"OMP_NUM_THREADS": str(threads), "MKL_DYNAMIC": "false"}
+    # With cores to spare there may be neighbours, and the system knows best where they are not.
+    wants_pinning = settings.pin or (settings.pin is None and linux and threads == len(cores))
     pinned = False
     if openmp.set_by_user("pin", runtime, environ):
         if linux and openmp.lacks_places(environ):
             wanted["OMP_PLACES"], pinned = openmp.places(cores), True
-    # With cores to spare there may be neighbours, who would all choose the same first cores.
-    elif settings.pin or (settings.pin is None and linux and threads == len(cores)):
-        cores, pinned = cores[:threads], True
+    elif wants_pinning and (claimed := claim(cores, min(threads, len(cores)))):
+        cores, pinned = claimed, True
         wanted |= openmp.pin_variables(cores, runtime)
     if not openmp.set_by_user("wait", runtime, environ):
         crowded = threads > len(cpus_of(cores))

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import rowmill as rm
+from rowmill.cpu.sharing import sharing_cores
 from rowmill.recipes.data import forks
 from rowmill.recipes.data.limits import MAX_CLASSES
 from rowmill.recipes.data.names import shown
@@ -58,6 +59,7 @@ class Predictor:
         """The label's values: none for a regression. Of two, the probability is the second's."""
         return getattr(self.description.schema.label, "classes", ())
 
+    @sharing_cores()
     def evaluate(
         self,
         data: Data,
@@ -212,6 +214,7 @@ class Predictor:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_scorer"}
 
+    @sharing_cores()
     def predict(
         self, data: Data, *, keep: Sequence[str] = (), top: int | None = None, **reading: Any
     ) -> pl.DataFrame:

@@ -1,6 +1,7 @@
 """The interface of a task, which is all that training and serving know of one."""
 
 import enum
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack
@@ -95,6 +96,10 @@ class Feed(ABC, Generic[Batch]):
     @abstractmethod
     def loss(self, model: FieldModel, batch: Batch) -> Tensor:
         """Return the mean loss of the batch's rows."""
+
+    def step_work(self, model: FieldModel) -> float:
+        """Estimate the multiplications in a step's forward pass, or what costs as much."""
+        return math.inf
 
     def part(self, batch: Batch, rows: slice) -> Batch:
         """Return one rank's rows of a batch. Only a task that trains on several ranks needs it."""

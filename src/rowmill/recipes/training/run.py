@@ -7,6 +7,7 @@ from dataclasses import asdict, fields, replace
 import torch
 
 import rowmill as rm
+from rowmill.cpu.sharing import fewer_threads, sharing_cores
 from rowmill.io import disk
 from rowmill.recipes.data import parallel
 from rowmill.recipes.models.base import FieldModel
@@ -36,6 +37,8 @@ class _Start(enum.StrEnum):
     FINISHED = enum.auto()
 
 
+@sharing_cores()
+@fewer_threads()
 def run(job: TrainingJob, *, resume: bool, overwrite: bool, draws_curve: bool = True) -> Metrics:
     """Train in `out/unfinished`, so that a model in `out` stays whole until the new one is."""
     task_class, settings = catalogue.resolve(job.settings)

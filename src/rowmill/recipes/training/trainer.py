@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import rowmill as rm
+from rowmill.cpu.sharing import fewer_threads
 from rowmill.io.checkpoint.reader import Reader
 from rowmill.ops import internals
 from rowmill.recipes.models.base import FUSE_FROM_ROWS, FieldModel, fused
@@ -24,6 +25,8 @@ from rowmill.recipes.tasks.schedule import TrainingSchedule
 Validate = Callable[[FieldModel], Metrics]
 
 _RECENCY = 3  # In the running average, the n-th snapshot counts about as n to this power does.
+# A step of less `Feed.step_work` is mostly Python, and more threads only wait for each other.
+_THREADS_FROM_WORK = 10_000_000
 
 
 def uses_bf16(model: FieldModel, settings: TrainOptions) -> bool:
@@ -91,6 +94,12 @@ class Trainer:
         The model is left with the weights that `validate` found best. Without validation it is
         left with the latest weights, or with their running average if the schedule has one.
         """
+        with fewer_threads(1 if feed.step_work(self.model) < _THREADS_FROM_WORK else None):
+            self._fit(feed, schedule, validate, title)
+
+    def _fit(
+        self, feed: Feed[Batch], schedule: TrainingSchedule, validate: Validate | None, title: str
+    ) -> None:
         progress, steps = self.progress, feed.steps
         if schedule.snapshots and self._average is None:
             self._average = copy.deepcopy(self.model).eval()

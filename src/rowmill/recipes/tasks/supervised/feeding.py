@@ -19,6 +19,8 @@ from rowmill.recipes.tasks.supervised.label import row_label
 
 _DROPOUT_PER_RARE = 2.0
 _MOST_DROPOUT = 0.25
+# Looking a row up, and later updating it, costs as much as this many of a dense layer's weights.
+_WORK_PER_LOOKUP, _WORK_PER_NUMBER = 200, 20
 
 
 def id_dropout(schema: Schema) -> dict[int, float]:
@@ -59,6 +61,14 @@ class RowFeed(Feed[EncodedRows]):
         outputs = model(*ModelInput.of(batch)).float()
         # A rank that has no rows of a short batch must still take part in the backward pass.
         return self._label.loss(outputs, batch.targets) if len(batch) else outputs.sum()
+
+    def step_work(self, model: FieldModel) -> float:
+        dims = {field.name: field.dim for field in model.fields}
+        each_row = sum(parameter.numel() for parameter in model.dense_parameters())
+        for name, feature in self._schema.tables:
+            lookups = max(feature.counts.sum() / self.rows, 1)
+            each_row += lookups * (_WORK_PER_LOOKUP + _WORK_PER_NUMBER * dims[name])
+        return each_row * min(self._size, self.rows)
 
     def part(self, batch: EncodedRows, rows: slice) -> EncodedRows:
         return batch[rows]

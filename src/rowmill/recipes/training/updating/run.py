@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from rowmill.cpu.sharing import fewer_threads, sharing_cores
 from rowmill.recipes.data import parallel
 from rowmill.recipes.data.features.fingerprints import Source, read_sources
 from rowmill.recipes.data.features.joining import unread_keys
@@ -43,6 +44,8 @@ class UpdateOptions:
         check_range("epochs", self.epochs, 1, 1 << 30)
 
 
+@sharing_cores()
+@fewer_threads()
 def update(
     folder: Path, data: Data | None, reading: ReadOptions, options: UpdateOptions, monitor: Monitor
 ) -> Json:
