@@ -405,3 +405,16 @@ def test_a_numpy_array_of_indices_is_compiled_and_followed():
         change()
         for _ in range(3):
             assert_near(model(x), x.tanh()[:, model.columns] * 2)
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, rm.Embedding])
+def test_a_replaced_table_is_freed(kind):
+    model, ids = (
+        rm.fuse(Formula(lambda m, ids: m.rows(ids).tanh(), rows=kind(5, 4))),
+        torch.arange(3),
+    )
+    model(ids)
+    old, model.rows = weakref.ref(model.rows.weight), kind(9, 6)
+    assert_near(model(ids), model.rows.weight[:3].tanh())
+    gc.collect()
+    assert old() is None

@@ -16,6 +16,7 @@ class Findings:
     def __init__(self, strict: bool) -> None:
         self.strict = strict
         self.causes: dict[Cause, None] = {}
+        self.traces = 0
         self.failure: Cause | None = None
         self.stretches: list[int] = []  # the number of calls in each
         self.whole_reads: dict[int, str] = {}  # by the id of a table's weight, where it is read
@@ -29,6 +30,7 @@ class Findings:
 
     def add_trace(self, trace: Trace) -> None:
         self.causes.update(dict.fromkeys(trace.causes))
+        self.traces += 1
         self.stretches += trace.compiled
         self.whole_reads.update((id(weight), where) for weight, where in trace.whole_reads)
 

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence, Set
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -50,13 +50,12 @@ class Trace:
     Attributes:
         causes: why calls on the samples' values are left to torch.
         compiled: the number of calls in each stretch.
-        stored: for its owner to keep tensors alive, and `parameters` for the ids of the model's.
+        stored: tensors that its owner knows it by, and that it keeps alive.
         whole_calls: by their lengths, the prepared calls that need no Python at all.
         whole_call: the latest of those.
     """
 
     stored: tuple[Tensor, ...] = ()
-    parameters: Set[int] = frozenset()
 
     def __init__(self, function: Recordable, arguments: Sequence[Any], guard: Guard) -> None:
         with _recording:
@@ -223,8 +222,3 @@ class TraceCache:
 
     def __contains__(self, form: Hashable) -> bool:
         return form in self._traces
-
-    def forget(self, is_stale: Callable[[Trace], bool]) -> None:
-        for form, traces in list(self._traces.items()):
-            if any(map(is_stale, traces)):
-                self._traces.pop(form, None)

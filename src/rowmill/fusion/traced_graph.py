@@ -273,14 +273,10 @@ class TracedGraph:
                 recorder.refuse("a function that makes a tensor without torch's knowledge")
             return result
 
-        # Replaced parameters must not be kept alive.
-        present = set(map(id, self._model.parameters()))
-        self._cache.forget(lambda trace: not present.issuperset(trace.parameters))
         tables = table_weights(self._model)
         function = Recordable(run, self._axes, tables, self._in_halves, self._is_part)
         trace = Trace(function, passed, Guard())
         trace.stored = self._pick_stored(inputs)  # so that their ids stay theirs
-        trace.parameters = present.intersection(map(id, trace.stored))
         self._recorded = self._shapes(inputs), _parts(trace)
         # Replaying torch's own calls is slower than running the graph's code.
         self._is_left_to_torch = trace.is_all_torch and self._is_part

@@ -59,6 +59,7 @@ class _Session:
         self._guard.start()
         self._tables: dict[TableModule, Any] = {}
         self._table_checks = Checks([], None)
+        self._parameters = set(map(id, model.parameters()))
         myself = weakref.proxy(self)  # TorchDynamo keeps its back end for good
         self.call, self.variables = tracing.traced(
             call_model, lambda graph, _: myself._add_graph(graph), myself
@@ -110,6 +111,11 @@ class _Session:
             probes += [(Probe.TENSOR, weight, None) for weight in TableAccess(module).weights]
         self._table_checks = Checks(probes, None)
 
+    def keeps_old_parameters(self) -> bool:
+        """Return whether the model has dropped a parameter, which the traces would keep alive."""
+        before, self._parameters = self._parameters, set(map(id, self._model.parameters()))
+        return not before <= self._parameters
+
     def holds(self) -> bool:
         if not self._table_checks.holds():
             if any(_form_of(module) != form for module, form in self._tables.items()):
@@ -140,17 +146,17 @@ class TracedCalls:
             raise UnsuitedError
         session = self._session
         if not session.holds():
-            session = self._session = _Session(self._model, self._in_halves, self._findings)
+            session = self._start_again()
         elif session.bypass and (result := session.bypass.run(args, kwargs)) is not DECLINED:
             self._in_a_row = 0
             return result
-        frames, latest.call = session.frames, None
+        frames, traces, latest.call = session.frames, self._findings.traces, None
         try:
             result = session.call(self._model, self._replaced, args, kwargs)
         except Exception:
             if session.frames != frames:  # what was traced of a bad call is no use for good ones
                 self._findings.causes.clear()
-                self._session = _Session(self._model, self._in_halves, self._findings)
+                self._start_again()
                 self._count_trace()
             raise
         session.bypass = self._learn(session, args, kwargs, result)
@@ -158,10 +164,16 @@ class TracedCalls:
             self._in_a_row = 0
         else:
             self._count_trace()
+        if self._findings.traces != traces and session.keeps_old_parameters():
+            self._start_again()
         if self._paused:
             self._findings.add_cause(Cause("Python whose state differs in every call"))
         self._findings.check()
         return result
+
+    def _start_again(self) -> _Session:
+        self._session = _Session(self._model, self._in_halves, self._findings)
+        return self._session
 
     def _learn(self, session: _Session, args: Any, kwargs: Any, result: Any) -> Bypass | None:
         last, latest.call = latest.call, None

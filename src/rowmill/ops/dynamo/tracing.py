@@ -84,10 +84,10 @@ class _Converter:
             stack = getattr(error, "real_stack", None) or start
             self._listener.note_break(GraphBreak(str(error) or type(error).__name__, stack))
             # An error that the model itself raises says nothing about its later calls.
-            is_lasting = not isinstance(error, exc.TorchRuntimeError) and "xception" not in str(
-                error
+            is_models = (
+                isinstance(error, exc.TorchRuntimeError) or "exception" in str(error).lower()
             )
-            return ConvertFrameReturn(apply_to_code=is_lasting)
+            return ConvertFrameReturn(apply_to_code=not is_models)
         finally:
             for found in utils.graph_break_reasons[known:]:
                 self._listener.note_break(GraphBreak(found.reason, found.user_stack))
