@@ -17,6 +17,9 @@ from rowmill.recipes.settings import EvaluateOptions, TrainOptions, flag, metric
 from rowmill.recipes.tasks import TASKS, catalogue
 from tests.serving.test_server import ask
 
+# Values that pass an option's own check, so that only the task can refuse them.
+VALID_VALUES = {"by": "shop", "group": "shop", "plot": "plot.png"}
+
 
 @pytest.fixture(scope="module", params=TASKS)
 def run(request, tmp_path_factory):
@@ -121,6 +124,15 @@ def test_one_record_and_the_server_get_the_same_answers(run):
     assert ask(app, {"instances": [app.model.current.example]}).status == 200
 
 
+def test_top_is_honoured_or_refused(run):
+    try:
+        answer = run.model.score(run.records[0], top=2)
+    except ValueError as refusal:
+        assert "--top" in str(refusal)  # noqa: PT017
+    else:
+        assert answer != run.model.score(run.records[0]), "`columns` ignores `top`"
+
+
 def test_an_update_learns_the_new_rows(run, tmp_path):
     folder = shutil.copytree(run.folder, tmp_path / "m")
     result = recipes.update(folder, run.new, epochs=1)
@@ -142,7 +154,7 @@ def test_other_tasks_options_and_unknown_keywords_are_refused_by_name(run, tmp_p
     for option in catalogue.foreign_options(run.task):
         with pytest.raises(ValueError, match=flag(option)):  # noqa: PT012
             if option in {field.name for field in dataclasses.fields(EvaluateOptions)}:
-                run.model.evaluate(run.new, **{option: True})
+                run.model.evaluate(run.new, **{option: VALID_VALUES.get(option, True)})
             else:
                 setattr(settings := TrainOptions(task=run.task.kind), option, True)
                 catalogue.resolve(settings)

@@ -214,6 +214,14 @@ def test_what_cannot_be_a_label_weight_or_time_is_refused(tmp_path, options, cel
         recipes.train(data, out=tmp_path, **{"label": "y"} | options)
 
 
+def test_labels_without_a_finite_constant_are_refused_before_training(tmp_path, monkeypatch):
+    monkeypatch.setattr(Regression, "constant", lambda *_: np.array([-np.inf]))
+    with pytest.raises(ValueError, match="'y' has no finite best constant"):
+        recipes.train(
+            {"x": ["a", "b"] * 10, "y": [0, 1] * 10}, label="y", task="regression", out=tmp_path
+        )
+
+
 def test_importance_finds_the_columns_that_matter(rowmill, clicks, tmp_path):
     data = clicks.with_columns(noise=pl.col("user_id").shuffle(0))
     recipes.train(data[:900], label="clicked", out=tmp_path / "m", **QUICK)

@@ -237,8 +237,8 @@ class Partition:
     def _lower(self, call: RecordedCall, plan: OperandAxes, is_free: bool) -> None:
         if any(axis is not None and 0 in value.shape for value, axis in plan.axes.items()):
             raise UnfusableError("takes an empty tensor")
-        is_settled = all(v.outside is not None and v.outside.is_contiguous() for v in call.written)
-        if call.has_effect and not (call.written and is_settled):
+        is_outside = all(v.outside is not None and v.outside.is_contiguous() for v in call.written)
+        if call.has_effect and not (call.written and is_outside):
             raise UnfusableError("is not among its operations")
         key = self._stage_of(call, plan), plan.batch
         if key not in self._lowerings:

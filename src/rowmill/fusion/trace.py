@@ -184,7 +184,7 @@ class TraceCache:
     """The traces of one function, by the form of their arguments.
 
     A recording takes as long as many calls. So after the first few they are rationed, and a
-    function whose form never settles runs in torch.
+    function whose form keeps changing runs in torch.
     """
 
     def __init__(self, on_failure: Callable[[Exception], None]) -> None:

@@ -147,7 +147,7 @@ class EvaluateOptions:
 
     @property
     def plot_format(self) -> str:
-        return Path(self.plot or "").suffix[1:].lower()
+        return Path(str(self.plot)).suffix[1:].lower()
 
 
 @dataclass(kw_only=True)

@@ -1,4 +1,4 @@
-"""The torch operations that can be fused. Each is one entry in one of these files."""
+"""The torch operations that can be fused. These files enter their rules in the catalogue."""
 
 from rowmill.fusion.operations import (  # noqa: F401  (they register their operations)
     attention,

@@ -17,15 +17,17 @@ def numbers_of(chunk: Chunk, name: str, role: str) -> np.ndarray:
         values = cells.cast(pl.Float64).to_numpy()
     else:
         if not cells.dtype.is_numeric() and cells.dtype != pl.Duration:
-            _refuse(chunk, name, role, (~is_number(chunk.text(name))).to_numpy(), "is not a number")
+            refuse_rows(
+                chunk, name, role, (~is_number(chunk.text(name))).to_numpy(), "is not a number"
+            )
         (values,) = chunk.read_numbers([name])
-    _refuse(chunk, name, role, ~np.isfinite(values), "is not a finite number")
+    refuse_rows(chunk, name, role, ~np.isfinite(values), "is not a finite number")
     return values
 
 
 def weights_of(chunk: Chunk, name: str) -> np.ndarray:
     weights = numbers_of(chunk, name, "weight")
-    _refuse(chunk, name, "weight", weights < 0, "is negative")
+    refuse_rows(chunk, name, "weight", weights < 0, "is negative")
     return weights
 
 
@@ -41,7 +43,7 @@ def times_of(chunk: Chunk, name: str) -> np.ndarray:
             order = chunk.day_order(name, None)
         times = _parsed(map_distinct(lambda value: dates.instant(value, order), text))
         advice = "is not a date, or day and month cannot be told apart; write it as 2024-03-01"
-        _refuse(chunk, name, "time", times.is_null().to_numpy(), advice)
+        refuse_rows(chunk, name, "time", times.is_null().to_numpy(), advice)
     return times.dt.epoch("us").to_numpy() / 1e6
 
 
@@ -53,7 +55,8 @@ def _parsed(text: pl.Series) -> pl.Series:
     return whole.str.replace("T", " ").str.to_datetime(form, time_unit="us", strict=False)
 
 
-def _refuse(chunk: Chunk, name: str, role: str, bad: np.ndarray, problem: str) -> None:
+def refuse_rows(chunk: Chunk, name: str, role: str, bad: np.ndarray, problem: str) -> None:
+    """Raise an error that names the first `bad` row, with a `problem` such as "is negative"."""
     if bad.any():
         cell = chunk.text(name).slice(row := int(bad.argmax()), 1)
         fault = "is missing" if is_missing(cell).item() else f"is {shown(cell[0])}, which {problem}"

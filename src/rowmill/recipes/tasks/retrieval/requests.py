@@ -1,4 +1,4 @@
-"""Reading users, items and test logs for a model whose columns are settled."""
+"""Reading users, items and test logs for a model whose columns are fitted already."""
 
 import contextlib
 import os

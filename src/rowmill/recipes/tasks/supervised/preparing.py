@@ -14,7 +14,7 @@ from rowmill.recipes.data.features.joining import JoinedDataset
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.data.features.side_tables import SideTable
 from rowmill.recipes.data.features.table_files import TableFile
-from rowmill.recipes.data.names import find, key, listed
+from rowmill.recipes.data.names import find, key, listed, shown
 from rowmill.recipes.data.reading.dataset import Dataset
 from rowmill.recipes.data.reading.layout import NoHeaderError
 from rowmill.recipes.data.spool import Spool
@@ -149,7 +149,12 @@ def _spool(
         monitor.advance(len(rows) + len(held), done / survey.rows)
     if not weight:
         raise ValueError("every row that is left for training has the weight 0")
-    return tuple(task.constant(totals, weight).round(6).tolist())
+    if not np.isfinite(constant := task.constant(totals, weight)).all():
+        raise ValueError(
+            f"the label {shown(task.name)} has no finite best constant for {task.kind} in the "
+            "training rows; does it vary?"
+        )
+    return tuple(constant.round(6).tolist())
 
 
 def _open(job: TrainingJob) -> tuple[Dataset, str]:
