@@ -23,7 +23,7 @@ RESULTS = (
 )
 
 ROOT = Path(__file__).parents[1]
-FOR_CONTRIBUTORS = ("architecture.md", "benchmarks.md")
+FOR_CONTRIBUTORS = ("architecture.md", "benchmarks.md", "internals.md")
 PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
 CODE = " ".join(
     code
