@@ -65,6 +65,11 @@ def flags_of(*groups: type, **choices: Collection[str]) -> Callable[[Command], C
     return decorate
 
 
+def names_in(given: Sequence[str] | None) -> list[str]:
+    """Return the columns of a flag that may be repeated, and may list several with commas."""
+    return [name.strip() for names in given or () for name in names.split(",")]
+
+
 def describe(metrics: Mapping[str, Any], most: int | None = None) -> str:
     parts = []
     for name, title in metric_titles(metrics).items():

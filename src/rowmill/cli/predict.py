@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from rowmill import recipes
-from rowmill.cli.data import Files, Mmap, Model, Out, flags_of
+from rowmill.cli.data import Files, Mmap, Model, Out, flags_of, names_in
 from rowmill.cli.output import JsonFlag
 from rowmill.cli.results import write_results
 from rowmill.recipes.monitor import Monitor
@@ -33,7 +33,7 @@ def predict(
     def frames(monitor: Monitor) -> Any:
         return recipes.load(model, mmap=mmap).predict_chunks(
             files,
-            keep=[name.strip() for names in keep or () for name in names.split(",")],
+            keep=names_in(keep),
             top=top,
             monitor=monitor,
             **reading,

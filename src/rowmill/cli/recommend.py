@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rowmill import recipes
-from rowmill.cli.data import Mmap, Model, Out, flags_of
+from rowmill.cli.data import Mmap, Model, Out, flags_of, names_in
 from rowmill.cli.output import JsonFlag
 from rowmill.cli.results import write_results
 from rowmill.recipes.monitor import Monitor
@@ -31,6 +31,10 @@ Exclude = Annotated[
     typer.Option(
         help="Leave out this file's items; with a column of users, for those.", metavar="FILE"
     ),
+]
+Keep = Annotated[
+    list[str] | None,
+    typer.Option(help="Columns of the side tables to add, such as a title.", metavar="A,B,..."),
 ]
 Where = Annotated[
     list[str] | None,
@@ -59,6 +63,7 @@ def recommend(
     exclude: Exclude = None,
     items: Items = None,
     where: Where = None,
+    keep: Keep = None,
     mmap: Mmap = False,
     json: JsonFlag = False,
     **reading: Any,
@@ -69,7 +74,7 @@ def recommend(
     def frames(monitor: Monitor) -> Iterable["pl.DataFrame"]:
         from rowmill.recipes.tasks.retrieval.recommender import ListOptions
 
-        options = ListOptions(top, seen, history, exclude, items, conditions)
+        options = ListOptions(top, seen, history, exclude, items, conditions, names_in(keep))
         recommender = recipes.load(model, mmap=mmap).recommender()
         return recommender.recommend(files or None, options, ReadOptions(**reading), monitor)
 
@@ -86,6 +91,7 @@ def similar(
     exclude: Exclude = None,
     items: Items = None,
     where: Where = None,
+    keep: Keep = None,
     mmap: Mmap = False,
     json: JsonFlag = False,
     **reading: Any,
@@ -96,7 +102,9 @@ def similar(
     def frames(monitor: Monitor) -> Iterable["pl.DataFrame"]:
         from rowmill.recipes.tasks.retrieval.recommender import ListOptions
 
-        options = ListOptions(top, exclude=exclude, items=items, where=conditions)
+        options = ListOptions(
+            top, exclude=exclude, items=items, where=conditions, keep=names_in(keep)
+        )
         recommender = recipes.load(model, mmap=mmap).recommender()
         return recommender.similar(files or None, options, ReadOptions(**reading), monitor)
 

@@ -127,7 +127,8 @@ class Predictor:
 
         A retrieval model answers a user's record with the best `items`, their `scores` and the
         `basis`, and an item's with the nearest. Such a record may also have the options `history`,
-        `exclude`, `items`, `where`, `seen` and `top`.
+        `exclude`, `items`, `where`, `seen` and `top`. With a user as the context, each item's
+        record gets its `score` for that user.
 
         Args:
             record: values by column name. None, or no such key, is a missing value.
@@ -170,6 +171,7 @@ class Predictor:
         exclude: Data = None,
         items: Data = None,
         where: Mapping[str, object] | None = None,
+        keep: Sequence[str] = (),
         **reading: Any,
     ) -> pl.DataFrame:
         """Return a retrieval model's best items for each user, with `rank`, `score` and `basis`.
@@ -186,8 +188,9 @@ class Predictor:
             items: The only ones to choose among, in the forms of `users`. They may be new.
             where: For describing columns of the items, a value, a list of which any will do, or
                 for numbers `{"min": .., "max": ..}`.
+            keep: Columns of the side tables to add, such as a title.
         """
-        options = ListOptions(_either(k, top), seen, history, exclude, items, where)
+        options = ListOptions(_either(k, top), seen, history, exclude, items, where, keep)
         how = ReadOptions.of("recommend", reading)
         return pl.concat(self.recommender().recommend(users, options, how, Monitor()))
 
@@ -200,6 +203,7 @@ class Predictor:
         among: Data = None,
         exclude: Data = None,
         where: Mapping[str, object] | None = None,
+        keep: Sequence[str] = (),
         **reading: Any,
     ) -> pl.DataFrame:
         """Return the items nearest to each of these, by cosine. See `recommend` for the options.
@@ -207,7 +211,7 @@ class Predictor:
         Args:
             among: The only items to choose among.
         """
-        options = ListOptions(_either(k, top), exclude=exclude, items=among, where=where)
+        options = ListOptions(_either(k, top), exclude=exclude, items=among, where=where, keep=keep)
         how = ReadOptions.of("similar", reading)
         return pl.concat(self.recommender().similar(items, options, how, Monitor()))
 

@@ -192,6 +192,8 @@ class Update(ABC):
     """A task's part in one update. Its methods are first called in the order below."""
 
     changes_few_rows: ClassVar[bool] = True  # If so, only the changed rows are written.
+    # Whether side tables alone change the weights. If so, `read` may be given None for its data.
+    grows_with_tables: ClassVar[bool] = False
 
     def __init__(self, job: UpdateJob) -> None:
         self.job = job
@@ -210,7 +212,7 @@ class Update(ABC):
         return self.measure(module, data).metrics
 
     def take_tables(self, tables: tuple[SideTable, ...]) -> None:
-        """Use these side tables from now on. If no rows come with them, nothing more is called."""
+        """Use these side tables from now on."""
         schema = replace(self.description.schema, side_tables=tables)
         self.description = replace(self.description, schema=schema)
 

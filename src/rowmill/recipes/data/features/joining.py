@@ -136,16 +136,23 @@ class TableUsage:
 
     def report(self, *, needs_a_match: bool = False) -> None:
         """Warn of the rows whose id a table lacks, or refuse a table that lacks them all."""
-        for table, (where, example) in self._first_absent.items():
-            absent, total = self.counts[table][ABSENT], self.counts[table].sum()
-            theirs = f"; its own ids are like {shown(table.keys.vocabulary.tokens[0])}"
-            problem = f"{where}: {table.name} lacks the {shown(table.key)} {shown(example)}"
-            if needs_a_match and absent == total:
-                raise ValueError(f"{problem} and all the others{theirs}")
-            log.warning(
-                f"{problem}; its columns are missing in {absent:,} of {total:,} rows "
-                f"({absent / total:.1%}){theirs if absent > 0.9 * total else ''}"
-            )
+        for table, first in self._first_absent.items():
+            counts = self.counts[table]
+            report_absent(table, first, counts[ABSENT], counts.sum(), needs_a_match=needs_a_match)
+
+
+def report_absent(
+    table: SideTable, first: tuple[str, str], absent: int, total: int, *, needs_a_match: bool
+) -> None:
+    """Say that a table lacks the id of `absent` rows in `total`. `first` is a place and its id."""
+    theirs = f"; its own ids are like {shown(table.keys.vocabulary.tokens[0])}"
+    problem = f"{first[0]}: {table.name} lacks the {shown(table.key)} {shown(first[1])}"
+    if needs_a_match and absent == total:
+        raise ValueError(f"{problem} and all the others{theirs}")
+    log.warning(
+        f"{problem}; its columns are missing in {absent:,} of {total:,} rows "
+        f"({absent / total:.1%}){theirs if absent > 0.9 * total else ''}"
+    )
 
 
 def unread_keys(tables: Sequence[SideTable], columns: Sequence[Column]) -> list[str]:

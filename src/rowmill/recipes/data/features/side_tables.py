@@ -70,6 +70,21 @@ class SideTable:
         (ids,) = hashed_spellings([self.keys.column], chunk)
         return self.lookup.rows(ids.tokens, ids.hashes) % len(self)
 
+    def rows_of(self, ids: pl.Series) -> np.ndarray:
+        """Return the table's row for each of these spellings of an id."""
+        return self.lookup.rows(ids) % len(self)
+
+    def changed_rows(self, before: "SideTable") -> np.ndarray:
+        """Return the rows of an earlier state of this table that have other values by now."""
+        rows, is_changed = np.arange(len(before)), np.zeros(len(before), bool)
+        for name in () if before is self else self.cells:
+            if name in self.numbers:
+                old, new = (pl.Series(table.numbers[name][rows]) for table in (before, self))
+            else:
+                old, new = (table.chunk([name], rows).text(name) for table in (before, self))
+            is_changed |= (old != new).to_numpy()
+        return np.flatnonzero(is_changed)
+
     def chunk(self, names: Iterable[str], rows: np.ndarray | None = None) -> Chunk:
         """Return some columns of these rows, or of all, in the form that features read."""
         rows = np.arange(len(self)) if rows is None else rows

@@ -14,11 +14,12 @@ from rowmill.recipes.data.names import key, listed, shown
 from rowmill.recipes.settings import check_range
 from rowmill.recipes.tasks.base import Answer, Record
 from rowmill.recipes.tasks.records.encoder import RecordEncoder, located
+from rowmill.recipes.tasks.records.joining import with_context
 from rowmill.recipes.tasks.retrieval import filters
 from rowmill.recipes.tasks.retrieval.interactions import Interactions
 from rowmill.recipes.tasks.retrieval.log import Entities
 from rowmill.recipes.tasks.retrieval.queries import Queries
-from rowmill.recipes.tasks.retrieval.ranking import BASES, EntityList, Ranker
+from rowmill.recipes.tasks.retrieval.ranking import BASES, Candidates, EntityList, Ranker
 from rowmill.recipes.tasks.retrieval.sides import completed
 
 TOP = 10
@@ -130,6 +131,59 @@ class RecordAnswerer:
         for numbers in groups.values():
             answers.update(zip(numbers, self._answers([requests[n] for n in numbers]), strict=True))
         return [answers[number] for number in range(len(records))]
+
+    def in_context(
+        self, records: Sequence[Record], context: Record, top: int | None
+    ) -> list[Answer]:
+        """Score items' records for the user of the context. Other records take its values on."""
+        label = self._ranker.label
+        item_keys = set(map(key, label.item))
+        shared = {key(str(name)) for name in context}
+        own = {key(str(n)) for record in records if isinstance(record, Mapping) for n in record}
+        names_user = shared & {"history", *map(key, label.user)}
+        if not (
+            names_user
+            and own & item_keys
+            and own <= self._columns.keys() - set(map(key, label.user))
+        ):
+            return self.many([with_context(record, context) for record in records], top)
+        if idle := sorted(shared & {*OPTIONS} - {"history"} - self._own) or (top and ["top"]):
+            raise ValueError(f"{shown(idle[0])} does not apply where each candidate gets its score")
+        of_items = {name: v for name, v in context.items() if key(str(name)) in item_keys}
+        user = self._request({label.user[0]: None, **context}, TOP)
+        rows = []
+        for number, record in enumerate(records):
+            try:
+                values = self._item_values(with_context(record, of_items))
+                rows.append(self._items.rows(values))
+            except (ValueError, TypeError) as error:
+                raise located(error, number, len(records)) from None
+        return self._pair_scores(user, EncodedRows.join(rows))
+
+    def _item_values(self, record: Record) -> Record:
+        if not isinstance(record, Mapping):
+            raise TypeError(f"a record must map names to values, not be a {type(record).__name__}")
+        values = {self._columns[key(str(name))]: value for name, value in record.items()}
+        return {name: values[name] for name in self._ranker.label.item if name in values}
+
+    def _pair_scores(self, user: _Request, items: EncodedRows) -> list[Answer]:
+        """Score the items as a list would, also those that the user has had."""
+        ranker, ids, history = self._ranker, items.ids[:, 0], _packed([user.history])
+        fresh = history and Interactions(
+            history.offsets, history.ids, np.ones(len(history.ids), np.float32)
+        )
+        queries = ranker.encode(Queries.of(user.rows, ranker.log.interactions, fresh), seen=True)
+        numbers = np.where(ids == RARE, len(self._names) + np.arange(len(ids)), ids)
+        scores, left = np.empty(len(ids), np.float32), np.arange(len(ids))
+        while len(left):  # A search takes each item once, so a repeated one waits for the next.
+            distinct, firsts = np.unique(numbers[left], return_index=True)
+            given = EntityList(distinct, items[left[firsts]], [])
+            (places,), (found,) = ranker.best(
+                queries, len(distinct), Candidates(ranker.model, ranker.log, given)
+            )
+            scores[left[firsts][places]], left = found, np.delete(left, firsts)
+        basis = BASES[queries.situations[0]]
+        return [{"score": score, "basis": basis} for score in scores.tolist()]
 
     def _answers(self, requests: Sequence[_Request]) -> list[Answer]:
         """Answer requests that differ only in their rows, histories and exclusions."""

@@ -197,6 +197,7 @@ class _TowerExperiment(Experiment):
 
     def finish(self, model: FieldModel, tuning: Tuning) -> Description:
         graph.smooth(as_towers(model), self._log, tuning.get("smoothing", 0.0))
+        graph.lend_unknown_row(as_towers(model), self._data.log.whole)
         blend, prior = tuple(tuning.get("blend", ())), self._label.prior
         label = replace(self._data.log.whole_label, prior=prior, blend=blend)
         return with_log(self.description, as_towers(model), self._data.log.whole, label)

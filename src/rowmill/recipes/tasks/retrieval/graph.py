@@ -5,11 +5,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.models.base import INITIAL_SCALE
 from rowmill.recipes.models.towers import SequenceTowers, TwoTowers
 from rowmill.recipes.tasks.retrieval.interactions import Interactions
-from rowmill.recipes.tasks.retrieval.log import InteractionLog
-from rowmill.recipes.tasks.retrieval.sides import Side
+from rowmill.recipes.tasks.retrieval.log import Entities, InteractionLog
+from rowmill.recipes.tasks.retrieval.sides import Side, is_described
 
 _ROUNDS = 3  # of subspace iteration, each of two products with the graph and back
 _NOISE = 0.05  # of a starting vector, so that no two are alike and none is 0
@@ -88,6 +89,31 @@ def start_newcomers(model: TwoTowers, log: InteractionLog, pairs: Interactions) 
     assign(log.items.side, graph.to_items(users), graph.is_linked[1])
     if has_users:
         assign(log.users.side, graph.to_users(items.detach()), graph.is_linked[0])
+
+
+def _idle_ids(model: TwoTowers, log: InteractionLog) -> list[tuple[Entities, np.ndarray]]:
+    """Return each side that has vectors for its ids, with whether each id is without a pair."""
+    pairs = log.interactions
+    idle = [(log.items, pairs.popularity(len(log.items.rows)) == 0)]
+    if not isinstance(model, SequenceTowers):
+        idle.append((log.users, np.bincount(pairs.users(), pairs.amounts, len(pairs.lengths)) == 0))
+    return idle
+
+
+@torch.no_grad()
+def lend_unknown_row(model: TwoTowers, log: InteractionLog) -> None:
+    """Give each described id without a pair the unknown id's row, as id dropout did in training."""
+    for entities, is_idle in _idle_ids(model, log):
+        table = model.tables.weight(entities.side.name)
+        table[np.flatnonzero(is_idle & is_described(entities.rows))] = table[RARE].clone()
+
+
+@torch.no_grad()
+def clear_idle_rows(model: TwoTowers, log: InteractionLog) -> None:
+    """Undo `lend_unknown_row`, so that `start_newcomers` finds those ids."""
+    for entities, is_idle in _idle_ids(model, log):
+        is_idle[RARE] = False
+        model.tables.weight(entities.side.name)[np.flatnonzero(is_idle)] = 0
 
 
 @torch.no_grad()

@@ -35,7 +35,25 @@ class IdMap:
     def add(self, chunk: Chunk, ids: pl.Series, times: np.ndarray, numeric: Sequence[str]) -> None:
         """`numeric` names the chunk's numbers."""
         self._numbers.append(numbers := self._tally.add(ids, hashes_of(ids)).astype(np.int32))
-        for column, parts in self._values.items():
+        self._add_values(chunk, numbers, times, self.describing, numeric)
+
+    def add_descriptions(
+        self, chunk: Chunk, ids: pl.Series, columns: Sequence[Column], numeric: Sequence[str]
+    ) -> None:
+        """Take a side table's rows. They are no events, and count as older than every event."""
+        numbers = self._tally.add(ids, hashes_of(ids)).astype(np.int32)
+        self._add_values(chunk, numbers, np.full(len(chunk), -np.inf), columns, numeric)
+
+    def _add_values(
+        self,
+        chunk: Chunk,
+        numbers: np.ndarray,
+        times: np.ndarray,
+        columns: Sequence[Column],
+        numeric: Sequence[str],
+    ) -> None:
+        for column in columns:
+            parts = self._values.setdefault(column, [])
             is_number = column.kind == "numeric"
             read = chunk.numbers[numeric.index(column.name)] if is_number else None
             cells = chunk.text(column.name) if read is None else pl.Series(read)

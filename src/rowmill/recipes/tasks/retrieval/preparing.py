@@ -9,7 +9,9 @@ import xxhash
 from rowmill.recipes.data.features.columns import KINDS, Column
 from rowmill.recipes.data.features.fingerprints import Source, read_sources
 from rowmill.recipes.data.features.inference import choose_columns, refuse_lists_of_ids
+from rowmill.recipes.data.features.joining import JoinedDataset
 from rowmill.recipes.data.features.schema import RowWeight, Schema
+from rowmill.recipes.data.features.table_files import TableFile
 from rowmill.recipes.data.names import find, key, listed, shown
 from rowmill.recipes.data.reading.dataset import Data, Dataset
 from rowmill.recipes.data.values.rules import ValueRules
@@ -18,7 +20,7 @@ from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.monitor import Monitor, log
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.base import TrainingJob
-from rowmill.recipes.tasks.retrieval import id_map, recency, requests, splitting
+from rowmill.recipes.tasks.retrieval import id_map, recency, requests, side_tables, splitting
 from rowmill.recipes.tasks.retrieval.evaluation import LaterRows
 from rowmill.recipes.tasks.retrieval.interactions import Events
 from rowmill.recipes.tasks.retrieval.label import RetrievalLabel, retrieval_label
@@ -51,18 +53,24 @@ def prepare(
     if job.ranks.size > 1:
         raise ValueError("--task retrieval trains in one process; run it without torchrun")
     _refuse_idle_time_options(job)
-    source, (user, item) = _open(job)
+    source, files, (user, item) = _open(job)
+    joined = JoinedDataset(source, files) if files else source
     weight, time = job.weight_and_time(source)
     if taken := {weight, time} & {user[0], item[0]}:
         raise ValueError(
             f"{listed(filter(None, taken))} is an id, and cannot be --weight or --time"
         )
     monitor.stage("Reading")
-    columns = _columns(source, user, item, job)
+    columns = _columns(joined, user, item, job)
     _refuse_idle_options([c for own in columns for c in own[1:]], job)
     rows = id_map.read(source, columns, monitor, weight, time)
     if not len(rows.weights):
         raise ValueError(f"{source} has no rows of data")
+    tables = side_tables.read_tables(files, columns)
+    for own, ids in zip(columns, rows.sides, strict=True):
+        for table in (table for table in tables if table.key == own[0].name):
+            side_tables.count_absent(table, ids, str(source), needs_a_match=True)
+            side_tables.describe(ids, own, table, np.arange(1, len(table)))
     if not 0 < (mean := float(f"{rows.weights.mean():.6g}")) < np.inf:
         raise ValueError(f"the weights in {shown(str(weight))} add up to {mean}")
     is_ordered = time is not None and (earlier is None or earlier.architecture.model == SEQUENCE)
@@ -75,11 +83,11 @@ def prepare(
         time=time if is_ordered else None,
         other_columns=tuple(name for name in source.names if name not in (*user, *item)),
     )
-    empty = Schema(label, (), (), (), RowWeight(weight, mean) if weight else None)
+    empty = Schema(label, (), (), (), RowWeight(weight, mean) if weight else None, tables)
     schema, blank, events = grow(
         empty, None, columns, rows._replace(mean_weight=mean), settings.min_count
     )
-    monitor.columns(_summary(schema, source, time))
+    monitor.columns(_summary(schema, joined, time))
     if len(blank.items.rows) < 3:
         raise ValueError(f"{source} has only one {shown(item[0])}, so there is nothing to rank")
     if idle := [feature.column.name for feature in schema.tokens if len(feature.counts) == 1]:
@@ -88,9 +96,9 @@ def prepare(
         )
     for doubt in (doubt for feature in schema.tokens for doubt in feature.doubts()):
         log.warning(doubt)
-    if item[0] not in _found(settings.categorical, source):
-        ids, users = blank.items.side.id.vocabulary.tokens, len(blank.users.rows)
-        refuse_lists_of_ids(item[0], ids, one_row_each=len(events.users) < 1.1 * users)
+    if item[0] not in _found(settings.categorical, joined):
+        items, users = blank.items.side.id.vocabulary.tokens, len(np.unique(events.users)) + 1
+        refuse_lists_of_ids(item[0], items, one_row_each=len(events.users) < 1.1 * users)
 
     monitor.stage("Counting")
     if not (is_ordered or settings.seen):
@@ -178,19 +186,27 @@ def _refuse_idle_options(describing: list[Column], job: TrainingJob) -> None:
         )
 
 
-def _open(job: TrainingJob) -> tuple[Dataset, list[tuple[str, ...]]]:
-    """The data, and the users' and the items' columns as it spells them."""
+def _open(job: TrainingJob) -> tuple[Dataset, list[TableFile], list[tuple[str, ...]]]:
+    """Return the log, its side tables, and the users' and the items' columns as they spell them."""
     given = job.settings.user or (), job.settings.item or ()
     ids = [name for own in given for name in dict.fromkeys([own[0], own[0].split(",")[0]])]
     source = job.open(ids, [*(own[0].split(",")[0] for own in given), job.settings.weight or ""])
-    sides = [_found(names, source) for names in given]
+    files = job.table_files(source, job.weight_and_time(source))
+    joined = JoinedDataset(source, files)
+    sides = [_found(names, joined) for names in given]
+    for id_column, *_ in sides:
+        find(id_column, source.names, source.origin)  # It must be the log's own.
+    sides = side_tables.with_table_columns(sides, files, _found(job.settings.ignore, joined))
     if both := [name for name in sides[0] if name in sides[1]]:
-        raise ValueError(f"{shown(both[0])} is both --user and --item")
+        advice = (
+            "; rename it in one of the side tables, or leave it out with --ignore" if files else ""
+        )
+        raise ValueError(f"{shown(both[0])} is both --user and --item{advice}")
     if clashes := [own[0] for own in sides if own[0] in OWN_COLUMNS]:
         raise ValueError(
             f"an id's column cannot be named {shown(clashes[0])}: results have that column"
         )
-    return source, sides
+    return source, files, sides
 
 
 def _found(given: Any, source: Dataset) -> tuple[str, ...]:

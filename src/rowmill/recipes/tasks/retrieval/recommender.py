@@ -39,6 +39,7 @@ from rowmill.recipes.tasks.retrieval.ranking import (
     Ranker,
     Situation,
 )
+from rowmill.recipes.tasks.retrieval.side_tables import KeptColumns
 from rowmill.recipes.tasks.retrieval.statistics import KINDS_OF_POPULARITY
 
 OWN_COLUMNS = ("similar", "rank", "score", "basis")
@@ -55,6 +56,7 @@ class ListOptions:
     exclude: Data = None
     items: Data = None
     where: Mapping[str, object] | None = None
+    keep: Sequence[str] = ()
 
 
 class _Offer(NamedTuple):
@@ -93,6 +95,14 @@ class Recommender:
 
     def many(self, records: Sequence[Record], top: int | None = None) -> list[Answer]:
         return self._answerer.many(records, top)
+
+    def in_context(
+        self, records: Sequence[Record], context: Record, top: int | None = None
+    ) -> list[Answer]:
+        return self._answerer.in_context(records, context, top)
+
+    def _kept(self, options: ListOptions, ids: Mapping[str, str]) -> KeptColumns:
+        return KeptColumns(self._description.schema.side_tables, options.keep, ids, OWN_COLUMNS)
 
     def warmed(self) -> Record:
         """Compile what each kind of record needs, and return one of a user."""
@@ -170,8 +180,10 @@ class Recommender:
     ) -> Iterator[pl.DataFrame]:
         """Yield the best items for a block of users at a time."""
         forks.claim_polars()
+        ids = self._log.users.side.name, self._log.items.side.name
+        kept = self._kept(options, {name: name for name in ids})
         if (records := self._records_with_options(users, reading)) is not None:
-            yield self._answered(records, options)
+            yield kept.added_to(self._answered(records, options))
             return
         ranker, top = self._ranker, checked_top(options.top)
         _check_reading(reading, users, options.history, options.items, options.exclude)
@@ -199,7 +211,8 @@ class Recommender:
             )
 
         askers = pl.Series(self._log.users.side.name, listed.names, pl.String)
-        yield from self._frames(askers, self._log.items.side.name, offer, top, find, monitor)
+        frames = self._frames(askers, self._log.items.side.name, offer, top, find, monitor)
+        yield from map(kept.added_to, frames)
 
     def similar(
         self, items: Data, options: ListOptions, reading: ReadOptions, monitor: Monitor
@@ -207,6 +220,7 @@ class Recommender:
         """Yield the nearest items for a block of items at a time."""
         forks.claim_polars()
         _check_reading(reading, items, options.items, options.exclude)
+        kept = self._kept(options, {self._log.items.side.name: "similar"})
         top, listed = checked_top(options.top), self._listed(self._log.items, items, reading)
         offer, numbers = self._offer(options, reading), listed.rows.ids[:, 0]
         if options.exclude is not None:
@@ -219,7 +233,7 @@ class Recommender:
             return self._ranker.nearest(own, top, offer.candidates, offer.among(), None)
 
         askers = pl.Series(self._log.items.side.name, listed.names, pl.String)
-        yield from self._frames(askers, "similar", offer, top, find, monitor)
+        yield from map(kept.added_to, self._frames(askers, "similar", offer, top, find, monitor))
 
     def _frames(
         self,
@@ -282,6 +296,7 @@ class Recommender:
 
     def _answered(self, records: Sequence[Record], options: ListOptions) -> pl.DataFrame:
         shared = {name: value for name, value in vars(options).items() if value is not None}
+        del shared["keep"]
         user, item = self._log.users.side, self._log.items.side
         answers = self.many([{user.name: None, **shared, **own} for own in records])
         rows = [

@@ -51,7 +51,7 @@ def held_out(events: Events, log: InteractionLog, split: str, settings: TrainOpt
     else:
         held = of_each_user(events, split, share, most_queries(len(log.items.rows)), rng)
     # Whether descriptions help a new user shows only on users that the model has never met.
-    described = np.flatnonzero(is_described(log.users.rows))
+    described = np.intersect1d(np.flatnonzero(is_described(log.users.rows)), events.users)
     count = min(int(_NEWCOMER_SHARE * len(described)), _MOST_NEWCOMERS)
     return held | np.isin(events.users, rng.permutation(described)[:count])
 

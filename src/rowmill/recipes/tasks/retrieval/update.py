@@ -14,7 +14,7 @@ from rowmill.recipes.models.folder.record import Metrics
 from rowmill.recipes.monitor import log
 from rowmill.recipes.tasks.base import Fit, Measurement, Update
 from rowmill.recipes.tasks.gate import weights_objection
-from rowmill.recipes.tasks.retrieval import gate, graph, requests
+from rowmill.recipes.tasks.retrieval import gate, graph, requests, side_tables
 from rowmill.recipes.tasks.retrieval.evaluation import Evaluation
 from rowmill.recipes.tasks.retrieval.experiment import (
     FINE_TUNING,
@@ -23,7 +23,7 @@ from rowmill.recipes.tasks.retrieval.experiment import (
     sized,
     with_log,
 )
-from rowmill.recipes.tasks.retrieval.id_map import LogRows
+from rowmill.recipes.tasks.retrieval.id_map import IdMap, LogRows
 from rowmill.recipes.tasks.retrieval.label import NDCG, retrieval_label
 from rowmill.recipes.tasks.retrieval.log import InteractionLog, grow
 from rowmill.recipes.tasks.retrieval.ranking import Ranker
@@ -36,7 +36,7 @@ _CLEARLY_WORSE = 0.03  # of the NDCG, for `--check`
 class LogUpdate(Update):
     """The work follows the number of new rows. The log and its counts are written anew."""
 
-    changes_few_rows = False
+    changes_few_rows, grows_with_tables = False, True
 
     def open(self, data: Data) -> Dataset:
         return requests.open_log(self.description, data, self.job.reading)
@@ -51,13 +51,49 @@ class LogUpdate(Update):
         """Pairs that the log has are never scored."""
         return {"users": 0}
 
-    def read(self, module: nn.Module, data: Data) -> Metrics:
+    def read(self, module: nn.Module, data: Data | None) -> Metrics:
         job, before, towers = self.job, self.description.schema, as_towers(module)
-        job.monitor.stage("Reading")
-        rows = requests.read_log(self.description, data, job.reading, job.monitor)
+        self._old, label = InteractionLog.of(before, towers), retrieval_label(before)
+        columns = [side.columns for side in sides_of(before)]
+        metrics: Metrics = {}
+        self._objection: str | None = None
+        if data is None:
+            rows = LogRows(list(map(IdMap, columns)), np.empty(0), np.empty(0))
+        else:
+            job.monitor.stage("Reading")
+            rows = requests.read_log(self.description, data, job.reading, job.monitor)
+            metrics = self._score(rows, Ranker(towers, self._old, label))
+            given = {column.name for side in rows.sides for column in side.describing}
+            given.update(name for table in before.side_tables for name in table.cells)
+            if absent := sorted({column.name for own in columns for column in own[1:]} - given):
+                log.warning(f"the new rows lack {listed(absent)}, so new ids go undescribed there")
+        schema, grown, events = grow(
+            before, self._take_descriptions(rows), columns, rows, job.settings.min_count
+        )
+        self._log, self._label, self._histories = grown, label, None
+        if data is not None:
+            self._log, self._label = grown.extended(events, label)
+            self._histories = self._log.to_revisit(events, label, job.settings.seed)
+        self.description = sized(replace(self.description, schema=schema))
+        return metrics
+
+    def _take_descriptions(self, rows: LogRows) -> InteractionLog:
+        """Add the tables' new and changed rows to `rows`, and return the log without the old."""
+        old, saved = self._old, self.job.saved.description.schema.side_tables
+        for before, table in zip(saved, self.description.schema.side_tables, strict=True):
+            of_users = table.key == old.users.side.name
+            ids, known = (rows.sides[0], old.users) if of_users else (rows.sides[1], old.items)
+            side_tables.count_absent(table, ids, "the new rows", needs_a_match=False)
+            if table is not before:
+                changed = table.changed_rows(before)
+                old = side_tables.without_descriptions(old, table, changed)
+                changed = np.append(changed, np.arange(len(before), len(table)))
+                side_tables.describe(ids, known.side.columns, table, changed, known)
+        return old
+
+    def _score(self, rows: LogRows, ranker: Ranker) -> Metrics:
+        job, old, label = self.job, ranker.log, ranker.label
         job.monitor.stage("Scoring the new rows")
-        old, label = InteractionLog.of(before, towers), retrieval_label(before)
-        ranker = Ranker(towers, old, label)
         later = requests.later_rows(rows, old)
         is_by_event = "events" in job.summary.validation  # Score them as validation did.
         truth = (later.one_by_one if is_by_event else later.together)(old, seen=label.seen)
@@ -67,15 +103,6 @@ class LogUpdate(Update):
             metrics = Evaluation(ranker, ranker.catalogue).report(sample, job.monitor)
             label.warn_if_useless(metrics)
         self._objection = self._judge(rows, ranker, metrics)
-
-        columns = [side.columns for side in sides_of(before)]
-        given = {column.name for side in rows.sides for column in side.describing}
-        if absent := sorted({column.name for own in columns for column in own[1:]} - given):
-            log.warning(f"the new rows lack {listed(absent)}, so new ids go undescribed there")
-        schema, grown, events = grow(before, old, columns, rows, job.settings.min_count)
-        self._log, self._label = grown.extended(events, label)
-        self._histories = self._log.to_revisit(events, label, job.settings.seed)
-        self.description = sized(replace(self.description, schema=schema))
         return metrics
 
     def _judge(self, rows: LogRows, ranker: Ranker, metrics: Metrics) -> str | None:
@@ -93,16 +120,22 @@ class LogUpdate(Update):
         return model
 
     def start(self, model: FieldModel) -> None:
-        graph.start_newcomers(as_towers(model), self._log, self._histories)
+        graph.clear_idle_rows(as_towers(model), self._old)
+        if self._histories is not None:
+            graph.start_newcomers(as_towers(model), self._log, self._histories)
 
     def objection(self) -> str | None:
         return self._objection
 
     def learn(self, model: FieldModel, fit: Fit, epochs: int | None) -> int:
-        epochs = epochs or int(FINE_TUNING.epochs)
-        feed = feed_of(self._log, self._histories, self._label, self.job.settings)
-        if feed.steps:
-            fit(feed, replace(FINE_TUNING, epochs=epochs))
+        if self._histories is None:
+            epochs = 0
+        else:
+            epochs = epochs or int(FINE_TUNING.epochs)
+            feed = feed_of(self._log, self._histories, self._label, self.job.settings)
+            if feed.steps:
+                fit(feed, replace(FINE_TUNING, epochs=epochs))
+        graph.lend_unknown_row(as_towers(model), self._log)
         self.description = with_log(self.description, as_towers(model), self._log, self._label)
         return epochs
 

@@ -88,24 +88,14 @@ def update(
             return result | unchanged
 
         trainer, report = _learn(task_update, rows, changes, options)
+        result |= report
         if options.dry_run:
-            return result | report | unchanged
+            return result | unchanged
 
         monitor.stage("Saving")
-        done, after = (
-            Updates(done.count + 1, done.rows + report.get("rows", 0)),
-            task_update.description,
-        )
+        done, after = Updates(done.count + 1, done.rows + result["rows"]), task_update.description
         after = replace(after, training=replace(after.training, updates=done))
-        weights = saved.weights.name
-        if trainer is not None:
-            is_incremental = task_update.changes_few_rows
-            weights = (
-                commit.adopt(folder, saved.weights)
-                if is_incremental
-                else commit.fresh_name("weights")
-            )
-            trainer.save(folder / weights, incremental=is_incremental)
+        weights = saved.weights.name if trainer is None else _save(trainer, task_update)
         files = commit.further_files(saved)
         if rows is not None:
             entries = repeats.entries_for(done.count, sources, is_new)
@@ -113,7 +103,19 @@ def update(
             files = {ledger.ROLE: written, **task_update.write_files()}
         commit.publish_update(saved, after, weights, files)
         version = version_of(folder / DESCRIPTION)
-        return result | report | {"saved": True, "version": version, "updates": done.count}
+        return result | {"saved": True, "version": version, "updates": done.count}
+
+
+def _save(trainer: Trainer, task_update: Update) -> str:
+    """Write the new weights into the model's folder, and return their name."""
+    saved, is_incremental = task_update.job.saved, task_update.changes_few_rows
+    name = (
+        commit.adopt(saved.folder, saved.weights)
+        if is_incremental
+        else commit.fresh_name("weights")
+    )
+    trainer.save(saved.folder / name, incremental=is_incremental)
+    return name
 
 
 def _settings_of(saved: SavedModel) -> TrainOptions:
@@ -168,7 +170,7 @@ def _learn(
     check = None if options.check is None else rereadable(options.check, job.reading)
     baseline = None if check is None else task_update.measure(served, check)
     task_update.take_tables(changes.tables)
-    if data is None:
+    if data is None and not task_update.grows_with_tables:
         if baseline is None:
             return None, {}
         return None, {"check": _checked(task_update, baseline, task_update.measure(served, check))}

@@ -48,7 +48,7 @@ def changes_from(schema: Schema, join: Joins, reading: ReadOptions) -> TableChan
         known = rows[rows < len(before)]
         counts = {
             "new_rows": len(rows) - len(known),
-            "changed_rows": _changed(before, after, known),
+            "changed_rows": len(after.changed_rows(before)),
         }
         reports.append({"table": before.name, **counts})
         if any(counts.values()):
@@ -81,17 +81,6 @@ def _target(tables: list[SideTable], request: JoinRequest, source: Dataset) -> t
     if sum(not absent for *_, absent in fitting) > 1:
         raise ValueError(f"{source} has the columns of several side tables; give each its own file")
     return position, find(own_key, source.names, source.origin)
-
-
-def _changed(before: SideTable, after: SideTable, rows: np.ndarray) -> int:
-    is_changed = np.zeros(len(rows), bool)
-    for name in before.cells:
-        if name in before.numbers:
-            old, new = (pl.Series(t.numbers[name][rows]) for t in (before, after))
-        else:
-            old, new = (t.chunk([name], rows).text(name) for t in (before, after))
-        is_changed |= (old != new).to_numpy()
-    return int(is_changed.sum())
 
 
 def _damage(
