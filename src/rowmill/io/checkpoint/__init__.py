@@ -1,4 +1,4 @@
-"""Checkpoints: a folder of safetensors files and a manifest. docs/files.md gives the format.
+"""Checkpoints: a folder of safetensors files and a manifest. docs/formats.md defines them.
 
 `model`, `decay`, `optimizer` and `values` turn objects into JSON and named ranges of rows, and
 back. `writer`, `reader` and `mapping` move those rows; `manifest` and `folder` commit them.
