@@ -152,7 +152,7 @@ def test_latency_covers_each_setting_in_each_form(rowmill, saved, tmp_path):
         (["--batch-sizes", "1,x"], "--batch-sizes takes whole numbers of at least 1, not 'x'"),
         (["--threads", "0"], "--threads takes whole numbers"),
         (["--precisions", "fp32"], "this int8 model cannot run at precision 'fp32'"),
-        (["--iterations", "0"], "iterations takes whole numbers"),
+        (["--iterations", "0"], "--iterations must be a whole number"),
         (["--plot", "a.txt"], "must end in .png"),
     ],
 )

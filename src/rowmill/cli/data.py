@@ -8,14 +8,17 @@ from contextlib import contextmanager
 from dataclasses import Field, fields
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from rowmill.cli.output import print_table, printable, stderr
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.settings import flag, metric_titles
+from rowmill.recipes.settings import ReadOptions, flag, metric_titles
+
+if TYPE_CHECKING:
+    from rowmill.recipes.serving.predictor import Predictor
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -68,6 +71,24 @@ def flags_of(*groups: type, **choices: Collection[str]) -> Callable[[Command], C
 def names_in(given: Sequence[str] | None) -> list[str]:
     """Return the columns of a flag that may be repeated, and may list several with commas."""
     return [name.strip() for names in given or () for name in names.split(",")]
+
+
+def check_inputs(model: Path, files: Sequence[Path] = (), **reading: Any) -> None:
+    """Report a wrong reading option, or a missing model or file, before torch is loaded."""
+    from rowmill.recipes.data.reading.files import data_files
+    from rowmill.recipes.models.folder.description import require_model
+
+    ReadOptions(**reading)
+    require_model(model)
+    for path in files:
+        next(data_files(path))
+
+
+def load_for_one_use(model: Path, *, mmap: bool) -> "Predictor":
+    """Load a model without compiling kernels for the forms of input that will never come."""
+    from rowmill.recipes.serving.predictor import Predictor
+
+    return Predictor.load(model, mmap=mmap, precompile=False)
 
 
 def describe(metrics: Mapping[str, Any], most: int | None = None) -> str:

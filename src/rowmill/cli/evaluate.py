@@ -1,18 +1,20 @@
 """`rowmill evaluate`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
-from rowmill import recipes
 from rowmill.cli.data import (
     Files,
     Mmap,
     Model,
+    check_inputs,
     describe,
     describe_rows,
     display,
     figure,
     flags_of,
+    load_for_one_use,
     say,
 )
 from rowmill.cli.output import JsonFlag, print_json, print_table, printable, wide_stdout
@@ -30,8 +32,12 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Score a model on labelled data."""
+    own = {field.name: options.pop(field.name) for field in fields(EvaluateOptions)}
+    EvaluateOptions(**own)
+    check_inputs(model, [*files, *(own["items"] or ())], **options)
+    options |= own
     with display() as monitor:
-        result = recipes.load(model, mmap=mmap).evaluate(files, monitor=monitor, **options)
+        result = load_for_one_use(model, mmap=mmap).evaluate(files, monitor=monitor, **options)
     if json:
         print_json(result)
         return

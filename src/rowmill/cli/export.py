@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from rowmill import recipes
-from rowmill.cli.data import Model
+from rowmill.cli.data import Model, check_inputs, load_for_one_use
 from rowmill.cli.output import JsonFlag, print_json, printable
 from rowmill.cli.tune import check_target
 
@@ -30,6 +29,8 @@ def export(
         raise ValueError("pass either --vectors COLUMN or --onnx")
     if (target := out or file) is None or (out and file):
         raise ValueError("name one file to write, with --out")
+    check_target(target, overwrite)
+    check_inputs(model)
     from rowmill.io.vectors.write import files_written
 
     for path in [target] if onnx else files_written(target):
@@ -39,7 +40,7 @@ def export(
         raise ValueError(f"--out {target} may be a part of the model; write elsewhere")
     if onnx and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise ValueError("--onnx needs more packages: pip install 'rowmill[onnx]'")
-    predictor = recipes.load(model, mmap=sys.platform != "win32")
+    predictor = load_for_one_use(model, mmap=sys.platform != "win32")
     if vectors is None:
         from rowmill.recipes.serving.export.onnx_file import export_onnx
         from rowmill.recipes.tasks.supervised.label import row_label

@@ -7,9 +7,10 @@ import typer
 
 import rowmill as rm
 from rowmill import recipes
-from rowmill.cli.data import Mmap, Model, say
+from rowmill.cli.data import Mmap, Model, check_inputs, say
 from rowmill.cli.output import JsonFlag, print_json
 from rowmill.cli.tune import check_target
+from rowmill.recipes.settings import check_range
 
 
 def _several(help: str) -> object:
@@ -36,18 +37,22 @@ def latency(
     as_json: JsonFlag = False,
 ) -> None:
     """Time a model alone, and on whole records, with ids as frequent as in training."""
-    from rowmill.recipes.serving.latency import time_records
     from rowmill.recipes.serving.latency_report import check_plot_path
-    from rowmill.recipes.serving.latency_requests import Requests
-    from rowmill.recipes.tasks.supervised.label import row_label
 
     sizes, counts = _numbers("--batch-sizes", batch_sizes), _numbers("--threads", threads)
+    check_range("iterations", iterations, 1, 1 << 30)
+    check_range("warmup", warmup, 0, 1 << 30)
     for path in filter(None, (csv, plot)):
         check_target(path, overwrite)
     if plot:
         check_plot_path(plot)
     if csv and plot and csv.resolve() == plot.resolve():
         raise ValueError("--csv and --plot name the same file")
+    check_inputs(model)
+    from rowmill.recipes.serving.latency import time_records
+    from rowmill.recipes.serving.latency_requests import Requests
+    from rowmill.recipes.tasks.supervised.label import row_label
+
     predictor = recipes.load(model, mmap=mmap)
     row_label(predictor.description.schema, "prediction for a row to time")
     report = rm.latency(

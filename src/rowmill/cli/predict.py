@@ -4,12 +4,21 @@ from typing import Annotated, Any
 
 import typer
 
-from rowmill import recipes
-from rowmill.cli.data import Files, Mmap, Model, Out, flags_of, names_in
+from rowmill.cli.data import (
+    Files,
+    Mmap,
+    Model,
+    Out,
+    check_inputs,
+    flags_of,
+    load_for_one_use,
+    names_in,
+)
 from rowmill.cli.output import JsonFlag
 from rowmill.cli.results import write_results
+from rowmill.recipes.data.limits import MAX_CLASSES
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.settings import ReadOptions
+from rowmill.recipes.settings import ReadOptions, check_range
 
 
 @flags_of(ReadOptions)
@@ -29,9 +38,11 @@ def predict(
     **reading: Any,
 ) -> None:
     """Write a prediction for each row of the data, in its order."""
+    check_range("top", top, 1, MAX_CLASSES)
 
     def frames(monitor: Monitor) -> Any:
-        return recipes.load(model, mmap=mmap).predict_chunks(
+        check_inputs(model, files, **reading)
+        return load_for_one_use(model, mmap=mmap).predict_chunks(
             files,
             keep=names_in(keep),
             top=top,

@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from rowmill import recipes
-from rowmill.cli.data import Model
+from rowmill.cli.data import Model, check_inputs, load_for_one_use
 from rowmill.cli.output import JsonFlag, print_json, printable
 
 
@@ -30,7 +29,10 @@ def quantize(
     if (out / description.UNFINISHED).exists():
         raise ValueError(f"--out {out} holds an unfinished training run; save elsewhere")
     commit.check_target(out, overwrite)
-    original = recipes.load(model, mmap=sys.platform != "win32")  # The tables may outgrow memory.
+    check_inputs(model)
+    original = load_for_one_use(
+        model, mmap=sys.platform != "win32"
+    )  # The tables may outgrow memory.
     copy = original.quantize(bits)
     copy.save(out, overwrite=overwrite)
     before, after = (sum(p.nbytes for p in m.module.parameters()) for m in (original, copy))

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rowmill import recipes
-from rowmill.cli.data import Mmap, Model, Out, flags_of, names_in
+from rowmill.cli.data import Mmap, Model, Out, check_inputs, flags_of, load_for_one_use, names_in
 from rowmill.cli.output import JsonFlag
 from rowmill.cli.results import write_results
 from rowmill.recipes.monitor import Monitor
-from rowmill.recipes.settings import ReadOptions
+from rowmill.recipes.settings import ReadOptions, check_range
 
 if TYPE_CHECKING:
     import polars as pl
@@ -69,13 +68,15 @@ def recommend(
     **reading: Any,
 ) -> None:
     """Write each user's best items, from a retrieval model."""
+    check_range("top", top, 1, 1 << 30)
     conditions = _conditions(where)
 
     def frames(monitor: Monitor) -> Iterable["pl.DataFrame"]:
+        check_inputs(model, inputs, **reading)
         from rowmill.recipes.tasks.retrieval.recommender import ListOptions
 
         options = ListOptions(top, seen, history, exclude, items, conditions, names_in(keep))
-        recommender = recipes.load(model, mmap=mmap).recommender()
+        recommender = load_for_one_use(model, mmap=mmap).recommender()
         return recommender.recommend(files or None, options, ReadOptions(**reading), monitor)
 
     inputs = [path for own in (files, history, exclude, items) for path in own or ()]
@@ -97,15 +98,17 @@ def similar(
     **reading: Any,
 ) -> None:
     """Write the items nearest to each item, from a retrieval model."""
+    check_range("top", top, 1, 1 << 30)
     conditions = _conditions(where)
 
     def frames(monitor: Monitor) -> Iterable["pl.DataFrame"]:
+        check_inputs(model, inputs, **reading)
         from rowmill.recipes.tasks.retrieval.recommender import ListOptions
 
         options = ListOptions(
             top, exclude=exclude, items=items, where=conditions, keep=names_in(keep)
         )
-        recommender = recipes.load(model, mmap=mmap).recommender()
+        recommender = load_for_one_use(model, mmap=mmap).recommender()
         return recommender.similar(files or None, options, ReadOptions(**reading), monitor)
 
     inputs = [path for own in (files, exclude, items) for path in own or ()]

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from rowmill.cli.data import Mmap, Model, say
+from rowmill.cli.data import Mmap, Model, check_inputs, say
 from rowmill.recipes.data.limits import MAX_REQUEST_BYTES, MAX_REQUEST_ROWS
 
 
@@ -43,6 +43,7 @@ def serve(
         raise ValueError(f"{name!r} cannot stand in a route; choose another with --name")
     if not host:
         raise ValueError("--host is empty; pass 0.0.0.0 to listen on all addresses")
+    check_inputs(model)
     # Another program's folder of metrics must not get this server's.
     os.environ.pop("PROMETHEUS_MULTIPROC_DIR", None)
     from rowmill.recipes.serving.server import hosting

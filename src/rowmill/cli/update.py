@@ -6,9 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from rowmill import recipes
-from rowmill.cli.data import Model, describe, describe_rows, display, flags_of
+from rowmill.cli.data import Model, check_inputs, describe, describe_rows, display, flags_of
 from rowmill.cli.output import JsonFlag, print_json, printable
-from rowmill.recipes.settings import ReadOptions
+from rowmill.recipes.settings import NEGATIVE_RATES, ReadOptions, check_range
 
 
 @flags_of(ReadOptions)
@@ -44,6 +44,9 @@ def update(
     **reading: Any,
 ) -> None:
     """Let a model learn from further labelled rows, in place. A bad day's rows are refused."""
+    check_range("epochs", epochs, 1, 1 << 30)
+    check_range("negative_rate", negative_rate, *NEGATIVE_RATES)
+    check_inputs(model, [*(files or ()), *(check or ())], **reading)
     with display() as monitor:
         result = recipes.update(
             model,

@@ -97,10 +97,14 @@ def fewer_threads(most: int | None = None) -> Iterator[None]:
     By default the limit is the container's quota. It holds for the calling thread alone, whereas
     `torch.set_num_threads` would also reach threads that start meanwhile, and could not be undone.
     """
-    runtime, before = fork.gnu_runtime(), sys.modules["torch"].get_num_threads()
+    runtime, torch = fork.gnu_runtime(), sys.modules.get("torch")
+    if runtime is None or torch is None:
+        yield
+        return
+    before = torch.get_num_threads()
     count = most or _machine().threads
     is_default = before in (len(_machine().cores), _machine().threads)
-    if not runtime or count >= before or not is_default or openmp.requested_threads(os.environ):
+    if count >= before or not is_default or openmp.requested_threads(os.environ):
         yield
         return
     runtime.omp_set_num_threads(count)

@@ -1,18 +1,21 @@
 """The processes that train one model: a single one, or several under `torchrun`."""
 
+from __future__ import annotations
+
 import contextlib
 import heapq
+import os
 import pickle
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from rowmill.distributed.communicator import Communicator, Purpose
-from rowmill.distributed.joining import join
-from rowmill.distributed.placement import Shard
+from rowmill.recipes.lazy import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Item = TypeVar("Item")
 
@@ -23,7 +26,11 @@ class RankGroup:
     rank, size = 0, 1
 
     @staticmethod
-    def join() -> "RankGroup":
+    def join() -> RankGroup:
+        if "torch" not in sys.modules and int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            return ALONE
+        from rowmill.distributed.joining import join
+
         return ALONE if join() == 1 else _Several()
 
     def together(self) -> contextlib.AbstractContextManager[None]:
@@ -51,10 +58,12 @@ class RankGroup:
 
     def first_row(self, held: Tensor, rows: int) -> int:
         """Return where this rank's part of a table of `rows` rows begins."""
-        return 0 if len(held) == rows else Shard.of(rows, self.rank, self.size).first
+        return 0 if len(held) == rows else self.share(rows).start
 
     def share(self, rows: int) -> slice:
         """Return this rank's part of a batch of so many rows."""
+        from rowmill.distributed.placement import Shard
+
         return slice(*Shard.of(rows, self.rank, self.size)[:2])
 
     def backward(self, loss: Tensor, parameters: Sequence[Tensor]) -> None:
@@ -73,16 +82,22 @@ ALONE = RankGroup()
 
 class _Several(RankGroup):
     def __init__(self) -> None:
+        from rowmill.distributed.communicator import Communicator
+
         self._communicator = Communicator()
         self.rank, self.size = self._communicator.rank, self._communicator.size
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
+        from rowmill.distributed.communicator import Purpose
+
         with self._communicator.failing_together():
             yield
             self._communicator.exchange(Purpose.SETTING_UP)
 
     def gather(self, value: Item) -> list[Item]:
+        from rowmill.distributed.communicator import Purpose
+
         data = np.frombuffer(pickle.dumps(value, protocol=5), np.uint8)
         message = [np.array([len(data)]), data]
         _, received = self._communicator.exchange(Purpose.SETTING_UP, [message] * self.size)

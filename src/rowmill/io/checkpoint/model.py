@@ -123,7 +123,11 @@ class ModelLoad:
     def _allocate(self, name: str, holder: torch.Tensor) -> torch.Tensor:
         if holder.numel() and not self.layout.covering_slots(holder):
             raise ValueError(f"{name} is on the meta device, and checkpoints do not hold it")
-        memory = torch.empty_like(holder, device="cpu")
+        if holder.is_contiguous() and type(holder) in (torch.Tensor, torch.nn.Parameter):
+            # On the meta device, `empty_like` spends half a second importing SymPy.
+            memory = torch.empty(holder.shape, dtype=holder.dtype, device="cpu")
+        else:
+            memory = torch.empty_like(holder, device="cpu")
         backend.use_huge_pages(memory, populated=False)
         return memory
 

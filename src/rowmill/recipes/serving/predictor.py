@@ -37,9 +37,11 @@ class Predictor:
     module: nn.Module
 
     @classmethod
-    def load(cls, path: FilePath, *, mmap: bool = False) -> "Predictor":
+    def load(cls, path: FilePath, *, mmap: bool = False, precompile: bool = True) -> "Predictor":
         def build(saved: SavedModel) -> "Predictor":
-            rm.precompile(module := module_of(saved, mmap=mmap))
+            module = module_of(saved, mmap=mmap)
+            if precompile:
+                rm.precompile(module)
             return cls(saved.description, module)
 
         return catalogue.using(Path(path), build)

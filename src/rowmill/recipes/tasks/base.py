@@ -1,16 +1,18 @@
 """The interface of a task, which is all that training and serving know of one."""
 
+from __future__ import annotations
+
 import enum
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from torch import Tensor, nn
 
 from rowmill.recipes.data.features.fingerprints import Source
 from rowmill.recipes.data.features.schema import Label, Schema
@@ -19,7 +21,6 @@ from rowmill.recipes.data.features.table_files import Joins, TableFile, join_req
 from rowmill.recipes.data.names import find, key, listed
 from rowmill.recipes.data.reading.dataset import Data, Dataset
 from rowmill.recipes.data.reading.layout import Expected
-from rowmill.recipes.models.base import FieldModel
 from rowmill.recipes.models.folder.description import Description, Files, SavedModel
 from rowmill.recipes.models.folder.record import (
     Choices,
@@ -33,6 +34,11 @@ from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.ranks import RankGroup
 from rowmill.recipes.settings import EvaluateOptions, ReadOptions, TrainOptions
 from rowmill.recipes.tasks.schedule import TrainingSchedule
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from rowmill.recipes.models.base import FieldModel
 
 Batch = TypeVar("Batch", bound=Sized)
 Record = Mapping[str, Any]  # one row's raw values, by column
@@ -56,6 +62,10 @@ class TrainingJob:
     def __post_init__(self) -> None:
         if self.valid is not None and self.settings.valid_fraction is not None:
             raise ValueError("pass either --valid or --valid-fraction, not both")
+        for data in (self.data, self.valid, self.test):
+            for item in data if isinstance(data, list | tuple) else [data]:
+                if isinstance(item, str | os.PathLike) and not os.path.exists(item):
+                    raise FileNotFoundError(f"{Path(item)}: no such file")
 
     def open(self, needed: Sequence[str], log_columns: Sequence[str] = ()) -> Dataset:
         """Open the training data, whose header is known by the `needed` columns.

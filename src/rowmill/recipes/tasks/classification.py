@@ -1,18 +1,17 @@
 """Predicting one of a label's classes."""
 
+from __future__ import annotations
+
 import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import polars as pl
-import torch
-from torch import Tensor
-from torch.nn import functional
 
 from rowmill.recipes.data.features.rows import EncodedRows, Targets
 from rowmill.recipes.data.limits import MAX_CLASSES
@@ -21,11 +20,11 @@ from rowmill.recipes.data.reading.chunk import Chunk
 from rowmill.recipes.data.values.identity import class_name, identity
 from rowmill.recipes.data.values.lists import PRINTED
 from rowmill.recipes.data.values.numbers import MISSING, is_number
+from rowmill.recipes.lazy import torch
 from rowmill.recipes.models.folder.record import Metrics
 from rowmill.recipes.monitor import log
 from rowmill.recipes.settings import EvaluateOptions, TrainOptions, flag
 from rowmill.recipes.tasks.multilabel import Multilabel
-from rowmill.recipes.tasks.supervised.gate import ClassGate
 from rowmill.recipes.tasks.supervised.label import (
     LabelSurvey,
     likeliest,
@@ -35,6 +34,11 @@ from rowmill.recipes.tasks.supervised.label import (
 from rowmill.recipes.tasks.supervised.metrics import BinaryScores, ClassScores, Decisions, Scores
 from rowmill.recipes.tasks.supervised.plots import ConfusionPlot, CurvesPlot, Plot
 from rowmill.recipes.tasks.supervised.task import SupervisedTask
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rowmill.recipes.tasks.supervised.gate import ClassGate
 
 _TRUE = ("1", "true", "yes", "y", "t")
 _FALSE = ("0", "-1", "false", "no", "n", "f")
@@ -79,6 +83,8 @@ class Classification(SupervisedTask):
         return both if self.negative_rate == 1 else f"{both} (thinned to {self.negative_rate:g})"
 
     def gate(self) -> ClassGate:
+        from rowmill.recipes.tasks.supervised.gate import ClassGate
+
         return ClassGate(self.classes)
 
     def check(self, options: EvaluateOptions) -> None:
@@ -142,9 +148,11 @@ class Classification(SupervisedTask):
     def row_losses(self, outputs: Tensor, targets: Targets) -> Tensor:
         labels = torch.from_numpy(targets.labels)
         if not self.is_binary:
-            return functional.cross_entropy(outputs, labels.long(), reduction="none")
+            return torch.nn.functional.cross_entropy(outputs, labels.long(), reduction="none")
         truth = labels.to(outputs.dtype)
-        return functional.binary_cross_entropy_with_logits(outputs[:, 0], truth, reduction="none")
+        return torch.nn.functional.binary_cross_entropy_with_logits(
+            outputs[:, 0], truth, reduction="none"
+        )
 
     def totals(self, targets: Targets) -> np.ndarray:
         totals = np.bincount(targets.labels, targets.weights_or_ones(), len(self.classes))
@@ -278,7 +286,7 @@ class ClassSurvey:
         return Targets(numbers[provisional.labels])
 
     @classmethod
-    def merged(cls, surveys: Sequence["ClassSurvey"]) -> "ClassSurvey":
+    def merged(cls, surveys: Sequence[ClassSurvey]) -> ClassSurvey:
         whole = cls(surveys[0].name, surveys[0].negative_rate)
         for survey in surveys:
             whole.counts += survey.counts

@@ -1,15 +1,14 @@
 """Predicting any number of a row's labels, each with a probability of its own."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 import polars as pl
-import torch
-from torch import Tensor
-from torch.nn import functional
 
 from rowmill.recipes.data.features.rows import Ragged, Targets
 from rowmill.recipes.data.limits import MAX_CLASSES
@@ -17,9 +16,9 @@ from rowmill.recipes.data.names import shown
 from rowmill.recipes.data.reading.chunk import Chunk
 from rowmill.recipes.data.values import lists
 from rowmill.recipes.data.values.identity import class_name
+from rowmill.recipes.lazy import torch
 from rowmill.recipes.monitor import log
 from rowmill.recipes.settings import TrainOptions
-from rowmill.recipes.tasks.supervised.gate import ClassGate
 from rowmill.recipes.tasks.supervised.label import (
     LabelSurvey,
     best_of,
@@ -30,6 +29,11 @@ from rowmill.recipes.tasks.supervised.label import (
 from rowmill.recipes.tasks.supervised.metrics import ClassScores, Decisions, Scores
 from rowmill.recipes.tasks.supervised.plots import CurvesPlot, Plot
 from rowmill.recipes.tasks.supervised.task import SupervisedTask
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rowmill.recipes.tasks.supervised.gate import ClassGate
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,8 @@ class Multilabel(SupervisedTask):
         return f"any of {len(self.classes):,} labels"
 
     def gate(self) -> ClassGate:
+        from rowmill.recipes.tasks.supervised.gate import ClassGate
+
         return ClassGate(self.classes)
 
     def encode(self, chunk: Chunk) -> Targets:
@@ -77,7 +83,9 @@ class Multilabel(SupervisedTask):
 
     def row_losses(self, outputs: Tensor, targets: Targets) -> Tensor:
         truth = torch.from_numpy(self._truth(targets)).to(outputs.dtype)
-        return functional.binary_cross_entropy_with_logits(outputs, truth, reduction="none").sum(1)
+        return torch.nn.functional.binary_cross_entropy_with_logits(
+            outputs, truth, reduction="none"
+        ).sum(1)
 
     def totals(self, targets: Targets) -> np.ndarray:
         ids, rows = _pairs(targets)
@@ -163,7 +171,7 @@ class MultilabelSurvey:
         return targets
 
     @classmethod
-    def merged(cls, surveys: Sequence["MultilabelSurvey"]) -> "MultilabelSurvey":
+    def merged(cls, surveys: Sequence[MultilabelSurvey]) -> MultilabelSurvey:
         whole = cls(surveys[0].name, surveys[0].marks)
         whole.numbers = {name: 0 for survey in surveys for name in survey.numbers}
         return whole

@@ -1,24 +1,29 @@
 """Predicting a number."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 import polars as pl
-import torch
-from torch import Tensor
 
 from rowmill.recipes.data.features.rows import Targets
 from rowmill.recipes.data.names import shown
 from rowmill.recipes.data.reading.chunk import Chunk
+from rowmill.recipes.lazy import torch
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.quantities import numbers_of
-from rowmill.recipes.tasks.supervised.gate import NumberGate
 from rowmill.recipes.tasks.supervised.label import LabelSurvey
 from rowmill.recipes.tasks.supervised.plots import ErrorsPlot, Plot
 from rowmill.recipes.tasks.supervised.task import SupervisedTask
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rowmill.recipes.tasks.supervised.gate import NumberGate
 
 _FAR_DEVIATIONS = 0.2  # of the training labels, between the mean prediction and the mean label
 
@@ -46,6 +51,8 @@ class Regression(SupervisedTask):
         return f"mean {self.centre:.6g}, standard deviation {self.spread:.6g}"
 
     def gate(self) -> NumberGate:
+        from rowmill.recipes.tasks.supervised.gate import NumberGate
+
         return NumberGate(self.centre, self.spread)
 
     def encode(self, chunk: Chunk) -> Targets:
@@ -113,7 +120,7 @@ class RegressionSurvey:
         return Targets(labels)
 
     @classmethod
-    def merged(cls, surveys: Sequence["RegressionSurvey"]) -> "RegressionSurvey":
+    def merged(cls, surveys: Sequence[RegressionSurvey]) -> RegressionSurvey:
         whole = cls(surveys[0].name)
         whole.chunks = [chunk for survey in surveys for chunk in survey.chunks]
         return whole

@@ -1,16 +1,17 @@
 """A whole training run, from data files to a model folder."""
 
+from __future__ import annotations
+
 import contextlib
 import enum
 from dataclasses import asdict, fields, replace
-
-import torch
+from typing import TYPE_CHECKING
 
 import rowmill as rm
 from rowmill.cpu.sharing import fewer_threads, sharing_cores
 from rowmill.io import disk
 from rowmill.recipes.data import parallel
-from rowmill.recipes.models.base import FieldModel
+from rowmill.recipes.lazy import torch
 from rowmill.recipes.models.folder import commit
 from rowmill.recipes.models.folder.description import (
     CHECKPOINT,
@@ -24,8 +25,10 @@ from rowmill.recipes.monitor import log
 from rowmill.recipes.settings import TrainOptions, flag
 from rowmill.recipes.tasks import catalogue
 from rowmill.recipes.tasks.base import TaskData, TrainingJob, task_of
-from rowmill.recipes.training import building, curve, interrupts
-from rowmill.recipes.training.search import Search, progress_in
+from rowmill.recipes.training import curve, interrupts
+
+if TYPE_CHECKING:
+    from rowmill.recipes.models.base import FieldModel
 
 _LIMITS = ("epochs", "patience")  # They may change while the first trial is under way.
 _ADVICE = "repeat the first command with --resume, or start anew with --overwrite alone"
@@ -43,15 +46,13 @@ def run(job: TrainingJob, *, resume: bool, overwrite: bool, draws_curve: bool = 
     """Train in `out/unfinished`, so that a model in `out` stays whole until the new one is."""
     task_class, settings = catalogue.resolve(job.settings)
     out, ranks = job.out, job.ranks
-    with contextlib.ExitStack() as stack, torch.random.fork_rng(devices=[]):
+    with contextlib.ExitStack() as stack:
         ranks.once(stack.enter_context, commit.writing(out))
         start = _find_start(job, resume=resume, overwrite=overwrite)
         ranks.require_same(settings)
         with ranks.together():
             saved, settings = _earlier_run(job, start, settings)
         job = replace(job, settings=settings)
-        if draws_curve and ranks.rank == 0 and start is not _Start.FINISHED:
-            stack.enter_context(curve.importing_matplotlib())
         with ranks.together(), parallel.unpinned():
             earlier = saved.description if saved else None
             data = stack.enter_context(task_class.prepare(job, earlier))
@@ -61,7 +62,10 @@ def run(job: TrainingJob, *, resume: bool, overwrite: bool, draws_curve: bool = 
                 f"cannot resume {out}: the data is not the same as at first; {_ADVICE}"
             )
 
+        stack.enter_context(torch.random.fork_rng(devices=[]))
         if saved and start is _Start.FINISHED:
+            from rowmill.recipes.training import building
+
             description, model = saved.description, building.build(saved.description, ranks)
             rm.load(saved.weights, model)
             ranks.once(commit.discard, out / UNFINISHED)  # A kill may have left a part of it.
@@ -80,6 +84,8 @@ def run(job: TrainingJob, *, resume: bool, overwrite: bool, draws_curve: bool = 
 def _train(
     job: TrainingJob, data: TaskData, saved: SavedModel | None, draws_curve: bool
 ) -> tuple[Description, FieldModel]:
+    from rowmill.recipes.training.search import Search
+
     def publish() -> None:
         best = search.best()
         assert best is not None
@@ -130,6 +136,8 @@ def _earlier_run(
     """Return the saved run to go on from, if there is one, and the settings to go on with."""
     if start is _Start.ANEW:
         return None, settings
+    from rowmill.recipes.training.search import progress_in
+
     out = job.out
     saved = catalogue.read(out if start is _Start.FINISHED else out / UNFINISHED)
     record = saved.description.training

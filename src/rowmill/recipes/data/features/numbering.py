@@ -15,6 +15,7 @@ from rowmill.kernels.keys.index import MAX_ROWS, SLOT_SIZE, slot_count
 from rowmill.recipes.data.reading.fields import Fields
 
 _PIECE_BYTES = 64 << 20
+_FEW = 200  # tokens, which Python joins sooner than Polars is called
 
 
 def hashes_of(tokens: pl.Series) -> np.ndarray:
@@ -22,6 +23,11 @@ def hashes_of(tokens: pl.Series) -> np.ndarray:
     if not len(tokens):
         return np.empty(0, np.uint64)
     tokens = tokens.fill_null("") if tokens.has_nulls() else tokens
+    if len(tokens) <= _FEW:
+        texts = [token.encode() for token in tokens.to_list()]
+        bounds = np.cumsum([-1, *(len(text) + 1 for text in texts)])
+        if bounds[-1] <= _PIECE_BYTES:
+            return Fields(b"\n".join(texts), bounds.astype(np.int32), 1).hashes([0])[0]
     bounds = np.append(0, tokens.str.len_bytes().to_numpy() + 1).cumsum(dtype=np.int64) - 1
     if bounds[-1] > _PIECE_BYTES and (half := len(tokens) // 2):
         return np.concatenate([hashes_of(tokens[:half]), hashes_of(tokens[half:])])

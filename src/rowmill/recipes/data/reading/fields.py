@@ -14,6 +14,7 @@ from rowmill.kernels.jit import availability
 from rowmill.kernels.jit.launch import Kernel
 
 MOST_BYTES = (1 << 31) - 1
+_FEW_BYTES = 1 << 14  # which Python splits sooner than Polars is called
 
 
 class Fields:
@@ -88,6 +89,8 @@ class Fields:
 
 def column_of(lines: bytes) -> pl.Series:
     """Return what `Fields.lines` gave as a column of text."""
+    if len(lines) <= _FEW_BYTES:
+        return pl.Series(lines.decode().split("\n")[:-1], dtype=pl.String)
     return pl.Series([lines.decode()]).str.split("\n").explode(empty_as_null=False)[:-1]
 
 

@@ -1,26 +1,20 @@
 """Which model to build for a schema, in a form that can be stored."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
-
-import torch
+from typing import TYPE_CHECKING
 
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.data.features.tokens import TokenFeature
-from rowmill.recipes.models import DCN, DLRM, DeepFM, Field, Linear
-from rowmill.recipes.models.base import FieldModel, SkipRandomInit
-from rowmill.recipes.models.towers import SequenceTowers, TwoTowers
+from rowmill.recipes.lazy import torch
 from rowmill.recipes.settings import TrainOptions
 
+if TYPE_CHECKING:
+    from rowmill.recipes.models.base import FieldModel
+
 TWO_TOWERS, SEQUENCE = "two-towers", "sequence"
-_CLASSES: dict[str, Callable[..., FieldModel]] = {
-    "deepfm": DeepFM,
-    "dcn": DCN,
-    "dlrm": DLRM,
-    "linear": Linear,
-    TWO_TOWERS: lambda fields, numbers, outputs, **options: TwoTowers(fields, **options),
-    SEQUENCE: lambda fields, numbers, outputs, **options: SequenceTowers(fields, **options),
-}
 
 
 @dataclass(frozen=True)
@@ -34,9 +28,7 @@ class Architecture:
     log_sizes: tuple[int, ...] = ()  # of the arrays in which two towers keep their log
 
     @classmethod
-    def choose(
-        cls, settings: TrainOptions, outputs: int, vector_width: int | None
-    ) -> "Architecture":
+    def choose(cls, settings: TrainOptions, outputs: int, vector_width: int | None) -> Architecture:
         model = settings.model or "deepfm"
         hidden = () if model == "linear" else tuple(settings.hidden or (128, 64))
         text_dim = vector_width or settings.dim or (128 if outputs > 128 else 64)
@@ -46,6 +38,8 @@ class Architecture:
 
     def build(self, schema: Schema) -> FieldModel:
         """A model with fresh weights, whose tables are named as their columns are."""
+        from rowmill.recipes.models import Field
+
         fields = []
         for position, (name, feature) in enumerate(schema.tables):
             rows = self.table_rows[position] if self.table_rows else len(feature.counts)
@@ -58,9 +52,28 @@ class Architecture:
             fields.append(Field(name, rows, dim, text, frozen))
         options = {"hidden": self.hidden, "log_sizes": self.log_sizes}
         options = {name: value for name, value in options.items() if value}
-        return _CLASSES[self.model](fields, len(schema.numbers), schema.label.outputs, **options)
+        return _model_class(self.model)(
+            fields, len(schema.numbers), schema.label.outputs, **options
+        )
 
     def build_empty(self, schema: Schema) -> FieldModel:
         """Return the model on the meta device, where its weights take no memory."""
+        from rowmill.recipes.models.base import SkipRandomInit
+
         with torch.random.fork_rng(devices=[]), torch.device("meta"), SkipRandomInit():
             return self.build(schema)
+
+
+def _model_class(name: str) -> Callable[..., FieldModel]:
+    from rowmill.recipes.models import DCN, DLRM, DeepFM, Linear
+    from rowmill.recipes.models.towers import SequenceTowers, TwoTowers
+
+    classes: dict[str, Callable[..., FieldModel]] = {
+        "deepfm": DeepFM,
+        "dcn": DCN,
+        "dlrm": DLRM,
+        "linear": Linear,
+        TWO_TOWERS: lambda fields, numbers, outputs, **options: TwoTowers(fields, **options),
+        SEQUENCE: lambda fields, numbers, outputs, **options: SequenceTowers(fields, **options),
+    }
+    return classes[name]

@@ -4,6 +4,8 @@
 `commit` explains.
 """
 
+from __future__ import annotations
+
 import io
 import itertools
 import json
@@ -12,16 +14,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import polars as pl
 import xxhash
-from torch import nn
 
 import rowmill as rm
 from rowmill.io import jsontext
-from rowmill.io.checkpoint import manifest
 from rowmill.migrations.folders import FORMER_NAME, upgrade
 from rowmill.migrations.values import column_of
 from rowmill.recipes.data import forks, parallel
@@ -35,6 +35,9 @@ from rowmill.recipes.data.features.vocabulary import Vocabulary
 from rowmill.recipes.models.folder import parts
 from rowmill.recipes.models.folder.architecture import Architecture
 from rowmill.recipes.models.folder.record import RunRecord
+
+if TYPE_CHECKING:
+    from torch import nn
 
 FORMAT, VERSION = "rowmill-model", 3
 
@@ -201,9 +204,14 @@ def version_of(path: Path) -> int:
     return int(_document(_stored(path), path)["saved_at"])
 
 
+def require_model(folder: Path, name: str = DESCRIPTION) -> None:
+    """Say why a folder has no model, if it has none."""
+    if not (folder / name).is_file():
+        raise _no_model(folder)
+
+
 def _stored(path: Path) -> bytes:
-    if not path.is_file():
-        raise _no_model(path.parent)
+    require_model(path.parent, path.name)
     return path.read_bytes()
 
 
@@ -301,6 +309,8 @@ def _with_tuples(stored: dict[str, Any]) -> dict[str, Any]:
 
 def _no_model(folder: Path) -> FileNotFoundError:
     if (work := folder / UNFINISHED).joinpath(DESCRIPTION).is_file():
+        from rowmill.io.checkpoint import manifest
+
         names = (files_in_use(work) or {}).get("weights", ())
         usable = any((work / name / manifest.NAME).exists() for name in names)
         return FileNotFoundError(

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from rowmill.ops.neighbours import ORDERED, UNORDERED
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.data.names import shown
 from rowmill.recipes.models.folder.record import Metrics
@@ -42,6 +41,8 @@ class RetrievalLabel(LearningTask):
     @property
     def channels(self) -> int:
         """The number of counts that each neighbour has."""
+        from rowmill.ops.neighbours import ORDERED, UNORDERED
+
         return ORDERED if self.is_ordered else UNORDERED
 
     def describe(self) -> str:

@@ -1,12 +1,13 @@
 """The task of ranking a catalogue of items for each user."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from torch import Tensor, nn
 
 from rowmill.recipes.data.reading import matrices
 from rowmill.recipes.data.reading.dataset import Data
@@ -15,11 +16,10 @@ from rowmill.recipes.models.folder.record import Metrics
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.settings import EvaluateOptions, ReadOptions, TrainOptions
 from rowmill.recipes.tasks.base import Answerer, TaskData, TrainingJob, Update, UpdateJob
-from rowmill.recipes.tasks.retrieval import preparing
-from rowmill.recipes.tasks.retrieval.experiment import LogData
 from rowmill.recipes.tasks.retrieval.label import RetrievalLabel
-from rowmill.recipes.tasks.retrieval.recommender import Recommender
-from rowmill.recipes.tasks.retrieval.update import LogUpdate
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,9 @@ class Retrieval(RetrievalLabel):
     @classmethod
     @contextmanager
     def prepare(cls, job: TrainingJob, earlier: Description | None) -> Iterator[TaskData]:
+        from rowmill.recipes.tasks.retrieval import preparing
+        from rowmill.recipes.tasks.retrieval.experiment import LogData
+
         if matrices.has_sparse(job.data):
             given = job.settings
             user, item = given.user or [matrices.USER], given.item or [matrices.ITEM]
@@ -61,16 +64,24 @@ class Retrieval(RetrievalLabel):
         monitor: Monitor,
         options: EvaluateOptions | None = None,
     ) -> Metrics:
+        from rowmill.recipes.tasks.retrieval.recommender import Recommender
+
         recommender = Recommender(description, module)
         return recommender.evaluate(data, options or EvaluateOptions(), monitor, reading)
 
     def scorer(self, description: Description, module: nn.Module, *, serves: bool) -> Answerer:
+        from rowmill.recipes.tasks.retrieval.recommender import Recommender
+
         return Recommender(description, module, strict=serves)
 
     def update(self, job: UpdateJob) -> Update:
+        from rowmill.recipes.tasks.retrieval.update import LogUpdate
+
         return LogUpdate(job)
 
     def vectors(
         self, description: Description, module: nn.Module, column: str
     ) -> tuple[list[str], Tensor] | None:
+        from rowmill.recipes.tasks.retrieval.recommender import Recommender
+
         return Recommender(description, module).vectors(column)

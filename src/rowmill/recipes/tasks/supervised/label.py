@@ -1,24 +1,28 @@
 """What a task with a label in each row defines: its reading, loss, metrics and predictions."""
 
+from __future__ import annotations
+
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 import polars as pl
-import torch
-from torch import Tensor
 
 from rowmill.recipes.data.features.rows import EncodedRows, Targets
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.data.limits import MAX_CLASSES
 from rowmill.recipes.data.reading.chunk import Chunk
+from rowmill.recipes.lazy import torch
 from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.monitor import log
 from rowmill.recipes.settings import TrainOptions, check_range
 from rowmill.recipes.tasks.base import LearningTask, task_of
 from rowmill.recipes.tasks.supervised.metrics import Scores
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _FAR_RATIO = 1.25
 
@@ -30,7 +34,7 @@ class RowLabel(LearningTask):
     objective: ClassVar[str] = "logloss"
 
     @classmethod
-    def survey(cls, sample: pl.Series, settings: TrainOptions) -> "LabelSurvey":
+    def survey(cls, sample: pl.Series, settings: TrainOptions) -> LabelSurvey:
         """Return what fits the task to the training labels, of which these are the first.
 
         By default nothing is fitted, and the task's only field is the label's `name`.

@@ -1,18 +1,22 @@
 """A task's metrics over any number of batches, with or without weights."""
 
+from __future__ import annotations
+
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from rowmill.recipes.data.features.rows import Targets
+from rowmill.recipes.lazy import torch
 from rowmill.recipes.models.folder.record import Metrics
 from rowmill.recipes.tasks.gate import SURE
 from rowmill.recipes.tasks.supervised.ranking_metrics import RocCurve, SortedScores
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _MARGIN = 1.5  # standard errors, by which a model must beat the constant
 

@@ -1,8 +1,11 @@
 """From training files to a model's description and its encoded rows."""
 
+from __future__ import annotations
+
 import functools
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
@@ -18,6 +21,7 @@ from rowmill.recipes.data.names import find, key, listed, shown
 from rowmill.recipes.data.reading.dataset import Dataset
 from rowmill.recipes.data.reading.layout import NoHeaderError
 from rowmill.recipes.data.spool import Spool
+from rowmill.recipes.lazy import importing_torch
 from rowmill.recipes.models.folder.architecture import Architecture
 from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.models.folder.record import RunPlan
@@ -28,8 +32,10 @@ from rowmill.recipes.tasks.supervised import holdout
 from rowmill.recipes.tasks.supervised.label import KnownLabel, LabelSurvey, RowLabel, row_label
 from rowmill.recipes.tasks.supervised.new_data import labelled_rows
 from rowmill.recipes.tasks.supervised.planning import plan_for, work_of
-from rowmill.recipes.tasks.supervised.pretrained import Pretrained
 from rowmill.recipes.tasks.supervised.survey import HeldOut, Survey
+
+if TYPE_CHECKING:
+    from rowmill.recipes.tasks.supervised.pretrained import Pretrained
 
 
 @dataclass
@@ -67,6 +73,8 @@ def prepare(
         columns, sample = choose_columns(source, label, settings, job.reading)
         labels = task_class.survey(sample, settings)
         if settings.vectors:
+            from rowmill.recipes.tasks.supervised.pretrained import Pretrained
+
             pretrained = stack.enter_context(closing(Pretrained(settings.vectors, job.out)))
             columns = _with_compounds(columns, pretrained.compounds)
     training, validation, test = (stack.enter_context(closing(Spool(job.out))) for _ in range(3))
@@ -74,7 +82,7 @@ def prepare(
         source = JoinedDataset(events, tables, columns)
         earlier = earlier and replace(earlier, schema=replace(earlier.schema, side_tables=tables))
     survey = Survey(labels, columns, job.out, ranks, weight=weight, time=time, side_tables=tables)
-    with closing(survey):
+    with closing(survey), importing_torch():
         survey.read(source, monitor)
         task = survey.task(settings.positive)
         work = work_of(survey.rows, survey.lookups(), task.outputs)

@@ -1,12 +1,13 @@
 """The base class of the tasks that predict a label for each row."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from torch import nn
 
 from rowmill.recipes.data.reading.dataset import Data
 from rowmill.recipes.models.folder.description import Description
@@ -14,13 +15,14 @@ from rowmill.recipes.models.folder.record import Metrics
 from rowmill.recipes.monitor import Monitor, log
 from rowmill.recipes.settings import EvaluateOptions, ReadOptions
 from rowmill.recipes.tasks.base import Answerer, TaskData, TrainingJob, Update, UpdateJob
-from rowmill.recipes.tasks.records.candidates import CandidateScorer, JoiningScorer
-from rowmill.recipes.tasks.supervised import evaluation, preparing
-from rowmill.recipes.tasks.supervised.experiment import RowData
-from rowmill.recipes.tasks.supervised.gate import LabelGate
+from rowmill.recipes.tasks.supervised import preparing
 from rowmill.recipes.tasks.supervised.label import RowLabel, with_label
 from rowmill.recipes.tasks.supervised.plots import Plot
-from rowmill.recipes.tasks.supervised.update import RowUpdate
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from rowmill.recipes.tasks.supervised.gate import LabelGate
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,10 @@ class SupervisedTask(RowLabel):
     @contextmanager
     def prepare(cls, job: TrainingJob, earlier: Description | None) -> Iterator[TaskData]:
         with ExitStack() as stack:
-            yield RowData(job, preparing.prepare(cls, job, earlier, stack), stack)
+            rows = preparing.prepare(cls, job, earlier, stack)  # which needs no torch
+            from rowmill.recipes.tasks.supervised.experiment import RowData
+
+            yield RowData(job, rows, stack)
 
     @classmethod
     def example(cls, rows: int, seed: int) -> tuple[dict[str, list[Any]], dict[str, Any]]:
@@ -55,6 +60,8 @@ class SupervisedTask(RowLabel):
         monitor: Monitor,
         options: EvaluateOptions | None = None,
     ) -> Metrics:
+        from rowmill.recipes.tasks.supervised import evaluation
+
         monitor.stage("Evaluating")
         self.check(options := options or EvaluateOptions())
         plot = self.plot() if options.plot else None
@@ -89,12 +96,18 @@ class SupervisedTask(RowLabel):
         return "do they differ from the training rows?"
 
     def update(self, job: UpdateJob) -> Update:
+        from rowmill.recipes.tasks.supervised.update import RowUpdate
+
         return RowUpdate(job, self.gate())
 
     def gate(self) -> LabelGate:
         """Return what refuses an update's bad labels. This one suits any task."""
+        from rowmill.recipes.tasks.supervised.gate import LabelGate
+
         return LabelGate()
 
     def scorer(self, description: Description, module: nn.Module, *, serves: bool) -> Answerer:
+        from rowmill.recipes.tasks.records.candidates import CandidateScorer, JoiningScorer
+
         kind = JoiningScorer if description.schema.side_tables else CandidateScorer
         return kind(description.schema, module, is_ours=serves)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 
-from rowmill.io.checkpoint.reader import Reader
 from rowmill.recipes.models.folder import commit, ledger, parts
 from rowmill.recipes.models.folder.description import (
     DESCRIPTION,
@@ -39,6 +38,8 @@ def rollback(folder: Path) -> Json:
             )
         parts.read_checked(folder / names[0])
         earlier = catalogue.read(folder, names[0])
+        from rowmill.io.checkpoint.reader import Reader
+
         with Reader(earlier.weights) as reader:
             reader.verify()
         commit.restore(folder, names[0])
