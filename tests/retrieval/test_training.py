@@ -192,7 +192,7 @@ def test_an_update_adds_users_and_items_and_keeps_the_old(request, copied, visit
         ({"weight": "club"}, "not a number"),
         ({"valid": log(9), "valid_fraction": 0.1}, "not both"),
         ({"test": log(9).drop("film")}, "no column 'film'"),
-        ({"data": log(50).unique("user")}, "too few users with several items"),
+        ({"data": log(50).unique("user")}, "no 'user' with several items"),
         ({"data": log(50).with_columns(film=1)}, "nothing to rank"),
         ({"data": log(50).clear()}, "no rows"),
         ({"data": log(50).rename({"film": "rank"}), "item": "rank"}, "cannot be named 'rank'"),

@@ -23,6 +23,11 @@ class GroundTruth(NamedTuple):
     queries: Queries
     wanted: Interactions  # whose users are the queries, and whose items are numbers
     counts: dict[str, int]  # for the report
+    event_users: np.ndarray | None = None  # where each query is one event, whose it is
+
+    @property
+    def is_by_event(self) -> bool:
+        return self.event_users is not None
 
     @property
     def size(self) -> int:
@@ -30,7 +35,8 @@ class GroundTruth(NamedTuple):
 
     def take(self, chosen: np.ndarray) -> "GroundTruth":
         wanted = self.wanted.of_users(chosen)
-        return GroundTruth(self.queries.take(chosen), wanted, {"rows": len(wanted.items)})
+        users = None if self.event_users is None else self.event_users[chosen]
+        return GroundTruth(self.queries.take(chosen), wanted, {"rows": len(wanted.items)}, users)
 
     def at_most(self, count: int) -> "GroundTruth":
         if self.size <= count:
@@ -44,6 +50,9 @@ class LaterRows(NamedTuple):
     users: EncodedRows
     events: Events  # by user and time
     is_asked: np.ndarray  # whether each one's item is among those that are ranked
+
+    def truth(self, log: InteractionLog, *, seen: bool, by_event: bool) -> GroundTruth:
+        return self.one_by_one(log, seen=seen) if by_event else self.together(log, seen=seen)
 
     def together(self, log: InteractionLog, *, seen: bool) -> GroundTruth:
         """Have each user want all its events' items, given only its history in the log."""
@@ -77,8 +86,8 @@ class LaterRows(NamedTuple):
         wanted = Interactions(
             np.arange(len(counted) + 1), events.items[counted], events.amounts[counted]
         )
-        counts = {"users": len(np.unique(events.users[counted])), "events": len(counted)}
-        return GroundTruth(queries.take(counted), wanted, self._counts(log, is_seen) | counts)
+        counts = self._counts(log, is_seen)
+        return GroundTruth(queries.take(counted), wanted, counts, events.users[counted])
 
     def _counts(self, log: InteractionLog, is_seen: np.ndarray) -> dict[str, int]:
         return {
@@ -133,4 +142,6 @@ class Evaluation(NamedTuple):
         for name, parts in lists.items():
             scores = ranking_metrics(np.concatenate(parts), truth.wanted, self.top)
             result |= {f"{name}_{metric}": scores[metric] for metric in list(scores)[:2]}
+        if truth.event_users is not None:
+            result |= {"users": len(np.unique(truth.event_users)), "events": truth.size}
         return result | truth.counts

@@ -102,8 +102,7 @@ class LogData(TaskData):
         assert self.log.test is not None
         label = retrieval_label(description.schema)
         ranker = Ranker(as_towers(model), self.log.whole, label)
-        truth = self.log.test.together(self.log.whole, seen=label.seen)
-        return Evaluation(ranker, ranker.catalogue).report(truth, self.job.monitor)
+        return Evaluation(ranker, ranker.catalogue).report(self.log.test, self.job.monitor)
 
 
 class _TowerExperiment(Experiment):

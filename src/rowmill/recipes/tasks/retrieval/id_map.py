@@ -18,6 +18,7 @@ from rowmill.recipes.data.reading.dataset import Dataset
 from rowmill.recipes.data.values.identity import NULLS
 from rowmill.recipes.monitor import Monitor, log
 from rowmill.recipes.tasks.quantities import times_of, weights_of
+from rowmill.recipes.tasks.retrieval.recency import with_calendar_numbers_read
 from rowmill.recipes.tasks.retrieval.sides import kept
 
 _MISSING = ("", *NULLS)
@@ -146,7 +147,9 @@ def read(
                 own.add(chunk, spelled, times[-1], selection.numbers)
     if skipped:
         log.warning(f"{first_skipped}; rows without an id are left out, {skipped:,} in all")
-    return LogRows(found, np.concatenate(weights), np.concatenate(times))
+    return LogRows(
+        found, np.concatenate(weights), with_calendar_numbers_read(np.concatenate(times))
+    )
 
 
 def grown(

@@ -57,6 +57,10 @@ class RetrievalLabel(LearningTask):
 
     def warn_if_useless(self, metrics: Metrics, split: str = "") -> None:
         recall, ndcg = (next(n for n in metrics if n.startswith(k)) for k in ("recall@", "ndcg@"))
+        advice = ""
+        are_new = metrics.get("new_user_rows", 0) > metrics["rows"] / 2
+        if self.is_ordered and are_new and "events" not in metrics:
+            advice = "; most rows are of new users, so `evaluate --next` says more"
         for baseline, title in BASELINES.items():
             if (theirs := metrics.get(f"{baseline}_{recall}")) is None:
                 continue
@@ -64,7 +68,7 @@ class RetrievalLabel(LearningTask):
                 users = f"{metrics['users']:,} {split}".strip()
                 log.warning(
                     f"the model does not beat {title} for the {users} users: its {recall} is "
-                    f"{metrics[recall]:.4g}, against {theirs:.4g}"
+                    f"{metrics[recall]:.4g}, against {theirs:.4g}{advice}"
                 )
 
 

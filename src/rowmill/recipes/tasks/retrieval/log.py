@@ -122,7 +122,7 @@ class InteractionLog:
             kept = self.interactions.where(~np.isin(self.interactions.users(), users))
         recent = self.statistics.popularity[:, RECENT:]
         if label.half_life and len(users):
-            now = recency.now_of(events.times)
+            now = recency.now_of(events.times, label.half_life)
             now = max(now, label.now) if len(self.interactions.items) else now
             ages, passed = now - events.times, now - label.now
             recent = self.statistics.recent_with(

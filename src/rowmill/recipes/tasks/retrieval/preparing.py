@@ -21,7 +21,7 @@ from rowmill.recipes.monitor import Monitor, log
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.base import TrainingJob
 from rowmill.recipes.tasks.retrieval import id_map, recency, requests, side_tables, splitting
-from rowmill.recipes.tasks.retrieval.evaluation import LaterRows
+from rowmill.recipes.tasks.retrieval.evaluation import GroundTruth, LaterRows
 from rowmill.recipes.tasks.retrieval.interactions import Events
 from rowmill.recipes.tasks.retrieval.label import RetrievalLabel, retrieval_label
 from rowmill.recipes.tasks.retrieval.log import InteractionLog, grow
@@ -36,7 +36,7 @@ class PreparedLog:
     whole_label: RetrievalLabel
     held_out: Events  # none if validation has a file of its own
     validation: splitting.Validation
-    test: LaterRows | None
+    test: GroundTruth | None
     split: str
     digest: str  # by which an unfinished run is known
     sources: list[Source]
@@ -123,24 +123,24 @@ def prepare(
         separator=source.unusual_separator,
     )
 
-    def later_rows(data: Data, name: str) -> LaterRows:
+    def later_rows(data: Data) -> LaterRows:
         given = requests.read_log(description, data, job.reading, Monitor())
-        rows = requests.later_rows(given, whole)
-        requests.scorable(rows.together(whole, seen=settings.seen), name)
-        return rows
+        return requests.later_rows(given, whole)
 
     if job.valid is None:
         later = splitting.as_later_rows(events.take(held), training)
     else:
-        later = later_rows(job.valid, "--valid")
+        later = later_rows(job.valid)
     validation = splitting.validation_of(later, training, label, split)
-    if not validation.reported.size:
-        advice = "--split last, --seen, " if is_ordered else ""
-        raise ValueError(
-            f"{source} has too few users with several items to hold any out for validation; "
-            f"pass {advice}--valid or a larger --valid-fraction"
-        )
-    test = None if job.test is None else later_rows(job.test, "--test")
+    if job.valid is not None:
+        requests.scorable(validation.reported, "--valid")
+    if not (validation.reported.size and _teaches(training, label)):
+        raise ValueError(f"{source} {_lack(whole, label, split)}")
+    test = None
+    if job.test is not None:
+        by_event = validation.reported.is_by_event
+        truth = later_rows(job.test).truth(whole, seen=label.seen, by_event=by_event)
+        test = requests.scorable(truth, "--test")
     sources = read_sources(source, [*columns[0], *columns[1]], [item[0], weight, time])
     digest = _digest(blank, events, later.events)
     return PreparedLog(
@@ -154,6 +154,30 @@ def prepare(
         split,
         digest,
         sources,
+    )
+
+
+def _teaches(log: InteractionLog, label: RetrievalLabel) -> bool:
+    """Return whether there is anything to train on. To learn an order takes two events."""
+    learnt = log.interactions.where(log.interactions.amounts > 0)
+    return bool(learnt.lengths.max() >= (2 if label.is_ordered else 1))
+
+
+def _lack(whole: InteractionLog, label: RetrievalLabel, split: str) -> str:
+    """Say why the log cannot be split into training and validation, and what would help."""
+    if whole.interactions.where(whole.interactions.amounts > 0).lengths.max() < 2:
+        return (
+            f"has no {shown(label.user[0])} with several items, so it does not show which go "
+            "together; is that the users' column?"
+        )
+    options = ["--valid", "another --valid-fraction"]
+    if not label.seen:
+        options.insert(0, "--seen")
+    if split == "date":
+        options.insert(0, "--split last")
+    return (
+        "has too few users with several items to hold any out for validation; "
+        f"pass {', '.join(options[:-1])} or {options[-1]}"
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 
 from rowmill.recipes.settings import DURATION_UNITS, duration_of
 from rowmill.recipes.tasks.retrieval.interactions import Events, strengths_of
@@ -17,6 +18,9 @@ _HALVINGS = range(1, 11)  # of the log's span, each of which is tried
 _ALL_TIME_SHARE = 0.5  # in the mixture that is judged, so that no one surprise decides
 # Between 1973 and 2286, a time since 1970 shows whether it counts seconds or a fraction of one.
 _EPOCH_SECONDS = 1e8, 1e10
+_CALENDAR_FORMS = {8: "%Y%m%d", 14: "%Y%m%d%H%M%S"}  # by their number of digits
+_STRAY_SPANS = 3  # A time this many spans away from the middle nine tenths is a mistake.
+_FEWEST_FORETOLD = 20  # events, to tell half-lives apart
 
 
 class HalfLife(NamedTuple):
@@ -24,9 +28,27 @@ class HalfLife(NamedTuple):
     helps: bool  # whether it foretells the future better than all-time popularity does
 
 
-def now_of(times: np.ndarray) -> float:
-    """Return the log's latest time, which a few mistyped dates must not move."""
-    return float(np.quantile(times, 0.999, method="higher"))
+def with_calendar_numbers_read(times: np.ndarray) -> np.ndarray:
+    """Return seconds since 1970 if all the times are dates such as 20240131, and else the times."""
+    for digits, form in _CALENDAR_FORMS.items():
+        years = times // 10 ** (digits - 4)
+        if len(times) and years.min() >= 1970 and years.max() < 2100 and not (times % 1).any():
+            text = pl.Series(times.astype(np.int64)).cast(pl.String)
+            if not (dates := text.str.to_datetime(form, strict=False)).has_nulls():
+                return dates.dt.epoch("s").to_numpy().astype(np.float64)
+    return times
+
+
+def _plausible(times: np.ndarray, slack: float = 0.0) -> np.ndarray:
+    """Leave out the times that lie far from the rest, as mistyped dates and placeholders do."""
+    low, high = np.quantile(times, [0.05, 0.95], method="lower")
+    reach = _STRAY_SPANS * (high - low) + slack
+    return times[(times >= low - reach) & (times <= high + reach)]
+
+
+def now_of(times: np.ndarray, half_life: float) -> float:
+    """Return the latest of the times, which a few mistyped dates must not move."""
+    return float(np.quantile(_plausible(times, SLOWER * half_life), 0.999, method="higher"))
 
 
 def faded(age: np.ndarray | float, half_life: float) -> np.ndarray:
@@ -39,7 +61,7 @@ def choose(events: Events, given: str | float | None) -> HalfLife | None:
     amount, unit = (None, "") if given in (None, "none") else duration_of(given)
     if amount is not None:
         return HalfLife(amount * _unit_length(unit, events.times), helps=True)
-    first, *cuts = np.quantile(events.times, [0.001, *_FUTURES], method="lower")
+    first, *cuts = np.quantile(_plausible(events.times), [0.001, *_FUTURES], method="lower")
     lengths = [float((cuts[-1] - first) / 2**n) for n in _HALVINGS]
     if cuts[-1] <= first:
         return None
@@ -50,7 +72,8 @@ def choose(events: Events, given: str | float | None) -> HalfLife | None:
     tried = dict(zip(lengths, faded_ones, strict=True))
     best = max(tried, key=lambda length: tried[length].mean())
     gains = tried[best] - all_time
-    is_clear = gains.mean() > 2 * gains.std() / math.sqrt(len(gains))
+    error = gains.std() / math.sqrt(len(gains))
+    is_clear = len(gains) >= _FEWEST_FORETOLD and gains.mean() > 2 * error
     return HalfLife(best, helps=given is None and bool(is_clear))
 
 

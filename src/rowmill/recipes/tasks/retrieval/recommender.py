@@ -330,7 +330,7 @@ class Recommender:
             raise ValueError("--items lists no item to choose among")
         monitor.stage("Evaluating")
         later, seen = requests.later_rows(rows, self._log, offer.given), self._ranker.label.seen
-        truth = (later.one_by_one if options.next else later.together)(self._log, seen=seen)
+        truth = later.truth(self._log, seen=seen, by_event=options.next)
         evaluation = Evaluation(self._ranker, offer.candidates, top=top)
         return evaluation.report(requests.scorable(truth, "the data"), monitor)
 

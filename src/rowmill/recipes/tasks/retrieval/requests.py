@@ -206,8 +206,9 @@ def events_of(rows: LogRows, users: EntityList, log: InteractionLog) -> Interact
 
 def scorable(truth: GroundTruth, name: str) -> GroundTruth:
     if not truth.size:
+        first = "no event of its user before it, " if truth.is_by_event else ""
         raise ValueError(
             f"{name} has nothing to score: each of its {truth.counts['rows']:,} rows has a pair "
-            "that training had, the weight 0, or an item that is not among --items"
+            f"that training had, the weight 0, {first}or an item that is not among --items"
         )
     return truth

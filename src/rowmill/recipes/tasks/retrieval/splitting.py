@@ -37,6 +37,8 @@ def most_queries(items: int) -> int:
 def is_position(events: Events) -> bool:
     """Return whether the times only number each user's events, so that all users start alike."""
     firsts = events.times[np.flatnonzero(np.diff(events.users, prepend=-1))]
+    if events.times.min() == events.times.max():
+        return True
     return len(firsts) >= 20 and bool((firsts == firsts.min()).mean() >= 0.9)
 
 
@@ -44,8 +46,9 @@ def held_out(events: Events, log: InteractionLog, split: str, settings: TrainOpt
     """Return whether each of the events, which are sorted by user and time, is held out."""
     rng, share = np.random.default_rng([settings.seed, 0]), settings.valid_fraction
     if split == "date":
+        counted = events.times[events.amounts > 0]
         for own in (share,) if share else _DATE_SHARES:
-            held = _latest(events.times, share or min(own, _MOST_LATE_EVENTS / len(events.times)))
+            held = events.times > _cut(counted, share or min(own, _MOST_LATE_EVENTS / len(counted)))
             if len(np.unique(events.users[held])) >= _ENOUGH_USERS:
                 break
     else:
@@ -56,10 +59,10 @@ def held_out(events: Events, log: InteractionLog, split: str, settings: TrainOpt
     return held | np.isin(events.users, rng.permutation(described)[:count])
 
 
-def _latest(times: np.ndarray, share: float) -> np.ndarray:
-    """Equal times stay together. The last is held out even if it has more than the share."""
+def _cut(times: np.ndarray, share: float) -> float:
+    """Return the time after which this share lies, or at least the latest of the times does."""
     before_last = times[times < times.max()].max(initial=times.min())
-    return times > min(np.quantile(times, 1 - share, method="lower"), before_last)
+    return float(min(np.quantile(times, 1 - share, method="lower"), before_last))
 
 
 def of_each_user(

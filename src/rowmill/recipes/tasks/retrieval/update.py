@@ -12,10 +12,11 @@ from rowmill.recipes.data.reading.dataset import Data, Dataset
 from rowmill.recipes.models.base import FieldModel
 from rowmill.recipes.models.folder.record import Metrics
 from rowmill.recipes.monitor import log
+from rowmill.recipes.settings import EvaluateOptions
 from rowmill.recipes.tasks.base import Fit, Measurement, Update
-from rowmill.recipes.tasks.gate import weights_objection
+from rowmill.recipes.tasks.gate import ENOUGH_ROWS, weights_objection
 from rowmill.recipes.tasks.retrieval import gate, graph, requests, side_tables
-from rowmill.recipes.tasks.retrieval.evaluation import Evaluation
+from rowmill.recipes.tasks.retrieval.evaluation import Evaluation, GroundTruth
 from rowmill.recipes.tasks.retrieval.experiment import (
     FINE_TUNING,
     as_towers,
@@ -38,13 +39,21 @@ class LogUpdate(Update):
 
     changes_few_rows, grows_with_tables = False, True
 
+    @property
+    def _is_by_event(self) -> bool:
+        """Rows are scored as validation's were."""
+        return "events" in self.job.summary.validation
+
     def open(self, data: Data) -> Dataset:
         return requests.open_log(self.description, data, self.job.reading)
 
     def measure(self, module: nn.Module, data: Data) -> Measurement:
         description, job = self.description, self.job
-        label = retrieval_label(description.schema)
-        metrics = label.evaluate(description, module, data, job.reading, job.monitor)
+        label, options = (
+            retrieval_label(description.schema),
+            EvaluateOptions(next=self._is_by_event),
+        )
+        metrics = label.evaluate(description, module, data, job.reading, job.monitor, options)
         return Measurement(metrics, np.empty(0))
 
     def score_learnt(self, module: nn.Module, data: Data) -> Metrics:
@@ -95,22 +104,26 @@ class LogUpdate(Update):
         job, old, label = self.job, ranker.log, ranker.label
         job.monitor.stage("Scoring the new rows")
         later = requests.later_rows(rows, old)
-        is_by_event = "events" in job.summary.validation  # Score them as validation did.
-        truth = (later.one_by_one if is_by_event else later.together)(old, seen=label.seen)
+        truth = later.truth(old, seen=label.seen, by_event=self._is_by_event)
         metrics: Metrics = truth.counts | {"users": 0}
         if truth.size:
             sample = truth.at_most(most_queries(len(old.items.rows)))._replace(counts=truth.counts)
             metrics = Evaluation(ranker, ranker.catalogue).report(sample, job.monitor)
+        if truth.size >= ENOUGH_ROWS:
             label.warn_if_useless(metrics)
-        self._objection = self._judge(rows, ranker, metrics)
+        self._objection = self._judge(rows, truth, ranker, metrics)
         return metrics
 
-    def _judge(self, rows: LogRows, ranker: Ranker, metrics: Metrics) -> str | None:
+    def _judge(
+        self, rows: LogRows, truth: GroundTruth, ranker: Ranker, metrics: Metrics
+    ) -> str | None:
         weight, temperature = self.description.schema.weight, self.job.settings.temperature
         assert temperature is not None
         if weight and (found := weights_objection(weight, weight.scaled(rows.weights))):
             return found
-        return gate.objection(rows, ranker, temperature, metrics, self.job.summary.validation)
+        return gate.objection(
+            rows, truth, ranker, temperature, metrics, self.job.summary.validation
+        )
 
     @torch.no_grad()
     def build(self) -> FieldModel:
