@@ -40,6 +40,8 @@ CATEGORIES = {
     "San José": ["San\xa0José", "San\u2009Jose\u0301", "San\u3000José\u2003", "San José".encode()],
     "ff00": [b"\xff\x00"],
     "0001": [b"\x00\x01"],
+    "a\0b": ["a\0b", b"a\0b", b"a\0b\0\0"],
+    "\u05d0\u05d1": ["\u05d0\u05d1", "\u200f\u05d0\u05d1\u200e"],
     "0100": ["0100"],
     "true": [True, "TRUE", np.True_, b"True"],
     "09:30:00": [datetime.time(9, 30), "09:30:00.000"],
@@ -248,6 +250,26 @@ def test_a_list_where_one_value_belongs_is_refused(models, tmp_path, name):
             read([RECORD | {"b": [["7"]]}])
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("n", "\ud800", "not a number"),
+        ("n", (1).to_bytes(4, "little"), "not a number"),
+        ("n", b"\x10\x80", "not a number"),
+        ("c", object(), "type object is not a value"),
+        ("c", (item for item in "ab"), "an iterator is not a value"),
+    ],
+)
+def test_what_has_no_reading_is_refused(models, name, value, cause):
+    record = RECORD | {name: value}
+    for model in models:
+        with pytest.raises(ValueError, match=cause):
+            model.score(record)
+    for rows in ([record], [RECORD, record]):
+        with pytest.raises(ValueError, match=f"row {len(rows)}.*{cause}"):
+            models[0].predict(rows)
+
+
 def test_a_value_past_the_limit_is_refused(models):
     long = "x" * (MAX_VALUE_BYTES + 1)
     odd = [{"c": long}, {"c": long.encode()}, {"n": long}, {"c": "é" * (len(long) // 2 + 1)}]
@@ -358,6 +380,7 @@ def test_stored_models_keep_their_own_reading():
         column = Column("c", "categorical", rules=rules)
         for cell, token in zip(cells, stated, strict=True):
             assert tokens_of(column, [cell]) == [column.spellings_in(cell)] == [[token]]
+    assert Version2Rules().text("a\ud800") == "a?"
     assert chunk_of([b"yes"]).text("y").to_list() == ["yes"]
 
 

@@ -70,7 +70,8 @@ def test_nan_infinity_base64_and_a_byte_order_mark(app):
     assert answer(ad={"b64": "w6k="}) == answer(ad="é") != answer(ad="never seen")
     assert answer(b"\xef\xbb\xbf") == answer()
     # Half of a surrogate pair is read as in `score`, and a message can quote it.
-    assert answer(ad="x\ud800") == answer(ad="x?")
+    assert answer(ad="x\ud800") == answer(ad="x\ufffd")
+    assert ask(app, {"instances": [RECORDS[1]], "parameters": None}).body == answer()
     assert "unknown key" in ask(app, {"instances": [], "\ud800": 1}).body["error"]
 
 

@@ -30,7 +30,12 @@ class Version2Rules(ValueRules):
     def text(self, value: object) -> str:
         if type(value) is bytes:
             return checked(value.hex())
+        if type(value) is str:  # Half of a surrogate pair was a question mark.
+            value = value.encode(errors="replace").decode()
         return f"{value:%H:%M:%S}" if type(value) is datetime.time else super().text(value)
+
+    def is_packed(self, value: object) -> bool:
+        return False
 
     def texts(self, cells: pl.Series) -> pl.Series:
         if cells.dtype == pl.Binary:

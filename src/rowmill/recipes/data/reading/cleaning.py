@@ -10,6 +10,7 @@ from rowmill.recipes.data.names import shown
 from rowmill.recipes.data.reading.chunk import Chunk, Selection
 from rowmill.recipes.data.values import weighted
 from rowmill.recipes.data.values.objects import unwrapped
+from rowmill.recipes.data.values.rules import NOT_A_NUMBER
 from rowmill.recipes.data.values.series import flat, nested
 from rowmill.recipes.data.values.text import TOO_LONG
 
@@ -30,6 +31,8 @@ def _with_clean_cells(chunk: Chunk, selection: Selection) -> Chunk:
     for name, cells in chunk.cells.items():
         if chunk.json_values and _needs_types(cells, name in single, selection):
             cells = chunk.json_values(name)
+        if cells.dtype in (pl.Binary, pl.Object) and name in selection.numbers:
+            _refuse_packed_numbers(chunk, cells)
         if cells.dtype == pl.Object and name in selection.weighted:
             cells = _of_weighted_objects(chunk, cells)
         elif cells.dtype == pl.Object:
@@ -105,6 +108,13 @@ def _refuse_lists(chunk: Chunk, name: str, are_lists: pl.Series) -> None:
             f"{chunk.where(are_lists.arg_true()[0])}: the column {shown(name)} holds lists, and "
             "takes one value, not a list; give each value its own row, or train with --bag for it"
         )
+
+
+def _refuse_packed_numbers(chunk: Chunk, cells: pl.Series) -> None:
+    """Their hexadecimal digits could pass for a number."""
+    for row, value in enumerate(cells.to_list()):
+        if chunk.rules.is_packed(unwrapped(value)):
+            raise _fault(chunk, row, cells.name, NOT_A_NUMBER)
 
 
 def _check_lengths(chunk: Chunk, cells: pl.Series) -> None:

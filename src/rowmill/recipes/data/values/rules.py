@@ -3,7 +3,7 @@
 import datetime
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,7 +16,8 @@ from rowmill.recipes.data.values.objects import unwrapped
 from rowmill.recipes.data.values.series import flat, map_distinct, nested
 from rowmill.recipes.data.values.text import checked, decoded, normalized
 
-BLANKS = f" \t\n\r\x00\x0b\x0c\x85\u200b\u2028\u2029\u2060\ufeff{SPACES}"
+BLANKS = f" \t\n\r\x00\x0b\x0c\x85\u200b\u200e\u200f\u2028\u2029\u2060\ufeff{SPACES}"
+NOT_A_NUMBER = "bytes that are not text are not a number"
 _TICKS = {"ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
@@ -64,7 +65,16 @@ class ValueRules:
             return f"{value:%H:%M:%S.%f}".rstrip("0").removesuffix(".")
         if type(value) is datetime.datetime:
             return value.isoformat(" ", "microseconds")
+        if type(value).__str__ is object.__str__ and type(value).__repr__ is object.__repr__:
+            # Its text would be its address in memory.
+            raise ValueError(f"an object of the type {type(value).__name__} is not a value")
+        if isinstance(value, Iterator):
+            raise ValueError("an iterator is not a value; make it a list")
         return checked(str(value))
+
+    def is_packed(self, value: object) -> bool:
+        """Return whether this is bytes that hold no text, and so no number that can be read."""
+        return isinstance(value, bytes) and value != b"" and decoded(value) == value.hex()
 
     def texts(self, cells: pl.Series) -> pl.Series:
         """Return `text` for a column of one type. A list's items are cleaned and joined by bars."""
@@ -140,7 +150,9 @@ class ValueRules:
         if type(value) is float:
             return value
         text = self.cleaned(self.text(value))
-        if isinstance(unwrapped(value), str | bytes):
+        if self.is_packed(value := unwrapped(value)):
+            raise ValueError(NOT_A_NUMBER)
+        if isinstance(value, str | bytes):
             return number_in(text, self.decimal, doubts_points=self.doubts_points)
         return number_in(text)
 

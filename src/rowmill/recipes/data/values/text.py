@@ -1,6 +1,7 @@
 """Text in time that follows its length: the limit, Unicode's normal forms, and bytes."""
 
 import itertools
+import re
 import unicodedata
 from typing import Literal
 
@@ -12,17 +13,19 @@ TOO_LONG = f"a value is longer than the limit of {MAX_VALUE_BYTES >> 20} MiB"
 
 # The two half-width sound marks are letters that decompose into combining marks.
 _MANY_MARKS = regex.compile(r"[\p{M}\uff9e\uff9f]{32,}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def checked(text: str) -> str:
-    """Return the text with `?` for any half of a surrogate pair. A very long one is refused."""
+    """Return the text with U+FFFD for any half of a surrogate pair. A very long one is refused."""
     if len(text) > MAX_VALUE_BYTES:
         raise ValueError(TOO_LONG)
     if text.isascii():
         return text
-    if len(encoded := text.encode(errors="replace")) > MAX_VALUE_BYTES:
+    text = _SURROGATE.sub("\ufffd", text)
+    if len(text.encode()) > MAX_VALUE_BYTES:
         raise ValueError(TOO_LONG)
-    return encoded.decode()
+    return text
 
 
 def normalized(form: Literal["NFC", "NFKC"], text: str) -> str:
@@ -41,8 +44,8 @@ def normalized(form: Literal["NFC", "NFKC"], text: str) -> str:
 def decoded(data: bytes) -> str:
     """Return the text of bytes that are UTF-8, and any others in hexadecimal.
 
-    Zero bytes may pad a text. Elsewhere they show a packed number, which trimming would confuse
-    with other numbers.
+    Zero bytes may pad a text or join its parts. Elsewhere they show a packed number, which
+    trimming would confuse with other numbers.
     """
     if len(data) > MAX_VALUE_BYTES:
         raise ValueError(TOO_LONG)
@@ -53,4 +56,5 @@ def decoded(data: bytes) -> str:
     if "\0" not in text:
         return text
     text = text.rstrip("\0")
-    return text if text and text.isprintable() and text == text.strip() else data.hex()
+    is_text = text.replace("\0", "").isprintable() and text == text.strip(" \0")
+    return text if text and is_text else data.hex()

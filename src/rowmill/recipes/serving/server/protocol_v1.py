@@ -101,8 +101,9 @@ def _read_options(request: dict[str, object]) -> int | None:
     messages.checked_object(request, "the request", _KEYS)
     if request.get("signature_name") not in (None, "", _SIGNATURE):
         raise ValueError(f"the only signature_name is '{_SIGNATURE}'")
-    parameters = messages.checked_object(request.get("parameters", {}), "'parameters'", ["top"])
-    return messages.top_in(parameters)
+    if (parameters := request.get("parameters")) is None:  # Typed clients write an unset field so.
+        return None
+    return messages.top_in(messages.checked_object(parameters, "'parameters'", ["top"]))
 
 
 def _predictions(answers: list[Answer]) -> Response:
