@@ -129,3 +129,16 @@ def test_the_command_refuses_reports_and_is_forced(model_of, rowmill, tmp_path):
     assert tried["new_ids"] > 5
     assert done == tried | {"saved": True, "updates": 1, "version": done["version"]}
     assert rowmill("update", folder, bad, "--force", "--json").json["updates"] == 2
+
+
+def test_a_label_that_is_mostly_zero_has_a_unit_too(tmp_path):
+    def spending(seed, factor=1.0):
+        rng = np.random.default_rng(seed)
+        spent = factor * rng.lognormal(3, 0.7, 4000) * (rng.random(4000) < 0.05)
+        return {"shop": rng.choice(list("abc"), 4000), "spent": spent}
+
+    options = {"task": "regression", "search": 0, "epochs": 1, "model": "linear"}
+    recipes.train(spending(0), label="spent", out=tmp_path, **options)
+    with pytest.raises(ValueError, match="another unit"):
+        recipes.update(tmp_path, spending(1, 0.01))
+    assert recipes.update(tmp_path, spending(1, 2))["saved"]

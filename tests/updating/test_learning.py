@@ -73,3 +73,45 @@ def test_look_alike_ids_stay_apart_if_both_come(tmp_path):
     assert recipes.update(tmp_path, {"sku": ["7", "007"] * 500, "y": [7, 1] * 500})["new_ids"] == 1
     answers = recipes.load(tmp_path).score([{"sku": "7"}, {"sku": "007"}])
     assert [own["prediction"] for own in answers] == pytest.approx([7, 1], abs=0.5)
+
+
+def sparse_day(rows, seed):
+    """Here the same user and ad seldom meet twice, and the labels are mostly noise."""
+    rng = np.random.default_rng(seed)
+    user, ad, price = rng.integers(300, size=rows), rng.integers(60, size=rows), rng.random(rows)
+    clicked = rng.random(rows) < 0.1 + ad / 150
+    return pl.DataFrame({"user": user, "ad": ad, "price": price, "clicked": clicked})
+
+
+def test_copies_of_rows_are_not_learnt_by_heart(tmp_path, caplog):
+    options = {"categorical": ["user", "ad"], "search": 0, "epochs": 2, "batch_size": 128}
+    recipes.train(sparse_day(4000, 0), label="clicked", out=tmp_path, **options)
+    before, rows = loss(tmp_path, test := sparse_day(10_000, 9)), sparse_day(1000, 1)
+    recipes.update(tmp_path, rows, dry_run=True)
+    assert "copies" not in caplog.text
+    near = [rows.with_columns(pl.col("price") + step / 100) for step in range(3)]
+    for copies in ([rows] * 3, near, [rows[:15]] * 100):
+        caplog.clear()
+        recipes.update(tmp_path, pl.concat(copies), force=True)
+        assert "taken for copies" in caplog.text
+        assert loss(tmp_path, test) < 1.003 * before
+        recipes.rollback(tmp_path)
+
+
+def test_a_part_of_a_sorted_file_passes_and_spares_the_other_classes(tmp_path):
+    def rows(seed):
+        rng = np.random.default_rng(seed)
+        topic = rng.integers(10, size=3000)
+        word = np.where(rng.random(3000) < 0.8, topic, rng.integers(10, size=3000))
+        return pl.DataFrame({"word": word, "topic": topic}).cast(pl.String)
+
+    options = {"categorical": ["word"], "search": 1, "epochs": 5, "batch_size": 64}
+    recipes.train(rows(0), label="topic", out=tmp_path, model="linear", **options)
+    before = loss(tmp_path, test := rows(9))
+    swapped = rows(1).with_columns(pl.col("topic").replace({"1": "2", "2": "1"}))
+    with pytest.raises(ValueError, match="are two classes flipped"):
+        recipes.update(tmp_path, swapped)
+    with pytest.raises(ValueError, match="thinned out"):
+        recipes.update(tmp_path, rows(1).with_columns(pl.col("topic").replace(["1", "2"], "3")))
+    recipes.update(tmp_path, rows(1).sort("topic")[:1200])
+    assert loss(tmp_path, test) < 1.01 * before

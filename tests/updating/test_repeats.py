@@ -52,6 +52,14 @@ def test_only_the_new_part_is_learnt(model_of, tmp_path, kind):
     assert counts(folder, grown) == (200, 300)
 
 
+def test_a_common_row_alone_is_a_retry_only_at_once(model_of):
+    folder, (first, second) = model_of("binary"), day(2, 1).iter_slices(1)
+    learnt = [counts(folder, row)[0] for row in (first, first, second, first)]
+    assert learnt == [1, 0, 1, 1]
+    folder = model_of("regression")  # Its rows seldom come twice by chance.
+    assert [counts(folder, row)[0] for row in (first, second, first)] == [1, 1, 0]
+
+
 def test_an_error_names_the_line_although_rows_before_it_are_skipped(model_of, tmp_path):
     recipes.update(folder := model_of("classes"), monday := day(50, 1))
     pl.concat([monday, day(5, 2).with_columns(grade=pl.lit("odd"))]).write_csv(tmp_path / "a.csv")

@@ -208,6 +208,7 @@ class Update(ABC):
     def __init__(self, job: UpdateJob) -> None:
         self.job = job
         self.description = job.saved.description  # It gains the new ids in `read`.
+        self.rows_recur = False  # whether equal rows are the rule among those that were learnt
 
     @abstractmethod
     def open(self, data: Data) -> Dataset:

@@ -31,6 +31,7 @@ class Scored(NamedTuple):
     label: RowLabel
     outputs: Tensor
     targets: Targets
+    constant: Sequence[float]  # the best outputs for training's labels without any column
 
     @property
     def weights(self) -> Tensor:
@@ -40,7 +41,7 @@ class Scored(NamedTuple):
 
     def where(self, chosen: np.ndarray) -> "Scored":
         rows = np.flatnonzero(chosen)
-        return Scored(self.label, self.outputs[rows], self.targets.take(rows))
+        return self._replace(outputs=self.outputs[rows], targets=self.targets.take(rows))
 
     def derivatives(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """The loss's first and second derivatives at each of these outputs.
@@ -60,6 +61,19 @@ class Scored(NamedTuple):
     def has_one_label(self) -> bool:
         errors, _ = self.derivatives(torch.zeros_like(self.outputs))
         return bool((errors == errors[0]).all())
+
+    def is_chosen_by_class(self) -> bool:
+        """Whether usual classes are absent, and so are the rows that the model would give them.
+
+        A part of a file that is sorted by its label looks so. Its labels are right, but their
+        shares say nothing of the rows to come.
+        """
+        if self.targets.lists is not None or len(self.constant) < 2 or not len(self.outputs):
+            return False
+        is_absent = np.bincount(self.targets.labels, minlength=len(self.constant)) == 0
+        usual = float(torch.tensor(self.constant).softmax(0)[is_absent].sum())
+        predicted = float(self.outputs.softmax(1).mean(0)[is_absent].sum())
+        return usual > 0.1 and predicted < usual / 2
 
     def level_shift(self) -> Tensor:
         """What to add to each output so that, on the whole, the predictions match these labels."""
@@ -136,9 +150,12 @@ class ClassGate(LabelGate):
         chances = estimates.get("probabilities", estimates["probability"][:, None])
         truth = chances - rows.derivatives(rows.outputs)[0]
         names = [shown(name) for name in self._classes[-label.outputs :]]
-        if found := _other_odds(label.name, names, chances, truth, weights):
+        found = _other_odds(label.name, names, chances, truth, weights)
+        if found and not rows.is_chosen_by_class():
             if label.outputs == 1 and rows.targets.lists is None:
                 return f"{found} Does --negative-rate say what share of the negatives they kept?"
+            return found
+        if label.outputs > 1 and (found := _swapped_classes(rows, names, truth)):
             return found
         # With several labels a row, the negatives are the rows that have none.
         surely_none = (1 - chances.sum(1, keepdim=True)).clamp(min=0)
@@ -146,6 +163,29 @@ class ClassGate(LabelGate):
         if rows.targets.lists is None or surely_none.mean() <= max(float(has_none.mean()), 0.3):
             return None
         return _other_odds(label.name, ["empty"], surely_none, has_none, weights)
+
+
+def _swapped_classes(rows: Scored, names: Sequence[str], truth: Tensor) -> str | None:
+    """Find a class that still occurs, but no longer in the rows where it is the likeliest."""
+    chances = rows.label.estimates(rows.outputs + rows.level_shift())["probabilities"]
+    confidence, guesses = (own.numpy() for own in chances.max(1))
+    is_true, count = (truth > 0.5).numpy(), len(names)
+    hits = np.bincount(guesses, is_true[np.arange(len(guesses)), guesses], count)
+    expected = np.bincount(guesses, confidence, count)
+    errors = np.sqrt(np.bincount(guesses, confidence * (1 - confidence), count))
+    occurs = np.minimum(is_true.sum(0), expected) >= _FEWEST_EXPECTED
+    # A common class is right in some of those rows by chance, which shows nothing.
+    by_chance = np.bincount(guesses, minlength=count) * is_true.mean(0)
+    least = np.maximum(0.3 * expected, np.where(expected > 2 * by_chance, by_chance, 0))
+    is_lost = occurs & (hits < least) & (expected - hits > SURE * errors)
+    if not is_lost.any():
+        return None
+    worst = int(((expected - hits) * is_lost).argmax())
+    return (
+        f"the label {shown(rows.label.name)} is {names[worst]} in {hits[worst]:,.0f} of the "
+        f"{(guesses == worst).sum():,} rows that the model takes for that class, where it expects "
+        f"{expected[worst]:,.0f}; are two classes flipped, or are the labels shuffled?"
+    )
 
 
 def _other_odds(
@@ -214,9 +254,15 @@ class NumberGate(LabelGate):
         noise = max(float(errors.std()), 1.0) * float(weights.norm()) / len(errors)
         expected = self._raw(float((weights * predicted).mean()))
         found = expected + bias * self._spread
-        # A ratio means nothing for labels that lie evenly on both sides of 0.
-        has_ratio = abs(expected) > 0.25 * self._spread and abs(bias) > SURE * noise
-        is_scaled = has_ratio and not 1 / _UNIT_FACTOR < found / expected < _UNIT_FACTOR
+        # A ratio means nothing for labels that lie evenly on both sides of 0. Those that are
+        # mostly 0 and never below, such as spending, swing as a rate does.
+        factor = math.inf
+        if abs(expected) > 0.25 * self._spread:
+            factor = _UNIT_FACTOR
+        elif expected > 0 and self._raw(rows.targets.labels.min()) > -1e-6 * self._spread:
+            factor = _SEEMING_ODDS
+        has_ratio = factor < math.inf and abs(bias) > SURE * noise
+        is_scaled = has_ratio and not 1 / factor < found / expected < factor
         typical = float(errors.abs().median())
         if not is_scaled and typical <= _FAR_FROM_PREDICTION:
             return None

@@ -13,7 +13,7 @@ def at_random(places: np.ndarray, share: float, seed: int) -> np.ndarray:
         return np.zeros(len(places), dtype=bool)
     stretch = np.floor(places * share)
     first, end = np.ceil(stretch / share), np.ceil((stretch + 1) / share)
-    return places == first + np.floor(_uniform(stretch, seed) * (end - first))
+    return places == first + np.floor(uniform(stretch, seed) * (end - first))
 
 
 def latest(times: np.ndarray, share: float) -> np.ndarray:
@@ -23,7 +23,7 @@ def latest(times: np.ndarray, share: float) -> np.ndarray:
     return held
 
 
-def _uniform(numbers: np.ndarray, seed: int) -> np.ndarray:
+def uniform(numbers: np.ndarray, seed: int) -> np.ndarray:
     """A value in [0, 1) for each number, from the SplitMix64 generator's mixing function."""
     x = (numbers.astype(np.uint64) + np.uint64((seed << 32) + 1)) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -51,13 +51,21 @@ class Shrinkage:
     Args:
         before: The schema without the new ids.
         old_rows: How many rows the model had learnt from.
+        new_rows: How many it learns from now, without copies.
+        times_written: How often `counts` has each of those. A pass moves an id so much further.
     """
 
     def __init__(
-        self, model: TableModel, before: Schema, counts: RowCounts, old_rows: int, new_rows: int
+        self,
+        model: TableModel,
+        before: Schema,
+        counts: RowCounts,
+        old_rows: int,
+        new_rows: int,
+        times_written: float,
     ) -> None:
         self._model, self._tables = model, {}
-        self._dense_share = new_rows / (new_rows + old_rows)
+        self._dense_share = new_rows / (new_rows + old_rows) / times_written
         self._dense = model.dense_parameters()
         for (name, feature), new in zip(before.tables, counts.tables, strict=True):
             rows = np.union1d(np.flatnonzero(new), [RARE])  # Id dropout uses that row too.
@@ -66,8 +74,8 @@ class Shrinkage:
             old[is_known] = feature.counts[rows[is_known]]
             if isinstance(feature, NumberFeature):  # Its counts are those of a sample.
                 old *= old_rows / max(feature.counts.sum(), 1)
-            evidence = new[rows] + _PRIOR_COUNT
-            shares = np.sqrt(evidence / (evidence + old)).astype(np.float32)
+            evidence = new[rows] / times_written + _PRIOR_COUNT
+            shares = (np.sqrt(evidence / (evidence + old)) / times_written).astype(np.float32)
             self._tables[name] = _TableRows(*map(torch.from_numpy, (rows, shares, is_known)))
         self._start = self.weights()
 

@@ -20,11 +20,13 @@ from rowmill.recipes.data.spool import Spool
 from rowmill.recipes.models.base import FieldModel, TableModel
 from rowmill.recipes.models.folder.description import Files
 from rowmill.recipes.models.folder.record import Metrics
+from rowmill.recipes.monitor import log
 from rowmill.recipes.tasks.base import Fit, Measurement, Update, UpdateJob
-from rowmill.recipes.tasks.gate import weights_objection
+from rowmill.recipes.tasks.gate import ENOUGH_ROWS, weights_objection
 from rowmill.recipes.tasks.schedule import Decay, TrainingSchedule
 from rowmill.recipes.tasks.supervised import growth, holdout, scoring, waiting
 from rowmill.recipes.tasks.supervised.calibration import Calibration
+from rowmill.recipes.tasks.supervised.copies import CopyCount
 from rowmill.recipes.tasks.supervised.feeding import RowFeed
 from rowmill.recipes.tasks.supervised.gate import LabelGate, Scored
 from rowmill.recipes.tasks.supervised.label import RowLabel, row_label, thinned_or_whole, with_label
@@ -48,7 +50,7 @@ _CLEARLY_WORSE = 0.005  # of the loss, for `--check`
 
 
 class RowUpdate(Update):
-    """Reads the new rows twice: to score them and count their values, and then to encode them."""
+    """Reads the new rows to score them and count their values, and again to encode them."""
 
     def __init__(self, job: UpdateJob, gate: LabelGate) -> None:
         super().__init__(job)
@@ -57,10 +59,8 @@ class RowUpdate(Update):
         self._label = row_label(self._before).thinned(job.settings.negative_rate or 1.0)
         self._check_label: RowLabel | None = None
         self._room = waiting.WaitingRoom(folder, job.saved.files.get(waiting.ROLE, ()))
-        self._training = job.stack.enter_context(closing(Spool(folder)))
-        self._held = job.stack.enter_context(closing(Spool(folder)))
+        self._times_written = 1.0  # how often each new row is there, with its copies
         self._objection: str | None = None
-        self._sampled_weights: list[np.ndarray] = []
 
     def open(self, data: Data) -> Dataset:
         selection = self._before.selection(labelled=True)
@@ -89,17 +89,30 @@ class RowUpdate(Update):
         census = growth.Growth(before.schema, frozen, job.settings.min_count, self._room)
         job.monitor.stage("Scoring the new rows")
         scorer, scores = scoring.Scorer(module, self._label), self._label.scores(before.constant)
+        losses = []
         for chunk, rows in labelled_rows(before, data, job.reading, job.monitor):
             self._refuse_unknown_labels(chunk, rows.targets)
             found = self._gate.check_chunk(chunk, rows.targets, job.summary.train_rows)
             self._objection = self._objection or found
             for piece, outputs in scorer(rows, chunk.done):
-                scores.add(outputs, rows.targets.take(piece))
+                scores.add(outputs, targets := rows.targets.take(piece))
+                losses.append(self._label.row_losses(self._label.as_logged(outputs), targets))
             census.count(chunk)
-        self._label.warn_if_useless(metrics := scores.result())
+        if (metrics := scores.result())["rows"] >= ENOUGH_ROWS:
+            self._label.warn_if_useless(metrics)
 
         job.monitor.stage("Encoding")
-        self._spool(data, schema := census.with_tokens(), metrics["rows"])
+        schema, count = census.with_tokens(), metrics["rows"]
+        copies = CopyCount(torch.cat(losses).numpy(), len(schema.numbers))
+        del losses
+        self._spool(data, schema, count, copies)
+        if not self.rows_recur and (factor := copies.factor()) > 1:
+            log.warning(
+                "rows with the same ids have the same label too often for chance, as if each were "
+                f"written {factor:,.1f} times; they are taken for copies, and count for less"
+            )
+            self._times_written = factor
+            self._spool(data, schema, count, copies)
         schema = census.with_pairs(schema, self._all_rows())
         shape = growth.with_room(before.architecture, cast(TableModel, module), schema)
         self.description = replace(before, schema=schema, architecture=shape)
@@ -114,9 +127,12 @@ class RowUpdate(Update):
                 "not one of the model's classes, and an update cannot add one; train anew"
             )
 
-    def _spool(self, data: Data, schema: Schema, count: int) -> None:
+    def _spool(self, data: Data, schema: Schema, count: int, copies: CopyCount) -> None:
         """Encode the `count` new rows, hold some out, and keep a sample of them all in memory."""
         job, start, sample = self.job, 0, []
+        self._training = job.stack.enter_context(closing(Spool(job.saved.folder)))
+        self._held = job.stack.enter_context(closing(Spool(job.saved.folder)))
+        self._sampled_weights: list[np.ndarray] = []
         held_share = min(_HELD_SHARE, _MOST_HELD / count) if count >= _FEWEST_TO_HOLD_OUT else 0
         sampled = np.clip(
             _MOST_SAMPLED_OUTPUTS // self._label.outputs, _FEWEST_SAMPLED, _MOST_SAMPLED
@@ -125,7 +141,11 @@ class RowUpdate(Update):
         for _, rows in labelled_rows(description, data, job.reading, job.monitor, warns=False):
             places = np.arange(start, start + len(rows))
             start += len(rows)
-            is_held = holdout.at_random(places, held_share, job.settings.seed)
+            if self._times_written > 1:
+                is_held = copies.held_out(rows, places, held_share, job.settings.seed)
+            else:
+                is_held = holdout.at_random(places, held_share, job.settings.seed)
+                copies.add(rows, places)
             self._training.append(rows[np.flatnonzero(~is_held)])
             self._held.append(rows[np.flatnonzero(is_held)])
             is_sampled = holdout.at_random(places, min(sampled / count, 1), 0)
@@ -147,7 +167,7 @@ class RowUpdate(Update):
         self._novelty = Novelty(self._before, rows)
         outputs = [own for _, own in scoring.logits(model, self._label, [schema.paired(rows)])]
         logged = self._label.as_logged(torch.cat(outputs).double())
-        self._scored = Scored(self._label, logged, rows.targets)
+        self._scored = Scored(self._label, logged, rows.targets, self.description.constant)
         self._familiar = self._scored.where(self._novelty.is_familiar(rows))
 
     def objection(self) -> str | None:
@@ -165,13 +185,13 @@ class RowUpdate(Update):
         """
         model, schema = cast(TableModel, model), self.description.schema
         old_rows = self.job.summary.learnt_rows + self.description.training.updates.rows
-        new_rows = len(self._training) + len(self._held)
+        new_rows = round((len(self._training) + len(self._held)) / self._times_written)
         level = self._familiar.level_shift() if len(self._familiar.outputs) else torch.zeros(1)
         Calibration(1.0, level.tolist()).fold_into(model)
         counts = RowCounts(schema)
         for rows in self._all_rows():
             counts.add(schema.paired(rows))
-        shrinkage = Shrinkage(model, self._before, counts, old_rows, new_rows)
+        shrinkage = Shrinkage(model, self._before, counts, old_rows, new_rows, self._times_written)
 
         def one_pass(rows: Spool, number: int) -> None:
             settings = replace(self.job.settings, seed=(self.job.settings.seed + number) % 2**32)
@@ -192,8 +212,10 @@ class RowUpdate(Update):
             one_pass(self._held, number)
         shrinkage.blend(shrinkage.weights(), strength)
 
-        memory = min(old_rows, _LEVEL_MEMORY)
-        Calibration(1.0, (-level * memory / (memory + new_rows)).tolist()).fold_into(model)
+        kept = new_rows / (min(old_rows, _LEVEL_MEMORY) + new_rows)
+        if self._familiar.is_chosen_by_class():
+            kept = 0.0
+        Calibration(1.0, (level * (kept - 1)).tolist()).fold_into(model)
         return passes
 
     @cached_property

@@ -14,12 +14,22 @@ from rowmill.recipes.models.folder import ledger
 _FEWEST_BY_CHECKSUM = 8  # rows of an earlier file, for it to be known as a part of a larger one
 _FEWEST_BY_ROW = 16
 _FEWEST_DISTINCT = 8  # in a run of rows, since a sorted file has long runs of one common row
+_USUAL_COPIES = 0.05  # If this share of the learnt rows are copies, honest rows do come again.
 
 
-def new_rows(sources: Sequence[Source], learnt: Sequence[Source]) -> list[np.ndarray]:
-    """For each source, whether each of its rows is not among the `learnt` ones."""
+def new_rows(
+    sources: Sequence[Source], learnt: Sequence[Source], latest: Sequence[Source] = ()
+) -> list[np.ndarray]:
+    """For each source, whether each of its rows is not among the `learnt` ones.
+
+    Where equal rows are usual, a tiny input is a retry only if the `latest` update had it.
+    Otherwise a stream of single rows would have each common row learnt once and never again.
+    """
     everything = np.concatenate([source.fingerprints for source in sources])
-    checksums, history = _Checksums(learnt), _History(learnt)
+    history, known = _History(learnt), learnt
+    if _copy_share(history.ascending) > _USUAL_COPIES:
+        known = [*(source for source in learnt if source.rows >= _FEWEST_BY_CHECKSUM), *latest]
+    checksums = _Checksums(known)
     is_new = checksums.unknown(everything)
     # These are views, so a change to either shows in the other.
     by_source = np.split(is_new, np.cumsum([source.rows for source in sources[:-1]], dtype=int))
@@ -34,6 +44,15 @@ def new_rows(sources: Sequence[Source], learnt: Sequence[Source]) -> list[np.nda
         if _lies_within(source.fingerprints[own], history.ascending):
             own[:] = False
     return by_source
+
+
+def rows_recur(learnt: Sequence[Source]) -> bool:
+    """Whether most of the learnt rows equal an earlier one, so that later rows will too."""
+    return _copy_share(_History(learnt).ascending) > 0.5
+
+
+def _copy_share(ascending: np.ndarray) -> float:
+    return int((ascending[1:] == ascending[:-1]).sum()) / max(len(ascending), 1)
 
 
 def entries_for(

@@ -72,10 +72,11 @@ def update(
         if changes.objection and not options.force:
             raise _bad_day(job, changes.objection, {})
         sources = [] if data is None else _sources(task_update, data)
-        is_new = repeats.new_rows(sources, [entry.source for entry in learnt]) if sources else []
+        done, known = saved.description.training.updates, [entry.source for entry in learnt]
+        latest = [entry.source for entry in learnt if entry.update == done.count]
+        is_new = repeats.new_rows(sources, known, latest) if sources else []
         if options.force:
             is_new = [np.ones_like(own) for own in is_new]
-        done = saved.description.training.updates
         result: Json = {"rows": 0, "skipped_rows": _report_skipped(sources, is_new)}
         result |= {"new_ids": 0, "epochs": 0}
         if changes.reports:
@@ -87,6 +88,7 @@ def update(
         if rows is None and changes.is_empty:
             return result | unchanged
 
+        task_update.rows_recur = repeats.rows_recur(known)
         trainer, report = _learn(task_update, rows, changes, options)
         result |= report
         if options.dry_run:
