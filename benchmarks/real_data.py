@@ -37,6 +37,14 @@ def _movietweetings():
     return Problem(ratings[:80_000], ratings[-10_000:], options, ("logloss", "auc"), ("year",))
 
 
+def _grocer():
+    offers = (DATA / f"grocer/offers_{part}.parquet" for part in ("train", "test"))
+    tables = [DATA / "grocer/products.parquet", DATA / "grocer/households.csv"]
+    options = {"label": "bought", "time": "day", "join": tables}
+    numbers = ("n_before", "price", "trips_before", "days_since")
+    return Problem(*offers, options, ("logloss", "auc"), numbers)
+
+
 PROBLEMS = {
     "amazon-access": lambda: Problem(
         *_split("amazon-access", ".csv.gz"), {"label": "ACTION"}, ("logloss", "auc")
@@ -59,6 +67,7 @@ PROBLEMS = {
         ("logloss", "auc"),
         ("age", "fnlwgt", "education_num", "capital_gain", "capital_loss", "hours_per_week"),
     ),
+    "grocer": _grocer,
     "flights": lambda: Problem(
         *flights.split(flights.read(), seed=0),
         {"label": flights.LABEL, "categorical": flights.FEATURES},

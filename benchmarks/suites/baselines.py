@@ -8,6 +8,7 @@ fifth of the training rows. CatBoost has its defaults. fastText has those of its
 """
 
 import gzip
+import importlib
 import re
 import sys
 import tempfile
@@ -33,16 +34,37 @@ def ours(problem, seed):
         result = recipes.train(
             problem.train, test=problem.test, out=folder, seed=seed, **problem.options
         )
-        if "time" in problem.options:
+        if isinstance(problem.test, pl.DataFrame) and "user_id" in problem.test.columns:
             new = new_users(problem)
             scores = recipes.load(folder).evaluate(new)
             result["new users"] = scores["mean_prediction"] - scores["mean_label"]
-    chosen = result["chosen"]
-    return result | {"model": chosen["model"] + " with pairs" * chosen["pairs"]}
+    members = result["chosen"].get("blend", [result["chosen"]])
+    return result | {"model": " + ".join(map(model_name, members))}
+
+
+def model_name(chosen):
+    features = [name for name in ("pairs", "bigrams") if chosen.get(name)]
+    return " with ".join([chosen["model"], *features])
+
+
+def warm_up():
+    """Train on a few made-up rows, so that what rowmill imports on first use is not timed."""
+    rows = {"a": list("abcd") * 25, "b": list("vwxyz") * 20, "y": [0, 1] * 50}
+    with tempfile.TemporaryDirectory() as folder:
+        recipes.train(rows, label="y", out=folder, epochs=2)
+        recipes.load(folder).evaluate(rows)
 
 
 def new_users(problem):
     return problem.test.filter(~pl.col("user_id").is_in(problem.train["user_id"].implode()))
+
+
+def as_text(data, **layout):
+    if isinstance(data, Path) and data.suffix == ".parquet":
+        data = pl.read_parquet(data)
+    elif isinstance(data, Path):
+        data = pl.read_csv(data, infer_schema=False, **layout)
+    return data.select(pl.all().cast(pl.String).str.strip_chars(" ."))
 
 
 def tables(problem):
@@ -52,8 +74,9 @@ def tables(problem):
     separator = "\t" if "format" in options else ","
     layout = {"has_header": False, "new_columns": names, "separator": separator} if names else {}
     for data in problem[:2]:
-        frame = pl.read_csv(data, infer_schema=False, **layout) if isinstance(data, Path) else data
-        frame = frame.select(pl.all().cast(pl.String).str.strip_chars(" ."))
+        frame = as_text(data, **layout)
+        for table in map(as_text, options.get("join", ())):
+            frame = frame.join(table, table.columns[0], how="left", maintain_order="left")
         label = options.get("label", "label")
         frame = frame.drop_nulls(label).drop(options.get("time", ()))
         labels = frame[label].replace({">50K": "1", "<=50K": "0"}).cast(float).to_numpy()
@@ -145,6 +168,8 @@ def entrants(data):
 
 def measure(data, contestant):
     problem, seeds = PROBLEMS[data](), SEEDS if contestant == "rowmill" else SEEDS[:1]
+    if contestant in ("CatBoost", "fastText"):
+        importlib.import_module(contestant.lower())
     start, processors = time.perf_counter(), time.process_time()
     runs = [CONTESTANTS[contestant](problem, seed) for seed in seeds]
     names = [name for name in (*problem.metrics, "new users") if name in runs[0]]
@@ -165,7 +190,7 @@ def run(problems=PROBLEMS, contestants=CONTESTANTS):
         return
     sys.path.append(str(PEERS))
     if "rowmill" in contestants:
-        import rowmill.recipes.training.run  # noqa: F401
+        warm_up()
     for data in problems:
         yield from (measure(data, name) for name in entrants(data) if name in contestants)
 

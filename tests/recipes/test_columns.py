@@ -20,6 +20,7 @@ from rowmill.recipes.tasks.supervised import holdout
 from tests.recipes.support import chunk_of, tokens_of
 
 RNG = np.random.default_rng(0)
+PEAKS = np.resize([3, 1, 2, 1, 1, 2, 1], 300)
 
 
 @pytest.mark.parametrize(
@@ -44,6 +45,12 @@ RNG = np.random.default_rng(0)
         ("x", RNG.choice(RNG.integers(3000, size=300), 5000), "both"),
         ("x", RNG.choice(RNG.integers(100, 900, 100) * 100 + 99, 5000), "both"),
         ("x", RNG.normal(40, 12, 5000).astype(int), "numeric"),
+        ("x", [1, 2, 3, 9] * 10, "both"),
+        ("x", [1, 2, 3, 9] * 2, "numeric"),
+        ("x", [1, 2, 3, "many"] * 10, "categorical"),
+        ("x", [0.5, 1, 1.5] * 20, "numeric"),
+        # Days since an event grow rarer, but for their weekly peaks and a day's luck.
+        ("x", np.arange(300).repeat(np.geomspace(400, 20, 300).astype(int) * PEAKS), "both"),
         ("x", RNG.normal(40, 12, 5000).astype(int) * 1000, "numeric"),
         ("x", RNG.lognormal(12, 1, 5000).astype(int) * RNG.integers(2, size=5000), "numeric"),
         ("x", 1_700_000_000 + RNG.integers(10**5, size=20_000), "numeric"),

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import re
 import signal
 from types import SimpleNamespace
 
@@ -9,18 +10,22 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from sklearn import linear_model, preprocessing
 
 from rowmill import recipes
+from rowmill.recipes.data.features import pairs
 from rowmill.recipes.data.features.rows import EncodedRows, Targets
 from rowmill.recipes.models import DCN, DLRM, DeepFM, Field, Linear
 from rowmill.recipes.models.inputs import ModelInput
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.ranks import ALONE
+from rowmill.recipes.serving.export.vectors import export_vectors
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.classification import Classification
 from rowmill.recipes.tasks.supervised import calibration
 from rowmill.recipes.tasks.supervised.planning import plan_for, work_of
 from rowmill.recipes.training import building
+from rowmill.recipes.training import search as searching
 
 LINEAR = {"model": "linear", "lr": 0.1, "batch_size": 64, "epochs": 4}
 
@@ -51,7 +56,7 @@ def searched(interactions, tmp_path_factory):
 def test_the_search_finds_pairs_and_keeps_the_given_settings(searched, interactions):
     folder, result = searched
     tried = [(trial["model"], trial["pairs"]) for trial in result["trials"]]
-    assert tried == [("deepfm", False), ("linear", True), ("linear", False)]
+    assert tried == [("deepfm", False), ("linear", True), ("linear", False), ("dcn", False)]
     assert {(t["lr"], t["batch_size"], t["dim"]) for t in result["trials"]} == {(0.1, 64, 2)}
     assert result["logloss"] == min(trial["logloss"] for trial in result["trials"])
     assert result["chosen"]["pairs"]
@@ -80,7 +85,7 @@ class Stopper(Monitor):
 def test_a_resumed_search_gives_the_same_model(searched, interactions, tmp_path):
     options = OPTIONS | {"out": tmp_path, "resume": True}
     # The first stops come under another limit, whose trial must not count afterwards.
-    stops = [("Epoch 2", 1, 2), ("Epoch 1", 2, 2), ("Epoch 2", 2, 3), ("All rows, epoch 2", 2, 3)]
+    stops = [("Epoch 2", 1, 2), ("Epoch 1", 2, 2), ("Epoch 2", 2, 3), ("All rows, epoch 2", 3, 3)]
     for stage, trial, epochs in stops:
         with pytest.raises(KeyboardInterrupt):
             recipes.train(
@@ -105,12 +110,17 @@ def test_the_command_says_what_it_chose(rowmill, interactions, tmp_path):
     assert done.err.count("Trying --model dlrm") == 2
     assert "Of 2 settings, chose --model dlrm" in done.out
     assert "mean prediction" in done.out
+    # The printed trials' scores are those that decide.
+    scores = re.findall(r"Trial \d: validation log loss ([0-9.]+)", done.err)
+    assert len(scores) == 2
+    assert f"log loss {min(scores)}" in done.out
 
 
 @pytest.mark.parametrize(
     ("rows", "options", "trials"),
     [
-        (10**4, {}, 3),
+        (10**4, {}, 4),
+        (5 * 10**5, {}, 2),
         (10**4, {"epochs": 1}, 0),
         (10**4, {"search": 7}, 7),
         (10**6, {}, 0),
@@ -135,6 +145,84 @@ def test_the_latest_rows_validate_and_are_learnt_afterwards(rng, tmp_path, searc
     assert (result["rows"], result["mean_label"]) == (100, 0.75)
     good, bad = recipes.load(tmp_path).predict({"item": ["late 1", "late 0"]})["probability"]
     assert good > bad + 0.05
+
+
+@pytest.mark.parametrize("search", [0, 1])
+def test_a_harmful_step_after_validation_is_left_out(rng, tmp_path, monkeypatch, search):
+    """The earlier half of the held-out rows has flipped labels."""
+    day, item = np.arange(1000), rng.integers(4, size=1000)
+    is_flipped = (day >= 800) & (day < 900)
+    data = {"y": (item % 2) ^ is_flipped, "item": [f"i{n}" for n in item], "day": day}
+    data["item"][-1] = data["item"][-2] = "late"
+    if search:  # A refit has no rows left to fail on, unless it goes wrong.
+        data["y"] = item % 2
+        monkeypatch.setattr(searching, "_learn_all_rows", lambda *arguments: None)
+    options = LINEAR | {"search": search, "valid_fraction": 0.2, "batch_size": 16}
+    result = recipes.train(data, label="y", time="day", out=tmp_path, **options)
+    assert result["learnt_rows"] == result["train_rows"] == 800
+    model = recipes.load(tmp_path)
+    # The saved model is the validated one, also for a value that only held-out rows have.
+    assert model.evaluate(pl.DataFrame(data)[800:])["logloss"] == pytest.approx(result["logloss"])
+    assert model.score({"item": "late"}) == model.score({"item": "never seen"})
+
+
+def test_codes_with_a_handful_of_values_join_pairs(rng, tmp_path):
+    a, b = rng.integers(6, size=(2, 1200))
+    data = {"a": a, "b": b, "y": rng.integers(2, size=(6, 6))[a, b]}
+    result = recipes.train(data, out=tmp_path, search=2, **OPTIONS)
+    assert result["trials"][1]["pairs"]
+    assert result["trials"][1]["auc"] > 0.99
+    assert len(recipes.load(tmp_path).description.schema.numbers) == 2
+
+
+def test_among_many_columns_only_pairs_that_interact_are_tried(rng):
+    ids = rng.integers(1, 5, size=(3000, 20))
+    signal = ids[:, 0] + (ids[:, 3] + ids[:, 7]) % 2 + (ids[:, 11] == ids[:, 12])
+    found = pairs.worth_trying(ids, range(20), signal + rng.normal(size=3000))
+    assert {(3, 7), (11, 12)} <= set(found)
+    assert len(found) < 6
+
+
+def test_the_damped_rule_ends_where_an_l2_penalty_would(rng, tmp_path):
+    ids = rng.integers(300, size=(2, 3000))
+    labels = rng.logistic(size=3000) < rng.normal(size=300)[ids].sum(0)
+    data = pl.DataFrame({"a_id": ids[0], "b_id": ids[1], "y": labels})
+    options = {"optimizer": "adagradw-damped", "lr": 1.0, "batch_size": 100, "weight_decay": 0.011}
+    options |= {"model": "linear", "search": 0, "dense_lr": 1e-6, "epochs": 12, "patience": 12}
+    recipes.train(data, label="y", valid=data, out=tmp_path, **options)
+    hot = preprocessing.OneHotEncoder().fit_transform(ids.T)
+    found = recipes.load(tmp_path).predict(data)["probability"].to_numpy()
+    peers = (linear_model.LogisticRegression(C=c).fit(hot, labels) for c in (0.15, 0.5, 2))
+    stronger, alike, weaker = (abs(found - own.predict_proba(hot)[:, 1]).mean() for own in peers)
+    # A rare row steps by lr / 6 for each of its rows, and decays by a third in an epoch.
+    assert alike < min(stronger, weaker, 0.04)
+
+
+def test_the_search_tries_bigrams_and_finds_those_of_the_flag(rng, tmp_path):
+    """Only the order of two words tells the label."""
+    labels, noise = rng.integers(2, size=500), rng.integers(150, size=(500, 2))
+    texts = [
+        f"w{a} {'man bites' if y else 'bites man'} w{b}"
+        for y, (a, b) in zip(labels, noise, strict=True)
+    ]
+    data = pl.DataFrame({"y": labels, "note": [*texts[:-1], ""], "tags": ["a|b", "b"] * 250})
+    options = {"label": "y", "text": "note", "model": "linear", "epochs": 3, "batch_size": 32}
+    options |= {"search": 2, "test": data[:100], "resume": True}
+    with pytest.raises(KeyboardInterrupt):
+        recipes.train(data, out=tmp_path / "a", monitor=Stopper("All rows, epoch 1", 2), **options)
+    result = recipes.train(data, out=tmp_path / "a", **options)
+    assert result["chosen"]["bigrams"]
+    assert result["accuracy"] == 1
+    assert recipes.train(data, out=tmp_path / "a", **options) == result
+    model = recipes.load(tmp_path / "a")
+    assert model.evaluate(data[:100])["logloss"] == pytest.approx(result["logloss"], rel=1e-4)
+    recipes.train(data, out=tmp_path / "b", **options | {"search": 1, "bigrams": True})
+    found, stated = (
+        own.description.schema.tokens[-1].vocabulary.entries[1:].sort("token")
+        for own in (model, recipes.load(tmp_path / "b"))
+    )
+    assert found.equals(stated)
+    assert export_vectors(model, "note", tmp_path / "words.txt") < len(found)
 
 
 def test_one_epoch_ends_with_steady_weights(rng, tmp_path):

@@ -119,6 +119,10 @@ def describe_choice(chosen: Mapping[str, Any]) -> str:
     """The settings that a run chose or was given, as the flags that they are."""
     names = ("model", "temperature", "dim", "lr", "dense_lr", "batch_size", "split", "half_life")
     flags = " ".join(f"{flag(name)} {chosen[name]}" for name in names if chosen.get(name))
+    for name in ("optimizer", "weight_decay"):
+        flags += f" {flag(name)} {chosen[name]}" if name in chosen else ""
+    if chosen.get("bigrams"):
+        flags += " --bigrams"
     return f"{flags}, with pairs of columns" if chosen.get("pairs") else flags
 
 
@@ -165,6 +169,9 @@ class _Display(Monitor):
 
     def trying(self, chosen: Mapping[str, Any]) -> None:
         say(f"Trying {describe_choice(chosen)}")
+
+    def scored(self, title: str, metrics: Mapping[str, Any]) -> None:
+        say(f"{title}: validation {describe(metrics, 2)}" if metrics else f"{title} diverged")
 
     def checked(self, record: Mapping[str, float]) -> None:
         loss = {k.removeprefix("train_"): v for k, v in record.items() if k.startswith("train_")}

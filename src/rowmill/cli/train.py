@@ -48,7 +48,12 @@ def train(
         return print_json(result)
     tried = len(result["trials"])
     start = f"Of {tried} settings, chose" if tried > 1 else "Trained with"
-    print(f"{start} {describe_choice(result['chosen'])}.")
+    if members := result["chosen"].get("blend"):
+        print(f"{start} a blend:")
+        for member in members:
+            print(f"  {member['share']:.2f} of {describe_choice(member)}")
+    else:
+        print(f"{start} {describe_choice(result['chosen'])}.")
     again = result["learnt_rows"] > result["train_rows"]
     ending = ", with the validation rows learnt too." if again else "."
     print(printable(f"Saved {out}, as it was after epoch {result['best_epoch']}{ending}"))

@@ -25,3 +25,6 @@ class Monitor:
 
     def checked(self, record: Mapping[str, float]) -> None:
         """The model was scored on the validation rows."""
+
+    def scored(self, title: str, metrics: Mapping[str, Any]) -> None:
+        """A trial or a blend has these final metrics, by which the search compares it."""

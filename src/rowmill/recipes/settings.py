@@ -33,9 +33,11 @@ _METRIC_TITLES = {
     "mean_label": "mean label",
 }
 
+DAMPED = "adagradw-damped"  # With weight decay, it fits a linear model as an L2 penalty would.
 # Each one's class in `rowmill.optim`, and its learning rate for a text or for many rows.
 OPTIMIZERS = {
     "adagradw": ("AdagradW", 0.06),
+    DAMPED: ("AdagradW", 0.3),
     "rowwise-adagrad": ("RowwiseAdagrad", 0.3),
     "adagrad": ("Adagrad", 0.3),
     "adam": ("Adam", 0.03),

@@ -6,7 +6,7 @@ import enum
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -120,6 +120,7 @@ class Stage(enum.Enum):
     TRIAL = enum.auto()  # A new model learns from the training rows, and is validated.
     REFIT = enum.auto()  # After a search, a new model learns from all rows.
     FINE_TUNE = enum.auto()  # Without a search, the trial's model goes on with the held-out rows.
+    REHEARSAL = enum.auto()  # As that, but with half of them, so that the others can validate it.
 
 
 class Experiment(ABC):
@@ -149,6 +150,17 @@ class Experiment(ABC):
     def finish(self, model: FieldModel, tuning: Tuning) -> Description:
         """Make the model ready to be served, with a `tuning` that may be empty, and describe it."""
 
+    def confirms(self, model: FieldModel, trial: Metrics) -> bool:
+        """Return whether a finished refit may replace the trial that had these metrics."""
+        return True
+
+
+class TrainedModel(NamedTuple):
+    """A finished model, with the experiment that made it."""
+
+    experiment: Experiment
+    model: FieldModel
+
 
 class TaskData(ABC):
     """A run's data, read and split."""
@@ -159,6 +171,7 @@ class TaskData(ABC):
     sources: list[Source]  # by which an update knows the rows that were learnt already
     train_rows: int
     learnt_rows: int  # by the saved model, which may learn from the held-out rows too
+    can_blend = False  # If it is set, `shares` and `blend` are needed.
 
     @abstractmethod
     def candidates(self, best: SearchTrial | None) -> Iterator[Choices]:
@@ -166,6 +179,18 @@ class TaskData(ABC):
 
     @abstractmethod
     def experiment(self, chosen: Choices, stage: Stage) -> Experiment: ...
+
+    def rehearsal(self, chosen: Choices) -> Experiment | None:
+        """Return the experiment by which the rate of `Stage.FINE_TUNE` is chosen, if any is."""
+        return None
+
+    def shares(self, trials: Iterable[TrainedModel]) -> list[float]:
+        """Return each trial's share in the blend that validates best. The best trial is first."""
+        raise NotImplementedError
+
+    def blend(self, members: Sequence[TrainedModel], shares: Sequence[float]) -> TrainedModel:
+        """Join models of one stage into one, which is yet to be tuned and finished."""
+        raise NotImplementedError
 
     @abstractmethod
     def test(self, description: Description, model: FieldModel) -> Metrics:

@@ -18,7 +18,7 @@ from rowmill.recipes.models.base import FUSE_FROM_ROWS, FieldModel, fused
 from rowmill.recipes.models.folder.record import Json, Metrics, Progress
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.ranks import ALONE, RankGroup
-from rowmill.recipes.settings import OPTIMIZERS, TrainOptions
+from rowmill.recipes.settings import DAMPED, OPTIMIZERS, TrainOptions
 from rowmill.recipes.tasks.base import Batch, Feed, LearningTask
 from rowmill.recipes.tasks.schedule import TrainingSchedule
 
@@ -27,6 +27,7 @@ Validate = Callable[[FieldModel], Metrics]
 _RECENCY = 3  # In the running average, the n-th snapshot counts about as n to this power does.
 # A step of less `Feed.step_work` is mostly Python, and more threads only wait for each other.
 _THREADS_FROM_WORK = 10_000_000
+_DAMPING = 6.0  # is added to the root of a row's summed squared gradients, in single rows' units
 
 
 def uses_bf16(model: FieldModel, settings: TrainOptions) -> bool:
@@ -74,6 +75,9 @@ class Trainer:
         options = {} if settings.weight_decay is None else {"weight_decay": settings.weight_decay}
         if name == "Adagrad":
             options["eps"] = 1e-8  # The other rules have this, and its rate was chosen with it.
+        if settings.optimizer == DAMPED:
+            # A rare row takes plain gradient steps, and a common one Adagrad's.
+            options |= {"eps": _DAMPING / self._batch_size, "warmup_cap": self._table_rate}
         tables = model.tables.parameters()
         self.table_optimizer = getattr(rm.optim, name)(tables, lr=self._table_rate, **options)
         self._optimizers = [self.table_optimizer]

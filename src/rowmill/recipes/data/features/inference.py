@@ -25,6 +25,7 @@ _SAMPLE_ROWS = 50_000
 _SAMPLE_CELLS = 1_000_000
 _SAMPLE_BYTES = 64 << 20
 _RULES = ValueRules()
+_NARROW = 40  # columns. Past that, a second reading of each would cost more than it gains.
 
 # What pandas and R call the row numbers that they store, and what they may call them.
 _INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0(\.\d+)?|\.\.\.1")
@@ -51,7 +52,7 @@ def choose_columns(
         if may_be_index and _counts_rows(_RULES.texts(cells)):
             log.warning(f"the column {shown(name)} only numbers the rows, and is left out")
         else:
-            columns += _readings(cells, kind, settings.bigrams, source.separator)
+            columns += _readings(cells, kind, settings.bigrams, source.separator, len(sample))
     if not columns:
         raise ValueError(f"{source.origin}: there is no column to learn from besides the label")
     for option in ("bigrams", "vectors"):
@@ -73,7 +74,7 @@ def _have_commas(columns: Sequence[pl.Series]) -> bool:
 
 
 def _readings(
-    cells: pl.Series, stated: Kind | None, bigrams: bool, separator: str | None
+    cells: pl.Series, stated: Kind | None, bigrams: bool, separator: str | None, width: int
 ) -> list[Column]:
     """Return the column as the model reads it: in one way, or as both an id and a quantity."""
     if cells.dtype == WEIGHTED:
@@ -84,7 +85,9 @@ def _readings(
         return [Column(cells.name, "bag", is_weighted=True)]
     name, values = cells.name, _RULES.texts(cells)
     values = values.filter(values != "")
-    found = stated or ("bag" if cells.dtype == pl.List else infer_kind(name, values, separator))
+    found: Kind | Literal["both"] = stated or "bag"
+    if stated is None and cells.dtype != pl.List:
+        found = infer_kind(name, values, separator, is_narrow=width <= _NARROW)
     kind: Kind = "categorical" if found == "both" else found
     column = Column(
         name,
@@ -170,7 +173,7 @@ def _sample(source: Dataset, names: Sequence[str]) -> dict[str, pl.Series]:
 
 
 def infer_kind(
-    name: str, values: pl.Series, separator: str | None = None
+    name: str, values: pl.Series, separator: str | None = None, *, is_narrow: bool = True
 ) -> Kind | Literal["both"]:
     """Return the kind of a column with these values, none empty, in a file with `separator`."""
     plain = values.cast(pl.Float64, strict=False)
@@ -186,6 +189,8 @@ def infer_kind(
     # A few words among many numbers are typing errors, which reading will then point out.
     if len(numbers) >= 0.95 * len(distinct):
         meaning = meaning_of(name, values.filter(values.is_in(numbers.implode())))
+        if meaning == "few" and is_narrow and len(numbers) == len(distinct):
+            return "both"
         if meaning == "either":
             return "both" if len(numbers) == len(distinct) else "categorical"
         return "categorical" if meaning == "ids" else "numeric"

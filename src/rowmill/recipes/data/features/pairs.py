@@ -1,6 +1,7 @@
 """Pairs of categorical columns as features, with which a linear model learns interactions."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -9,7 +10,13 @@ import numpy as np
 
 from rowmill.recipes.data.features.numbering import Numbering
 
-MAX_COLUMNS = 12  # More would make hundreds of pairs, most of them noise.
+# Up to the first number of columns all pairs are tried. More make hundreds of pairs, most of them
+# noise, so up to the second the pairs are screened.
+_FEW_COLUMNS, _MOST_COLUMNS = 12, 48
+_MOST_SCREENED, _SCREENED_ROWS = 40, 50_000
+_SURE = 3.0  # standard errors, by which a pair must explain more than noise would
+_PRIOR_ROWS = 10  # are added to each value's count when its effect is estimated
+_CELL_BITS = 17  # Screening hashes a pair's values into this many bits.
 _MIN_NOVELTY = 1.05  # pairs for each value of the larger column; else one column implies the other
 _MIN_COVERAGE = 0.1  # the share of rows whose pair recurs
 
@@ -50,18 +57,63 @@ def _scattered(keys: np.ndarray) -> np.ndarray:
     return mixed ^ (mixed >> np.uint64(32))
 
 
-def worth_trying(ids: np.ndarray, columns: Sequence[int]) -> list[tuple[int, int]]:
-    """Return the pairs of these columns of `ids` that recur and say more than either does."""
+def worth_trying(
+    ids: np.ndarray, columns: Sequence[int], labels: np.ndarray
+) -> list[tuple[int, int]]:
+    """Return the pairs of these columns of `ids` that recur and say more than either does.
+
+    Args:
+        labels: A number for each row that goes with its label, such as its class's.
+    """
     values = {column: np.count_nonzero(np.bincount(ids[:, column])) for column in columns}
     varied = [column for column in columns if values[column] > 1]
+    if len(varied) > _MOST_COLUMNS:
+        return []
+    candidates = list(itertools.combinations(varied, 2))
+    if len(varied) > _FEW_COLUMNS:
+        sample = slice(None, None, math.ceil(len(ids) / _SCREENED_ROWS))
+        candidates = _screened(ids[sample], labels[sample], candidates)
     chosen = []
-    for first, second in itertools.combinations(varied if len(varied) <= MAX_COLUMNS else (), 2):
+    for first, second in candidates:
         known = (ids[:, first] > 0) & (ids[:, second] > 0)
         _, counts = np.unique(keys_of(ids[known, first], ids[known, second]), return_counts=True)
         is_novel = len(counts) >= _MIN_NOVELTY * max(values[first], values[second])
         if is_novel and counts[counts > 1].sum() >= _MIN_COVERAGE * len(ids):
             chosen.append((first, second))
     return chosen
+
+
+def _screened(
+    ids: np.ndarray, labels: np.ndarray, candidates: Sequence[tuple[int, int]]
+) -> list[tuple[int, int]]:
+    """Return the pairs that explain the most of what the columns' own effects leave over."""
+    columns = np.ascontiguousarray(ids.T)
+    residuals = _residuals(columns, labels)
+    squares, evidence = residuals**2, {}
+    for first, second in candidates:
+        cells = _scattered(keys_of(columns[first], columns[second])) >> np.uint64(64 - _CELL_BITS)
+        cells = cells.astype(np.int64)
+        sums, noise = np.bincount(cells, residuals), np.bincount(cells, squares)
+        used = np.flatnonzero(noise)
+        # Without an interaction, the square of a cell's sum is about its sum of squares.
+        scale = noise[used] + _PRIOR_ROWS * squares.mean()
+        excess = ((sums[used] ** 2 - noise[used]) / scale).sum()
+        if excess > _SURE * math.sqrt(2 * ((noise[used] / scale) ** 2).sum()):
+            evidence[first, second] = excess
+    return sorted(sorted(evidence, key=evidence.__getitem__)[-_MOST_SCREENED:])
+
+
+def _residuals(columns: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return what remains of the labels after an additive model, fitted a column at a time."""
+    residuals = labels - labels.mean()
+    effects = np.zeros(columns.shape)
+    for _ in range(3):
+        for column, effect in zip(columns, effects, strict=True):
+            residuals += effect
+            means = np.bincount(column, residuals) / (np.bincount(column) + _PRIOR_ROWS)
+            effect[:] = means[column]
+            residuals -= effect
+    return residuals
 
 
 def fit(

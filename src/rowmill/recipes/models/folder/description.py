@@ -294,7 +294,7 @@ def _description(
     return Description(
         schema=Schema(task, tuple(numbers), tuple(tokens), tuple(pairs), weight, side_tables),
         constant=tuple(document["constant"]),
-        architecture=Architecture(**_with_tuples(document["architecture"])),
+        architecture=Architecture.from_json(document["architecture"]),
         file_columns=tuple(document["file_columns"]),
         training=RunRecord.from_json(document["training"]),
         bits=document["bits"],

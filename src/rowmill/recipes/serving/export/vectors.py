@@ -35,8 +35,12 @@ def export_vectors(model: Predictor, column: str, path: Path) -> int:
             f"the model has no categorical, bag or text column {shown(column)}; it has {names}"
         )
     tokens = feature.vocabulary.tokens
-    rows = torch.from_numpy((tokens != "").arg_true().to_numpy().astype("int64") + 1)
+    is_wanted = tokens != ""
+    if feature.column.bigrams and not model.description.training.settings.bigrams:
+        # The search added pairs of words, whose spaces most formats cannot hold.
+        is_wanted &= ~tokens.str.contains(" ", literal=True)
+    rows = torch.from_numpy(is_wanted.arg_true().to_numpy().astype("int64") + 1)
     rm.write_vectors(
-        path, tokens.filter(tokens != "").to_list(), table_of(model, feature.column.table)[rows]
+        path, tokens.filter(is_wanted).to_list(), table_of(model, feature.column.table)[rows]
     )
     return len(rows)

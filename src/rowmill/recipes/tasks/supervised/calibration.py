@@ -31,15 +31,9 @@ class Calibration(NamedTuple):
 
 def fit(model: TableModel, task: RowLabel, held: Iterable[EncodedRows]) -> Calibration:
     """One slope, about each output's mean, and one shift for all outputs: Platt's scaling."""
-    parts, outputs = [], []
-    for rows, own in scoring.logits(model, task, held):
-        parts.append(rows)
-        outputs.append(own)
-        if sum(map(Tensor.numel, outputs)) >= scoring.MOST_OUTPUTS:
-            break
-    joined = torch.cat(outputs)
-    means = joined.mean(0)
-    stretch, shift = _newton(task, joined, joined - means, EncodedRows.join(parts).targets)
+    outputs, targets = scoring.first_outputs(model, task, held)
+    means = outputs.mean(0)
+    stretch, shift = _newton(task, outputs, outputs - means, targets)
     return Calibration(1 + stretch, (shift - stretch * means).tolist())
 
 

@@ -1,9 +1,10 @@
 """From spooled rows to what a model is trained and validated on."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rowmill.recipes.data import parallel
@@ -13,6 +14,7 @@ from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.data.spool import Spool
 from rowmill.recipes.models.base import FieldModel
 from rowmill.recipes.models.inputs import ModelInput
+from rowmill.recipes.ranks import RankGroup
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.base import Feed
 from rowmill.recipes.tasks.supervised.label import row_label
@@ -21,6 +23,8 @@ _DROPOUT_PER_RARE = 2.0
 _MOST_DROPOUT = 0.25
 # Looking a row up, and later updating it, costs as much as this many of a dense layer's weights.
 _WORK_PER_LOOKUP, _WORK_PER_NUMBER = 200, 20
+
+Derive = Callable[[EncodedRows], EncodedRows]
 
 
 def id_dropout(schema: Schema) -> dict[int, float]:
@@ -37,10 +41,18 @@ def id_dropout(schema: Schema) -> dict[int, float]:
 
 
 class RowFeed(Feed[EncodedRows]):
-    """Shuffles spooled rows, whose pairs' ids it adds after the id dropout."""
+    """Shuffles spooled rows.
 
-    def __init__(self, spool: Spool, schema: Schema, settings: TrainOptions) -> None:
+    Args:
+        derive: Adds the ids that follow from the others, after the id dropout. By default those
+            are the schema's pairs of columns.
+    """
+
+    def __init__(
+        self, spool: Spool, schema: Schema, settings: TrainOptions, derive: Derive | None = None
+    ) -> None:
         assert settings.batch_size is not None
+        self.derive = derive or schema.paired
         self._spool, self._schema, self._label = spool, schema, row_label(schema)
         self.settings, self._size = settings, settings.batch_size
         self.rows, self.steps = len(spool), math.ceil(len(spool) / self._size)
@@ -55,7 +67,7 @@ class RowFeed(Feed[EncodedRows]):
             for column, share in shares.items():
                 dropped = rng.integers(len(part), size=rng.binomial(len(part), share))
                 part.ids[dropped, column] = RARE
-            yield self._schema.paired(part)
+            yield self.derive(part)
 
     def loss(self, model: FieldModel, batch: EncodedRows) -> Tensor:
         outputs = model(*ModelInput.of(batch)).float()
@@ -82,7 +94,8 @@ class ValidationRows:
     """
 
     def __init__(self, rows: Spool, schema: Schema, training: Spool | None) -> None:
-        self._rows, self._first = rows, len(schema.numbers)
+        self.rows, self._first = rows, len(schema.numbers)
+        self._tables = [feature.column.table for feature in schema.tokens]
         self._seen = [np.zeros(len(f.counts), bool) for f in schema.tokens if training]
         for part in training.in_order() if training else ():
             for seen, ids in zip(self._seen, self._token_ids(part), strict=True):
@@ -91,8 +104,19 @@ class ValidationRows:
     def _token_ids(self, part: EncodedRows) -> list[np.ndarray]:
         return [*part.ids[:, self._first :].T, *(bag.ids for bag in part.bags)]
 
-    def for_model(self, schema: Schema) -> Iterator[EncodedRows]:
-        for part in self._rows.in_order():
+    def as_new(self) -> Iterator[EncodedRows]:
+        for part in self.rows.in_order():
             for seen, ids in zip(self._seen, self._token_ids(part), strict=False):
                 ids[~seen[ids]] = RARE
-            yield schema.paired(part)
+            yield part
+
+    @torch.no_grad()
+    def share_unseen_rows(self, model: FieldModel, ranks: RankGroup) -> None:
+        """Copy the shared row to the values that training has not seen, as `as_new` reads them."""
+        for name, seen in zip(self._tables, self._seen, strict=False):
+            held = model.tables.weight(name)
+            count = len(held) if ranks.size > 1 else len(seen)  # Pairs of words may follow.
+            first = ranks.first_row(held, len(seen)) if ranks.size > 1 else 0
+            own = held[RARE].detach().numpy().copy() if first == 0 and count else None
+            shared = next(row for row in ranks.gather(own) if row is not None)
+            held[np.flatnonzero(~seen[first : first + count])] = torch.from_numpy(shared)

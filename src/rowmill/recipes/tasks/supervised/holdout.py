@@ -23,6 +23,11 @@ def latest(times: np.ndarray, share: float) -> np.ndarray:
     return held
 
 
+def later_half(times: np.ndarray, share: float) -> np.ndarray:
+    """For the `latest` rows, in their order, whether each is among the later half of them."""
+    return latest(times[latest(times, share)], 0.5)
+
+
 def uniform(numbers: np.ndarray, seed: int) -> np.ndarray:
     """A value in [0, 1) for each number, from the SplitMix64 generator's mixing function."""
     x = (numbers.astype(np.uint64) + np.uint64((seed << 32) + 1)) * np.uint64(0x9E3779B97F4A7C15)

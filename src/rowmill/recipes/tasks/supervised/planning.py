@@ -6,14 +6,16 @@ from dataclasses import replace
 
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.models.folder.record import Choices, RunPlan, SearchTrial
-from rowmill.recipes.settings import OPTIMIZERS, TrainOptions
-from rowmill.recipes.tasks.base import Stage, TrainingJob
+from rowmill.recipes.settings import DAMPED, OPTIMIZERS, TrainOptions
+from rowmill.recipes.tasks.base import Stage, TrainingJob, task_of
 from rowmill.recipes.tasks.schedule import Decay, TrainingSchedule, batch_size_for, patience_for
 
 # Up to each amount of `work`, the number of settings that are tried.
-_TRIALS = {4_000_000: 3, 12_000_000: 2}
+_TRIALS = {4_000_000: 4, 25_000_000: 2}
 _FEW_ROWS = 50_000  # Below this a tenth is too noisy to choose by, and a fifth is held out.
 _WIDE = 40  # fields, past which the steps of all of them together would overshoot
+# In a search, weight decay shrinks the tables' rows by about this share in each epoch.
+_DECAY, _MOST_DECAY = 1 / 3, 0.3
 
 _CHOICES = ("model", "dim", "lr", "dense_lr", "batch_size", "patience")  # may be left to the data
 
@@ -38,7 +40,7 @@ def schedule(
 ) -> TrainingSchedule:
     """A search averages the weights. A single run, which may be large, lets its rates fall."""
     assert settings.patience is not None
-    if stage is Stage.FINE_TUNE:
+    if stage in (Stage.REHEARSAL, Stage.FINE_TUNE):
         return TrainingSchedule(1, Decay.EACH_EPOCH)
     if not plan.trials:
         patience = settings.patience
@@ -73,24 +75,54 @@ def candidates(
     """
     batch_size = given.batch_size or batch_size_for(rows, 48)
     base = replace(given, batch_size=batch_size, patience=given.patience or 1)
+    steps = rows / batch_size
 
     def of(model: str, pairs: int = 0) -> Choices:
-        return _with_rates(replace(base, model=model), schema, rows, pairs)
+        chosen = _with_rates(replace(base, model=model), schema, rows, pairs)
+        if model != "linear" and _may_choose_decay(given, schema):
+            chosen["weight_decay"] = _round(min(_DECAY / (chosen["lr"] * steps), _MOST_DECAY))
+        return chosen
+
+    def at_rate(chosen: Choices, rate: float) -> Choices:
+        chosen = chosen | {"lr": _round(rate)}
+        if chosen.get("optimizer") == DAMPED:
+            chosen["weight_decay"] = _round(_DECAY / (rate * steps))
+        return chosen
+
+    def penalised(pairs: int) -> Choices:
+        """Return a linear model that ends about where one with an L2 penalty would.
+
+        The higher the rate, the weaker that penalty. A number's weights are smaller than a logit's.
+        """
+        scale = 2.0 if task_of(schema).objective == "logloss" else 0.6
+        rate = scale / math.sqrt(len(schema.features) + pairs)
+        return at_rate(of("linear", pairs) | {"optimizer": DAMPED}, rate)
 
     yield of(given.model or "deepfm")
     if given.model is None and given.hidden is None:
-        yield of("linear", pairs)
-        yield of("linear")
+        # The damped rule's rates hold where each table row is a single weight.
+        is_scalar = schema.label.outputs == 1 and given.dim is None
+        if is_scalar and given.lr is None and _may_choose_decay(given, schema):
+            yield from (penalised(pairs), of("linear", pairs), penalised(0))
+        else:
+            yield from (of("linear", pairs), of("linear"))
     if best is None:
         return
+    if _has_text(schema) and not (given.bigrams or given.freeze):
+        yield best.chosen | {"bigrams": True}
     if given.lr is None:
         # A model that was at its best almost at once has had too high a rate.
         for factor in (1 / 3, 3) if best.progress.best_at <= 2 else (3, 1 / 3):
-            yield best.chosen | {"lr": _round(best.chosen["lr"] * factor)}
+            yield at_rate(best.chosen, best.chosen["lr"] * factor)
     if given.model is None:
         yield of("dcn")
     if given.dim is None and given.vectors is None and best.chosen["model"] != "linear":
         yield best.chosen | {"dim": 128 if _has_text(schema) else 32}
+
+
+def _may_choose_decay(given: TrainOptions, schema: Schema) -> bool:
+    """A text has dropout instead."""
+    return given.optimizer == "adagradw" and given.weight_decay is None and not _has_text(schema)
 
 
 def _with_rates(settings: TrainOptions, schema: Schema, rows: int, pairs: int) -> Choices:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
+from rowmill.recipes.data.features import bigrams
 from rowmill.recipes.data.features.columns import Column, selection_of
 from rowmill.recipes.data.features.fingerprints import Source
 from rowmill.recipes.data.features.inference import choose_columns
@@ -49,6 +50,7 @@ class Prepared:
     validation: Spool
     test: Spool
     sources: list[Source]
+    is_later: np.ndarray  # with --time, whether each held-out row is among the later half of them
 
 
 def prepare(
@@ -66,7 +68,8 @@ def prepare(
     monitor.stage("Reading")
     pretrained = None
     if earlier:
-        earlier = replace(earlier, schema=replace(earlier.schema, pairs=()))
+        searched = earlier.schema if settings.bigrams else bigrams.removed(earlier.schema)
+        earlier = replace(earlier, schema=replace(searched, pairs=()))
         columns = [feature.column for feature in earlier.schema.features]
         labels: LabelSurvey = KnownLabel(row_label(earlier.schema))
     else:
@@ -102,6 +105,7 @@ def prepare(
                 for _, rows in labelled_rows(description, data, job.reading, Monitor()):
                     spool.append(rows)
         constant = _spool(survey, description.schema, held_out, (training, validation), monitor)
+        is_later = holdout.later_half(survey.times(), plan.share) if time else np.zeros(0, bool)
     for spool in (training, validation, test):
         spool.finish()
     if not len(validation):
@@ -110,7 +114,8 @@ def prepare(
             "pass --valid or a larger --valid-fraction"
         )
     description = replace(description, constant=description.constant or constant)
-    return Prepared(description, plan, pretrained, training, validation, test, survey.sources)
+    spools = training, validation, test
+    return Prepared(description, plan, pretrained, *spools, survey.sources, is_later)
 
 
 def _check_options(job: TrainingJob) -> None:

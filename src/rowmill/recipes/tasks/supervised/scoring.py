@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rowmill.recipes.data.features.rows import EncodedRows, regroup
+from rowmill.recipes.data.features.rows import EncodedRows, Targets, regroup
 from rowmill.recipes.models.base import FUSE_FROM_ROWS, fused
 from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.models.folder.record import Metrics
@@ -49,6 +49,19 @@ def logits(
                 own = module(*ModelInput.of(rows[ranks.share(len(rows))]))
                 outputs = torch.from_numpy(np.concatenate(ranks.gather(own.numpy())))
         yield rows, finite(outputs)
+
+
+def first_outputs(
+    module: nn.Module, label: RowLabel, parts: Iterable[EncodedRows]
+) -> tuple[Tensor, Targets]:
+    """Return the outputs and the targets of as many of the first rows as may be held at once."""
+    batches, outputs = [], []
+    for rows, own in logits(module, label, parts):
+        batches.append(rows)
+        outputs.append(own)
+        if sum(map(Tensor.numel, outputs)) >= MOST_OUTPUTS:
+            break
+    return torch.cat(outputs), EncodedRows.join(batches).targets
 
 
 def finite(outputs: Tensor) -> Tensor:
