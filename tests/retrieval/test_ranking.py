@@ -10,7 +10,7 @@ import torch
 from polars.testing import assert_frame_equal
 
 from rowmill import recipes
-from rowmill.recipes.tasks.retrieval import ranking, recommender
+from rowmill.recipes.tasks.retrieval import listing, ranking
 from tests.retrieval.support import (
     FILMS,
     in_genre,
@@ -39,7 +39,7 @@ def ranked(scores, names, without):
 
 @pytest.mark.parametrize(("k", "seen"), [(1, False), (10, True), (1000, False)])
 def test_recommendations(uncounted, visits, tmp_path, monkeypatch, k, seen):
-    monkeypatch.setattr(recommender, "BLOCK_QUERIES", 30)
+    monkeypatch.setattr(listing, "BLOCK_QUERIES", 30)
     model, had = with_twins(uncounted), items_by_user(visits)
     users, films = (vectors(model, column, tmp_path) for column in ("user", "film"))
     matrix, expected = np.array(list(films.values())), []

@@ -159,6 +159,7 @@ def test_a_bare_list_of_ids_is_read_and_a_foreign_header_is_not(plain, tmp_path)
         ({"seen": "no"}, "seen must be true or false"),
         ({"top": 0}, "top must be"),
         ({"where": "tags=g1"}, "where must map"),
+        ({"where": {"tags": None}}, "a value is missing"),
         ({"where": {"tags": {"min": 1}}}, "has no ranges"),
         ({"where": {"year": {"above": 1}}}, "no 'above'"),
         ({"film": "0001", "history": []}, "for a user's record"),
@@ -167,6 +168,35 @@ def test_a_bare_list_of_ids_is_read_and_a_foreign_header_is_not(plain, tmp_path)
 def test_an_option_that_cannot_be_honoured_is_refused(loaded, record, message):
     with pytest.raises(ValueError, match=message):
         loaded["described"].score(record)
+
+
+@pytest.mark.parametrize(
+    ("users", "options", "message"),
+    [
+        (["u1"], {"seen": "no"}, "seen must be true or false"),
+        (["u1"], {"items": [], "where": {"colour": "red"}}, "'colour' is not a column"),
+        ([{"exclude": ["0001"]}], {"exclude": ["0002"]}, "both in a record and for all"),
+        ([{"top": 3}], {"items": {"film": ["0002"]}}, "items must be a list of ids"),
+    ],
+)
+def test_a_table_refuses_what_it_cannot_honour(loaded, users, options, message):
+    with pytest.raises(ValueError, match=message):
+        loaded["described"].recommend(users, **options)
+
+
+def test_options_may_be_iterators_and_a_records_null_leaves_the_shared_filter(loaded):
+    model, options = loaded["ordered"], {"history": ["0010"], "items": ["0011", "0012", "0090"]}
+    for users in (["new"], [{"user": "new", "exclude": None}]):
+        once = {name: iter(ids) for name, ids in (options | {"exclude": ["0011"]}).items()}
+        assert model.recommend(iter(users), **once)["film"].to_list() == ["0012", "0090"]
+
+
+@pytest.mark.parametrize("form", [pl.Series, np.array, iter])
+def test_filters_that_print_alike_are_not_mistaken_for_each_other(loaded, form):
+    for genre in (1, 2):
+        tags = form(["none"] * 600 + [f"g{genre}"] + ["none"] * 600)
+        found = loaded["ordered"].score({"where": {"tags": tags}})["items"]
+        assert {int(film) % GENRES for film in found} == {genre}
 
 
 def test_a_models_own_column_wins_over_an_option(train, visits):

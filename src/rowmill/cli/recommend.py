@@ -73,11 +73,11 @@ def recommend(
 
     def frames(monitor: Monitor) -> Iterable["pl.DataFrame"]:
         check_inputs(model, inputs, **reading)
-        from rowmill.recipes.tasks.retrieval.recommender import ListOptions
+        from rowmill.recipes.tasks.retrieval.listing import ListOptions
 
         options = ListOptions(top, seen, history, exclude, items, conditions, names_in(keep))
-        recommender = load_for_one_use(model, mmap=mmap).recommender()
-        return recommender.recommend(files or None, options, ReadOptions(**reading), monitor)
+        lister = load_for_one_use(model, mmap=mmap).lister()
+        return lister.recommend(files or None, options, ReadOptions(**reading), monitor)
 
     inputs = [path for own in (files, history, exclude, items) for path in own or ()]
     write_results(frames, "recommendations", out, model, inputs, json=json)
@@ -103,13 +103,13 @@ def similar(
 
     def frames(monitor: Monitor) -> Iterable["pl.DataFrame"]:
         check_inputs(model, inputs, **reading)
-        from rowmill.recipes.tasks.retrieval.recommender import ListOptions
+        from rowmill.recipes.tasks.retrieval.listing import ListOptions
 
         options = ListOptions(
             top, exclude=exclude, items=items, where=conditions, keep=names_in(keep)
         )
-        recommender = load_for_one_use(model, mmap=mmap).recommender()
-        return recommender.similar(files or None, options, ReadOptions(**reading), monitor)
+        lister = load_for_one_use(model, mmap=mmap).lister()
+        return lister.similar(files or None, options, ReadOptions(**reading), monitor)
 
     inputs = [path for own in (files, exclude, items) for path in own or ()]
     write_results(frames, "similar items", out, model, inputs, json=json)

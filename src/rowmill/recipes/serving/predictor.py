@@ -23,7 +23,8 @@ from rowmill.recipes.settings import EvaluateOptions, ReadOptions, check_range
 from rowmill.recipes.tasks import catalogue
 from rowmill.recipes.tasks.base import Answer, Answerer, Record, task_of
 from rowmill.recipes.tasks.retrieval.label import retrieval_label
-from rowmill.recipes.tasks.retrieval.recommender import ListOptions, Recommender
+from rowmill.recipes.tasks.retrieval.listing import Lister, ListOptions
+from rowmill.recipes.tasks.retrieval.recommender import Recommender
 from rowmill.recipes.tasks.supervised import scoring
 from rowmill.recipes.tasks.supervised.label import row_label
 from rowmill.recipes.tasks.supervised.new_data import encoded, open_for
@@ -157,10 +158,10 @@ class Predictor:
             self.__dict__["_scorer"] = scorer
         return scorer
 
-    def recommender(self) -> Recommender:
+    def lister(self) -> Lister:
         """Return what answers `recommend` and `similar`. A model that ranks no items has none."""
         retrieval_label(self.description.schema)
-        return cast(Recommender, self._answerer())
+        return cast(Recommender, self._answerer()).lister
 
     def recommend(
         self,
@@ -194,7 +195,7 @@ class Predictor:
         """
         options = ListOptions(_either(k, top), seen, history, exclude, items, where, keep)
         how = ReadOptions.of("recommend", reading)
-        return pl.concat(self.recommender().recommend(users, options, how, Monitor()))
+        return pl.concat(self.lister().recommend(users, options, how, Monitor()))
 
     def similar(
         self,
@@ -215,7 +216,7 @@ class Predictor:
         """
         options = ListOptions(_either(k, top), exclude=exclude, items=among, where=where, keep=keep)
         how = ReadOptions.of("similar", reading)
-        return pl.concat(self.recommender().similar(items, options, how, Monitor()))
+        return pl.concat(self.lister().similar(items, options, how, Monitor()))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_scorer"}

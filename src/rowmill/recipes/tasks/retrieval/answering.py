@@ -53,6 +53,12 @@ def checked_top(top: object) -> int:
     return top
 
 
+def checked_seen(seen: object) -> bool:
+    if not isinstance(seen, bool | np.bool_):
+        raise ValueError(f"seen must be true or false, not {shown(str(seen))}")
+    return bool(seen)
+
+
 class _RecordSide:
     """Reads the users' or the items' columns of a record."""
 
@@ -169,9 +175,7 @@ class RecordAnswerer:
     def _pair_scores(self, user: _Request, items: EncodedRows) -> list[Answer]:
         """Score the items as a list would, also those that the user has had."""
         ranker, ids, history = self._ranker, items.ids[:, 0], _packed([user.history])
-        fresh = history and Interactions(
-            history.offsets, history.ids, np.ones(len(history.ids), np.float32)
-        )
+        fresh = history and Interactions.of_lists(history)
         queries = ranker.encode(Queries.of(user.rows, ranker.log.interactions, fresh), seen=True)
         numbers = np.where(ids == RARE, len(self._names) + np.arange(len(ids)), ids)
         scores, left = np.empty(len(ids), np.float32), np.arange(len(ids))
@@ -195,9 +199,7 @@ class RecordAnswerer:
             items = EntityList(rows.ids[:, 0], rows, [])
             found = ranker.nearest(items, first.top, ranker.catalogue, first.filter.among, excluded)
         else:
-            fresh = history and Interactions(
-                history.offsets, history.ids, np.ones(len(history.ids), np.float32)
-            )
+            fresh = history and Interactions.of_lists(history)
             queries = Queries.of(rows, ranker.log.interactions, fresh)
             found = ranker.recommended(
                 queries, first.top, ranker.catalogue, first.filter.among, first.seen, excluded
@@ -237,14 +239,12 @@ class RecordAnswerer:
         is_item = label.user[0] not in values and bool(label.item[0] in values or describes_item)
         if is_item and (idle := options.keys() & {"history", "seen"}):
             raise ValueError(f"{shown(min(idle))} is for a user's record, and this is an item's")
-        if not isinstance(seen := options.get("seen", label.seen), bool | np.bool_):
-            raise ValueError(f"seen must be true or false, not {shown(str(seen))}")
         side, names = (self._items, label.item) if is_item else (self._users, label.user)
         excluded = self._items.ids("exclude", options.get("exclude", ()))
         return _Request(
             is_item,
             checked_top(options.get("top", top)),
-            bool(seen),
+            checked_seen(options.get("seen", label.seen)),
             self._filter(options, {spelling for spelling, _ in excluded}),
             side.rows({name: values[name] for name in names if name in values}),
             self.known_items("history", options.get("history", ())),
@@ -266,8 +266,9 @@ class RecordAnswerer:
 
     def _where(self, where: object) -> _Filter:
         """A filter that comes again gets a copy of its items, so that a search reads no others."""
-        log, search, text = self._ranker.log, self._ranker.catalogue.search, repr(where)
-        if (found := self._filters.get(text)) is None or "..." in text:  # An array's may be cut.
+        log, search = self._ranker.log, self._ranker.catalogue.search
+        text = repr(where := filters.conditions(where))
+        if (found := self._filters.get(text)) is None:
             allowed = filters.matching(where, log.items, log.attributes, search.items)
             allowed[RARE] = False
             if len(self._filters) >= _REMEMBERED_FILTERS:

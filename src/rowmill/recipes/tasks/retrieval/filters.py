@@ -15,21 +15,25 @@ from rowmill.recipes.tasks.retrieval.attributes import Attributes, common, place
 from rowmill.recipes.tasks.retrieval.log import Entities
 
 
+def conditions(where: object) -> dict[object, list[object]]:
+    """Return each column's values, of which any one will do. The `repr` then shows them all."""
+    if not isinstance(where, Mapping):
+        raise ValueError("where must map columns to values, as in {'genre': 'Drama'}")
+    return {name: list(own) if is_list(own) else [own] for name, own in where.items()}
+
+
 def matching(
     where: object, items: Entities, attributes: Attributes | None, count: int
 ) -> np.ndarray:
-    """Return whether each item's number, up to `count`, meets the condition on every column.
-
-    A condition is a value or a list of which any one will do.
-    """
-    if not isinstance(where, Mapping):
-        raise ValueError("where must map columns to values, as in {'genre': 'Drama'}")
+    """Return whether each item's number, up to `count`, meets the condition on every column."""
     columns, is_match = items.side.columns[1:], np.ones(count, bool)
     having = functools.partial(_by_tables, items) if attributes is None else attributes.having
-    for name, wanted in where.items():
+    for name, wanted in conditions(where).items():
         place, has_any = place_of(str(name), columns), np.zeros(count, bool)
-        for value in wanted if is_list(wanted) else [wanted]:
+        for value in wanted:
             try:
+                if value is None:
+                    raise ValueError("a value is missing; leave the column out to allow any")
                 has_any[having(place, columns[place], value)] = True
             except ValueError as error:
                 raise ValueError(f"where, column {shown(str(name))}: {error}") from None

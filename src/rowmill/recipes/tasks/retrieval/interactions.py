@@ -48,6 +48,11 @@ class Interactions(NamedTuple):
         offsets = offsets_of(np.bincount(events.users, minlength=users))
         return cls(offsets, events.items.astype(np.int32), events.amounts.astype(np.float32))
 
+    @classmethod
+    def of_lists(cls, lists: Ragged) -> "Interactions":
+        """From each user's items, which all count as one row."""
+        return cls(lists.offsets, lists.ids, np.ones(len(lists.ids), np.float32))
+
     @property
     def lists(self) -> Ragged:
         return Ragged(self.items, self.offsets)

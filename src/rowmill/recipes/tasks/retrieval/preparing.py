@@ -24,8 +24,8 @@ from rowmill.recipes.tasks.retrieval import id_map, recency, requests, side_tabl
 from rowmill.recipes.tasks.retrieval.evaluation import GroundTruth, LaterRows
 from rowmill.recipes.tasks.retrieval.interactions import Events
 from rowmill.recipes.tasks.retrieval.label import RetrievalLabel, retrieval_label
+from rowmill.recipes.tasks.retrieval.listing import OWN_COLUMNS
 from rowmill.recipes.tasks.retrieval.log import InteractionLog, grow
-from rowmill.recipes.tasks.retrieval.recommender import OWN_COLUMNS
 
 
 @dataclass

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+from collections import deque
 from collections.abc import Iterator, Mapping, MappingView, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -125,13 +127,29 @@ def _as_table(data: Any, name: str) -> Data:
     """In a list, text is an id; by itself it is a path."""
     if isinstance(data, int | np.integer):
         return {name: [data]}
-    if isinstance(data, set | frozenset | range | MappingView | Iterator):
-        data = list(data)  # type: ignore[arg-type]
+    if not is_list_of_ids(data := rereadable(data)):
+        return data
+    return {name: list(data) if isinstance(data, tuple) else data}
+
+
+def rereadable(data: Any) -> Any:
+    """Turn an iterator, a set or the like into a list, which may be read more than once."""
+    is_loose = isinstance(data, set | frozenset | range | deque | MappingView | Iterator)
+    return list(data) if is_loose else data
+
+
+def is_list_of_ids(data: object) -> bool:
+    """Return whether these are bare ids, and not a table or several."""
     if isinstance(data, list | tuple):
-        are_tables = (isinstance(x, os.PathLike | Mapping) or hasattr(x, "columns") for x in data)
-        return data if any(are_tables) else {name: list(data)}
-    is_column = not isinstance(data, pl.LazyFrame) and len(getattr(data, "shape", ())) == 1
-    return {name: data} if is_column else data
+        return not any(
+            isinstance(own, os.PathLike | Mapping) or hasattr(own, "columns") for own in data
+        )
+    return not isinstance(data, pl.LazyFrame) and len(getattr(data, "shape", ())) == 1
+
+
+def beside(reading: ReadOptions) -> ReadOptions:
+    """Return how to read a further file. `--columns` names those of the main input alone."""
+    return replace(reading, format=None, columns=())
 
 
 def _listed(
