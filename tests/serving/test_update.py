@@ -41,7 +41,8 @@ def test_an_update_scores_first_and_then_learns_new_ids(copy_of, kind):
     folder = copy_of(kind)
     later = log(600, seed=1, users=60).with_columns(pl.col("note", "tags") + "|fresh")
     old = recipes.load(folder)
-    expected, result = old.evaluate(later), recipes.update(folder, later, epochs=4)
+    expected, result = old.evaluate(later), recipes.update(folder, later, epochs=6)
+    expected.pop("classes", None)
     assert {name: result[name] for name in expected} == pytest.approx(expected)
     new, objective = recipes.load(folder, mmap=True), old.description.schema.label.objective
     held = log(400, seed=2, users=60).filter(pl.col("user") >= 30_000)

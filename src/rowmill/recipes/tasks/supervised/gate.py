@@ -210,7 +210,7 @@ def _other_odds(
     return (
         f"the label {shown(column)} is {names[worst]} in {abs(shares[worst]):.1%} of "
         f"{len(truth):,} rows, where the model expects {predicted[worst]:.1%}; was a class "
-        "thinned out, or are the labels flipped?"
+        "thinned out, are the labels flipped, or is a column in another unit?"
     )
 
 
