@@ -263,3 +263,18 @@ def test_the_forms_of_join(tmp_path):
     assert join_requests((path, "id")) == [(path, "id")]
     assert join_requests(records) == [(records, None)]
     assert join_requests([{"user": [1]}, records]) == [({"user": [1]}, None), (records, None)]
+
+
+def test_an_interrupted_search_goes_on_with_its_tables(pair, tmp_path, rowmill):
+    class Interrupting(recipes.Monitor):
+        def checked(self, record):
+            signal.raise_signal(signal.SIGINT)
+
+    rows, tables = pair.folder / "log.csv", [pair.folder / "users.csv"]
+    options = {"label": "y", "epochs": 2, "search": 2}
+    with pytest.raises(KeyboardInterrupt):
+        recipes.train(rows, join=tables, out=tmp_path / "a", monitor=Interrupting(), **options)
+    flags = [text for name, value in options.items() for text in (f"--{name}", value)]
+    rowmill("train", rows, "--join", tables[0], "--out", tmp_path / "a", "--resume", *flags)
+    recipes.train(rows, join=tables, out=tmp_path / "b", **options)
+    assert_frame_equal(*(recipes.load(tmp_path / name).predict(rows) for name in "ab"))

@@ -69,16 +69,15 @@ class TableModel(FieldModel):
     def in_context(self, inputs: SplitInput) -> Tensor:
         """Return the outputs for inference. The fields that all rows share are looked up once."""
         own, shared, varies = inputs
-        numbers = own.numbers.shape[1]
-        split = FieldSplit.of(tuple(field.dim for field in self.fields), varies, numbers)
-        names: dict[bool, list[str]] = {True: [], False: []}
-        for field, is_own in zip(self.fields, varies, strict=True):
-            names[is_own].append(field.name)
-        once = torch.zeros(1, self.width + numbers)
-        if names[False]:
-            once.index_copy_(1, split.shared, self.tables(*shared[1:], features=names[False]))
-        each = dense_input(self.tables(*own[1:], features=names[True]), own.numbers)
-        return self.split_head(SplitVectors(once, each, split.own, varies, numbers))
+        counts = shared.numbers.shape[1], own.numbers.shape[1]
+        fields = tuple((field.name, field.dim) for field in self.fields)
+        split, once = FieldSplit.of(fields, varies, *counts), torch.zeros(1, self.width + sum(counts))
+        values = shared.numbers
+        if split.shared_names:
+            values = dense_input(self.tables(*shared[1:], features=split.shared_names), values)
+        once.index_copy_(1, split.shared, values)
+        each = dense_input(self.tables(*own[1:], features=split.own_names), own.numbers)
+        return self.split_head(SplitVectors(once, each, split.own, varies, sum(counts)))
 
     def output_layers(self) -> list[nn.Linear]:
         """Return the layers whose results add up to the outputs. The first has a bias."""

@@ -12,14 +12,24 @@ from torch.nn import functional
 class FieldSplit(NamedTuple):
     """Where some fields' vectors lie in a model's dense input, which ends with the numbers."""
 
-    shared: Tensor  # the places of the fields that every row has alike
-    own: Tensor  # those of the other fields, and then of the numbers
+    shared: Tensor  # the places of what every row has alike
+    own: Tensor  # the other places
+    shared_names: tuple[str, ...]
+    own_names: tuple[str, ...]
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
-    def of(widths: tuple[int, ...], varies: tuple[bool, ...], numbers: int) -> "FieldSplit":
-        is_own = np.append(np.repeat(varies, widths), np.ones(numbers, bool))
-        return FieldSplit(*(torch.from_numpy(np.flatnonzero(own)) for own in (~is_own, is_own)))
+    def of(
+        fields: tuple[tuple[str, int], ...], varies: tuple[bool, ...], shared_numbers: int, own_numbers: int
+    ) -> "FieldSplit":
+        """`fields` has each one's name and width. One of the two counts of numbers is 0."""
+        widths = [*(width for _, width in fields), shared_numbers, own_numbers]
+        is_own = np.repeat([*varies, False, True], widths)
+        shared, own = (torch.from_numpy(np.flatnonzero(mask)) for mask in (~is_own, is_own))
+        names: dict[bool, list[str]] = {False: [], True: []}
+        for (name, _), field_varies in zip(fields, varies, strict=True):
+            names[field_varies].append(name)
+        return FieldSplit(shared, own, tuple(names[False]), tuple(names[True]))
 
 
 class SplitVectors(NamedTuple):
@@ -29,7 +39,7 @@ class SplitVectors(NamedTuple):
     own: Tensor  # [B, those places]
     places: Tensor
     varies: tuple[bool, ...]  # for each field
-    numbers: int  # They end `own`.
+    numbers: int  # They end the whole input.
 
     def through(self, layer: nn.Linear) -> Tensor:
         """Apply a layer to the whole input. The shared part of its product is made once."""

@@ -35,8 +35,8 @@ class DeepFM(TableModel):
     def split_head(self, inputs: SplitVectors) -> Tensor:
         shared = self.stack(inputs.shared[:, : self.width])
         own = self.stack.of_some(inputs.own, inputs.varies)
-        squares = (own * own).sum(1) + (shared * shared).sum(1)
-        pairs = ((own.sum(1) + shared.sum(1)).square() - squares) / 2
+        pairs = own.sum(1).add_(shared.sum(1)).square_()
+        pairs.sub_((own * own).sum(1)).sub_((shared * shared).sum(1)).mul_(0.5)
         first, *others = self.deep
         hidden = inputs.through(cast(nn.Linear, first))
         for layer in others:

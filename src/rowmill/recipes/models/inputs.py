@@ -39,19 +39,23 @@ class ModelInput(NamedTuple):
 class SplitInput(NamedTuple):
     """A batch's input, in which the fields that all its rows share are given only once."""
 
-    own: ModelInput  # the other fields, and all the numbers
-    shared: ModelInput  # one row
+    own: ModelInput  # the other fields, and all the numbers unless every one is shared
+    shared: ModelInput  # one row, with the numbers that `own` lacks
     varies: tuple[bool, ...]  # for each field, whether it is among the `own`
 
     @classmethod
     def of(
-        cls, numbers: np.ndarray, ids: np.ndarray, varies: Sequence[bool], bags: Sequence[Ragged]
+        cls, numbers: np.ndarray, ids: Sequence[np.ndarray], bags: Sequence[Ragged], count: int
     ) -> "SplitInput":
-        """`varies` is for each column of `ids`. A shared bag has only one row."""
-        is_own, none = np.array(varies, bool), Targets(np.empty(0))
-        bag_varies = [len(bag.lengths) > 1 for bag in bags]
-        long = [bag for bag, own in zip(bags, bag_varies, strict=True) if own]
-        short = [bag for bag, own in zip(bags, bag_varies, strict=True) if not own]
-        own = EncodedRows(none, numbers, ids.compress(is_own, axis=1), tuple(long))
-        shared = EncodedRows(none, numbers[:1], ids[:1].compress(~is_own, axis=1), tuple(short))
-        return cls(ModelInput.of(own), ModelInput.of(shared), (*varies, *bag_varies))
+        """The numbers, each column of ids and each bag have `count` rows, or one for them all."""
+
+        def part(rows: int) -> ModelInput:
+            columns = [column for column in ids if len(column) == rows]
+            matrix = np.array(columns, np.int32).reshape(len(columns), rows).T
+            ranks = numbers if len(numbers) == rows else np.empty((rows, 0), np.float32)
+            own = tuple(bag for bag in bags if len(bag.lengths) == rows)
+            unlabelled = Targets(np.empty(0))
+            return ModelInput.of(EncodedRows(unlabelled, ranks, np.ascontiguousarray(matrix), own))
+
+        sizes = (*map(len, ids), *(len(bag.lengths) for bag in bags))
+        return cls(part(count), part(1), tuple(size > 1 for size in sizes))

@@ -22,6 +22,7 @@ from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.settings import EvaluateOptions, ReadOptions, check_range
 from rowmill.recipes.tasks import catalogue
 from rowmill.recipes.tasks.base import Answer, Answerer, Record, task_of
+from rowmill.recipes.tasks.records.columnwise import FrameRecords
 from rowmill.recipes.tasks.retrieval.label import retrieval_label
 from rowmill.recipes.tasks.retrieval.listing import Lister, ListOptions
 from rowmill.recipes.tasks.retrieval.recommender import Recommender
@@ -265,10 +266,10 @@ class Predictor:
                 )
 
 
-def _rows_of(table: object) -> list[dict[str, object]] | None:
+def _rows_of(table: object) -> FrameRecords | None:
     """Return the rows of a Polars, pandas or Arrow table, and None for anything else."""
     frame = as_frame(table) if len(getattr(table, "shape", ())) == 2 else None
-    return None if frame is None else frame.rows(named=True)
+    return None if frame is None else FrameRecords(frame)
 
 
 def _either(k: int | None, top: int | None) -> int | None:

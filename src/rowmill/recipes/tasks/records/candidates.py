@@ -11,7 +11,12 @@ from torch import nn
 from rowmill.recipes.data import forks
 from rowmill.recipes.data.features.schema import Schema
 from rowmill.recipes.models.base import TableModel
-from rowmill.recipes.tasks.records.columnwise import ColumnEncoder, ValueList, by_column
+from rowmill.recipes.tasks.records.columnwise import (
+    ColumnEncoder,
+    FrameRecords,
+    ValueList,
+    by_column,
+)
 from rowmill.recipes.tasks.records.encoder import Record, located
 from rowmill.recipes.tasks.records.joining import RecordJoiner, with_context
 from rowmill.recipes.tasks.records.scorer import Answer, RecordScorer
@@ -41,7 +46,8 @@ class CandidateScorer(RecordScorer):
     def in_context(
         self, records: Sequence[Record], context: Record, top: int | None = None
     ) -> list[Answer]:
-        if self._columns and len(records) >= MANY_RECORDS and set(map(type, records)) == {dict}:
+        are_plain = isinstance(records, FrameRecords) or set(map(type, records)) == {dict}
+        if self._columns and are_plain and len(records) >= MANY_RECORDS:
             # Whatever is faulty goes one by one below, where the error names its record.
             with contextlib.suppress(ValueError, TypeError):
                 return self._in_groups(records, context, top)
@@ -78,7 +84,7 @@ class CandidateScorer(RecordScorer):
         inputs = self._columns.encode(columns, context, len(records))
         if not any(inputs.varies):
             return self._one_by_one(records, context, top)
-        with torch.no_grad():
+        with torch.inference_mode():
             outputs = scoring.finite(cast(TableModel, self.module).in_context(inputs))
         return row_label(self._schema).answers(outputs.numpy(), top)
 

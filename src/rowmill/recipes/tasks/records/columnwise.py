@@ -4,8 +4,11 @@ import itertools
 import operator
 from array import array
 from collections.abc import Sequence
+from functools import cached_property
+from typing import overload
 
 import numpy as np
+import polars as pl
 
 from rowmill.kernels.jit.launch import address_of
 from rowmill.kernels.records import lists as kernels
@@ -26,8 +29,33 @@ class ValueList(list[object]):
     """A column's value in each record. A plain list would be one value, that of a bag."""
 
 
+class FrameRecords(Sequence[Record]):
+    """A frame's rows as records. They are made only if the frame is not read by column."""
+
+    def __init__(self, frame: pl.DataFrame) -> None:
+        self.frame = frame
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    @overload
+    def __getitem__(self, index: int) -> Record: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Record]: ...
+
+    def __getitem__(self, index: int | slice) -> Record | Sequence[Record]:
+        return self._records[index]
+
+    @cached_property
+    def _records(self) -> Sequence[Record]:
+        return self.frame.rows(named=True)
+
+
 def by_column(records: Sequence[Record]) -> dict[str, ValueList] | None:
     """Return each key's values, or None unless these dicts all have the same keys."""
+    if isinstance(records, FrameRecords):
+        return {column.name: ValueList(column.to_list()) for column in records.frame}
     if len(set(map(len, records))) > 1:
         return None
     try:
@@ -128,18 +156,15 @@ class ColumnEncoder:
     def _assembled(
         self, numbers: list[np.ndarray], tokens: list[np.ndarray | Ragged], count: int
     ) -> SplitInput:
-        schema, categories = self._schema, [own for own in tokens if not isinstance(own, Ragged)]
-        raw = np.empty((len(numbers), count))
+        raw = np.empty((len(numbers), max(map(len, numbers), default=1)))
         for position, own in enumerate(numbers):
             raw[position] = own
-        ranks, ids = schema.number_encoder.encode(raw, len(numbers) + len(categories))
-        for position, own in enumerate(categories, len(numbers)):
-            ids[:, position] = own
-        varies = [len(own) > 1 for own in (*numbers, *categories)]
-        varies += [varies[pair.first] or varies[pair.second] for pair in schema.pairs]
-        ids = schema.paired(EncodedRows(Targets(ids[:, :0]), ranks, ids, ())).ids
-        bags = [own for own in tokens if isinstance(own, Ragged)]
-        return SplitInput.of(ranks, ids, varies, bags)
+        ranks, ranges = self._schema.number_encoder.encode(raw, len(numbers))
+        ids = [ranges[: len(own), position] for position, own in enumerate(numbers)]
+        ids += [own for own in tokens if not isinstance(own, Ragged)]
+        for pair in self._schema.pairs:
+            ids.append(pair.rows(*np.broadcast_arrays(ids[pair.first], ids[pair.second])))
+        return SplitInput.of(ranks, ids, [own for own in tokens if isinstance(own, Ragged)], count)
 
 
 def _filled(values: ValueList, table: TableIndex, name: str, places: np.ndarray) -> ValueList:

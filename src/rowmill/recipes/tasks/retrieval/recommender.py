@@ -39,7 +39,8 @@ class Recommender:
     ) -> None:
         label = retrieval_label(description.schema)
         assert isinstance(module, TwoTowers)
-        self._description, self._strict, self.module = description, strict, module
+        self._description, self._strict = description, strict
+        self.module: nn.Module = module
         self._log = InteractionLog.of(description.schema, module)
         self._ranker = Ranker(module.eval(), self._log, label)
 

@@ -13,6 +13,7 @@ from rowmill.recipes.data.features.side_tables import ABSENT, SideTable
 from rowmill.recipes.data.features.table_files import TableFile
 from rowmill.recipes.data.names import find, listed, shown
 from rowmill.recipes.data.reading.chunk import Selection
+from rowmill.recipes.tasks.retrieval.attributes import Attributes
 from rowmill.recipes.tasks.retrieval.id_map import IdMap
 from rowmill.recipes.tasks.retrieval.log import Entities, InteractionLog
 from rowmill.recipes.tasks.retrieval.sides import kept
@@ -111,7 +112,7 @@ def without_descriptions(log: InteractionLog, table: SideTable, rows: np.ndarray
         return replace(log, users=entities)
     if (attributes := log.attributes) is not None:
         is_stale = np.isin(attributes.columns, places) & is_changed[attributes.items]
-        attributes = attributes._make(own[~is_stale] for own in attributes)
+        attributes = Attributes(*(own[~is_stale] for own in attributes))
     return replace(log, items=entities, attributes=attributes)
 
 
