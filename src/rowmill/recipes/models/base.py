@@ -71,7 +71,10 @@ class TableModel(FieldModel):
         own, shared, varies = inputs
         counts = shared.numbers.shape[1], own.numbers.shape[1]
         fields = tuple((field.name, field.dim) for field in self.fields)
-        split, once = FieldSplit.of(fields, varies, *counts), torch.zeros(1, self.width + sum(counts))
+        split, once = (
+            FieldSplit.of(fields, varies, *counts),
+            torch.zeros(1, self.width + sum(counts)),
+        )
         values = shared.numbers
         if split.shared_names:
             values = dense_input(self.tables(*shared[1:], features=split.shared_names), values)

@@ -20,7 +20,10 @@ class FieldSplit(NamedTuple):
     @staticmethod
     @functools.lru_cache(maxsize=256)
     def of(
-        fields: tuple[tuple[str, int], ...], varies: tuple[bool, ...], shared_numbers: int, own_numbers: int
+        fields: tuple[tuple[str, int], ...],
+        varies: tuple[bool, ...],
+        shared_numbers: int,
+        own_numbers: int,
     ) -> "FieldSplit":
         """`fields` has each one's name and width. One of the two counts of numbers is 0."""
         widths = [*(width for _, width in fields), shared_numbers, own_numbers]

@@ -15,7 +15,7 @@ from rowmill.kernels.records import lists as kernels
 from rowmill.kernels.records.encode import ColumnPlan, Handling
 from rowmill.ops import backend
 from rowmill.recipes.data.features.columns import Column
-from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Targets
+from rowmill.recipes.data.features.rows import Ragged
 from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.data.limits import MAX_VALUE_BYTES
 from rowmill.recipes.data.values import weighted
