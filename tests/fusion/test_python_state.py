@@ -418,3 +418,22 @@ def test_a_replaced_table_is_freed(kind):
     assert_near(model(ids), model.rows.weight[:3].tanh())
     gc.collect()
     assert old() is None
+
+
+def test_an_attribute_that_the_first_call_adds():
+    def keeps(self, x):
+        self.last = x.tanh()
+        return self.last * 2
+
+    def counts(self, x):
+        try:
+            self.calls += 1
+        except AttributeError:
+            self.calls = 1
+        return x * self.calls
+
+    x, keeping, counting = torch.ones(2, 2), rm.fuse(Formula(keeps)), rm.fuse(Formula(counts))
+    for step in (1, 2, 3):
+        assert_near(keeping(x * step), keeping.last * 2)
+        assert_near(counting(x), x * step)
+    assert len(keeping.forward.findings.stretches) == 1

@@ -3,8 +3,7 @@
 import functools
 import gc
 import operator
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -109,12 +108,12 @@ class Guard:
             self.probe(Probe.LENGTH, own)
             self._add_items(own, methods_of(kind))
 
-    def add_outline(self, holder: object) -> None:
-        """Watch how many attributes an object has, or the order of an `OrderedDict`."""
-        if isinstance(holder, OrderedDict):
-            if len(holder) > 1 and self._is_new(holder):
-                self.probe(Probe.RESULT, has_keys(holder), holder)
-        elif type(own := getattr(holder, "__dict__", None)) is dict and self._is_new(own):
+    def add_order(self, mapping: Collection[Any]) -> None:
+        if len(mapping) > 1 and self._is_new(mapping):
+            self.probe(Probe.RESULT, has_keys(mapping), mapping)
+
+    def add_attribute_count(self, holder: object) -> None:
+        if type(own := getattr(holder, "__dict__", None)) is dict and self._is_new(own):
             self.probe(Probe.LENGTH, own)
 
     def add_model(self, model: nn.Module, is_called: bool = False) -> None:
@@ -143,6 +142,11 @@ class Guard:
     def start(self) -> "Guard":
         self.checks = Checks(self._probes, self._found)
         return self
+
+    def accept_changes(self) -> None:
+        """From now on, hold while all is as it is now."""
+        self._found = [_ANSWERS[kind](first, second) for kind, first, second in self._probes]
+        self.start()
 
     def _is_alike(self) -> bool:
         """Whether at most tensors have moved, and numbers been set anew to the values they had."""

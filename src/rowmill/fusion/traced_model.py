@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -57,6 +58,7 @@ class _Session:
         self._guard = Guard()
         self._guard.add_hooks(None)
         self._guard.start()
+        self._attribute_counts, self._has_met_errors = Guard().start(), False
         self._tables: dict[TableModule, Any] = {}
         self._table_checks = Checks([], None)
         self._parameters = set(map(id, model.parameters()))
@@ -80,6 +82,7 @@ class _Session:
                 yield
         finally:
             self._guard.start()
+            self._attribute_counts.start()
             self._watch_tables()
             self._is_pure = False
 
@@ -100,8 +103,20 @@ class _Session:
             for base in () if issubclass(found, Tensor) else found.__mro__:
                 if not base.__flags__ & _IMMUTABLE_TYPE:
                     self._guard.add_class(base)
-        elif not (is_of_arguments(way) or isinstance(found, Tensor | ModuleType)):
-            self._guard.add_outline(found)
+        elif is_of_arguments(way) or isinstance(found, Tensor | ModuleType):
+            return
+        elif isinstance(found, OrderedDict):
+            self._guard.add_order(found)
+        else:
+            self._attribute_counts.add_attribute_count(found)
+
+    def note_error(self) -> None:
+        self._has_met_errors = True
+
+    def accept_new_attributes(self) -> None:
+        """Allow for those that a traced call has set, unless a trace may rely on their absence."""
+        if not self._has_met_errors:
+            self._attribute_counts.accept_changes()
 
     def _watch_tables(self) -> None:
         probes: list[tuple[Probe, Any, Any]] = []
@@ -121,7 +136,7 @@ class _Session:
             if any(_form_of(module) != form for module, form in self._tables.items()):
                 return False
             self._watch_tables()
-        return self._guard.holds()
+        return self._guard.holds() and self._attribute_counts.holds()
 
 
 def _form_of(module: TableModule) -> tuple[Any, ...]:
@@ -163,6 +178,7 @@ class TracedCalls:
         if session.frames == frames:
             self._in_a_row = 0
         else:
+            session.accept_new_attributes()
             self._count_trace()
         if self._findings.traces != traces and session.keeps_old_parameters():
             self._start_again()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import _dynamo, _guards, fx
 from torch._dynamo import exc, utils
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.variables import TensorVariable
 
@@ -48,6 +48,9 @@ class Listener(Protocol):
 
     def note_break(self, found: GraphBreak) -> None: ...
 
+    def note_error(self) -> None:
+        """Take note that the traced Python has raised an exception, which it may have caught."""
+
     def note_assumptions(self, assumptions: list[Assumption]) -> None:
         """Take note of all guards of the frame that the last graph belongs to."""
 
@@ -76,7 +79,12 @@ class _Converter:
         known = len(utils.graph_break_reasons)
         try:
             noting = preceded(_guards.Guard, "set_export_info", self._note_guard)
-            with corrected(), noting, self._listener.around_frame():
+            catching = preceded(
+                InstructionTranslatorBase,
+                "exception_handler",
+                lambda *_: self._listener.note_error(),
+            )
+            with corrected(), noting, catching, self._listener.around_frame():
                 return self._convert(frame, *others, skip=skip + 1)
         except Exception as error:
             code = frame.f_code
