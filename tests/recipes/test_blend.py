@@ -155,3 +155,10 @@ def test_a_blend_that_is_resumed_in_each_refit_ends_the_same(blended, tmp_path, 
     assert recipes.train(ROWS, **options)["chosen"] == blended[1]["chosen"]
     states = [recipes.load(folder).module.state_dict() for folder in (tmp_path, blended[0])]
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_a_blend_scores_candidates_in_a_context(blended):
+    model, rows = recipes.load(blended[0]), NEW[:40].select("b", "z")
+    answers = model.score(rows, context={"a": "a3", "x": 0.5})
+    expected = model.predict(rows.with_columns(a=pl.lit("a3"), x=0.5))["probability"]
+    np.testing.assert_allclose([own["probability"] for own in answers], expected, atol=1e-5)

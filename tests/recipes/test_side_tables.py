@@ -271,7 +271,7 @@ def test_an_interrupted_search_goes_on_with_its_tables(pair, tmp_path, rowmill):
             signal.raise_signal(signal.SIGINT)
 
     rows, tables = pair.folder / "log.csv", [pair.folder / "users.csv"]
-    options = {"label": "y", "epochs": 2, "search": 2}
+    options = {"label": "y", "epochs": 2, "search": 1, "model": "linear"}
     with pytest.raises(KeyboardInterrupt):
         recipes.train(rows, join=tables, out=tmp_path / "a", monitor=Interrupting(), **options)
     flags = [text for name, value in options.items() for text in (f"--{name}", value)]

@@ -15,29 +15,47 @@ from rowmill.kernels.jit.code import (
     loop,
     maximum,
     record,
+    select,
     when,
 )
 from rowmill.kernels.keys.index import HashIndex
 from rowmill.kernels.records.encode import ColumnPlan, Handling, has_no_other_spelling
-from rowmill.kernels.records.objects import Interpreter, holding_the_lock
+from rowmill.kernels.records.objects import Interpreter, Utf8, holding_the_lock
 
 
 def _encode_tokens(
-    python: Interpreter, plan: Value, longest: Value, out: Value, left: Value, values: Value
+    python: Interpreter,
+    plan: Value,
+    longest: Value,
+    work: Value,
+    out: Value,
+    left: Value,
+    values: Value,
 ) -> Value:
-    """Write an int32 row for each value. `plan` is the address of a `ColumnPlan`."""
+    """Write an int32 row for each value. `work` has room for their int64 hashes."""
     column = ColumnPlan(*record(plan, 0, len(ColumnPlan._fields)))
     index, count = HashIndex(column.slots, column.room, as_value(0)), Variable(0)
-    with loop(0, python.call("PyObject_Size", values)) as position:
-        text, is_done = python.text(python.call("PyList_GetItem", values, position)), Variable(0)
-        with when(text.start != 0, likely=True):
-            row = index.get(text.hash())
-            Array(out, I32)[position], is_done.value = maximum(row, 0), (row >= 0).to(I64)
-            with when((row < 0) & (column.handling == Handling.ANY_TOKEN)):
-                is_done.value = (has_no_other_spelling(text) & (text.size <= longest)).to(I64)
-        with when(is_done.value == 0, likely=False):
-            Array(left, I32)[count.value] = position
-            count.value += 1
+    size, hashes, rows = python.call("PyObject_Size", values), Array(work), Array(out, I32)
+
+    def text_at(position: Value) -> Utf8:
+        return python.text(python.call("PyList_GetItem", values, position))
+
+    # All the slots are asked for before any is read, so that their cache misses overlap.
+    with loop(0, size) as position:
+        text = text_at(position)
+        hashes[position] = hashed = text.hash()
+        rows[position] = (text.start != 0).to(I64)
+        index.fetch(hashed)
+
+    with loop(0, size) as position:
+        row = select(rows[position] != 0, index.get(hashes[position]), -1)
+        rows[position] = maximum(row, 0)
+        with when(row < 0):
+            text = text_at(position)
+            is_plain = (text.start != 0) & has_no_other_spelling(text) & (text.size <= longest)
+            with when(~is_plain | (column.handling != Handling.ANY_TOKEN)):
+                Array(left, I32)[count.value] = position
+                count.value += 1
     return count.value
 
 
@@ -56,5 +74,5 @@ def _encode_numbers(
     return count.value
 
 
-encode_tokens = holding_the_lock(_encode_tokens, 4)
+encode_tokens = holding_the_lock(_encode_tokens, 5)
 encode_numbers = holding_the_lock(_encode_numbers, 3)

@@ -142,7 +142,8 @@ class ColumnEncoder:
         if self._has_kernels:
             handling = Handling.KNOWN_TOKEN if column.caseless else Handling.ANY_TOKEN
             plan = array("q", ColumnPlan(0, handling, index.slots, index.room))
-            addresses = rows.ctypes.data, left.ctypes.data
+            work = np.empty(len(values), np.int64)
+            addresses = work.ctypes.data, rows.ctypes.data, left.ctypes.data
             left = left[
                 : kernels.encode_tokens()(address_of(plan), MAX_VALUE_BYTES, *addresses, values)
             ]
