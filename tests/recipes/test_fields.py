@@ -31,7 +31,9 @@ def read(path, monkeypatch, from_bytes):
     columns = [Column(name, "categorical") for name in "ab"]
     found = []
     for chunk in parts:
-        for name, (tokens, _, hashes) in zip("ab", hashed_spellings(columns, chunk), strict=True):
+        for name, (tokens, _, hashes, *_) in zip(
+            "ab", hashed_spellings(columns, chunk), strict=True
+        ):
             written = tokens.gather(np.arange(len(chunk)))
             assert written.str.strip_chars().to_list() == chunk.text(name).to_list()
             assert (hashes == hashes_of(written)).all()

@@ -86,9 +86,13 @@ def check_inputs(model: Path, files: Sequence[Path] = (), **reading: Any) -> Non
 
 def load_for_one_use(model: Path, *, mmap: bool) -> "Predictor":
     """Load a model without compiling kernels for the forms of input that will never come."""
+    from rowmill.recipes.models.folder.description import module_of
     from rowmill.recipes.serving.predictor import Predictor
+    from rowmill.recipes.tasks import catalogue
 
-    return Predictor.load(model, mmap=mmap, precompile=False)
+    return catalogue.using(
+        model, lambda saved: Predictor(saved.description, module_of(saved, mmap=mmap))
+    )
 
 
 def describe(metrics: Mapping[str, Any], most: int | None = None) -> str:

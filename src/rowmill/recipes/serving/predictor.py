@@ -39,11 +39,9 @@ class Predictor:
     module: nn.Module
 
     @classmethod
-    def load(cls, path: FilePath, *, mmap: bool = False, precompile: bool = True) -> "Predictor":
+    def load(cls, path: FilePath, *, mmap: bool = False) -> "Predictor":
         def build(saved: SavedModel) -> "Predictor":
-            module = module_of(saved, mmap=mmap)
-            if precompile:
-                rm.precompile(module)
+            rm.precompile(module := module_of(saved, mmap=mmap))
             return cls(saved.description, module)
 
         return catalogue.using(Path(path), build)

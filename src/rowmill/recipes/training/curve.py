@@ -64,7 +64,7 @@ def _panel(
         pen.line([(_LEFT, y_of(tick)), (_RIGHT, y_of(tick))], "#e5e5e5", 2)
         pen.text((_LEFT - 14, y_of(tick)), f"{tick:.6g}", "black", font, "rm")
 
-    lines = {
+    lines: dict[str, Points] = {
         "training": [(x_of(epoch), y_of(value)) for epoch, value in training],
         "validation": [(x_of(epoch), y_of(value)) for epoch, value in validation],
         "kept": [(x_of(kept), _TOP), (x_of(kept), _BOTTOM)],
