@@ -11,8 +11,9 @@ from polars.testing import assert_frame_equal
 
 from rowmill import recipes
 from rowmill.recipes.serving.server.app import ModelApp, ServerOptions
+from rowmill.recipes.tasks.retrieval.fold_in import FoldIn
 from tests.release import models
-from tests.retrieval.support import FILMS, GENRES, items_by_user, tours
+from tests.retrieval.support import FILMS, GENRES, items_by_user, tours, vectors
 from tests.serving.test_server import ask
 
 IDS = st.lists(st.integers(0, FILMS - 1).map("{:04}".format), max_size=30)
@@ -77,6 +78,30 @@ def test_a_history_steers_a_model_without_time(plain, path):
     assert after["items"].index("0017") < before["items"].index("0017")
 
 
+def test_a_history_is_folded_in_by_what_sets_it_apart_from_all_events():
+    rng = np.random.default_rng(0)
+    vectors, popularity = rng.normal(2, [3, 1, 0.2], (64, 3)), np.tile([0, 1, 3, 4], 16)
+    events, history = vectors.repeat(popularity, 0), vectors[:5]
+    covariance = np.cov(events.T, bias=True)
+    damped = 5 * covariance / (covariance.trace() / 3) + (5 * 0.5 + 10) * np.eye(3)
+    expected = np.linalg.solve(damped, (history - events.mean(0)).sum(0))
+    fold_in = FoldIn(vectors.__getitem__, popularity)
+    (found,) = fold_in.directions(history.sum(0, keepdims=True), np.array([5]))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_visitors_with_a_history_are_not_taken_for_misspelled_users(loaded, caplog):
+    loaded["ordered"].recommend(history=tours(30, first_user=1000))
+    assert not caplog.text
+
+
+def test_an_export_says_when_its_vectors_lack_the_counts(plain, uncounted, tmp_path, caplog):
+    vectors(recipes.load(uncounted), "film", tmp_path)
+    assert not caplog.text
+    vectors(recipes.load(plain), "film", tmp_path)
+    assert "train with --neighbours 0" in caplog.text
+
+
 def test_a_stored_model_takes_a_history_and_filters(request):
     model = recipes.load(request.config.rootpath / "tests/release/0.2/model-retrieval")
     shelves = dict(models.rows().select("item", "shelf").rows())
@@ -139,6 +164,25 @@ def test_the_command_and_the_server_give_the_records_answer(
     assert ask(ModelApp(ServerOptions(ordered, "m")), {"instances": records}).body == {
         "predictions": answers
     }
+
+
+def test_tensors_carry_every_option(ordered, loaded):
+    columns = {
+        "history": ([2, 2], ["0010", "0011", "0050", ""]),
+        "exclude": ([2, 1], ["0012", ""]),
+        "where": ([2], ["{}", '{"tags": "g2"}']),
+    }
+    inputs = [
+        {"name": name, "datatype": "BYTES", "shape": shape, "data": data}
+        for name, (shape, data) in columns.items()
+    ]
+    reply = ask(ModelApp(ServerOptions(ordered, "m")), {"inputs": inputs}, "/v2/models/m/infer")
+    records = [
+        {"history": ["0010", "0011"], "exclude": ["0012"]},
+        {"history": ["0050"], "where": {"tags": "g2"}},
+    ]
+    expected = [film for own in loaded["ordered"].score(records) for film in own["items"]]
+    assert reply.body["outputs"][0]["data"] == expected
 
 
 def test_a_bare_list_of_ids_is_read_and_a_foreign_header_is_not(plain, tmp_path):

@@ -1,6 +1,8 @@
 """The filter `where`: which items have certain values in their describing columns."""
 
+import contextlib
 import functools
+import json
 from collections.abc import Iterable, Mapping
 from typing import TypeGuard
 
@@ -17,6 +19,9 @@ from rowmill.recipes.tasks.retrieval.log import Entities
 
 def conditions(where: object) -> dict[object, list[object]]:
     """Return each column's values, of which any one will do. The `repr` then shows them all."""
+    if isinstance(where, str):  # A tensor in a request can hold an object only as JSON.
+        with contextlib.suppress(ValueError, RecursionError):
+            where = json.loads(where)
     if not isinstance(where, Mapping):
         raise ValueError("where must map columns to values, as in {'genre': 'Drama'}")
     return {name: list(own) if is_list(own) else [own] for name, own in where.items()}

@@ -81,7 +81,12 @@ class Lister:
             raise ValueError(
                 "a list of items is the history of some users; name them, or use score"
             )
-        listed = self._listed(self._log.users, options.history if users is None else users, reading)
+        listed = self._listed(
+            self._log.users,
+            options.history if users is None else users,
+            reading,
+            expects_new=options.history is not None,
+        )
         offer = Offer.of(self._description, ranker, options.items, options.where, reading)
         fresh, excluded = None, None
         if options.history is not None:
@@ -206,13 +211,15 @@ class Lister:
         return KeptColumns(self._description.schema.side_tables, options.keep, ids, OWN_COLUMNS)
 
     def _listed(
-        self, entities: Entities, data: Data, reading: ReadOptions, *, merge: bool = False
+        self, entities: Entities, data: Data, reading: ReadOptions, *, expects_new: bool = False
     ) -> EntityList:
         if data is None:
             if reading.names:
                 raise ValueError("--columns names a file's columns, and no file was given")
             return EntityList(entities.rows.ids[1:, 0], entities.rows[1:], entities.names()[1:])
-        return requests.read_listed(self._description, entities, data, reading, merge=merge)[0]
+        return requests.read_listed(
+            self._description, entities, data, reading, merge=False, expects_new=expects_new
+        )[0]
 
     def _is_log(self, data: Data, reading: ReadOptions) -> bool:
         """Return whether these are pairs of a user and an item, and not items alone."""

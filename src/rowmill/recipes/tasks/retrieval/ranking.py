@@ -18,6 +18,7 @@ from rowmill.ops.search import Adjustments, ItemSearch, Subset
 from rowmill.recipes.data.features.rows import EncodedRows, Ragged
 from rowmill.recipes.data.features.vocabulary import RARE
 from rowmill.recipes.models.towers import LONGEST_CONTEXT, FrozenEncoder, SequenceTowers, TwoTowers
+from rowmill.recipes.tasks.retrieval.fold_in import FoldIn
 from rowmill.recipes.tasks.retrieval.interactions import keys_of
 from rowmill.recipes.tasks.retrieval.label import RetrievalLabel
 from rowmill.recipes.tasks.retrieval.log import InteractionLog
@@ -126,6 +127,10 @@ class Ranker:
         return Candidates(self.model, self.log, None)
 
     @cached_property
+    def _fold_in(self) -> FoldIn:
+        return FoldIn(self.catalogue.vectors, self.log.statistics.popularity[:, ALL_TIME])
+
+    @cached_property
     def _encoder(self) -> FrozenEncoder:
         assert isinstance(self.model, SequenceTowers)
         return FrozenEncoder(self.model.encoder)
@@ -171,7 +176,7 @@ class Ranker:
     def _tower_vectors(
         self, users: EncodedRows, histories: Histories, stored: np.ndarray, fresh: np.ndarray
     ) -> np.ndarray:
-        """Fold fresh events in: the user's vector moves towards the mean of their items'."""
+        """Fold fresh events in: the user's vector moves towards the one that they would give."""
         side = self.log.users.side
         if np.count_nonzero(users.ids) or (users.bags and is_described(users).any()):
             vectors = side.vectors(self.model, users).numpy()
@@ -181,7 +186,8 @@ class Ranker:
             own = histories.is_fresh
             items = self.catalogue.vectors(histories.items[own]) * histories.strengths[own, None]
             moved = np.flatnonzero(np.bincount(owners := histories.owners[own]))
-            added = _unit(np.add.reduceat(items, owners.searchsorted(moved))) * fresh[moved, None]
+            sums = np.add.reduceat(items, owners.searchsorted(moved))
+            added = _unit(self._fold_in.directions(sums, fresh[moved])) * fresh[moved, None]
             vectors[moved] = _unit(vectors[moved] * np.maximum(stored[moved, None], 1) + added)
         return vectors
 

@@ -12,7 +12,7 @@ from rowmill.recipes.data.reading.dataset import Data
 from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.models.folder.record import Metrics
 from rowmill.recipes.models.towers import TwoTowers
-from rowmill.recipes.monitor import Monitor
+from rowmill.recipes.monitor import Monitor, log
 from rowmill.recipes.settings import EvaluateOptions, ReadOptions
 from rowmill.recipes.tasks.base import Answer, Record
 from rowmill.recipes.tasks.retrieval import requests
@@ -92,13 +92,18 @@ class Recommender:
         Those lack the terms that a user's history adds through neighbours and repeats.
         """
         ranker, users, items = self._ranker, self._log.users, self._log.items
-        if key(column) == key(items.side.name):
-            catalogue = ranker.catalogue
-            biases = catalogue.popularity @ ranker.weights[Situation.STORED, :KINDS_OF_POPULARITY]
-            vectors = np.column_stack([catalogue.vectors(catalogue.numbers), biases])
-            return items.names()[1:], torch.from_numpy(vectors[1:])
+        if key(column) not in (key(users.side.name), key(items.side.name)):
+            return None
+        if ranker.label.neighbours or ranker.label.seen:
+            log.warning(
+                "these vectors give a score without its counts of neighbours and repeats; for the "
+                "whole score, train with --neighbours 0 and without --seen"
+            )
         if key(column) == key(users.side.name):
             queries = Queries.of(users.rows[1:], self._log.interactions)
             vectors = np.pad(ranker.vectors(queries), ((0, 0), (0, 1)), constant_values=1)
             return users.names()[1:], torch.from_numpy(vectors)
-        return None
+        catalogue = ranker.catalogue
+        biases = catalogue.popularity @ ranker.weights[Situation.STORED, :KINDS_OF_POPULARITY]
+        vectors = np.column_stack([catalogue.vectors(catalogue.numbers), biases])
+        return items.names()[1:], torch.from_numpy(vectors[1:])

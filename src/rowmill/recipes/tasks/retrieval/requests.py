@@ -79,7 +79,13 @@ def read_log(
 
 
 def read_listed(
-    description: Description, entities: Entities, data: Any, reading: ReadOptions, *, merge: bool
+    description: Description,
+    entities: Entities,
+    data: Any,
+    reading: ReadOptions,
+    *,
+    merge: bool,
+    expects_new: bool = False,
 ) -> tuple[EntityList, dict[str, pl.DataFrame]]:
     """From a table with a column of ids, or from ids alone. Each is listed once.
 
@@ -99,7 +105,8 @@ def read_listed(
                 f"{source}, line 1: no column {shown(side.name)}, and {shown(first)} looks like a "
                 f"header; rename it, or pass --columns {side.name} if it is an id"
             )
-    _warn_if_strangers(entities, id_map, (is_new & ~is_described(found.rows))[places])
+    if not expects_new:
+        _warn_if_strangers(entities, id_map, (is_new & ~is_described(found.rows))[places])
     absent = [column.name for column in side.columns[1:] if column not in id_map.describing]
     read = {key(column.name) for column in side.columns}
     if absent and is_new.any() and not read.issuperset(map(key, source.names)):
