@@ -117,12 +117,12 @@ def clear_idle_rows(model: TwoTowers, log: InteractionLog) -> None:
 
 
 @torch.no_grad()
-def smooth(model: TwoTowers, memory: InteractionLog, share: float) -> None:
+def smooth(model: TwoTowers, log: InteractionLog, share: float) -> None:
     """Move each item's vector towards its users', by this share of its length."""
     if not share:
         return
-    users, items = memory.users, memory.items
-    graph = InteractionGraph(memory.interactions, len(items.rows))
+    users, items = log.users, log.items
+    graph = InteractionGraph(log.interactions, len(items.rows))
     towards = functional.normalize(graph.to_items(users.side.vectors(model, users.rows)))
     step = towards * items.side.forward(model, items.rows).norm(dim=1, keepdim=True)
     model.tables.weight(items.side.name).add_(step, alpha=share)
