@@ -104,6 +104,19 @@ def origins(values: Iterable[Traced], known: Container[Traced] = ()) -> set[Trac
     return found
 
 
+def gradient_ends(output: Traced, known: Container[Traced]) -> list[Traced]:
+    """Return those of the `known` values that torch's backward pass from this one comes to."""
+    found, waiting = set(), [output]
+    while waiting:
+        value = waiting.pop()
+        if value.requires_grad and value not in found:
+            found.add(value)
+            if (call := value.call) is not None and value not in known:
+                only_measures_others = call.name == "to" or call.name.endswith("_as")
+                waiting += call.operands[:1] if only_measures_others else call.operands
+    return [value for value in found if value in known]
+
+
 def sizes_behind(number: Traced) -> list[Traced]:
     """Return the sizes of tensors from which a number is computed."""
     call = number.call

@@ -39,6 +39,18 @@ def _preparing_lookups(calls: Sequence[RecordedCall]) -> set[RecordedCall]:
     return found
 
 
+def _returned_intermediates(
+    calls: Sequence[RecordedCall], returned: Sequence[Traced]
+) -> set[Traced]:
+    """Return the values that the caller gets, and through which later calls' gradients pass.
+
+    The caller may hook such a gradient or ask for it, so it must not stay inside a stretch.
+    """
+    differentiated = [call for call in calls if any(own.requires_grad for own in call.results)]
+    read = {value for call in differentiated for value in call.operands if value.requires_grad}
+    return read.intersection(returned)
+
+
 class Partition:
     """Decides where each call runs.
 
@@ -65,6 +77,7 @@ class Partition:
         self._lowerings: dict[tuple[int, int], Lowering] = {}
         self._earliest: dict[tuple[Traced, BatchPlace | None], int] = {}
         self._exposed, self._provided = exposed, set[Traced]()
+        self._intermediates = _returned_intermediates(calls, returned)
         preparing, last_draw = _preparing_lookups(calls), list[RecordedCall]()
         for value in (operand for call in calls for operand in call.operands):
             if value.argument is not None and value.axis is not None:
@@ -72,7 +85,8 @@ class Partition:
         for call in calls:
             if is_number_call(call):
                 continue
-            if call.is_lookup or call in preparing or not self._compile(call):
+            is_true_view = call.is_view and not self._intermediates.isdisjoint(call.results)
+            if call.is_lookup or call in preparing or is_true_view or not self._compile(call):
                 if any(result.drawn for result in call.results):
                     call.after, last_draw = call.after + last_draw, [call]
                 self._leave_to_torch(call)
@@ -117,7 +131,8 @@ class Partition:
         home = self._homes.get(call)
         if home is None or (place != self.places[value] and self._is_replayed(value)):
             return self._stage_of(call, None)
-        return home.stage if place == self.places[value] else home.stage + 1
+        stays_inside = place == self.places[value] and value not in self._intermediates
+        return home.stage if stays_inside else home.stage + 1
 
     def _is_replayed(self, value: Traced) -> bool:
         """Whether torch, and not a stretch, is to make a view that torch or the caller needs."""

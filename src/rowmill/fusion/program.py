@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,6 +71,7 @@ def _run_forward(launches: Launch) -> None:
 class _Backward(NamedTuple):
     scheduled: Pass
     reached: list[int]  # the givens that get a gradient
+    zeroed: list[int]  # those that get zeros, as no element of theirs has a part in the loss
 
 
 class Saved(NamedTuple):
@@ -87,6 +88,8 @@ class FusedGraph:
     Args:
         in_halves: whether products with weights are in bfloat16.
         substitutes: nodes that take the places of some of the graph's own.
+        differentiated: for each output, the givens to which torch would give a gradient. Those
+            that the graph does not reach get zeros, since optimizers skip a gradient of None.
 
     Attributes:
         is_random: whether a call draws a seed, for dropout.
@@ -99,8 +102,10 @@ class FusedGraph:
         outputs: Sequence[Node],
         in_halves: bool,
         substitutes: Mapping[Node, Node] | None = None,
+        differentiated: Sequence[Collection[Node]] = (),
     ) -> None:
         self.givens, self.outputs, self.in_halves = givens, outputs, in_halves
+        self._differentiated = differentiated
         self._geometry = Geometry.of_host()
         self._numbers: dict[Node, int] = {given: number for number, given in enumerate(givens)}
         self._locations = {node: Location(_FIRST_GIVEN + n) for node, n in self._numbers.items()}
@@ -197,7 +202,9 @@ class FusedGraph:
             own_slot=_BACKWARD_MEMORY,
             paired_slot=first_gradient + len(reached) if self.in_halves else None,
         )
-        return _Backward(scheduled, [numbers[node] for node in reached])
+        missed = set[Node]().union(*itertools.compress(self._differentiated, present)) - {*reached}
+        zeroed = [numbers[node] for node in missed if wanted[numbers[node]]]
+        return _Backward(scheduled, [numbers[node] for node in reached], zeroed)
 
     def draw_seed(self) -> int:
         """From torch's generator, so that its state decides the dropout."""
@@ -251,7 +258,7 @@ class FusedGraph:
         present = tuple([given is not None for given in seeds])
         if (present, wanted) not in self._backwards:
             self._backwards[present, wanted] = self._schedule_backward(present, wanted)
-        (scheduled, reached), (batch, seed, kept) = self._backwards[present, wanted], saved
+        (scheduled, reached, zeroed), (batch, seed, kept) = self._backwards[present, wanted], saved
         memory = _PooledMemory()
         own = memory.allocate(scheduled.kept_size(batch)) if scheduled.kept else 0
         addresses = [kept.address, own, address_of(self._constants), *map(Tensor.data_ptr, tensors)]
@@ -265,6 +272,8 @@ class FusedGraph:
                 tensor.zero_()
             addresses.append(tensor.data_ptr())
         run(scheduled.launches(memory, addresses, batch, seed))
+        for number in zeroed:
+            gradients[number] = torch.zeros_like(tensors[number])
         return gradients
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rowmill.fusion import graph
-from rowmill.fusion.calls import RecordedCall, Traced, origins
+from rowmill.fusion.calls import RecordedCall, Traced, gradient_ends, origins
 from rowmill.fusion.distinct_rows import DistinctRows
 from rowmill.fusion.lookups.fields import looked_up_fields
 from rowmill.fusion.lowering import Key, Lowering, Needs
@@ -87,7 +87,13 @@ class Stretch:
     ) -> None:
         nodes = [lowering.givens[key] for key in needs.givens]
         placed = [lowering.computed[value] for value in outputs]
-        self.graph = FusedGraph(nodes, [own.node for own in placed], in_halves)
+        by_value = {value: node for (value, _), node in zip(needs.givens, nodes, strict=True)}
+        differentiated = [
+            [by_value[value] for value in gradient_ends(output, by_value)] for output in outputs
+        ]
+        self.graph = FusedGraph(
+            nodes, [own.node for own in placed], in_halves, differentiated=differentiated
+        )
         self.givens, self.results = cells.numbers(sources), cells.numbers(outputs)
         self.has_effect = any(call.has_effect for call in needs.calls)
         # Parameters and constants are watched by the trace's guard.

@@ -1,0 +1,52 @@
+"""What a caller can ask of autograd about a fused call, besides the gradients of its weights."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.fusion.support import Formula, assert_near, assert_same, is_fused, twins
+
+
+def model_of(function):
+    torch.manual_seed(0)
+    return Formula(function, first=nn.Linear(4, 4), last=nn.Linear(4, 1))
+
+
+@pytest.mark.parametrize("finish", [torch.tanh, lambda h: h.tanh().view(-1, 2, 2)])
+def test_the_gradient_passes_through_a_hidden_value_that_is_returned(finish):
+    def forward(self, x):
+        hidden = finish(self.first(x))
+        return self.last(hidden.flatten(1)).sigmoid(), hidden
+
+    x, found = torch.randn(6, 4), []
+    for model in twins(model_of(forward)):
+        output, hidden = model(x)
+        hidden.register_hook(torch.neg)
+        hidden.retain_grad()
+        output.sum().backward()
+        found.append((hidden.grad, model.first.weight.grad))
+    assert is_fused(output)
+    for expected, own in zip(*found, strict=True):
+        assert_near(own, expected)
+
+
+def test_a_hook_on_a_layer_can_keep_its_output_for_a_saliency_map():
+    x, found = torch.randn(6, 4), []
+    for model in twins(model_of(lambda self, x: self.last(self.first(x).tanh())), frozen=False):
+        kept = []
+        model.first.register_forward_hook(lambda _, __, output, kept=kept: kept.append(output))
+        found += torch.autograd.grad(model(x).sum(), kept)
+    assert_near(found[1], found[0])
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: torch.cat([self.last(x), self.first(x)], 1)[:, 0].tanh(),
+        lambda self, x: self.last(self.first(x).round()),
+        lambda self, x: self.last(x).expand_as(self.first(x)).type_as(self.first.bias).tanh(),
+    ],
+    ids=["sliced away", "rounded", "only measured"],
+)
+def test_a_gradient_is_zero_or_none_as_in_torch(forward):
+    assert_same(*twins(model_of(forward)), torch.randn(6, 4))
