@@ -437,3 +437,24 @@ def test_an_attribute_that_the_first_call_adds():
         assert_near(keeping(x * step), keeping.last * 2)
         assert_near(counting(x), x * step)
     assert len(keeping.forward.findings.stretches) == 1
+
+
+def test_lazy_layers_use_up_the_random_numbers_that_they_draw():
+    found = []
+    for prepare in (lambda model: model, rm.fuse):
+        torch.manual_seed(0)
+        model = prepare(nn.Sequential(nn.LazyLinear(4), nn.Tanh()))
+        found.append([model(torch.randn(3, 5)) for _ in range(2)][-1])
+    assert is_fused(found[1])
+    assert_near(found[1], found[0])
+
+
+@pytest.mark.filterwarnings("error:To copy construct")
+def test_offsets_in_a_numpy_array_are_added_to_ids_without_a_warning():
+    def forward(self, ids):
+        return self.table(ids + ids.new_tensor(self.offsets).unsqueeze(0)).sum(1).tanh()
+
+    model = rm.fuse(Formula(forward, table=nn.Embedding(9, 4), offsets=np.array([0, 3])))
+    ids = torch.tensor([[0, 1], [2, 2]])
+    for model.offsets[1] in (3, 5):
+        assert_near(model(ids), forward(model, ids))

@@ -181,3 +181,25 @@ def test_packed_sequences(monkeypatch, kind, options):
             assert_near(found[name], expected[name], what=name)
     with pytest.raises(RuntimeError):
         fused(torch.randn(20, 40, 3), lengths)
+
+
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_an_encoder_gives_at_the_padding_what_torch_does_in_inference(is_inside):
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 8, batch_first=True)
+    model = with_biases(nn.TransformerEncoder(layer, 1, nn.LayerNorm(WIDTH)))
+    if is_inside:
+        model = Formula(lambda self, *a, **k: self.encoder(*a, **k).mean(1), encoder=model)
+    plain, fused = twins(model.eval(), frozen=not is_inside, strict=True)
+    x, last = histories(5)
+    with torch.no_grad():
+        for padding in (last, last.flip(1)):
+            expected = plain(x, src_key_padding_mask=padding)
+            assert_near(fused(x, src_key_padding_mask=padding), expected)
+
+
+def test_a_transformer_with_causal_masks_is_compiled_whole():
+    def forward(self, x, padding):
+        return self.transformer(x, x.tanh(), self.later, self.later)
+
+    transformer = nn.Transformer(WIDTH, 2, 1, 1, 8, dropout=0.0, batch_first=True)
+    assert_fused_alike(forward, transformer=transformer)

@@ -117,6 +117,7 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
     present = dict.get(*home_of_forward(model))
     frozen = isinstance(present, FusedForward) and present.frozen
     fused = FusedForward(model, "fp32", replaced_forward(model), frozen=frozen)
+    fused.may_be_lazy = False
     with _leaving_no_trace(model):
         fused(*args, **kwargs)
     findings = fused.findings

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rowmill.fusion.findings import Findings
 from rowmill.fusion.frozen import FrozenCalls, NeedsTracerError
-from rowmill.fusion.layer_forwards import add_layer_forwards, remove_layer_forwards
+from rowmill.fusion.layer_forwards import add_layer_forwards, encoder_forward, remove_layer_forwards
 from rowmill.fusion.modes import kernels_can_run
 from rowmill.fusion.prepared import PinnedCall
 from rowmill.fusion.refusal import Cause, StrictError, UnsuitedError
@@ -46,6 +46,8 @@ class FusedForward:
 
     Attributes:
         latest: the trace of the last call, if that was recorded directly and took only tensors.
+        may_be_lazy: the next call may initialise lazy layers. It then runs as it is written,
+            because a tracer would take back the random draws of their weights.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class FusedForward:
         self._direct = FrozenCalls(model, self._as_written, self._in_halves, frozen, self.findings)
         self._traced: TracedCalls | None = None
         self._can_trace = True
+        self.may_be_lazy = True
 
     latest: Trace | None
 
@@ -107,6 +110,10 @@ class FusedForward:
 
     @internals.never_compiled
     def _fused(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.may_be_lazy:
+            self.may_be_lazy = False
+            if any(map(nn.parameter.is_lazy, self.model.parameters())):
+                raise UnsuitedError
         if not self._direct.obstacle and (self.frozen or self.replaced is None):
             self.latest = None
             try:
@@ -183,7 +190,8 @@ def fuse(
             raise TypeError(f"{name} must be True or False, not {option!r}")
     if not isinstance(model, TableModule):  # those are compiled already
         own, place = home_of_forward(model)
-        own[place] = FusedForward(model, precision, replaced_forward(model), strict, frozen)
+        replaced = replaced_forward(model) or encoder_forward(model)
+        own[place] = FusedForward(model, precision, replaced, strict, frozen)
         add_layer_forwards(model)
     return model
 

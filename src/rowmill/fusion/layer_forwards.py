@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from rowmill.fusion.packed import run_packed
 
 _RECURRENT = (nn.GRU.forward, nn.LSTM.forward, nn.RNN.forward)
+_TRANSFORMER_LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 
 
 class LayerForward:
@@ -55,6 +56,75 @@ def _is_plain(input: Tensor) -> bool:
     return input.dtype == torch.float32 and input.size(0) > 0
 
 
+class EncoderForward(LayerForward):
+    """A transformer encoder reads whether its mask is causal, and whether all padding comes last.
+
+    The first is only a hint for its layers. In inference, the second gives zeros at the padding.
+    """
+
+    def __call__(
+        self,
+        src: Tensor,
+        mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool | None = None,
+    ) -> Tensor:
+        encoder, padding = self.layer, src_key_padding_mask
+        if is_causal is None and _needs_no_hint(encoder, src):
+            is_causal = False
+        if padding is None or mask is not None or is_causal or not _skips_padding(encoder, src):
+            return type(encoder).forward(encoder, src, mask, padding, is_causal)
+        output = src
+        for layer in encoder.layers:
+            output = layer(output, src_mask=None, is_causal=False, src_key_padding_mask=padding)
+        is_zero = padding.bool()
+        if encoder.mask_check:
+            is_zero = is_zero & ~(is_zero[:, :-1] & ~is_zero[:, 1:]).any()
+        output = output.masked_fill(is_zero.unsqueeze(2), 0.0)
+        return output if encoder.norm is None else encoder.norm(output)
+
+
+class DecoderForward(LayerForward):
+    """A transformer decoder reads whether its mask is causal, as a hint for its layers."""
+
+    def __call__(
+        self,
+        tgt: Tensor,
+        memory: Tensor,
+        tgt_mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        tgt_key_padding_mask: Tensor | None = None,
+        memory_key_padding_mask: Tensor | None = None,
+        tgt_is_causal: bool | None = None,
+        memory_is_causal: bool = False,
+    ) -> Tensor:
+        decoder = self.layer
+        if tgt_is_causal is None and _needs_no_hint(decoder, tgt):
+            tgt_is_causal = False
+        masks = tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask
+        return type(decoder).forward(decoder, tgt, memory, *masks, tgt_is_causal, memory_is_causal)
+
+
+def _needs_no_hint(stack: Any, input: Tensor) -> bool:
+    """Torch's own layers give the same result from the mask alone."""
+    return input.is_cpu and all(type(layer) in _TRANSFORMER_LAYERS for layer in stack.layers)
+
+
+def _skips_padding(encoder: Any, src: Tensor) -> bool:
+    """Whether torch would pack the sequences into a nested tensor, given a suitable mask."""
+    first = encoder.layers[0]
+    if first.training or not getattr(encoder, "use_nested_tensor", False):
+        return False
+    if torch.is_grad_enabled() and any(own.requires_grad for own in (src, *first.parameters())):
+        return False
+    is_plain = src.dim() == 3 and src.is_cpu and not src.is_nested
+    return is_plain and torch.backends.mha.get_fastpath_enabled()
+
+
+def encoder_forward(layer: nn.Module) -> EncoderForward | None:
+    return EncoderForward(layer) if type(layer).forward is nn.TransformerEncoder.forward else None
+
+
 def add_layer_forwards(model: nn.Module) -> None:
     for layer in model.modules():
         if layer is model or "forward" in vars(layer):
@@ -63,6 +133,10 @@ def add_layer_forwards(model: nn.Module) -> None:
             vars(layer)["forward"] = PackedForward(layer)
         elif type(layer).forward is nn.BatchNorm1d.forward and layer.momentum is None:
             vars(layer)["forward"] = CumulativeForward(layer)
+        elif type(layer).forward is nn.TransformerDecoder.forward:
+            vars(layer)["forward"] = DecoderForward(layer)
+        elif forward := encoder_forward(layer):
+            vars(layer)["forward"] = forward
 
 
 def remove_layer_forwards(model: nn.Module) -> None:

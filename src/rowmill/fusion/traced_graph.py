@@ -53,6 +53,21 @@ def _is_seen_by_modes(function: Any) -> bool:
     return is_plain or function is getattr or function is interception.look_up_by_id
 
 
+def _copy_arrays_quietly(graph: fx.GraphModule) -> None:
+    """A NumPy array has become a tensor here, of which `torch.tensor` would warn in each call."""
+    for node in graph.graph.find_nodes(op="call_function", target=torch.tensor):
+        data = node.args[0] if len(node.args) == 1 else None
+        if isinstance(data, fx.Node) and node.kwargs.keys() <= {"dtype", "device"}:
+            example = graphs.example_of(data)
+            if isinstance(example, Tensor) and not example.requires_grad:
+                with graph.graph.inserting_before(node):
+                    copy = graph.graph.call_method("to", (data,), {**node.kwargs, "copy": True})
+                copy.meta = node.meta
+                node.replace_all_uses_with(copy)
+                graph.graph.erase_node(node)
+                graph.recompile()
+
+
 def _picker(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
     if len(positions) > 1:
         return operator.itemgetter(*positions)
@@ -125,6 +140,7 @@ class TracedGraph:
         is_part: bool,
         findings: Findings,
     ) -> None:
+        _copy_arrays_quietly(graph)
         self._graph, self._model = graph, model
         self._in_halves, self._findings = in_halves, findings
         self._is_part = is_part
