@@ -35,7 +35,7 @@ def checked_offsets(offsets: Tensor, total: int, lists: int | None = None) -> Te
 
 def _falls(offsets: np.ndarray) -> bool:
     """Counting is several times quicker than `any` on a few numbers."""
-    return np.count_nonzero(offsets[1:] < offsets[:-1]) > 0
+    return bool(np.count_nonzero(offsets[1:] < offsets[:-1]))
 
 
 def _whole(given: ArrayLike, name: str) -> np.ndarray:
