@@ -132,7 +132,7 @@ class EvaluateOptions:
     next: bool = _option(None, False, "Predict each event from those before it.")
     by: str | None = _option(None, None, "Also score each value's rows apart.", metavar="COLUMN")
     group: str | None = _option(None, None, "Add GAUC: the AUC within each id.", metavar="COLUMN")
-    plot: str | Path | None = _option(  # noqa: RUF009
+    plot: str | os.PathLike[str] | None = _option(  # noqa: RUF009
         None, None, "Draw a .png, .svg or .pdf file.", metavar="FILE", flag_type=Path | None
     )
     negative_rate: float | None = _option(

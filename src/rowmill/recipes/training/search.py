@@ -8,6 +8,7 @@ and the weights of the models that a blend may need.
 import functools
 import math
 import time
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -214,6 +215,7 @@ class Search:
         if not self._data.plan.uses_all_rows and self.weights.exists():
             return blended or best
         self.model = None  # Its tables make room for the next.
+        save: Callable[[Path], None]
         if blended:
             members = [self._refit_member(number) for number in shares]
             experiment, model = self._data.blend(members, list(shares.values()))

@@ -33,8 +33,9 @@ class Architecture:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Architecture:
-        own = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
-        return cls(**own | {"members": tuple(map(cls.from_json, own.get("members", ())))})
+        own = dict(stored) | {n: tuple(v) for n, v in stored.items() if isinstance(v, list)}
+        own["members"] = tuple(map(cls.from_json, stored.get("members", ())))
+        return cls(**own)
 
     @classmethod
     def of_blend(cls, members: Sequence[Architecture]) -> Architecture:

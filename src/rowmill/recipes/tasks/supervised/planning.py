@@ -86,17 +86,21 @@ def candidates(
     def at_rate(chosen: Choices, rate: float) -> Choices:
         chosen = chosen | {"lr": _round(rate)}
         if chosen.get("optimizer") == DAMPED:
-            chosen["weight_decay"] = _round(_DECAY / (rate * steps))
+            chosen["weight_decay"] = _round(_DECAY * chosen["batch_size"] / (rate * rows))
         return chosen
 
     def penalised(pairs: int) -> Choices:
         """Return a linear model that ends about where one with an L2 penalty would.
 
         The higher the rate, the weaker that penalty. A number's weights are smaller than a logit's.
+        The rule's steps grow with the batch, so it needs fewer, if the last layer keeps up.
         """
         scale = 2.0 if task_of(schema).objective == "logloss" else 0.6
         rate = scale / math.sqrt(len(schema.features) + pairs)
-        return at_rate(of("linear", pairs) | {"optimizer": DAMPED}, rate)
+        size = given.batch_size or batch_size_for(rows, 24)
+        dense_rate = given.dense_lr or _round(min(size / (5 * rows), 0.004))
+        own = {"optimizer": DAMPED, "batch_size": size, "dense_lr": dense_rate}
+        return at_rate(of("linear", pairs) | own, rate)
 
     yield of(given.model or "deepfm")
     if given.model is None and given.hidden is None:

@@ -4,7 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # Names from the data are never read as formulas, and in an SVG file they stay text.
 _STYLE = {"text.parse_math": False, "svg.fonttype": "none", "figure.dpi": 110}
-_GUIDE = {"color": "grey", "linestyle": "--", "linewidth": 1}
+_GUIDE: dict[str, Any] = {"color": "grey", "linestyle": "--", "linewidth": 1}
 _LONGEST_NAME = 32
 _BINS = 10  # of equal weight, in which predictions are compared with labels
 _CURVE_POINTS = 500
