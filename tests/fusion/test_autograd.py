@@ -30,6 +30,14 @@ def test_the_gradient_passes_through_a_hidden_value_that_is_returned(finish):
         assert_near(own, expected)
 
 
+def test_the_gradient_passes_through_a_view_of_a_weight_that_is_returned():
+    model = model_of(lambda self, x: (self.last(x @ (view := self.first.weight.t())), view))
+    x = torch.randn(6, 4)
+    results = [own(x) for own in twins(model)]
+    expected, found = (torch.autograd.grad(output.sum(), view)[0] for output, view in results)
+    assert_near(found, expected)
+
+
 def test_a_hook_on_a_layer_can_keep_its_output_for_a_saliency_map():
     x, found = torch.randn(6, 4), []
     for model in twins(model_of(lambda self, x: self.last(self.first(x).tanh())), frozen=False):

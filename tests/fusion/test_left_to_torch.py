@@ -251,3 +251,12 @@ def test_second_derivatives_and_bad_options():
     for function in (rm.fuse, rm.explain):
         with pytest.raises(TypeError, match="Module"):
             function(print)
+
+
+def test_an_unfused_model_is_explained_with_the_layers_that_fusing_would_give_it():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, momentum=None))
+    found = rm.explain(model, torch.randn(5, 4))
+    assert "forward" not in vars(model[1])
+    expected = rm.explain(rm.fuse(model), torch.randn(5, 4))
+    assert str(found).splitlines()[0] == str(expected).splitlines()[0]
+    assert [own.what for own in found.left_to_torch] == [own.what for own in expected.left_to_torch]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rowmill.fusion.findings import Findings
 from rowmill.fusion.forward import FusedForward, home_of_forward, replaced_forward
+from rowmill.fusion.layer_forwards import encoder_forward, temporary_layer_forwards
 from rowmill.fusion.modes import kernels_can_run
 from rowmill.fusion.refusal import Cause
 from rowmill.nn.tables import Tables
@@ -116,9 +117,10 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     present = dict.get(*home_of_forward(model))
     frozen = isinstance(present, FusedForward) and present.frozen
-    fused = FusedForward(model, "fp32", replaced_forward(model), frozen=frozen)
+    replaced = replaced_forward(model) or encoder_forward(model)
+    fused = FusedForward(model, "fp32", replaced, frozen=frozen)
     fused.may_be_lazy = False
-    with _leaving_no_trace(model):
+    with _leaving_no_trace(model), temporary_layer_forwards(model):
         fused(*args, **kwargs)
     findings = fused.findings
     if findings.failure is not None:

@@ -3,6 +3,8 @@
 No trace can hold such a read, so `rm.fuse` gives these to the layers of the model.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -137,6 +139,17 @@ def add_layer_forwards(model: nn.Module) -> None:
             vars(layer)["forward"] = DecoderForward(layer)
         elif forward := encoder_forward(layer):
             vars(layer)["forward"] = forward
+
+
+@contextlib.contextmanager
+def temporary_layer_forwards(model: nn.Module) -> Iterator[None]:
+    plain = [layer for layer in model.modules() if "forward" not in vars(layer)]
+    add_layer_forwards(model)
+    try:
+        yield
+    finally:
+        for layer in plain:
+            vars(layer).pop("forward", None)
 
 
 def remove_layer_forwards(model: nn.Module) -> None:

@@ -86,6 +86,7 @@ class Partition:
             if is_number_call(call):
                 continue
             is_true_view = call.is_view and not self._intermediates.isdisjoint(call.results)
+            call.is_ordered |= is_true_view
             if call.is_lookup or call in preparing or is_true_view or not self._compile(call):
                 if any(result.drawn for result in call.results):
                     call.after, last_draw = call.after + last_draw, [call]
