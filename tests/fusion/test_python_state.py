@@ -303,7 +303,7 @@ def test_a_count_of_steps_needs_few_traces_and_stays_compiled():
         assert_near(model.last, model.layer(x) * min(step / 20, 1))
         assert model.steps == step
     assert is_fused(found)
-    assert len(model.forward.findings.stretches) <= 3
+    assert model.forward.findings.traces <= 3
 
 
 def test_state_that_never_repeats_runs_in_torch():
