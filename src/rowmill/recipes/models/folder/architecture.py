@@ -33,7 +33,7 @@ class Architecture:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Architecture:
-        own = dict(stored) | {n: tuple(v) for n, v in stored.items() if isinstance(v, list)}
+        own: dict[str, Any] = {n: tuple(v) if isinstance(v, list) else v for n, v in stored.items()}
         own["members"] = tuple(map(cls.from_json, stored.get("members", ())))
         return cls(**own)
 
