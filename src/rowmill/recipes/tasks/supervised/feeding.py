@@ -44,8 +44,7 @@ class RowFeed(Feed[EncodedRows]):
     """Shuffles spooled rows.
 
     Args:
-        derive: Adds the ids that follow from the others, after the id dropout. By default those
-            are the schema's pairs of columns.
+        derive: Adds the ids that follow from the others: by default, the pairs of columns.
     """
 
     def __init__(
@@ -64,10 +63,13 @@ class RowFeed(Feed[EncodedRows]):
         seed, shares = self.settings.seed, id_dropout(self._schema)
         rng = np.random.default_rng([seed, epoch, 1])
         for part in self._spool.shuffled(np.random.default_rng([seed, epoch])):
+            # Later rows bring newcomers, for whose pairs the dropout must prepare too. In rows
+            # like training's, unseen ids are merely rare, and the pairs gain from every row.
+            rows = part if self.settings.time else self.derive(part)
             for column, share in shares.items():
-                dropped = rng.integers(len(part), size=rng.binomial(len(part), share))
-                part.ids[dropped, column] = RARE
-            yield self.derive(part)
+                dropped = rng.integers(len(rows), size=rng.binomial(len(rows), share))
+                rows.ids[dropped, column] = RARE
+            yield self.derive(rows) if self.settings.time else rows
 
     def loss(self, model: FieldModel, batch: EncodedRows) -> Tensor:
         outputs = model(*ModelInput.of(batch)).float()
