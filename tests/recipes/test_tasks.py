@@ -205,7 +205,7 @@ def test_times_in_any_spelling():
         ({"weight": "c"}, [0, 0], "add up to 0"),
         ({"weight": "y"}, [1, 1], "both --label and --weight"),
         ({"time": "c"}, ["2024-01-01", ""], "row 2: the time 'c' is missing"),
-        ({"time": "c", "valid": "other.csv"}, [1, 2], "--valid or --time"),
+        ({"time": "c", "valid": {"y": [0]}}, [1, 2], "--valid or --time"),
     ],
 )
 def test_what_cannot_be_a_label_weight_or_time_is_refused(tmp_path, options, cells, message):
