@@ -93,6 +93,13 @@ def test_with_a_validation_file_the_validated_blend_is_saved(rowmill, tmp_path):
     assert loss in done.err.partition("The blend")[2]
 
 
+def test_info_lists_the_members(rowmill, blended):
+    shown = rowmill("info", blended[0]).out
+    for member in blended[1]["chosen"]["blend"]:
+        assert f"{member['share']:.2f} of the blend: --model {member['model']} " in shown
+    assert "{" not in shown
+
+
 def test_it_is_served_quantised_and_exported(blended, tmp_path):
     model, rows = recipes.load(blended[0], mmap=True), NEW.drop("y")[:40]
     expected = model.predict(rows)["probability"].to_numpy()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rowmill.cli.data import Model, describe
+from rowmill.cli.data import Model, describe, describe_choice
 from rowmill.cli.output import JsonFlag, print_json, print_table, printable
 
 _MOST_NAMES = 3  # of a version's files; --json lists them all
@@ -28,8 +28,11 @@ def info(model: Model, json: JsonFlag = False) -> None:
     for table in found["side_tables"]:
         size, columns = f"{table['rows']:,} rows by {table['key']}", ", ".join(table["columns"])
         print(printable(f"Side table {table['name']}: {size}, with {columns}"), end="\n\n")
-    settings = found["settings"].items()
-    print_table(("setting", "value"), [(name, _shown(value)) for name, value in settings])
+    settings = dict(found["settings"])
+    members = settings.pop("blend", ())
+    print_table(("setting", "value"), [(name, _shown(value)) for name, value in settings.items()])
+    for member in members:
+        print(f"{member['share']:.2f} of the blend: {describe_choice(member)}")
     print()
     for age, version in enumerate(found["versions"]):
         made_by = f"update {version['update']}" if version["update"] else "training"
