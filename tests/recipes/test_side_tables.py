@@ -177,6 +177,38 @@ def test_onnx_takes_the_ids_alone(pair, tmp_path):
     np.testing.assert_allclose(found, pair.hand.predict(by_hand(rows))["probability"], atol=1e-5)
 
 
+@pytest.mark.parametrize("padded", ["log", "table"])
+def test_onnx_knows_a_key_as_the_log_and_as_the_table_write_it(padded, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    from rowmill.recipes.serving.export.onnx_file import export_onnx
+
+    ids = np.arange(600) % 20  # The table has four more, which the log lacks.
+    frames = {
+        "log": pl.DataFrame({"item": ids, "y": ids % 2}),
+        "table": pl.DataFrame({"item": range(24), "kind": ["even", "odd"] * 12}),
+    }
+    frames[padded] = frames[padded].with_columns(pl.col("item").cast(pl.String).str.zfill(4))
+    options = {"label": "y", "categorical": ["item"], "search": 0, "epochs": 1}
+    recipes.train(frames["log"], join=frames["table"], out=tmp_path / "m", **options)
+    export_onnx(model := recipes.load(tmp_path / "m"), tmp_path / "model.onnx")
+    session = runtime.InferenceSession(tmp_path / "model.onnx")
+    expected = model.predict({"item": list(range(24))})["probability"]
+    for width in (1, 4):
+        items = np.array([str(number).zfill(width) for number in range(24)])
+        np.testing.assert_allclose(session.run(None, {"item": items})[0], expected, atol=1e-5)
+
+
+def test_categories_that_have_become_floats_are_no_change(tmp_path):
+    ids = np.arange(300) % 100
+    table = pl.DataFrame({"item": range(100), "maker": [7, 8] * 50})
+    options = {"label": "y", "categorical": ["maker"], "search": 0, "epochs": 1}
+    recipes.train({"item": ids, "y": ids % 2}, join=table, out=tmp_path, **options)
+    floats = table.with_columns(pl.col("maker").cast(pl.Float64))
+    assert not recipes.update(tmp_path, join=floats)["saved"]
+    floats[3, "maker"] = 7.0
+    assert recipes.update(tmp_path, join=floats)["side_tables"][0]["changed_rows"] == 1
+
+
 def changed_items():
     changed = items_table(70).tail(12).with_columns(brand=pl.lit("new"))
     return changed, pl.concat([ITEMS.head(58), changed])

@@ -14,6 +14,7 @@ from rowmill.recipes.data.features.vocabulary import Vocabulary
 from rowmill.recipes.data.names import shown
 from rowmill.recipes.data.reading.chunk import Chunk, Selection
 from rowmill.recipes.data.reading.numbers import NumberReader
+from rowmill.recipes.data.values.identity import identities
 from rowmill.recipes.data.values.series import nested
 from rowmill.recipes.data.values.weighted import WEIGHTED
 
@@ -82,6 +83,8 @@ class SideTable:
                 old, new = (pl.Series(table.numbers[name][rows]) for table in (before, self))
             else:
                 old, new = (table.chunk([name], rows).text(name) for table in (before, self))
+                if self.keys.column.rules.has_identities:  # An export may write 7.0 for 7.
+                    old, new = identities(old), identities(new)
             is_changed |= (old != new).to_numpy()
         return np.flatnonzero(is_changed)
 

@@ -8,7 +8,7 @@ import itertools
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -110,7 +110,8 @@ def _head_input(op: OnnxBuilder, model: Predictor) -> str:
         elif feature.column.name in twins:
             ids.append(_rows_of_numbers(op, feature))
         else:
-            ids.append(_rows(op, feature, op.input(name, TensorProto.STRING, ["rows"])))
+            given = op.input(name, TensorProto.STRING, ["rows"])
+            ids.append(_rows(op, feature, given, _key_spellings(schema, name)))
         vectors.append(op("Gather", table, ids[-1]))
     return op("Concat", *vectors, *ranks, axis=1)
 
@@ -125,7 +126,8 @@ def _side_rows(op: OnnxBuilder, schema: Schema) -> dict[str, _SideRows]:
     numeric, found = {feature.column.name for feature in schema.numbers}, dict[str, _SideRows]()
     for table in schema.side_tables:
         if table.key not in numeric:
-            rows = _rows(op, table.lookup, op.input(table.key, TensorProto.STRING, ["rows"]))
+            given = op.input(table.key, TensorProto.STRING, ["rows"])
+            rows = _rows(op, table.lookup, given, _key_spellings(schema, table.key))
         elif table.keys.vocabulary.tokens.str.contains("^-?[0-9]{1,15}$").all():
             rows = _rows_of_numbers(op, table.lookup)
         else:
@@ -135,6 +137,25 @@ def _side_rows(op: OnnxBuilder, schema: Schema) -> dict[str, _SideRows]:
             )
         found |= dict.fromkeys(table.cells, _SideRows(table, op("Mod", rows, len(table))))
     return found
+
+
+def _key_spellings(schema: Schema, name: str) -> list[str]:
+    """Return how the log and the side tables write a key's ids, or nothing if it is no key.
+
+    If one of them pads the ids with zeros to a width, the ids that it lacks are padded so too.
+    """
+    features = [table.keys for table in schema.side_tables if table.key == name]
+    if not features:
+        return []
+    features += [
+        own for own in schema.features if isinstance(own, TokenFeature) and own.column.name == name
+    ]
+    written = [text for f in features for text in (*f.vocabulary.tokens, *f.vocabulary.spellings)]
+    widths = {len(text) for text in written if re.fullmatch("0[0-9]+", text)}
+    if len(widths) == 1:
+        (width,) = widths
+        written += [text.zfill(width) for text in written if text.isdecimal()]
+    return list(dict.fromkeys(written))
 
 
 def _pooled_in_advance(bags: Ragged, weights: np.ndarray) -> np.ndarray:
@@ -220,8 +241,8 @@ def _padded(op: OnnxBuilder, matrix: str, padding: np.ndarray) -> str:
     return op("Concat", matrix, op("Expand", padding, tall), axis=1)
 
 
-def _rows(op: OnnxBuilder, feature: TokenFeature, tokens: str) -> str:
-    known = dict(_spellings(feature)) | ({"": _PADDING} if feature.column.is_pooled else {})
+def _rows(op: OnnxBuilder, feature: TokenFeature, tokens: str, also: Sequence[str] = ()) -> str:
+    known = dict(_spellings(feature, also)) | ({"": _PADDING} if feature.column.is_pooled else {})
     return _looked_up(op, tokens, known or {"": RARE})
 
 
@@ -242,8 +263,8 @@ def _looked_up(op: OnnxBuilder, keys: str, rows: dict[str, int] | dict[int, int]
     return op("LabelEncoder", keys, domain="ai.onnx.ml", default_int64=RARE, **table)
 
 
-def _spellings(feature: TokenFeature) -> Iterator[tuple[str, int]]:
-    """Yield each token with its row, then training's other spellings and the usual ones."""
+def _spellings(feature: TokenFeature, also: Sequence[str] = ()) -> Iterator[tuple[str, int]]:
+    """Yield each token with its row, then training's other spellings, usual ones and `also`."""
     column, tokens = feature.column, feature.vocabulary.tokens.to_list()
     yield from zip(tokens, range(1, len(tokens) + 1), strict=True)
     if column.kind == "text":
@@ -259,7 +280,7 @@ def _spellings(feature: TokenFeature) -> Iterator[tuple[str, int]]:
             others += _forms_of_date(token, column.day_first)
         elif column.is_pooled and (" " in token or not token.isascii()):
             others += token.replace(" ", "\xa0"), unicodedata.normalize("NFD", token)
-    for other in others:
+    for other in (*others, *also):
         if row := index.row(
             column.rules.cleaned(other) if column.is_pooled else column.spellings_in(other)[0]
         ):
