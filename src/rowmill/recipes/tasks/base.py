@@ -62,6 +62,8 @@ class TrainingJob:
     def __post_init__(self) -> None:
         if self.valid is not None and self.settings.valid_fraction is not None:
             raise ValueError("pass either --valid or --valid-fraction, not both")
+
+    def require_files(self) -> None:
         for data in (self.data, self.valid, self.test):
             for item in data if isinstance(data, list | tuple) else [data]:
                 if isinstance(item, str | os.PathLike) and not os.path.exists(item):

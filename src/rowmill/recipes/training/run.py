@@ -46,6 +46,8 @@ def run(job: TrainingJob, *, resume: bool, overwrite: bool, draws_curve: bool = 
     """Train in `out/unfinished`, so that a model in `out` stays whole until the new one is."""
     task_class, settings = catalogue.resolve(job.settings)
     out, ranks = job.out, job.ranks
+    with ranks.together():
+        job.require_files()
     with contextlib.ExitStack() as stack:
         ranks.once(stack.enter_context, commit.writing(out))
         start = _find_start(job, resume=resume, overwrite=overwrite)
