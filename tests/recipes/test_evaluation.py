@@ -271,6 +271,16 @@ def test_updates_keep_the_probabilities_true(rowmill, from_thinned, tmp_path):
     assert recipes.update(folder, thinned(log(4000, 8), 0.1), dry_run=True)["means_agree"]
 
 
+def test_whole_rows_are_not_taken_for_mildly_thinned_ones(tmp_path):
+    options = THINNED | QUICK | {"negative_rate": 0.5}
+    recipes.train(thinned(WHOLE, 0.5), out=tmp_path, **options)
+    with pytest.raises(ValueError, match="seem not to be thinned"):
+        recipes.update(tmp_path, log(6000, 7))
+    assert recipes.update(tmp_path, log(6000, 7), negative_rate=1)["saved"]
+    assert recipes.update(tmp_path, thinned(log(6000, 8), 0.5))["saved"]
+    assert_true_probabilities(tmp_path)
+
+
 def test_the_classifier_takes_a_negative_rate():
     rows = thinned(WHOLE, 0.1)
     classifier = clone(recipes.Classifier(negative_rate=0.1, **QUICK))

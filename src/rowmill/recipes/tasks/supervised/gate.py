@@ -18,6 +18,7 @@ from rowmill.recipes.tasks.supervised.label import RowLabel
 _FEWEST_EXPECTED = 12  # rows with another label, for their absence to be no chance
 # A class's odds are refused when they seem this many times off, and surely are the second.
 _SEEMING_ODDS, _SURE_ODDS = 6.0, 2.0
+_USUAL_ODDS = 1.25  # Odds swing by this factor from day to day, without any thinning.
 _UNIT_FACTOR = 1.8  # between the mean label and the mean prediction
 # These are in training's standard deviations: for any one label, for the median label's distance
 # from the mean, and for the median error.
@@ -163,6 +164,20 @@ class ClassGate(LabelGate):
         if rows.targets.lists is None or surely_none.mean() <= max(float(has_none.mean()), 0.3):
             return None
         return _other_odds(label.name, ["empty"], surely_none, has_none, weights)
+
+
+def looks_unthinned(rows: Scored, whole: RowLabel) -> str | None:
+    """Say so if the labels surely suit the task for `whole` rows better than the rows' own."""
+    if rows.label == whole or len(rows.outputs) < ENOUGH_ROWS:
+        return None
+    gap = float(rows.label.as_logged(torch.zeros(1)))
+    shift, error = _shift(lambda shift: rows.derivatives(rows.outputs + shift), rows.weights)
+    if float(shift + 2 * error) > -max(gap / 2, math.log(_USUAL_ODDS)):
+        return None
+    return (
+        "the rows have so many negatives that they seem not to be thinned as training's were; "
+        "give the share that they kept as --negative-rate, which is 1 for all"
+    )
 
 
 def _swapped_classes(rows: Scored, names: Sequence[str], truth: Tensor) -> str | None:

@@ -28,7 +28,7 @@ from rowmill.recipes.tasks.supervised import growth, holdout, scoring, waiting
 from rowmill.recipes.tasks.supervised.calibration import Calibration
 from rowmill.recipes.tasks.supervised.copies import CopyCount
 from rowmill.recipes.tasks.supervised.feeding import RowFeed
-from rowmill.recipes.tasks.supervised.gate import LabelGate, Scored
+from rowmill.recipes.tasks.supervised.gate import LabelGate, Scored, looks_unthinned
 from rowmill.recipes.tasks.supervised.label import RowLabel, row_label, thinned_or_whole, with_label
 from rowmill.recipes.tasks.supervised.new_data import labelled_rows, open_for
 from rowmill.recipes.tasks.supervised.novelty import Novelty
@@ -56,7 +56,9 @@ class RowUpdate(Update):
         super().__init__(job)
         folder, self._before = job.saved.folder, job.saved.description.schema
         self._gate = gate
-        self._label = row_label(self._before).thinned(job.settings.negative_rate or 1.0)
+        self._label = row_label(self._before)
+        if job.settings.negative_rate is not None:
+            self._label = self._label.thinned(job.settings.negative_rate)
         self._check_label: RowLabel | None = None
         self._room = waiting.WaitingRoom(folder, job.saved.files.get(waiting.ROLE, ()))
         self._times_written = 1.0  # how often each new row is there, with its copies
@@ -175,7 +177,14 @@ class RowUpdate(Update):
             self._objection
             or weights_objection(self._before.weight, np.concatenate(self._sampled_weights))
             or self._gate.check_sample(self._scored, self._familiar, self.job.summary.validation)
+            or self._unstated_rate()
         )
+
+    def _unstated_rate(self) -> str | None:
+        """Rows are taken to be thinned as training's were, unless they look whole."""
+        if self.job.settings.negative_rate is not None:
+            return None
+        return looks_unthinned(self._familiar, self._label.thinned(1.0))
 
     def learn(self, model: FieldModel, fit: Fit, epochs: int | None) -> int:
         """Pass over the rows for as long as the held-out ones gain, and then over those too.

@@ -58,9 +58,8 @@ def update(
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(parallel.unpinned())
         saved = catalogue.read(folder)
-        settings = _settings_of(saved)
+        settings = replace(_settings_of(saved), negative_rate=options.negative_rate)
         if options.negative_rate is not None:
-            settings = replace(settings, negative_rate=options.negative_rate)
             task = type(task_of(saved.description.schema))
             catalogue.refuse_foreign_options(
                 task, TrainOptions(negative_rate=options.negative_rate)
