@@ -5,7 +5,6 @@ has 20 items of history from a stranger and allows a fifth of 25,000 items. impl
 row and its list of items ready made, and 64 factors, as rowmill has. All is on one thread.
 """
 
-import sys
 import tempfile
 import time
 
@@ -16,7 +15,7 @@ from scipy import sparse
 from threadpoolctl import threadpool_limits
 
 from benchmarks.footprint import footprint, in_fresh_process
-from benchmarks.suites.end_to_end import PEERS
+from benchmarks.suites.retrieval import import_als
 from benchmarks.timing import race
 from rowmill import recipes
 
@@ -35,10 +34,7 @@ def made_up(events, items, seed=0):
     )
 
 
-def requests():
-    sys.path.append(str(PEERS))
-    from implicit.cpu.als import AlternatingLeastSquares
-
+def requests(als):
     log, contestants = made_up(200_000, ITEMS), {}
     histories = log["item"].to_numpy().reshape(-1, HISTORY)[:CALLS].tolist()
     records = [{"history": list(map(str, own)), "where": {"shelf": 0}} for own in histories]
@@ -50,7 +46,7 @@ def requests():
     matrix = sparse.csr_matrix(
         (np.ones(len(log), np.float32), tuple(log["user", "item"].to_numpy().T))
     )
-    model = AlternatingLeastSquares(64, iterations=1, num_threads=1)
+    model = als(64, iterations=1, num_threads=1)
     model.fit(matrix, show_progress=False)
     rows, allowed = [matrix[n] for n in range(CALLS)], np.arange(0, ITEMS, 5)
     contestants["implicit"] = lambda n: model.recommend(
@@ -81,7 +77,8 @@ def growth(events, items):
 
 def run():
     torch.set_num_threads(1)
+    als = import_als()
     with threadpool_limits(1):
-        yield from requests()
+        yield from requests(als)
     for size in SIZES:
         yield in_fresh_process(growth, *size)

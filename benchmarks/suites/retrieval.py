@@ -48,16 +48,21 @@ def ours(log, queries):
     return [list(map(int, answer["items"])) for answer in answers], seconds, search
 
 
-def als(log, queries, factors, regularisation, alpha):
+def import_als():
+    """It loads a BLAS of its own, which only a later limit on threads reaches."""
     sys.path.append(str(PEERS))
     from implicit.cpu.als import AlternatingLeastSquares
 
+    return AlternatingLeastSquares
+
+
+def als(log, queries, factors, regularisation, alpha):
     users, items = (log.train[log.options[side]].to_numpy() for side in ("user", "item"))
     (users, rows), (items, columns) = (
         np.unique(own, return_inverse=True) for own in (users, items)
     )
     matrix = sparse.csr_matrix((np.ones(len(rows), np.float32), (rows, columns)))
-    model = AlternatingLeastSquares(
+    model = import_als()(
         factors, regularisation, alpha, iterations=ALS_ITERATIONS, num_threads=1, random_state=0
     )
     _, seconds = timed(lambda: model.fit(matrix, show_progress=False))
@@ -92,6 +97,7 @@ def run(names=tuple(LOGS)):
         print(ABSENT)
         return
     torch.set_num_threads(1)
+    import_als()
     with threadpool_limits(1):
         for name in names:
             log = LOGS[name]()
