@@ -31,7 +31,7 @@ class KeyMatcher:
 
     def completed(self, record: Mapping[str, object]) -> Mapping[str, object]:
         """Return the record with every column. An absent one is null, unless a key is like it."""
-        if not isinstance(record, Mapping):
+        if type(record) is not dict and not isinstance(record, Mapping):
             raise TypeError(f"a record must map names to values, not be a {type(record).__name__}")
         if record.keys() >= self._names:
             return record

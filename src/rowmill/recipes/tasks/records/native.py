@@ -27,6 +27,7 @@ class RecordPlan:
 
     def __init__(self, encoder: RecordEncoder, ranker: NumberEncoder) -> None:
         self.encoder, self.ranker = encoder, ranker
+        self._latest: dict[int, tuple[str, int]] = {}
         columns = map(self._column, range(len(encoder.columns)))
         self.columns = array("q", [word for column in columns for word in column])
         self.pairs, self._pair_indexes = array("q"), list[Numbering]()
@@ -51,6 +52,15 @@ class RecordPlan:
         schema = self.encoder.schema
         widths = len(schema.numbers), len(schema.features) + len(schema.pairs)
         return np.zeros((records, widths[0]), np.float32), np.zeros((records, widths[1]), np.int32)
+
+    def row(self, record: Record, position: int) -> int:
+        """Encode a category that the kernels left. Such a text, like today's date, often recurs."""
+        value, latest = record[self.encoder.columns[position].name], self._latest.get(position)
+        if type(value) is not str:
+            return self.encoder.rows(record, position)[0]
+        if latest is None or latest[0] != value:
+            latest = self._latest[position] = value, self.encoder.rows(record, position)[0]
+        return latest[1]
 
     def _column(self, position: int) -> ColumnPlan:
         column, numbers = self.encoder.columns[position], self.encoder.schema.numbers
@@ -132,7 +142,7 @@ class Workspace:
             return
         for position in self._left[:left]:
             if position >= len(numbers):
-                self._ids[0, position] = encoder.rows(whole, position)[0]
+                self._ids[0, position] = self._plan.row(whole, position)
             else:
                 number = encoder.number(whole, position)
                 self._numbers[position] = number if len(numbers[position].edges) else math.nan
