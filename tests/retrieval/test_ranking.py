@@ -48,7 +48,13 @@ def test_recommendations(uncounted, visits, tmp_path, monkeypatch, k, seen):
         expected += [(user, f, n, films[f] @ vector, "history") for n, f in enumerate(best, 1)]
     found = model.recommend(k=k, seen=seen)
     expected = pl.DataFrame(expected, ["user", "film", "rank", "score", "basis"], orient="row")
-    assert_frame_equal(found, expected, check_dtypes=False, abs_tol=1e-5)
+    # Scores that differ only past float32's digits may come in either order, but true ties not.
+    assert_frame_equal(found.drop("film"), expected.drop("film"), check_dtypes=False, abs_tol=1e-5)
+    for (user, film, _, score, _), other in zip(found.rows(), expected["film"], strict=True):
+        assert films[film] @ users[user] == pytest.approx(score, abs=1e-5)
+        assert film == other or not np.array_equal(films[film], films[other])
+    assert found.select("user", "film").is_unique().all()
+    assert seen or not any(film in had[user] for user, film in found["user", "film"].rows())
     assert k == 1 or found.select("user", "score").is_duplicated().any()
 
 
