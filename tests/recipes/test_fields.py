@@ -1,5 +1,7 @@
 """The kernels read bare text as Polars does, and leave all else to it."""
 
+import re
+
 import numpy as np
 import polars as pl
 import pytest
@@ -12,7 +14,9 @@ from rowmill.recipes.data import limits
 from rowmill.recipes.data.features.columns import Column, hashed_spellings
 from rowmill.recipes.data.features.numbering import hashes_of
 from rowmill.recipes.data.reading import records
-from rowmill.recipes.data.reading.fields import FieldCells
+from rowmill.recipes.data.reading.blocks import TextBlock
+from rowmill.recipes.data.reading.fields import FieldCells, Fields
+from rowmill.recipes.data.values import identity
 from tests.recipes.support import chunks, texts
 
 pytestmark = pytest.mark.skipif(not backend.kernels_allowed(), reason="needs the kernels")
@@ -70,6 +74,30 @@ def test_rows_that_are_no_data_are_noticed(tmp_path, monkeypatch, from_bytes):
     path.write_text("y,a,b\n1,2,3\n1,2\n1,2,3,4\n1,2,3\n")
     with pytest.raises(ValueError, match="line 3: 2 fields"):
         texts(path, ["y"])
+
+
+def one_column(cells):
+    text = "".join(f"{cell},\n" for cell in cells).encode()
+    return Fields.of_lines(text, TextBlock.of(text, 1, 0.0).ends, ",", 2)
+
+
+@given(st.lists(st.text("0123456789", max_size=15) | st.text("019/:.-", max_size=9), min_size=1))
+def test_numbers_are_those_that_python_reads(cells):
+    found = one_column(cells).numbers([0])
+    if all(re.fullmatch(r"|-?([0-9]+\.?[0-9]*|\.[0-9]+)", cell) for cell in cells):
+        np.testing.assert_array_equal(found[0], [float(cell or "nan") for cell in cells])
+    else:
+        assert found is None
+
+
+WORDS = st.sampled_from([*identity.NULLS, "FALSE", "1e10", "9E99", "000123", "1Jan2024", "0x12ab"])
+
+
+@given(st.lists(WORDS | st.text("0019azAZeE_.-/:@[`{", max_size=12), min_size=1))
+def test_no_rule_respells_a_code(cells):
+    found = one_column(cells).are_codes(0, np.arange(len(cells)))
+    assert found.tolist() == [bool(re.fullmatch(r"(?!0\d*$)\w{6,}", cell)) for cell in cells]
+    assert not identity.may_change(pl.Series(cells).filter(found)).any()
 
 
 @given(st.lists(st.text(max_size=30)))

@@ -20,6 +20,7 @@ from rowmill.kernels.jit.code import (
     local_array,
     loop,
     minimum,
+    prefetch,
     repeat,
     select,
     store,
@@ -34,6 +35,8 @@ _BURST = 12  # bounds that are written without a look at how many there are
 SPARE_BOUNDS = _BLOCK + _BURST + 1  # `split` needs room for so many more than there are fields
 WORD = 8  # A text has at least so many bytes.
 MIXERS = (0x2545F4914F6CDD1D, 0x61C8864680B583EB, 0x14057B7EF767814F)  # the hash's odd factors
+SHORTEST_CODE = 6  # Shorter words may mean something, as FALSE and 1e5 do.
+_EACH_BYTE = 0x0101010101010101
 _TILE = 8  # rows, whose results fill a cache line for each column
 
 
@@ -116,6 +119,16 @@ def hashes(
         Array(out)[place] = state.value
 
 
+def _whole_number(word: Value, length: Value) -> tuple[Value, Value]:
+    """Whether a word starts with `length` digits, which may be none, and their value."""
+    half_unused = 4 * (WORD - minimum(length, WORD))  # A shift by all 64 bits is undefined.
+    digits = (word ^ _EACH_BYTE * ord("0")) << half_unused << half_unused
+    fits = ((digits + _EACH_BYTE * (127 - 9)) | digits) >> 7 & _EACH_BYTE == 0
+    for bits, mask in ((8, 0x00FF00FF00FF00FF), (16, 0x0000FFFF0000FFFF), (32, 0xFFFFFFFF)):
+        digits = (digits * 10 ** (bits // 8) + (digits >> bits)) & mask  # joins neighbours
+    return fits & (length <= WORD), digits
+
+
 @kernel
 def numbers(
     task: Task,
@@ -130,8 +143,34 @@ def numbers(
 ) -> None:
     """Each field as float64, NaN if it is empty. Returns 1 if any is not a short decimal."""
     for place, start, end in _cells(bounds, width, rows, columns, count):
-        fits, Array(out, F64)[place] = Utf8(text + start, end - start).decimal()
-        task.fail_if(~fits)
+        fits, whole = _whole_number(_word(text, size, start), end - start)
+        # Logs mix empty and filled cells at random, so this takes no branch.
+        nan_if_empty = (end - start - 1) >> 52 << 51
+        Array(out)[place] = whole.to(F64).view(I64) | nan_if_empty
+        with when(~fits, likely=False):
+            fits, Array(out, F64)[place] = Utf8(text + start, end - start).decimal()
+            task.fail_if(~fits)
+
+
+@kernel
+def are_codes(
+    task: Task, text: Value, size: Value, bounds: Value, fields: Value, count: Value, out: Value
+) -> None:
+    """Write a byte for each listed field: whether it is a code, as `FieldColumn` defines that."""
+    with loop(0, count) as number:
+        prefetch(Array(bounds, I32).at(Array(fields)[minimum(number + 16, count - 1)]))
+        prefetch(text + _span(bounds, Array(fields)[minimum(number + 8, count - 1)])[0], WORD)
+        start, end = _span(bounds, Array(fields)[number])
+        letters, digits = Variable(0), Variable(0)
+        with loop(start, end) as at:
+            byte = Array(text, I8)[at]
+            letters.value += (~((byte | 32) - ord("a")).outside(26) | (byte == ord("_"))).to(I64)
+            digits.value += (~(byte - ord("0")).outside(10)).to(I64)
+        is_padded = (letters.value == 0) & (Array(text, I8)[start] == ord("0"))
+        is_long = end - start >= SHORTEST_CODE
+        Array(out, I8)[number] = (
+            (letters.value + digits.value == end - start) & is_long & ~is_padded
+        )
 
 
 @kernel

@@ -173,11 +173,12 @@ class TokenFeature:
         rows = vocabulary.rows_of_hashes(hashes)
         if column.kind == "text" or not len(missed := np.flatnonzero(rows == RARE)):
             return rows
-        spellings = spellings.gather(missed)
         if column.has_identities and len(vocabulary.respelled):
             rows[missed] = vocabulary.rows_of_alike(hashes[missed])
-        if (is_odd := column.may_respell(spellings)).any():
-            odd = spellings.filter(is_odd)
+        if isinstance(spellings, FieldColumn) and not column.caseless:
+            missed = missed[~spellings.are_codes(missed)]
+        if len(missed) and (is_odd := column.may_respell(left := spellings.gather(missed))).any():
+            odd = column.cleaned(left.filter(is_odd))
             rows[missed[is_odd.to_numpy()]] = self._rows_of_odd(odd, warn, chunk)
         return rows
 
@@ -197,15 +198,19 @@ class TokenFeature:
             return Ragged.of(rows, lengths)
         return self.scales.weighted(Ragged.of(rows, lengths), values)
 
-    def _rows_of_odd(self, written: pl.Series, warn: bool, chunk: Chunk | None) -> np.ndarray:
-        vocabulary, spellings = self.vocabulary, self.column.cleaned(written)
+    def _rows_of_odd(self, spellings: pl.Series, warn: bool, chunk: Chunk | None) -> np.ndarray:
+        vocabulary = self.vocabulary
         rows = vocabulary.rows(spellings)
         if not self.column.has_identities or not (left := rows == RARE).any():
             return rows
         spellings = spellings.filter(left)
-        if warn:
-            self.warn_if_rounded(spellings.filter(spellings.str.contains(LONG_NUMBER)).head(100))
-        tokens = identities(spellings, self._day_order(spellings, chunk))
+        # Most often these are only numbers with leading zeros, which are their own identities.
+        tokens = spellings
+        if spellings.str.contains("[^0-9]").any():
+            if warn:
+                long = spellings.filter(spellings.str.contains(LONG_NUMBER))
+                self.warn_if_rounded(long.head(100))
+            tokens = identities(spellings, self._day_order(spellings, chunk))
         rows[left] = found = vocabulary.rows(tokens)
         if (left := rows == RARE).any():
             hashes = hashes_of(likenesses(tokens.filter(found == RARE)))

@@ -78,13 +78,21 @@ class Fields:
 
     def lines(self, column: int, rows: np.ndarray) -> bytes:
         """Return these fields of a column, each followed by a line end."""
-        assert 0 <= column < self.width
-        assert rows.min(initial=0) >= 0
-        fields = rows.astype(np.int64) * self.width + column
+        fields = self._listed(column, rows)
         size = int((self._bounds[fields + 1] - self._bounds[fields]).sum())
         out = np.empty(size + kernels.WORD, np.uint8)
         kernels.lines()(1, *self._location, fields.ctypes.data, len(fields), out.ctypes.data)
         return out[:size].tobytes()
+
+    def are_codes(self, column: int, rows: np.ndarray) -> np.ndarray:
+        fields, out = self._listed(column, rows), np.empty(len(rows), bool)
+        kernels.are_codes()(1, *self._location, fields.ctypes.data, len(fields), out.ctypes.data)
+        return out
+
+    def _listed(self, column: int, rows: np.ndarray) -> np.ndarray:
+        assert 0 <= column < self.width
+        assert not len(rows) or 0 <= rows.min() <= rows.max() < self.rows
+        return rows.astype(np.int64) * self.width + column
 
 
 def column_of(lines: bytes) -> pl.Series:
@@ -106,6 +114,14 @@ class FieldColumn:
 
     def gather(self, rows: np.ndarray) -> pl.Series:
         return column_of(self.lines(rows))
+
+    def are_codes(self, rows: np.ndarray) -> np.ndarray:
+        """Return which cells are *codes*, such as `68fd1e64` or `user_17`.
+
+        A code has at least six ASCII letters, digits and underscores, and is no number with a
+        leading zero. No rule for values gives it another spelling.
+        """
+        return self.fields.are_codes(self.position, rows)
 
 
 class FieldCells(Mapping[str, pl.Series]):
