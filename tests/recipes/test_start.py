@@ -5,12 +5,11 @@ import json
 import subprocess
 import sys
 
-import pytest
 from PIL import Image
 
 from rowmill.recipes.models.folder.record import Progress
 from rowmill.recipes.tasks.regression import Regression
-from rowmill.recipes.training.curve import _ticks, draw
+from rowmill.recipes.training.curve import draw
 
 SCRIPT = """
 import contextlib, io, json, sys
@@ -77,19 +76,7 @@ def test_torch_is_loaded_only_after_the_checks_and_the_reading(tmp_path):
         assert (status, loaded) == (2, []), line
         assert message in said, line
     assert report["read"] == []
-    assert [report[line][:2] for line in WORK] == [[0, ["torch"]]] * 2
-
-
-@pytest.mark.parametrize(
-    ("low", "high", "expected"),
-    [
-        (0, 7, [0, 2, 4, 6, 8]),
-        (0.52, 0.69, [0.5, 0.55, 0.6, 0.65, 0.7]),
-        (0, 0, [-1, -0.5, 0, 0.5, 1]),
-    ],
-)
-def test_the_curves_axes_have_round_ticks(low, high, expected):
-    assert _ticks(low, high) == pytest.approx(expected)
+    assert [report[line][:2] for line in WORK] == [[0, ["torch", "matplotlib"]]] * 2
 
 
 def test_the_curve_shows_training_validation_and_the_kept_epoch():
