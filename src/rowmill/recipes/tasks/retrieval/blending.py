@@ -17,7 +17,8 @@ from rowmill.recipes.tasks.retrieval.label import CUTOFF, NDCG, RECALL
 from rowmill.recipes.tasks.retrieval.ranking import EncodedQueries, Ranker
 from rowmill.recipes.tasks.retrieval.statistics import KINDS_OF_POPULARITY, RECENT
 
-_CANDIDATES, _FITS, _NEWTON_STEPS = 100, 2, 12
+_CANDIDATES = 2 * CUTOFF  # With more, the fit serves places that the lists do not have.
+_FITS, _NEWTON_STEPS = 2, 12
 _RIDGE = 10.0  # On a few dozen queries the weights stay near where they start.
 _LEAST_SHARPNESS = 0.05  # of the cosine, as a share of what it had in training
 _POPULARITY_ALONE = 1e3  # a factor under which the cosine only breaks ties
