@@ -71,6 +71,8 @@ def _check_target(out: Path, model: Path, files: list[Path], what: str) -> None:
     if out.is_dir():
         raise IsADirectoryError(f"--out {out} is a folder; name a file")
     if not out.exists():
+        if not out.resolve().parent.is_dir():
+            raise FileNotFoundError(f"--out {out}: the folder does not exist")
         return
     inputs = [*files, *(path for folder in files if folder.is_dir() for path in folder.rglob("*"))]
     inputs += [model / "model.json", *model.glob("*.parquet"), *model.glob("weights*/*")]

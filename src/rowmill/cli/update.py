@@ -44,9 +44,14 @@ def update(
     **reading: Any,
 ) -> None:
     """Let a model learn from further labelled rows, in place. A bad day's rows are refused."""
+    from rowmill.recipes.data.features.table_files import join_requests
+
     check_range("epochs", epochs, 1, 1 << 30)
     check_range("negative_rate", negative_rate, *NEGATIVE_RATES)
-    check_inputs(model, [*(files or ()), *(check or ())], **reading)
+    tables = [Path(str(request.data)) for request in join_requests(join)]
+    check_inputs(model, [*(files or ()), *(check or ()), *tables], **reading)
+    if not (files or tables):
+        raise ValueError("give the update some labelled rows, or a side table with --join")
     with display() as monitor:
         result = recipes.update(
             model,

@@ -140,6 +140,7 @@ class EvaluateOptions:
     )
 
     def __post_init__(self) -> None:
+        check_range("top", self.top, 1, 1 << 30)
         check_range("negative_rate", self.negative_rate, *NEGATIVE_RATES)
         for name, column in (("--by", self.by), ("--group", self.group)):
             if column is not None and not (isinstance(column, str) and column):

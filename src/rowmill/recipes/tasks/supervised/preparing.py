@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -76,6 +77,8 @@ def prepare(
         columns, sample = choose_columns(source, label, settings, job.reading)
         labels = task_class.survey(sample, settings)
         if settings.vectors:
+            if not Path(settings.vectors).exists():  # Opening them loads torch.
+                raise FileNotFoundError(f"{settings.vectors}: no such file")
             from rowmill.recipes.tasks.supervised.pretrained import Pretrained
 
             pretrained = stack.enter_context(closing(Pretrained(settings.vectors, job.out)))
