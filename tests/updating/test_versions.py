@@ -185,3 +185,11 @@ def test_a_kill_or_a_full_disk_at_any_point_leaves_whole_versions(
             interrupted(live := copied(start), monkeypatch, action, fill)
         assert contents(live) == contents(start)
     assert action is not recipes.rollback or sum(needs_room) == 1  # the folder's own `mkdir`
+
+
+def test_info_lists_a_column_that_is_read_both_ways_once(rowmill, tmp_path):
+    rows = {"size": [1, 2, 3, 9] * 50, "y": [0, 1] * 100}
+    recipes.train(rows, label="y", out=tmp_path, epochs=1, model="linear")
+    assert rowmill("info", tmp_path, "--json").json["columns"][1:] == [
+        {"name": "size", "kind": "both", "summary": "4 values; as numbers, 1 to 9"}
+    ]

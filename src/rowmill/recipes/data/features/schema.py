@@ -70,6 +70,17 @@ class Schema:
         own = (f.column.name for f in self.features if f.column.name not in joined)
         return list(dict.fromkeys([*own, *(table.key for table in self.side_tables)]))
 
+    def summary(self) -> list[tuple[str, str, str]]:
+        """Each feature column's name, kind and description. One that is read twice is "both"."""
+        twins = {f.column.name: f.describe() for f in self.numbers if f.column.is_twin}
+        return [
+            (name, "both", f"{f.describe()}; as numbers, {twins[name]}")
+            if (name := f.column.name) in twins
+            else (name, f.column.kind, f.describe())
+            for f in self.features
+            if not f.column.is_twin
+        ]
+
     def selection(self, *, labelled: bool, also: Sequence[str] = ()) -> Selection:
         """The columns that `encode` needs."""
         columns = [feature.column for feature in self.features]

@@ -215,8 +215,5 @@ def _summary(schema: Schema, source: Dataset, time: str | None) -> list[tuple[st
         lines[key(schema.weight.name)] = "weight", f"mean {schema.weight.mean:.6g}"
     if time:
         lines[key(time)] = "time", "the latest rows are held out"
-    lines |= {key(f.column.name): (f.column.kind, f.describe()) for f in schema.features}
-    for twin in (feature for feature in schema.numbers if feature.column.is_twin):
-        name = key(twin.column.name)
-        lines[name] = "both", f"{lines[name][1]}; as numbers, {twin.describe()}"
+    lines |= {key(name): (kind, text) for name, kind, text in schema.summary()}
     return [(name, *lines.get(key(name), ("ignored", ""))) for name in source.names]

@@ -95,9 +95,7 @@ def _time_of(version: int) -> str | None:
 
 def _columns(description: Description) -> list[Json]:
     schema, time = description.schema, description.training.settings.time
-    columns: list[tuple[str, str, str]] = [
-        (f.column.name, f.column.kind, f.describe()) for f in schema.features
-    ]
+    columns = schema.summary()
     if all(name != schema.label.name for name, _, _ in columns):
         columns.insert(0, (schema.label.name, "label", task_of(schema).describe()))
     if schema.weight:
