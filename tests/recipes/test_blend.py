@@ -89,6 +89,7 @@ def test_with_a_validation_file_the_validated_blend_is_saved(rowmill, tmp_path):
     done = rowmill("train", train, "--valid", valid, "--out", tmp_path / "m", *flags)
     loss = f"log loss {recipes.load(tmp_path / 'm').evaluate(NEW)['logloss']:.4f}"
     assert "chose a blend" in done.out
+    assert f"Saved {tmp_path / 'm'}.\n" in done.out
     assert loss in done.out
     assert loss in done.err.partition("The blend")[2]
 
@@ -98,6 +99,7 @@ def test_info_lists_the_members(rowmill, blended):
     for member in blended[1]["chosen"]["blend"]:
         assert f"{member['share']:.2f} of the blend: --model {member['model']} " in shown
     assert "{" not in shown
+    assert not [line for line in shown.splitlines() if line.startswith(("model ", "pairs "))]
 
 
 def test_it_is_served_quantised_and_exported(blended, tmp_path):

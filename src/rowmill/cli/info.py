@@ -29,7 +29,8 @@ def info(model: Model, json: JsonFlag = False) -> None:
         size, columns = f"{table['rows']:,} rows by {table['key']}", ", ".join(table["columns"])
         print(printable(f"Side table {table['name']}: {size}, with {columns}"), end="\n\n")
     settings = dict(found["settings"])
-    members = settings.pop("blend", ())
+    if members := settings.pop("blend", ()):
+        settings = {name: own for name, own in settings.items() if name not in ("model", "pairs")}
     print_table(("setting", "value"), [(name, _shown(value)) for name, value in settings.items()])
     for member in members:
         print(f"{member['share']:.2f} of the blend: {describe_choice(member)}")

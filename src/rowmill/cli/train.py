@@ -56,6 +56,8 @@ def train(
         print(f"{start} {describe_choice(result['chosen'])}.")
     again = result["learnt_rows"] > result["train_rows"]
     ending = ", with the validation rows learnt too." if again else "."
-    print(printable(f"Saved {out}, as it was after epoch {result['best_epoch']}{ending}"))
+    # A blend's members each have their own best epoch.
+    when = "" if members else f", as it was after epoch {result['best_epoch']}"
+    print(printable(f"Saved {out}{when}{ending}"))
     print(f"{'Test' if test else 'Validation'}, {describe_rows(result)}: {describe(result)}")
     return None
