@@ -253,3 +253,11 @@ def test_a_damaged_or_newer_folder_is_refused(trained, tmp_path):
         (model / "model.json").write_text(content)
         with pytest.raises(ValueError, match=message):
             recipes.load(model)
+
+
+def test_the_log_says_which_rows_judge_the_last_pass(rowmill, tmp_path):
+    (path := tmp_path / "log.csv").write_text(
+        "day,ad,y\n" + "".join(f"{day},a{day % 2},{day % 2}\n" for day in range(200))
+    )
+    done = rowmill("train", path, "--label=y", "--time=day", "--epochs=1", "--out", tmp_path / "m")
+    assert done.err.count(", on the later half of the held-out rows: validation") == 4

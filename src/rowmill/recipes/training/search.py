@@ -195,7 +195,7 @@ class Search:
             metrics = experiment.validate(trainer.model)
             costs[rate] = self._task.cost(metrics)
             title = f"With a last pass at {rate:g} of the rate" if rate else "Without a last pass"
-            self._job.monitor.scored(title, metrics)
+            self._job.monitor.scored(f"{title}, on the later half of the held-out rows", metrics)
         trainer.load(self.weights)
         return {"last_pass": min(costs, key=costs.__getitem__)}
 
