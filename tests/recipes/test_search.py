@@ -14,6 +14,8 @@ from sklearn import linear_model, preprocessing
 
 from rowmill import recipes
 from rowmill.recipes.data.features import pairs
+from rowmill.recipes.data.features.columns import Column
+from rowmill.recipes.data.features.numeric import NumberFeature
 from rowmill.recipes.data.features.rows import EncodedRows, Targets
 from rowmill.recipes.models import DCN, DLRM, DeepFM, Field, Linear
 from rowmill.recipes.models.inputs import ModelInput
@@ -23,6 +25,7 @@ from rowmill.recipes.serving.export.vectors import export_vectors
 from rowmill.recipes.settings import TrainOptions
 from rowmill.recipes.tasks.classification import Classification
 from rowmill.recipes.tasks.supervised import calibration
+from rowmill.recipes.tasks.supervised.feeding import lending_to_the_top
 from rowmill.recipes.tasks.supervised.planning import plan_for, work_of
 from rowmill.recipes.training import building
 from rowmill.recipes.training import search as searching
@@ -317,3 +320,19 @@ def test_a_search_does_not_return_to_a_rate_that_it_has_left(tmp_path):
     rates = sorted(trial["lr"] for trial in result["trials"])
     assert len(rates) == 7
     assert all(higher > 2 * lower for lower, higher in itertools.pairwise(rates))
+
+
+@pytest.mark.parametrize("search", [0, 3])
+def test_a_number_beyond_the_training_range_is_like_the_largest_ones(rng, tmp_path, search):
+    days = rng.uniform(0, 300, 10_000).round(2)
+    rows = {"days": days, "y": (1.5 - days / 75 + rng.logistic(size=len(days)) > 0).astype(int)}
+    recipes.train(rows, label="y", out=tmp_path, model="linear", search=search)
+    within, beyond = recipes.load(tmp_path).predict({"days": [298, 400]})["probability"]
+    assert within < 0.2  # The truth is 0.08, and the base rate 0.4.
+    assert beyond == pytest.approx(within, abs=0.06)
+
+
+def test_a_rare_flag_keeps_its_own_range():
+    columns = np.arange(5000) < 5, np.arange(5000) % 7, np.arange(5000)
+    numbers = [NumberFeature.fit(Column("x", "numeric"), own.astype(float)) for own in columns]
+    assert lending_to_the_top(SimpleNamespace(numbers=numbers), 5000) == {2: 0.5}

@@ -20,7 +20,12 @@ from rowmill.recipes.models.folder.description import Description
 from rowmill.recipes.models.folder.record import Choices, Metrics, SearchTrial, Tuning
 from rowmill.recipes.tasks.base import Experiment, Stage, TaskData, TrainedModel, TrainingJob
 from rowmill.recipes.tasks.supervised import blending, calibration, planning, scoring
-from rowmill.recipes.tasks.supervised.feeding import Derive, RowFeed, ValidationRows
+from rowmill.recipes.tasks.supervised.feeding import (
+    Derive,
+    RowFeed,
+    ValidationRows,
+    lending_to_the_top,
+)
 from rowmill.recipes.tasks.supervised.label import RowLabel, row_label, thinned_or_whole, with_label
 from rowmill.recipes.tasks.supervised.preparing import Prepared
 from rowmill.recipes.tasks.supervised.pretrained import Pretrained
@@ -86,7 +91,8 @@ class RowData(TaskData):
         width = self.description.architecture.text_dim if settings.vectors else None
         architecture = Architecture.choose(settings, schema.label.outputs, width)
         description = replace(self.description, schema=schema, architecture=architecture)
-        feed = RowFeed(self._rows_to_learn(stage), schema, settings, self.derivation(schema))
+        lent = lending_to_the_top(schema, self.train_rows)
+        feed = RowFeed(self._rows_to_learn(stage), schema, settings, self.derivation(schema), lent)
         return _RowExperiment(self, description, feed, stage)
 
     def _fit_schema(self, stage: Stage, has_pairs: bool, adds_bigrams: bool) -> Schema:

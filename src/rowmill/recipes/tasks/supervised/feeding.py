@@ -1,7 +1,7 @@
 """From spooled rows to what a model is trained and validated on."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from rowmill.recipes.tasks.supervised.label import row_label
 
 _DROPOUT_PER_RARE = 2.0
 _MOST_DROPOUT = 0.25
+_FEW_AT_THE_TOP, _MOST_LENT = 10, 1000  # rows of a numeric column's highest range
 # Looking a row up, and later updating it, costs as much as this many of a dense layer's weights.
 _WORK_PER_LOOKUP, _WORK_PER_NUMBER = 200, 20
 
@@ -40,18 +41,39 @@ def id_dropout(schema: Schema) -> dict[int, float]:
     return shares
 
 
+def lending_to_the_top(schema: Schema, rows: int) -> dict[int, float]:
+    """For numeric columns, how often training puts the highest range in place of the next.
+
+    The highest range starts at training's largest value, so it may hold a single row. Later values
+    beyond that fall into it too, and would get a table row that has learnt next to nothing.
+    """
+    shares = {}
+    for column, feature in enumerate(schema.numbers):
+        if len(feature.edges) > 3:  # Fewer values, such as a flag's, must stay apart.
+            below, top = feature.counts[-2:]
+            if top < min(_FEW_AT_THE_TOP, below / 2):
+                shares[column] = min(0.5, _MOST_LENT * feature.counts.sum() / (below * rows))
+    return shares
+
+
 class RowFeed(Feed[EncodedRows]):
     """Shuffles spooled rows.
 
     Args:
         derive: Adds the ids that follow from the others: by default, the pairs of columns.
+        lent: What `lending_to_the_top` gives.
     """
 
     def __init__(
-        self, spool: Spool, schema: Schema, settings: TrainOptions, derive: Derive | None = None
+        self,
+        spool: Spool,
+        schema: Schema,
+        settings: TrainOptions,
+        derive: Derive | None = None,
+        lent: Mapping[int, float] | None = None,
     ) -> None:
         assert settings.batch_size is not None
-        self.derive = derive or schema.paired
+        self.derive, self._lent = derive or schema.paired, lent or {}
         self._spool, self._schema, self._label = spool, schema, row_label(schema)
         self.settings, self._size = settings, settings.batch_size
         self.rows, self.steps = len(spool), math.ceil(len(spool) / self._size)
@@ -61,7 +83,7 @@ class RowFeed(Feed[EncodedRows]):
 
     def _shuffled(self, epoch: int) -> Iterator[EncodedRows]:
         seed, shares = self.settings.seed, id_dropout(self._schema)
-        rng = np.random.default_rng([seed, epoch, 1])
+        rng, lender = (np.random.default_rng([seed, epoch, stream]) for stream in (1, 2))
         for part in self._spool.shuffled(np.random.default_rng([seed, epoch])):
             # Later rows bring newcomers, for whose pairs the dropout must prepare too. In rows
             # like training's, unseen ids are merely rare, and the pairs gain from every row.
@@ -69,6 +91,10 @@ class RowFeed(Feed[EncodedRows]):
             for column, share in shares.items():
                 dropped = rng.integers(len(rows), size=rng.binomial(len(rows), share))
                 rows.ids[dropped, column] = RARE
+            for column, share in self._lent.items():
+                top = len(self._schema.numbers[column].edges)
+                drawn = lender.integers(len(rows), size=lender.binomial(len(rows), share))
+                rows.ids[drawn[rows.ids[drawn, column] == top - 1], column] = top
             yield self.derive(rows) if self.settings.time else rows
 
     def loss(self, model: FieldModel, batch: EncodedRows) -> Tensor:
