@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
 from rowmill import recipes
+from rowmill.ops import internals
 from rowmill.recipes.settings import OPTIMIZERS, TrainOptions
 from rowmill.recipes.tasks.retrieval import feeding, splitting
 from rowmill.recipes.tasks.retrieval.interactions import Events
 from rowmill.recipes.tasks.retrieval.log import InteractionLog
 from tests.recipes.test_contract import Interrupter
-from tests.retrieval.support import DESCRIBED, in_genre, items_by_user, log, popular
+from tests.retrieval.support import DESCRIBED, in_genre, items_by_user, log, popular, tours
 
 
 def test_the_defaults_learn(tmp_path, visits):
@@ -212,3 +213,11 @@ def test_new_films_are_ranked_by_their_year_and_genres(data, tmp_path):
     new = late.join(early, "movie_id", "anti").join(early, "user_id", "semi")
     scores = recipes.load(tmp_path).evaluate(new, items=new)
     assert scores["recall@20"] > 2 * 20 / new["movie_id"].n_unique()
+
+
+def test_a_cpu_with_bf16_keeps_the_kernels(tmp_path, monkeypatch):
+    """Under autocast the softmax and the recurrence would run in plain torch, at half the speed."""
+    monkeypatch.setattr(internals, "has_bfloat16_products", lambda: True)
+    options = {"user": "user", "item": "film", "time": "when", "epochs": 1, "search": 0}
+    result = recipes.train(tours(60), out=tmp_path, batch_size=1024, **options)
+    assert result["precision"] == "fp32"

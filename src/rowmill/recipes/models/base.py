@@ -35,6 +35,8 @@ class Field:
 class FieldModel(nn.Module):
     """Has a table for each field. Training and the model folder take any such model."""
 
+    gains_from_bf16 = False  # A model whose kernels take only float32 would lose them to autocast.
+
     def __init__(self, fields: Sequence[Field]) -> None:
         super().__init__()
         self.fields = tuple(fields)
@@ -46,6 +48,8 @@ class FieldModel(nn.Module):
 
 class TableModel(FieldModel):
     """Looks up the fields. A subclass adds the dense layers, and `head` that applies them."""
+
+    gains_from_bf16 = True
 
     def __init__(self, fields: Sequence[Field]) -> None:
         super().__init__(fields)

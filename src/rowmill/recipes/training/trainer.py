@@ -35,7 +35,7 @@ def uses_bf16(model: FieldModel, settings: TrainOptions) -> bool:
     if settings.precision != "auto":
         return settings.precision == "bf16"
     is_large = (settings.batch_size or 0) >= 1024
-    return is_large and bool(model.dense_parameters()) and internals.has_bfloat16_products()
+    return is_large and model.gains_from_bf16 and internals.has_bfloat16_products()
 
 
 class Trainer:
