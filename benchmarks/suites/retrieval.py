@@ -18,10 +18,12 @@ from threadpoolctl import threadpool_limits
 from benchmarks.logs import LOGS
 from benchmarks.real_data import ABSENT, DATA
 from benchmarks.suites.end_to_end import PEERS
+from benchmarks.timing import Figure
 from rowmill import recipes
 
 # Factors, regularisation and alpha. The first suits Gowalla, and the second small logs.
 ALS_SETTINGS, ALS_ITERATIONS = ((256, 30, 30), (64, 30, 10)), 5
+FEW_QUERIES = 2000  # With fewer, the seed moves the third digit, so three are tried.
 
 
 def timed(function):
@@ -39,9 +41,9 @@ def cases(log):
     return [(u, [], set(own)) for u, own in histories]
 
 
-def ours(log, queries):
+def ours(log, queries, seed):
     with tempfile.TemporaryDirectory() as folder:
-        _, seconds = timed(lambda: recipes.train(log.train, out=folder, **log.options))
+        _, seconds = timed(lambda: recipes.train(log.train, out=folder, seed=seed, **log.options))
         model = recipes.load(folder)
     records = [{log.options["user"]: user, "history": history} for user, history, _ in queries]
     answers, search = timed(lambda: model.score(records, top=log.top))
@@ -102,11 +104,10 @@ def run(names=tuple(LOGS)):
         for name in names:
             log = LOGS[name]()
             queries = cases(log)
-            yield {
-                "log": name,
-                "contestant": "rowmill",
-                **scores(log, queries, *ours(log, queries)),
-            }
+            seeds = range(3 if len(queries) < FEW_QUERIES else 1)
+            runs = [scores(log, queries, *ours(log, queries, seed)) for seed in seeds]
+            figures = {key: Figure([run[key] for run in runs]) for key in runs[0]}
+            yield {"log": name, "contestant": "rowmill", **figures, "top": log.top}
             if "epochs" not in log.options:
                 tried = (scores(log, queries, *als(log, queries, *own)) for own in ALS_SETTINGS)
                 yield {
