@@ -91,6 +91,6 @@ def test_the_curve_shows_training_validation_and_the_kept_epoch():
     progress.history += [{"epoch": 0.5, "rmse": 2.5, "mae": None}, {"epoch": 1.0, "rmse": 1.5}]
     progress.best = progress.history[0]
     picture = Image.open(io.BytesIO(draw(progress, Regression("y", 0.0, 1.0))))
-    colours = {colour for _, colour in picture.getcolors(1 << 16)}
+    colours = {colour for _, colour in picture.convert("RGB").getcolors(1 << 16)}
     assert picture.size == (1000, 400)
     assert {(128, 128, 128), (0x1F, 0x77, 0xB4), (0xFF, 0x7F, 0x0E)} <= colours

@@ -85,9 +85,11 @@ def update(
         print(f"{describe_rows(metrics, 'rows to check')}, {when}: {describe(metrics)}")
     if dry_run:
         print(
-            printable(f"Dry run: {model} stays as it is, and would gain {result['new_ids']:,} ids.")
+            printable(
+                f"Dry run: {model} stays as it is, and would gain {result['new_ids']:,} table rows."
+            )
         )
     elif result["rows"] or result["new_ids"]:
-        print(printable(f"Updated {model}, which has {result['new_ids']:,} new ids."))
+        print(printable(f"Updated {model}, whose tables gained {result['new_ids']:,} rows."))
     else:
         print(printable(f"Updated {model}."))
