@@ -14,6 +14,7 @@ from rowmill import recipes
 from rowmill.recipes.data.features.rows import Targets
 from rowmill.recipes.models import DCN, DLRM, DeepFM, Field, Linear
 from rowmill.recipes.models.blend import Blend
+from rowmill.recipes.models.inputs import SplitInput
 from rowmill.recipes.monitor import Monitor
 from rowmill.recipes.serving.export.onnx_file import export_onnx
 from rowmill.recipes.tasks.regression import Regression
@@ -58,6 +59,12 @@ def test_a_blend_is_the_weighted_sum_of_its_members():
         expected = sum(share * outputs for share, outputs in zip(shares, own, strict=True))
         torch.testing.assert_close(blend(numbers, ids), expected)
         torch.testing.assert_close(rm.fuse(blend, strict=True, frozen=True)(numbers, ids), expected)
+        for own_rows, *counts in [(1, 20, 1, 20, 1), (20, 1, 20, 1, 20), (1, 1, 1, 1, 20)]:
+            columns = [column[:n].numpy() for column, n in zip(ids.T, counts, strict=True)]
+            split = SplitInput.of(numbers[:own_rows].numpy(), columns, [], 20)
+            repeated = torch.from_numpy(np.stack(np.broadcast_arrays(*columns), 1))
+            expected = blend(numbers[:own_rows].expand(20, 2), repeated)
+            torch.testing.assert_close(blend.in_context(split), expected)
 
 
 def test_only_models_that_help_get_a_share():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rowmill.recipes.models.base import Field, TableModel
+from rowmill.recipes.models.context import SplitVectors
 
 
 class Blend(TableModel):
@@ -48,6 +49,13 @@ class Blend(TableModel):
                 if (span := spans[number])
             ]
             outputs.append(member.head(numbers, torch.cat(parts, 1)))
+        return sum(outputs[1:], outputs[0])
+
+    def split_head(self, inputs: SplitVectors) -> Tensor:
+        widths, outputs = tuple(field.dim for field in self.fields), []
+        for member, spans in zip(self._models, self._spans, strict=True):
+            own = tuple(spans.get(field.name) for field in self.fields)
+            outputs.append(member.split_head(inputs.narrowed(widths, own)))
         return sum(outputs[1:], outputs[0])
 
     def output_layers(self) -> list[nn.Linear]:

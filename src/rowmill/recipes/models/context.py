@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+Spans = tuple[tuple[int, int] | None, ...]  # for each field, some columns of its vector or none
+
 
 class FieldSplit(NamedTuple):
     """Where some fields' vectors lie in a model's dense input, which ends with the numbers."""
@@ -49,8 +51,32 @@ class SplitVectors(NamedTuple):
         offset = functional.linear(self.shared, layer.weight, layer.bias)
         return torch.addmm(offset, self.own, layer.weight.index_select(1, self.places).T)
 
+    def narrowed(self, widths: tuple[int, ...], spans: Spans) -> "SplitVectors":
+        """Return the input of a model that reads only these `spans` of fields of these `widths`."""
+        columns, own, places = _narrowing(
+            widths, spans, self.varies, self.numbers, len(self.places)
+        )
+        varies = tuple(flag for flag, span in zip(self.varies, spans, strict=True) if span)
+        vectors = self.shared.index_select(1, columns), self.own.index_select(1, own)
+        return SplitVectors(*vectors, places, varies, self.numbers)
+
     def whole(self) -> tuple[Tensor, Tensor]:
         """Return the numbers and all the fields' vectors, as `TableModel.head` takes them."""
         inputs = self.shared.repeat(len(self.own), 1).index_copy_(1, self.places, self.own)
         width = inputs.shape[1] - self.numbers
         return inputs[:, width:], inputs[:, :width]
+
+
+@functools.lru_cache(maxsize=256)
+def _narrowing(
+    widths: tuple[int, ...], spans: Spans, varies: tuple[bool, ...], numbers: int, own_width: int
+) -> list[Tensor]:
+    """Return the columns that are kept of the whole input and of `own`, and the latter's places."""
+    is_own = np.repeat(varies, widths)
+    is_own = np.append(is_own, np.full(numbers, own_width > is_own.sum()))
+    is_kept = np.arange(len(is_own)) >= sum(widths)
+    for start, span in zip(np.cumsum([0, *widths]), spans, strict=False):
+        if span:
+            is_kept[start + span[0] : start + span[1]] = True
+    masks = is_kept, is_kept[is_own], is_own[is_kept]
+    return [torch.from_numpy(np.flatnonzero(mask)) for mask in masks]

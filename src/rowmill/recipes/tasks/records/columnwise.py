@@ -164,7 +164,7 @@ class ColumnEncoder:
         ids = [ranges[: len(own), position] for position, own in enumerate(numbers)]
         ids += [own for own in tokens if not isinstance(own, Ragged)]
         for pair in self._schema.pairs:
-            ids.append(pair.rows(*np.broadcast_arrays(ids[pair.first], ids[pair.second])))
+            ids.append(pair.rows(ids[pair.first], ids[pair.second]))
         return SplitInput.of(ranks, ids, [own for own in tokens if isinstance(own, Ragged)], count)
 
 
