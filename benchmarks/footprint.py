@@ -1,12 +1,13 @@
 """The time, memory and writes of one piece of work, as Linux counts them."""
 
 import contextlib
-import ctypes
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+
+from rowmill.kernels.jit.memory import return_freed_memory
 
 
 def counter(file, name):
@@ -23,7 +24,7 @@ def footprint():
     growth at the end without them; `written` is all that was passed to a write call.
     """
     cost = SimpleNamespace()
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # Freed memory would hide new demand.
+    return_freed_memory()  # Freed memory would hide new demand.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     resident, private = counter("status", "VmRSS"), counter("status", "RssAnon")
     written, start = counter("io", "wchar"), time.perf_counter()

@@ -60,6 +60,12 @@ def use_huge_pages(address: int, size: int, populated: bool = False) -> None:
             ctypes.CDLL(None).madvise(ctypes.c_void_p(begin), ctypes.c_size_t(end - begin), advice)
 
 
+def return_freed_memory() -> None:
+    """Give back what glibc keeps in the heaps of ended threads, where no later stage reuses it."""
+    if sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+
 def zeros(size: int) -> np.ndarray:
     """Return bytes that start on a cache line.
 

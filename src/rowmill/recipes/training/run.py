@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import rowmill as rm
 from rowmill.cpu.sharing import fewer_threads, sharing_cores
 from rowmill.io import disk
+from rowmill.kernels.jit.memory import return_freed_memory
 from rowmill.recipes.data import parallel
 from rowmill.recipes.lazy import torch
 from rowmill.recipes.models.folder import commit
@@ -101,6 +102,7 @@ def _train(
         search = Search(job, data, signals, saved)
         description = search.run()
         job.monitor.stage("Saving")
+        return_freed_memory()
         job.ranks.once(publish)
     assert search.model is not None
     return description, search.model

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
+from rowmill.kernels.jit.memory import return_freed_memory
 from rowmill.recipes.data.features import bigrams
 from rowmill.recipes.data.features.columns import Column, selection_of
 from rowmill.recipes.data.features.fingerprints import Source
@@ -90,6 +91,7 @@ def prepare(
     survey = Survey(labels, columns, job.out, ranks, weight=weight, time=time, side_tables=tables)
     with closing(survey), importing_torch():
         survey.read(source, monitor)
+        return_freed_memory()
         task = survey.task(settings.positive)
         work = work_of(survey.rows, survey.lookups(), task.outputs)
         plan = earlier.training.plan if earlier else plan_for(job, survey.rows, work)
@@ -111,6 +113,7 @@ def prepare(
         is_later = holdout.later_half(survey.times(), plan.share) if time else np.zeros(0, bool)
     for spool in (training, validation, test):
         spool.finish()
+    return_freed_memory()
     if not len(validation):
         raise ValueError(
             f"{source} has {len(training)} rows, too few to hold any out for validation; "
