@@ -13,7 +13,7 @@ from rowmill.ops import backend
 from rowmill.recipes.data import limits
 from rowmill.recipes.data.features.columns import Column, hashed_spellings
 from rowmill.recipes.data.features.numbering import hashes_of
-from rowmill.recipes.data.reading import records
+from rowmill.recipes.data.reading import fields
 from rowmill.recipes.data.reading.blocks import TextBlock
 from rowmill.recipes.data.reading.fields import FieldCells, Fields
 from rowmill.recipes.data.values import identity
@@ -27,7 +27,7 @@ ODD = st.sampled_from([" a", "a ", "é", '"a"', "a\x0b", "NA", "1e3", "0.1234567
 
 
 def read(path, monkeypatch, from_bytes):
-    monkeypatch.setattr(records, "KERNELS_FROM_BYTES", from_bytes)
+    monkeypatch.setattr(fields, "KERNELS_FROM_BYTES", from_bytes)
     try:
         parts = chunks(path, ["a", "b"], ["n"])
     except ValueError as error:
@@ -65,7 +65,7 @@ def test_both_parsers_agree(tmp_path, monkeypatch, rows, odd, separator, block):
 
 @pytest.mark.parametrize("from_bytes", [0, 1 << 30])
 def test_rows_that_are_no_data_are_noticed(tmp_path, monkeypatch, from_bytes):
-    monkeypatch.setattr(records, "KERNELS_FROM_BYTES", from_bytes)
+    monkeypatch.setattr(fields, "KERNELS_FROM_BYTES", from_bytes)
     (path := tmp_path / "log").write_text("y,user_id\n1,a\nY,User ID\n,\n0,Y\n")
     assert texts(path, ["y", "user_id"]) == [("1", "a"), ("0", "Y")]
     path.write_text("y,user_id\n1,a\nUSER_ID,Y\na,1\n")
@@ -123,7 +123,7 @@ def test_the_parser_does_not_change_the_model(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "CHUNK_BYTES", 4000)
     results = []
     for size in (0, 1 << 30):
-        monkeypatch.setattr(records, "KERNELS_FROM_BYTES", size)
+        monkeypatch.setattr(fields, "KERNELS_FROM_BYTES", size)
         recipes.train(path, label="y", out=tmp_path / str(size), model="linear", epochs=1)
         results.append(recipes.load(tmp_path / str(size)).predict(path))
     assert results[0].equals(results[1])

@@ -22,7 +22,7 @@ from rowmill.recipes.data.features.columns import Column
 from rowmill.recipes.data.features.inference import infer_kind, refuse_lists_of_ids
 from rowmill.recipes.data.limits import MAX_VALUE_BYTES
 from rowmill.recipes.data.names import listed
-from rowmill.recipes.data.reading import records as scanner
+from rowmill.recipes.data.reading import fields
 from rowmill.recipes.data.values import identity, lists, numbers, text
 from rowmill.recipes.data.values.objects import PLAIN
 from rowmill.recipes.data.values.rules import ValueRules
@@ -128,7 +128,7 @@ def encoded(model, data):
 
 @pytest.mark.parametrize(("name", "stated"), [("c", CATEGORIES), ("n", NUMBERS), ("b", BAGS)])
 def test_every_route_gives_the_stated_value(models, tmp_path, monkeypatch, name, stated):
-    monkeypatch.setattr(scanner, "KERNELS_FROM_BYTES", 0)
+    monkeypatch.setattr(fields, "KERNELS_FROM_BYTES", 0)
     categories, items = (f.vocabulary.entries["token"] for f in models[0].description.schema.tokens)
     for expected, values in stated.items():
         answers = [model.predict([RECORD | {name: expected}])[0, 0] for model in models]
@@ -405,10 +405,10 @@ def test_a_file_is_read_and_hashed_by_the_kernels_without_torch(tmp_path):
 import sys
 from rowmill.recipes.data import parallel
 from rowmill.recipes.data.features import columns, inference, schema, vocabulary
-from rowmill.recipes.data.reading import records
+from rowmill.recipes.data.reading import fields
 from tests.recipes.support import chunks
 
-records.KERNELS_FROM_BYTES = 0
+fields.KERNELS_FROM_BYTES = 0
 (chunk,) = parallel.mapped(lambda chunk: chunk, chunks({str(path)!r}, ["a"], ["n"]))
 (own,) = columns.hashed_spellings([columns.Column("a", "categorical")], chunk)
 ids = vocabulary.Tally().add(own.tokens, own.hashes)

@@ -13,7 +13,7 @@ from polars.testing import assert_frame_equal
 
 from rowmill import recipes
 from rowmill.recipes.data.features.table_files import join_requests
-from rowmill.recipes.data.reading import records as text_records
+from rowmill.recipes.data.reading import fields
 from rowmill.recipes.training.updating import versions
 from tests.serving.support import assert_same
 
@@ -82,7 +82,7 @@ def test_training_predicting_and_evaluating_match(pair, caplog):
 
 
 def test_a_log_that_the_kernels_read_matches(pair, monkeypatch):
-    monkeypatch.setattr(text_records, "KERNELS_FROM_BYTES", 0)
+    monkeypatch.setattr(fields, "KERNELS_FROM_BYTES", 0)
     expected = pair.hand.predict(by_hand(log(900)))
     assert_frame_equal(pair.joined.predict(pair.folder / "log.csv"), expected)
 

@@ -20,7 +20,7 @@ def loaded():
     return [name for name in ("torch", "sympy", "matplotlib") if name in sys.modules]
 
 @contextlib.contextmanager
-def reading_first():  # If the reading imported torch too, the two imports could meet halfway.
+def reading_first(*_):  # If the reading imported torch too, the two imports could meet halfway.
     yield
     report["read"] = loaded()
 

@@ -18,7 +18,6 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from rowmill.cpu import fork, openmp
 from rowmill.cpu.libraries import Runtime
@@ -28,6 +27,7 @@ from rowmill.cpu.topology import read_machine
 _CROWDED, _CALM = 0.4, 0.2
 _CALM_SECONDS = 0.5  # for which it must be calm before threads spin again
 _LOOK_SECONDS, _LOOK_SECONDS_PER_THREAD = 0.04, 0.002
+_THREADS = "/proc/self/task"
 
 _machine = functools.cache(read_machine)
 
@@ -84,9 +84,13 @@ def _queue_lengths(ended: threading.Event) -> Iterator[float]:
 def _waits() -> dict[str, int]:
     """Return the nanoseconds that each thread has spent ready to run, but without a core."""
     waits = {}
-    for thread in Path("/proc/self/task").glob("*"):
+    for thread in os.listdir(_THREADS) if os.path.isdir(_THREADS) else ():
         with contextlib.suppress(OSError, IndexError):  # It may have ended meanwhile.
-            waits[thread.name] = int((thread / "schedstat").read_bytes().split()[1])
+            file = os.open(f"{_THREADS}/{thread}/schedstat", os.O_RDONLY)
+            try:  # Python's own files would make twice as many system calls.
+                waits[thread] = int(os.read(file, 128).split()[1])
+            finally:
+                os.close(file)
     return waits
 
 

@@ -81,9 +81,17 @@ class _Estimator(_Options, BaseEstimator):
         settings, ranks = TrainOptions(task=task, **options), RankGroup.join()
         with tempfile.TemporaryDirectory() as folder:
             job = TrainingJob(
-                frame, None, None, ReadOptions(), settings, Path(folder), Monitor(), ranks
+                frame,
+                None,
+                None,
+                ReadOptions(),
+                settings,
+                Path(folder),
+                Monitor(),
+                ranks,
+                draws_curve=False,
             )
-            self.result_ = training.run(job, resume=False, overwrite=False, draws_curve=False)
+            self.result_ = training.run(job, resume=False, overwrite=False)
             self.predictor_ = Predictor.load(folder)
         self._columns, self._is_sparse, self.n_features_in_ = names, is_sparse, width
         self.__dict__.pop("feature_names_in_", None)

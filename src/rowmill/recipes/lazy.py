@@ -8,7 +8,7 @@ import contextlib
 import importlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 # An import holds the interpreter's lock, which a reader needs again after each native call.
@@ -29,23 +29,29 @@ else:
 
 
 @contextlib.contextmanager
-def importing_torch() -> Iterator[None]:
-    """Import torch on another thread meanwhile. The block must import none of its submodules."""
+def importing_torch(later: Sequence[str] = ()) -> Iterator[None]:
+    """Import torch, and then the `later` modules, on another thread meanwhile.
+
+    The block must import none of those, or of their submodules.
+    """
     if "torch" in sys.modules:
         yield
         return
-    thread = threading.Thread(target=_import_torch, name="rowmill-import")
+    names = ["torch", *later]
+    thread = threading.Thread(target=_import, args=[names], name="rowmill-import")
     thread.start()
     try:
         yield
     finally:
+        del names[1:]  # Neither an error nor the next stage waits for those.
         thread.join()
 
 
-def _import_torch() -> None:
+def _import(names: Sequence[str]) -> None:
     before = sys.getswitchinterval()
     sys.setswitchinterval(_SWITCH_SECONDS)
     try:
-        importlib.import_module("torch")
+        for name in names:
+            importlib.import_module(name)
     finally:
         sys.setswitchinterval(before)

@@ -227,6 +227,11 @@ def across_lanes(name: str, value: Value) -> Value:
     return Value(builder().call(function, arguments, fastmath=flags))
 
 
+def lane_bits(condition: Value) -> Value:
+    """Return an integer with a bit for each lane of a comparison's result."""
+    return Value(builder().zext(condition.cast(ir.IntType(condition.lanes)).ir, I64))
+
+
 def bit_length(value: Value) -> Value:
     return 64 - intrinsic("ctlz", value, as_value(0, I1))
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from rowmill.kernels.jit.code import I32, Array, Value, as_value, loop, record
 from rowmill.kernels.jit.launch import Task, kernel
-from rowmill.kernels.keys.index import HashIndex
+from rowmill.kernels.keys.index import BucketIndex
 
 
 class PairPlan(NamedTuple):
@@ -12,7 +12,7 @@ class PairPlan(NamedTuple):
 
     first: Any  # a position among the record's ids
     second: Any
-    slots: Any  # of a `HashIndex` from the two rows to the pair's row, less one
+    buckets: Any  # of a `BucketIndex` from the two rows to the pair's row, less one
     room: Any
 
 
@@ -23,4 +23,4 @@ def find_pairs(task: Task, plans: Value, count: Value, ids: Value, out: Value) -
     with loop(0, count) as position:
         plan = PairPlan(*record(plans, position, len(PairPlan._fields)))
         key = (rows[plan.first] << 32) | rows[plan.second]
-        Array(out, I32)[position] = HashIndex(plan.slots, plan.room, as_value(0)).get(key) + 1
+        Array(out, I32)[position] = BucketIndex(plan.buckets, plan.room, as_value(0)).get(key) + 1

@@ -58,6 +58,7 @@ class TrainingJob:
     monitor: Monitor
     ranks: RankGroup
     join: Joins = None
+    draws_curve: bool = True
 
     def __post_init__(self) -> None:
         if self.valid is not None and self.settings.valid_fraction is not None:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 import polars as pl
 
+from rowmill.recipes.data.features.columns import DistinctCells
 from rowmill.recipes.data.features.rows import EncodedRows, Targets
 from rowmill.recipes.data.limits import MAX_CLASSES
 from rowmill.recipes.data.names import listed, shown
@@ -131,19 +132,18 @@ class Classification(SupervisedTask):
         return ("logloss" if self.negative_rate == 1 else "thinned_logloss"), mean_loss
 
     def encode(self, chunk: Chunk) -> Targets:
-        cells, numbers = _cells(chunk, self.name), self._spellings
-        found = {}
-        for value in cells.unique(maintain_order=True):
+        (values, firsts, places), numbers = _cells(chunk, self.name), self._spellings
+        found = []
+        for value, row in zip(values, firsts, strict=True):
             name = class_name(value)
-            found[value] = numbers.get(name, numbers.get(identity(name).casefold()))
-            if found[value] is None:
-                where = chunk.where((cells == value).arg_true()[0])
-                _refuse_empty(value, where, self.name)
+            found.append(numbers.get(name, numbers.get(identity(name).casefold())))
+            if found[-1] is None:
+                _refuse_empty(value, where := chunk.where(row), self.name)
                 raise ValueError(
                     f"{where}: the label {shown(value)} is not one of the model's classes, which "
                     f"are {listed(self.classes)}"
                 )
-        return Targets(cells.replace_strict(found, return_dtype=pl.Int32).to_numpy(writable=True))
+        return Targets(np.array(found, np.int32).take(places))
 
     def row_losses(self, outputs: Tensor, targets: Targets) -> Tensor:
         labels = torch.from_numpy(targets.labels)
@@ -233,14 +233,13 @@ class Classification(SupervisedTask):
         return numbers | {name: number for number, name in enumerate(self.classes)}
 
 
-def _cells(chunk: Chunk, name: str) -> pl.Series:
-    cells = chunk.cells[name]
-    if cells.dtype == pl.List and (several := cells.list.len() > 1).any():
+def _cells(chunk: Chunk, name: str) -> DistinctCells:
+    if chunk.holds_lists(name) and (several := chunk.cells[name].list.len() > 1).any():
         raise ValueError(
             f"{chunk.where(several.arg_true()[0])}: the label {shown(name)} has several values, "
             "and a classifier learns one for each row; train with --task multilabel"
         )
-    return chunk.text(name)
+    return DistinctCells.of(chunk, name)
 
 
 def _refuse_empty(value: str, where: str, name: str) -> None:
@@ -258,22 +257,20 @@ class ClassSurvey:
         self._numbers: dict[str, int] = {}
 
     def add(self, chunk: Chunk, weights: np.ndarray | None = None) -> Targets:
-        cells, found = _cells(chunk, self.name), {}
-        numbered = pl.DataFrame({"value": cells}).with_row_index("row")
-        groups = numbered.group_by("value", maintain_order=True).agg(pl.first("row"), pl.len())
-        for value, row, count in groups.iter_rows():
+        (values, firsts, places), found = _cells(chunk, self.name), []
+        for value, row, count in zip(values, firsts, np.bincount(places).tolist(), strict=True):
             name = class_name(value)
             _refuse_empty(value, chunk.where(row), self.name)
             self.counts[name] += count
             self.first_seen.setdefault(name, chunk.where(row))
-            found[value] = self._numbers.setdefault(name, len(self._numbers))
+            found.append(self._numbers.setdefault(name, len(self._numbers)))
             if len(self.counts) > MAX_CLASSES:
                 raise ValueError(
                     f"{chunk.where(row)}: the label {shown(self.name)} has more than "
                     f"{MAX_CLASSES:,} classes, which is the limit; is it an id or a measurement?"
                     + _regression_hint(list(self.counts))
                 )
-        return Targets(cells.replace_strict(found, return_dtype=pl.Int32).to_numpy())
+        return Targets(np.array(found, np.int32).take(places))
 
     def final(self, task: Classification, provisional: Targets) -> Targets:
         classes = {name: number for number, name in enumerate(task.classes)}

@@ -43,7 +43,7 @@ class _Start(enum.StrEnum):
 
 @sharing_cores()
 @fewer_threads()
-def run(job: TrainingJob, *, resume: bool, overwrite: bool, draws_curve: bool = True) -> Metrics:
+def run(job: TrainingJob, *, resume: bool, overwrite: bool) -> Metrics:
     """Train in `out/unfinished`, so that a model in `out` stays whole until the new one is."""
     task_class, settings = catalogue.resolve(job.settings)
     out, ranks = job.out, job.ranks
@@ -74,7 +74,7 @@ def run(job: TrainingJob, *, resume: bool, overwrite: bool, draws_curve: bool = 
             ranks.once(commit.discard, out / UNFINISHED)  # A kill may have left a part of it.
             log.warning(f"the training of {out} has finished already")
         else:
-            description, model = _train(job, data, saved, draws_curve)
+            description, model = _train(job, data, saved)
         summary, task = description.training.summary, task_of(description.schema)
         assert summary is not None
         task.warn_if_useless(scores := summary.validation, "validation")
@@ -85,7 +85,7 @@ def run(job: TrainingJob, *, resume: bool, overwrite: bool, draws_curve: bool = 
 
 
 def _train(
-    job: TrainingJob, data: TaskData, saved: SavedModel | None, draws_curve: bool
+    job: TrainingJob, data: TaskData, saved: SavedModel | None
 ) -> tuple[Description, FieldModel]:
     from rowmill.recipes.training.search import Search
 
@@ -93,7 +93,8 @@ def _train(
         best = search.best()
         assert best is not None
         commit.check_target(job.out, overwrite=True)
-        picture = curve.draw(best.progress, task_of(description.schema)) if draws_curve else b""
+        task = task_of(description.schema)
+        picture = curve.draw(best.progress, task) if job.draws_curve else b""
         weights = commit.adopt(job.out, search.weights)
         commit.publish(job.out, description, weights, picture, data.sources)
         commit.discard(job.out / UNFINISHED)

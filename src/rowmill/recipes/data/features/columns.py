@@ -8,12 +8,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.data.features.numbering import hashes_of, hashes_of_each
+from rowmill.recipes.data.features.numbering import Numbering, hashes_of, hashes_of_each
 from rowmill.recipes.data.reading.chunk import Chunk, Selection
 from rowmill.recipes.data.reading.fields import FieldColumn
 from rowmill.recipes.data.values import words
-from rowmill.recipes.data.values.identity import may_change
+from rowmill.recipes.data.values.identity import are_few_and_ascii, may_change
 from rowmill.recipes.data.values.rules import ValueRules
+from rowmill.recipes.data.values.series import map_distinct
 
 Kind = Literal["numeric", "categorical", "bag", "text"]
 # A model's features stand in this order, and by name within a kind.
@@ -97,7 +98,11 @@ class Column:
 
     def cleaned(self, spellings: pl.Series) -> pl.Series:
         """Return the spellings from `hashed_spellings` as the method `spellings` gives them."""
-        return spellings if self.is_pooled else self.rules.categories(spellings, self.caseless)
+        if self.is_pooled:
+            return spellings
+        if are_few_and_ascii(spellings):
+            return map_distinct(lambda text: self.rules.category(text, self.caseless), spellings)
+        return self.rules.categories(spellings, self.caseless)
 
 
 def hashed_spellings(columns: Sequence[Column], chunk: Chunk) -> list[HashedSpellings]:
@@ -121,6 +126,24 @@ def hashed_spellings(columns: Sequence[Column], chunk: Chunk) -> list[HashedSpel
     for column, own, hashes in zip(others, spelled, hashed, strict=True):
         found[column.name] = HashedSpellings(*own, hashes)
     return [found[column.name] for column in columns]
+
+
+class DistinctCells(NamedTuple):
+    """A column's different texts, in the order in which they first appear."""
+
+    texts: pl.Series
+    firsts: np.ndarray  # the first row with each
+    places: np.ndarray  # of each row's text among them
+
+    @classmethod
+    def of(cls, chunk: Chunk, name: str) -> "DistinctCells":
+        cells: pl.Series | FieldColumn
+        if in_place := chunk.hashed_in_place([name]):
+            cells, hashes = in_place[0]
+        else:
+            hashes = hashes_of(cells := chunk.text(name))
+        places, firsts = Numbering().enter(hashes)
+        return cls(cells.gather(firsts), firsts, places)
 
 
 def selection_of(columns: Sequence[Column], others: Sequence[str]) -> Selection:

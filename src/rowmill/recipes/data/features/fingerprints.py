@@ -5,6 +5,7 @@ its compression or the order of its columns. Model folders store fingerprints, s
 stay as it is.
 """
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -13,9 +14,12 @@ import numpy as np
 import polars as pl
 import xxhash
 
+from rowmill.kernels.encoding import fingerprints as kernels
+from rowmill.kernels.jit import availability, launch
 from rowmill.recipes.data import limits
 from rowmill.recipes.data.features.columns import (
     Column,
+    DistinctCells,
     HashedSpellings,
     hashed_spellings,
     selection_of,
@@ -116,11 +120,11 @@ def fingerprints_of(
     spelled: Sequence[HashedSpellings],
 ) -> np.ndarray:
     """Hash each row, whatever its side tables say. `spelled` has the `own_tokens`."""
-    total = np.zeros(len(chunk), np.uint64)
+    terms: list[tuple[np.ndarray, np.uint64]] = []
     numeric = dict.fromkeys(column.name for column in columns if column.kind == "numeric")
     for name, numbers in zip(numeric, chunk.numbers, strict=True):
         if name not in chunk.joined:
-            total += _number_hashes(numbers) * _multiplier("number", name)
+            terms.append((numbers, _multiplier("number", name)))
     for column, own in zip(own_tokens(columns, chunk), spelled, strict=True):
         hashes = own.hashes
         if column.caseless:
@@ -130,9 +134,11 @@ def fingerprints_of(
         if own.lengths is not None:
             running = np.append(np.uint64(0), hashes.cumsum())
             hashes = np.diff(running[np.append(0, own.lengths.cumsum())])
-        total += hashes * _multiplier("token", column.name)
+        terms.append((hashes, _multiplier("token", column.name)))
     for name in dict.fromkeys(roles):
-        total += _cell_hashes(chunk.text(name)) * _multiplier("role", name)
+        texts, _, places = DistinctCells.of(chunk, name)
+        terms.append((_cell_hashes(texts).take(places), _multiplier("role", name)))
+    total = _sum_of(terms, len(chunk))
     # Without this mixing, rows that swapped a column's values would keep their checksum.
     for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         total ^= total >> np.uint64(32)
@@ -140,6 +146,24 @@ def fingerprints_of(
     return total ^ (total >> np.uint64(32))
 
 
+def _sum_of(terms: Sequence[tuple[np.ndarray, np.uint64]], rows: int) -> np.ndarray:
+    """Add up columns of hashes or of float64 numbers, each times its multiplier."""
+    total, launches = np.zeros(rows, np.uint64), []
+    terms = [(np.ascontiguousarray(values), multiplier) for values, multiplier in terms]
+    for values, multiplier in terms:
+        assert (values.shape, values.itemsize) == ((rows,), 8)
+        are_numbers = values.dtype == np.float64
+        if availability.is_portable:
+            total += (_number_hashes(values) if are_numbers else values) * multiplier
+        else:
+            arguments = values.ctypes.data, rows, int(multiplier.view(np.int64)), total.ctypes.data
+            launches.append(kernels.add_hashes(are_numbers).prepare(1, *arguments))
+    if launches:
+        launch.run(b"".join(launches))
+    return total
+
+
+@functools.lru_cache(limits.MAX_COLUMNS)
 def _multiplier(kind: str, name: str) -> np.uint64:
     return np.uint64(xxhash.xxh3_64_intdigest(f"{kind} {key(name)}".encode()) | 1)
 

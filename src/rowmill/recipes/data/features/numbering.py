@@ -1,7 +1,7 @@
 """Dense numbers for values, through a hash table that is probed for a whole column at once.
 
-A value stands in the table as its 64-bit hash. The hashes are never stored, so their function may
-change.
+A value stands in the table as its 64-bit hash. Stored fingerprints are made from the same hashes,
+so their function must stay as it is.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,8 @@ import polars as pl
 
 from rowmill.kernels.encoding import numbering as kernels
 from rowmill.kernels.jit import availability, memory
-from rowmill.kernels.keys.index import MAX_ROWS, SLOT_SIZE, slot_count
+from rowmill.kernels.jit.code import LINE
+from rowmill.kernels.keys.index import MAX_ROWS, bucket_count
 from rowmill.recipes.data.reading.fields import Fields
 
 _PIECE_BYTES = 64 << 20
@@ -44,6 +45,20 @@ def hashes_of_each(columns: Sequence[pl.Series]) -> list[np.ndarray]:
     )
 
 
+def counted(numbers: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Add a `Numbering`'s numbers to the int64 `counts`, and return them in the narrowest type."""
+    assert (counts.dtype, numbers.dtype) == (np.int64, np.int32)
+    narrow = np.min_scalar_type(len(counts))
+    if availability.is_portable:
+        np.add.at(counts, numbers, 1)
+        return numbers.astype(narrow)
+    result = np.empty(len(numbers) + 3, narrow)
+    given, totals, out = map(memory.array_address, (numbers, counts, result))
+    if kernels.count_numbers()(1, given, len(numbers), totals, len(counts), out, narrow.itemsize):
+        raise IndexError("a number has no count")
+    return result[: len(numbers)]
+
+
 class Numbering:
     """Gives each distinct hash the next number, from 0. Any number of threads may `find`."""
 
@@ -51,15 +66,19 @@ class Numbering:
         self._portable: dict[int, int] | None = {} if availability.is_portable else None
         self._count = self._room = 0
         self._keys = [np.empty(0, np.uint64)]
-        self._slots = memory.zeros(slot_count(0) * SLOT_SIZE)
+        self._buckets = memory.zeros(bucket_count(0) * LINE)
 
     def __len__(self) -> int:
         return self._count
 
     @property
     def location(self) -> tuple[int, int]:
-        """The `slots` and `room` by which kernels know the table, until more hashes are entered."""
-        return self._slots.ctypes.data, self._room
+        """The `buckets` and `room` by which kernels know the table, until it is added to."""
+        return self._buckets.ctypes.data, self._room
+
+    def hashes(self) -> np.ndarray:
+        """Return the hash that has each number."""
+        return np.concatenate(self._keys)
 
     def find(self, hashes: np.ndarray) -> np.ndarray:
         """Return each hash's number as int32, or -1."""
@@ -75,15 +94,10 @@ class Numbering:
         hashes, known = np.ascontiguousarray(hashes, np.uint64), self._count
         if known + len(hashes) > MAX_ROWS // 2:
             raise ValueError(f"a column has more than {MAX_ROWS // 2:,} different values")
-        if (table := self._portable) is not None:
-            out = np.array([table.setdefault(key, len(table)) for key in hashes.tolist()], np.int32)
-            numbers, firsts = np.unique(out, return_index=True)
-            self._count = len(table)
-            return out, firsts[numbers >= known]
-        if known + len(hashes) > self._room:
+        if self._portable is None and known + len(hashes) > self._room:
             self._room = 2 * known + len(hashes)
-            self._slots = memory.zeros(slot_count(self._room) * SLOT_SIZE)
-            self._keys = [np.concatenate(self._keys)]
+            self._buckets = memory.zeros(bucket_count(self._room) * LINE)
+            self._keys = [self.hashes()]
             self._enter(self._keys[0], 0)
         out, firsts = self._enter(hashes, known)
         self._keys.append(hashes[firsts])
@@ -91,6 +105,10 @@ class Numbering:
         return out, firsts
 
     def _enter(self, hashes: np.ndarray, known: int) -> tuple[np.ndarray, np.ndarray]:
+        if (table := self._portable) is not None:
+            out = np.array([table.setdefault(key, len(table)) for key in hashes.tolist()], np.int32)
+            numbers, firsts = np.unique(out, return_index=True)
+            return out, firsts[numbers >= known]
         out, firsts = np.empty(len(hashes), np.int32), np.empty(len(hashes), np.int64)
         new = kernels.enter()(1, *self._arguments(hashes, out), known, firsts.ctypes.data)
         return out, firsts[:new]

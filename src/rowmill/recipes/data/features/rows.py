@@ -6,6 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rowmill.kernels.encoding import columns as kernels
+from rowmill.kernels.jit import availability
+
+_KERNEL_FROM_ROWS = 1024
+
 
 class Ragged(NamedTuple):
     """A list of ids for each row: row i has `ids[offsets[i] : offsets[i + 1]]`."""
@@ -52,6 +57,46 @@ class Ragged(NamedTuple):
     @classmethod
     def of_flat(cls, ids: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> "Ragged":
         return cls.of(ids, lengths, weights if len(weights) else None)
+
+
+class Renumbered(NamedTuple):
+    """The column `rows[ids]`, which is only worked out as it goes into a matrix."""
+
+    ids: np.ndarray  # unsigned, of up to four bytes
+    rows: np.ndarray
+
+
+def fill_columns(
+    matrix: np.ndarray, first: int, columns: Sequence[np.ndarray | Renumbered]
+) -> None:
+    """Write the columns of an int32 matrix of ids, from the `first` on."""
+    target = matrix[:, first:]
+    if len(matrix) < _KERNEL_FROM_ROWS or availability.is_portable:
+        whole = [c.rows.take(c.ids) if isinstance(c, Renumbered) else c for c in columns]
+        target[:] = np.stack(whole).T
+        return
+    assert (target.dtype, target.shape[1], target.strides[1]) == (np.int32, len(columns), 4)
+    sources, kept = [], []
+    for column in columns:
+        if isinstance(column, Renumbered):
+            ids, rows = (
+                np.ascontiguousarray(column.ids),
+                np.ascontiguousarray(column.rows, np.int32),
+            )
+            sources.append(
+                kernels.IdSource(ids.ctypes.data, ids.itemsize, rows.ctypes.data, len(rows))
+            )
+            kept.append(rows)
+        else:
+            ids = np.ascontiguousarray(column, np.int32)
+            sources.append(kernels.IdSource(ids.ctypes.data, 4, 0, 0))
+        assert ids.shape == (len(matrix),)
+        assert ids.itemsize <= 4
+        kept.append(ids)
+    table = np.array(sources, np.int64)
+    places = table.ctypes.data, len(table), len(target), target.ctypes.data, target.strides[0]
+    if kernels.interleave()(1, *places):
+        raise IndexError("an id has no row")
 
 
 class Targets(NamedTuple):

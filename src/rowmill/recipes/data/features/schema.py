@@ -10,7 +10,13 @@ import numpy as np
 from rowmill.recipes.data.features.columns import hashed_spellings, selection_of
 from rowmill.recipes.data.features.numeric import NumberEncoder, NumberFeature
 from rowmill.recipes.data.features.pairs import PairFeature
-from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Targets
+from rowmill.recipes.data.features.rows import (
+    EncodedRows,
+    Ragged,
+    Renumbered,
+    Targets,
+    fill_columns,
+)
 from rowmill.recipes.data.features.side_tables import SideTable
 from rowmill.recipes.data.features.tokens import TokenFeature
 from rowmill.recipes.data.reading.chunk import Chunk, Selection
@@ -122,13 +128,13 @@ class Schema:
         self,
         targets: Targets,
         numbers: np.ndarray,
-        tokens: Sequence[np.ndarray | Ragged],
+        tokens: Sequence[np.ndarray | Renumbered | Ragged],
     ) -> EncodedRows:
         """Make rows from raw `numbers`, and each other column's `TokenFeature.lookups`."""
         single = [own for own in tokens if not isinstance(own, Ragged)]
         ranks, ids = self.number_encoder.encode(numbers, len(self.numbers) + len(single))
         if single:
-            ids[:, len(self.numbers) :] = np.stack(single).T
+            fill_columns(ids, len(self.numbers), single)
         bags = tuple(own for own in tokens if isinstance(own, Ragged))
         return EncodedRows(targets, ranks, ids, bags)
 

@@ -50,7 +50,7 @@ class TokenFeature:
 
         Args:
             column: The column.
-            counts: Each spelling's `token` and `count`.
+            counts: Each spelling's `token` and `count`, and perhaps whether it `is_code`.
             keep: Says by those two which values get a row.
             merge: A spelling may be listed several times.
         """
@@ -58,11 +58,12 @@ class TokenFeature:
         if column.compounds:
             seen = spellings.filter(words.are_compounds(spellings)).unique().sort()
             column = replace(column, compounds=tuple(seen))
-        column, tokens, is_odd = _identified(column, spellings)
-        if merge or not tokens.equals(spellings):
-            counts = counts.with_columns(token=tokens).group_by("token").sum()
-        feature = cls(column, Vocabulary.of(counts, keep))
-        return feature._with_spellings(spellings.filter(is_odd), tokens.filter(is_odd))
+        column, tokens, is_odd = _identified(column, counts)
+        odd = spellings.filter(is_odd)
+        if merge or not tokens.equals(odd):
+            counts = counts.with_columns(token=patched(spellings, is_odd, tokens))
+            counts = counts.group_by("token").sum()
+        return cls(column, Vocabulary.of(counts, keep))._with_spellings(odd, tokens)
 
     def with_scales(self, counts: pl.DataFrame, bags: int) -> "TokenFeature":
         """Fit a weighted bag's scales to a `Tally`'s counts of this many `bags`."""
@@ -84,7 +85,8 @@ class TokenFeature:
         """
         spellings, known = counts["token"], self.vocabulary
         rows = self.rows(spellings)
-        column, tokens, is_odd = _identified(self.column, spellings)
+        column, odd_tokens, is_odd = _identified(self.column, counts)
+        tokens = patched(spellings, is_odd, odd_tokens)
         if lasting and column.has_identities:
             rows[self._mere_look_alikes(tokens, rows)] = RARE
         unknown = pl.DataFrame({"token": tokens, "count": counts["count"]}).filter(
@@ -101,7 +103,7 @@ class TokenFeature:
         scales = self.scales and self.scales.grown(ValueMoments.of(counts, rows, len(entries)))
         feature = TokenFeature(column, Vocabulary(entries, known.spellings), scales)
         if lasting:
-            feature = feature._with_spellings(spellings.filter(is_odd), tokens.filter(is_odd))
+            feature = feature._with_spellings(spellings.filter(is_odd), odd_tokens)
         return feature, rows
 
     def _mere_look_alikes(self, tokens: pl.Series, rows: np.ndarray) -> np.ndarray:
@@ -157,6 +159,7 @@ class TokenFeature:
         *,
         warn: bool = True,
         chunk: Chunk | None = None,
+        codes: np.ndarray | None = None,
     ) -> np.ndarray:
         """Return the row of each spelling: its own token's, its identity's, or its likeness's.
 
@@ -165,6 +168,7 @@ class TokenFeature:
             hashes: Their `hashes_of`, if those are at hand.
             warn: Warn of ids that have lost digits.
             chunk: The chunk that they are from, if the rest of its file has more.
+            codes: Which of them are known to be codes, as `FieldColumn` defines those.
         """
         column, vocabulary = self.column, self.vocabulary
         if hashes is None:
@@ -177,6 +181,8 @@ class TokenFeature:
             rows[missed] = vocabulary.rows_of_alike(hashes[missed])
         if isinstance(spellings, FieldColumn) and not column.caseless:
             missed = missed[~spellings.are_codes(missed)]
+        elif codes is not None and not column.caseless:
+            missed = missed[~codes[missed]]
         if len(missed) and (is_odd := column.may_respell(left := spellings.gather(missed))).any():
             odd = column.cleaned(left.filter(is_odd))
             rows[missed[is_odd.to_numpy()]] = self._rows_of_odd(odd, warn, chunk)
@@ -266,13 +272,17 @@ class TokenFeature:
         return f"{len(self.vocabulary) - 1:,} {things}{rare}"
 
 
-def _identified(column: Column, written: pl.Series) -> tuple[Column, pl.Series, pl.Series]:
-    """Return the column with its dates' order, each spelling's token, and which ones are odd."""
-    tokens = column.cleaned(written.filter(is_odd := column.may_respell(written)))
+def _identified(column: Column, counts: pl.DataFrame) -> tuple[Column, pl.Series, pl.Series]:
+    """Return the column with its dates' order, the odd spellings' tokens, and which are odd."""
+    written, is_odd = counts["token"], np.ones(len(counts), bool)
+    if "is_code" in counts and not column.caseless:
+        is_odd = ~counts["is_code"].to_numpy()
+    is_odd[is_odd] = column.may_respell(written.filter(is_odd)).to_numpy()
+    tokens = column.cleaned(written.filter(is_odd))
     if column.has_identities:
         if (order := dates.day_order(tokens)) is None:
             order = column.day_first
         elif column.day_first is None:
             column = replace(column, day_first=order)
         tokens = identities(tokens, order)
-    return column, patched(written, is_odd, tokens), is_odd
+    return column, tokens, pl.Series(is_odd)

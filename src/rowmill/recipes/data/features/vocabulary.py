@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from rowmill.recipes.data.features.numbering import Numbering, hashes_of
+from rowmill.recipes.data.features.numbering import Numbering, counted, hashes_of
 from rowmill.recipes.data.reading.fields import FieldColumn, column_of
 from rowmill.recipes.data.values.identity import likenesses
 
@@ -22,6 +22,7 @@ class Tally:
         self._numbering = Numbering()
         self._spellings = [pl.Series(dtype=pl.String)]
         self._lines = bytearray()  # later spellings, which become a column many at a time
+        self._codes = [np.zeros(0, bool)]
         self._counts = np.zeros(0, np.int64)
         self._moments = np.zeros((len(MOMENTS) if weighted else 0, 0))
 
@@ -41,24 +42,21 @@ class Tally:
         ids, firsts = self._numbering.enter(hashes)
         if len(firsts) and isinstance(spellings, FieldColumn):
             self._lines += spellings.lines(firsts)
+            self._codes.append(spellings.are_codes(firsts))
             if len(self._lines) > _MOST_LINE_BYTES:
                 self._take_lines()
         elif len(firsts):
             self._take_lines()
             # A copy: Polars' strings are views, which would keep their whole chunk alive.
             self._spellings.append(spellings.gather(firsts) + "")
+            self._codes.append(np.zeros(len(firsts), bool))
         if len(self._numbering) > len(self._counts):
             self._counts = np.append(self._counts, np.zeros(len(self._numbering), np.int64))
             self._moments = np.pad(self._moments, [(0, 0), (0, len(self._numbering))])
         if values is not None:
             for power, sums in enumerate(self._moments):
                 np.add.at(sums, ids, values**power)
-        if len(self._numbering) > 1 << 16:
-            np.add.at(self._counts, ids, 1)
-            return ids
-        counts = np.bincount(ids)
-        self._counts[: len(counts)] += counts
-        return ids.astype(np.min_scalar_type(len(counts)))
+        return counted(ids, self._counts[: len(self._numbering)])
 
     def _take_lines(self) -> None:
         if self._lines:
@@ -70,11 +68,16 @@ class Tally:
         np.subtract.at(self._counts, ids, 1)
 
     def counts(self) -> pl.DataFrame:
-        """Return the spelling and the count of each id, in order."""
+        """Return each id's `token` and `count`, and whether it `is_code` for certain."""
         self._take_lines()
-        tokens = pl.concat(self._spellings, rechunk=True)
+        self._spellings = [tokens := pl.concat(self._spellings, rechunk=True)]
         moments = dict(zip(MOMENTS, self._moments[:, : len(tokens)], strict=False))
-        return pl.DataFrame({"token": tokens, "count": self._counts[: len(tokens)], **moments})
+        own = {"count": self._counts[: len(tokens)], "is_code": np.concatenate(self._codes)}
+        return pl.DataFrame({"token": tokens, **own, **moments})
+
+    def hashes(self) -> np.ndarray:
+        """Return the hash of each id's spelling."""
+        return self._numbering.hashes()
 
 
 class Vocabulary:

@@ -11,10 +11,10 @@ import numpy as np
 from rowmill.io.opening import OpenFile, encoding_of, foreign_format, open_unpacked
 from rowmill.recipes.data import limits
 from rowmill.recipes.data.limits import MAX_LINE_BYTES
+from rowmill.recipes.data.reading.fields import line_ends
 from rowmill.recipes.monitor import log
 
 _HEAD_BYTES = 1 << 18
-_CACHED_BYTES = 1 << 18  # NumPy is quicker on pieces whose results stay in the cache.
 # Latin letters in UTF-16 or UTF-32 are valid UTF-8 too, with a NUL beside each.
 _WIDE_LETTERS = re.compile(rb"([^\0]\0{1,3}){3}|(\0{1,3}[^\0]){3}")
 
@@ -28,9 +28,7 @@ class TextBlock:
 
     @classmethod
     def of(cls, text: bytes, line: int, done: float) -> "TextBlock":
-        data, starts = np.frombuffer(text, np.uint8), range(0, len(text) + 1, _CACHED_BYTES)
-        ends = [(data[at : at + _CACHED_BYTES] == ord("\n")).nonzero()[0] + at for at in starts]
-        return cls(text, np.concatenate(ends), line, done)
+        return cls(text, line_ends(text), line, done)
 
     def from_line(self, line: int) -> "TextBlock":
         """The block without its lines before that one."""

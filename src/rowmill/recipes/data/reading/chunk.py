@@ -141,6 +141,10 @@ class Chunk:
     def _own_cells(self) -> Mapping[str, pl.Series]:
         return self.cells.own if isinstance(self.cells, JoinedCells) else self.cells
 
+    def holds_lists(self, name: str) -> bool:
+        is_bare = isinstance(own := self._own_cells(), FieldCells) and name in own
+        return not is_bare and self.cells[name].dtype == pl.List
+
     def is_empty(self, name: str) -> bool:
         """Return whether every cell of a column is."""
         if isinstance(own := self._own_cells(), FieldCells) and name in own:
@@ -151,8 +155,10 @@ class Chunk:
 
     def read_numbers(self, names: Sequence[str]) -> np.ndarray:
         """Return these columns as float64 [columns, rows], with NaN for what is missing."""
-        numbers = np.empty((len(names), len(self)))
         parsed = self.cells.numbers if isinstance(self.cells, FieldCells) else {}
+        if isinstance(self.cells, FieldCells) and list(parsed) == list(names):
+            return self.cells.number_matrix
+        numbers = np.empty((len(names), len(self)))
         texts: dict[int, pl.Series] = {}
         for place, name in enumerate(names):
             if name in parsed:

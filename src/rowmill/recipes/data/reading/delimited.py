@@ -136,8 +136,10 @@ class DelimitedFile:
         if (numbers := regular.fields.numbers([positions[name] for name in names])) is None:
             self._has_long_numbers = True
             return None
-        cells = FieldCells(regular.fields, positions, dict(zip(names, numbers, strict=True)))
-        return None if self._may_not_be_data(cells, bool(names)) else cells
+        cells = FieldCells(regular.fields, positions, names, numbers)
+        if regular.fields.has_empty_row(positions.values()):
+            return None
+        return None if not names and self._like_headers(cells).any() else cells
 
     def _parse(
         self, regular: RegularText, wanted: Iterable[int], numeric: Collection[int] = ()

@@ -3,7 +3,7 @@
 Most cells of such a file are only ever hashed or taken as numbers, and never become a column.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,8 @@ from rowmill.kernels.jit import availability
 from rowmill.kernels.jit.launch import Kernel
 
 MOST_BYTES = (1 << 31) - 1
+KERNELS_FROM_BYTES = 1 << 20  # A smaller text does not repay loading them.
+_USUAL_LINE = 32  # bytes. A kernel is run again where this guess has left it too little room.
 _FEW_BYTES = 1 << 14  # which Python splits sooner than Polars is called
 
 
@@ -76,23 +78,52 @@ class Fields:
         before, ends = (self._bounds[column + side :: self.width][: self.rows] for side in (0, 1))
         return ends[0] - before[0] == 1 and bool((ends - before == 1).all())
 
+    def has_empty_row(self, columns: Iterable[int]) -> bool:
+        """Return whether some row has nothing in any of these columns."""
+        starts = np.arange(0, self.rows * self.width, self.width)
+        for column in columns:
+            sizes = self._bounds[starts + (column + 1)] - self._bounds[starts + column]
+            if not len(starts := starts[sizes == 1]):
+                return False
+        return True
+
     def lines(self, column: int, rows: np.ndarray) -> bytes:
         """Return these fields of a column, each followed by a line end."""
-        fields = self._listed(column, rows)
-        size = int((self._bounds[fields + 1] - self._bounds[fields]).sum())
-        out = np.empty(size + kernels.WORD, np.uint8)
-        kernels.lines()(1, *self._location, fields.ctypes.data, len(fields), out.ctypes.data)
-        return out[:size].tobytes()
+        size = _USUAL_LINE * len(rows)
+        while True:
+            room, out = size, np.empty(size + kernels.WORD, np.uint8)
+            if (size := self._read_some(kernels.lines(), column, rows, out, room)) <= room:
+                return out[:size].tobytes()
 
     def are_codes(self, column: int, rows: np.ndarray) -> np.ndarray:
-        fields, out = self._listed(column, rows), np.empty(len(rows), bool)
-        kernels.are_codes()(1, *self._location, fields.ctypes.data, len(fields), out.ctypes.data)
+        self._read_some(kernels.are_codes(), column, rows, out := np.empty(len(rows), bool))
         return out
 
-    def _listed(self, column: int, rows: np.ndarray) -> np.ndarray:
+    def _read_some(
+        self, kernel: Kernel, column: int, rows: np.ndarray, out: np.ndarray, *more: int
+    ) -> int:
+        rows = np.ascontiguousarray(rows, np.int64)
         assert 0 <= column < self.width
-        assert not len(rows) or 0 <= rows.min() <= rows.max() < self.rows
-        return rows.astype(np.int64) * self.width + column
+        assert not len(rows) or rows.view(np.uint64).max() < self.rows
+        listed = *self._location, self.width, column, rows.ctypes.data, len(rows)
+        return kernel(1, *listed, out.ctypes.data, *more)
+
+
+def suits_kernels(text: bytes) -> bool:
+    return len(text) >= max(KERNELS_FROM_BYTES, 1) and not availability.is_portable
+
+
+def line_ends(text: bytes) -> np.ndarray:
+    """Return where each line feed stands."""
+    data = np.frombuffer(text, np.uint8)
+    if not suits_kernels(text):
+        return np.flatnonzero(data == ord("\n"))
+    count = len(text) // _USUAL_LINE + 1
+    while True:
+        ends = np.empty(count, np.int64)
+        count = kernels.line_ends()(1, data.ctypes.data, len(data), ends.ctypes.data, count)
+        if count <= len(ends):
+            return ends[:count]
 
 
 def column_of(lines: bytes) -> pl.Series:
@@ -129,13 +160,19 @@ class FieldCells(Mapping[str, pl.Series]):
 
     Args:
         positions: each name's column among the fields.
-        numbers: the columns that have been read as numbers.
+        numeric: the names that have been read as numbers.
+        numbers: a row of values for each of those.
     """
 
     def __init__(
-        self, fields: Fields, positions: Mapping[str, int], numbers: Mapping[str, np.ndarray]
+        self,
+        fields: Fields,
+        positions: Mapping[str, int],
+        numeric: Sequence[str],
+        numbers: np.ndarray,
     ) -> None:
-        self.fields, self.positions, self.numbers = fields, positions, numbers
+        self.fields, self.positions, self.number_matrix = fields, positions, numbers
+        self.numbers = dict(zip(numeric, numbers, strict=True))
         self._made: dict[str, pl.Series] = {}
 
     def __getitem__(self, name: str) -> pl.Series:

@@ -10,15 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rowmill.kernels.jit import availability
 from rowmill.recipes.data.limits import MAX_LINE_BYTES
 from rowmill.recipes.data.reading.blocks import TextBlock, TextFile, too_long
-from rowmill.recipes.data.reading.fields import Fields
+from rowmill.recipes.data.reading.fields import Fields, suits_kernels
 from rowmill.recipes.data.reading.layout import FileLayout
 from rowmill.recipes.data.reading.quotes import MOST_LINES, STAND_IN, RawRecord
 
 _QUOTE, _NEWLINE = b'"\n'
-KERNELS_FROM_BYTES = 1 << 20  # A smaller block does not repay loading them.
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,7 @@ class RecordScanner:
         """The block's whole records and the line after them, if they are regular as they are."""
         if self.width == 1:  # a blank line has the right number of separators here
             return None
-        if len(block.text) >= KERNELS_FROM_BYTES and not availability.is_portable:
+        if suits_kernels(block.text):
             fields = Fields.of_lines(block.text, block.ends, self.splitter.separator, self.width)
             if fields is not None:
                 return _line_by_line(block, fields)

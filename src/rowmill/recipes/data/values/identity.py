@@ -51,7 +51,8 @@ _ODD_LIKENESS = "|".join(
 _ZEROS = r"^[+0][0-9]+$"
 _MAY_CHANGE = f"{_WHOLE}|{_ODD_IDENTITY}|{_ZEROS}|{_ODD_LIKENESS}|{LONG_NUMBER}"
 _MAY_BE_UNCLEAN = r"^[\x00-\x20]|^[\x00-\x7f]*(?:[\x00-\x20]$|[^\x00-\x7f])"
-_may_change = re.compile(_MAY_CHANGE).match
+_MAY_BE_ODD = f"{_MAY_CHANGE}|{_MAY_BE_UNCLEAN}"
+_may_change, _may_be_odd = re.compile(_MAY_CHANGE).match, re.compile(_MAY_BE_ODD).match
 _FEW = 64  # values, which Python gets through sooner than Polars is called
 
 
@@ -118,7 +119,14 @@ def _plain(number: str) -> str:
 
 def may_change(spellings: pl.Series) -> pl.Series:
     """Return False for each spelling that is surely clean, and its own identity and likeness."""
-    return spellings.str.contains(f"{_MAY_CHANGE}|{_MAY_BE_UNCLEAN}")
+    if are_few_and_ascii(spellings):
+        return map_distinct(lambda text: bool(_may_be_odd(text)), spellings, pl.Boolean)
+    return spellings.str.contains(_MAY_BE_ODD)
+
+
+def are_few_and_ascii(texts: pl.Series) -> bool:
+    """Return whether Python gets through these sooner than Polars, and surely reads them alike."""
+    return len(texts) <= _FEW and all(text and text.isascii() for text in texts.to_list())
 
 
 def may_change_text(spelling: str) -> bool:

@@ -90,7 +90,7 @@ class RowFeed(Feed[EncodedRows]):
             rows = part if self.settings.time else self.derive(part)
             for column, share in shares.items():
                 dropped = rng.integers(len(rows), size=rng.binomial(len(rows), share))
-                rows.ids[dropped, column] = RARE
+                rows.ids[:, column][dropped] = RARE
             for column, share in self._lent.items():
                 top = len(self._schema.numbers[column].edges)
                 drawn = lender.integers(len(rows), size=lender.binomial(len(rows), share))

@@ -89,7 +89,8 @@ def prepare(
         source = JoinedDataset(events, tables, columns)
         earlier = earlier and replace(earlier, schema=replace(earlier.schema, side_tables=tables))
     survey = Survey(labels, columns, job.out, ranks, weight=weight, time=time, side_tables=tables)
-    with closing(survey), importing_torch():
+    drawing = ["matplotlib.figure"] if job.draws_curve and ranks.rank == 0 else []
+    with closing(survey), importing_torch(drawing):
         survey.read(source, monitor)
         return_freed_memory()
         task = survey.task(settings.positive)

@@ -6,8 +6,6 @@ renumbered, with no second look at the input. Under `torchrun` each rank does th
 the chunks. A side table's tokens are counted from how often the rows name each of its ids.
 """
 
-import pickle
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -18,6 +16,7 @@ import numpy as np
 import polars as pl
 
 from rowmill.recipes.data import parallel
+from rowmill.recipes.data.backlog import Backlog
 from rowmill.recipes.data.features.columns import (
     Column,
     HashedSpellings,
@@ -32,7 +31,7 @@ from rowmill.recipes.data.features.fingerprints import (
 )
 from rowmill.recipes.data.features.joining import TableUsage, unread_keys
 from rowmill.recipes.data.features.numeric import NumberFeature
-from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Targets
+from rowmill.recipes.data.features.rows import EncodedRows, Ragged, Renumbered, Targets
 from rowmill.recipes.data.features.schema import RowWeight, Schema
 from rowmill.recipes.data.features.side_tables import SideTable
 from rowmill.recipes.data.features.tokens import TokenFeature
@@ -92,13 +91,13 @@ class Survey:
         self._others = [column for column in columns if column.kind != "numeric"]
         self._tallies = {c.name: Tally(weighted=c.is_weighted) for c in self._others}
         self._joined: set[str] = set()  # the columns that come from a side table alone
-        self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+        self._backlog = Backlog[_Draft](scratch)
         self._starts: list[int] = []  # the place in all the input of each own draft's first row
         self.rows = 0  # of all ranks
         self.sources: list[Source] = []
 
     def close(self) -> None:
-        self._file.close()
+        self._backlog.close()
 
     def read(self, source: Dataset, monitor: Monitor) -> None:
         def spell(chunk: Chunk) -> tuple[Chunk, np.ndarray, dict[str, HashedSpellings], np.ndarray]:
@@ -132,7 +131,7 @@ class Survey:
                 self._lookups += numbers.size + sum(len(own.ids) for own in tokens.values())
                 if self._time:
                     self._times.append(times_of(chunk, self._time))
-                pickle.dump(draft, self._file, protocol=5)
+                self._backlog.append(draft)
                 sizes.append((chunk.batch, len(sizes), len(chunk), ranks.rank))
                 monitor.advance(len(chunk) * ranks.size, chunk.done)
         for _, _, size, rank in sorted(s for own in ranks.gather(sizes) for s in own):
@@ -179,11 +178,9 @@ class Survey:
             raise ValueError(f"the weights in {shown(self._weight)} add up to {mean}")
         return RowWeight(self._weight, float(f"{mean:.6g}"))
 
-    def _drafts(self) -> Iterator[tuple[np.ndarray, _Draft]]:
+    def _drafts(self, *, last: bool = False) -> Iterator[tuple[np.ndarray, _Draft]]:
         """This rank's rows again, with their places in all the input."""
-        self._file.seek(0)
-        for start in self._starts:
-            draft = pickle.load(self._file)
+        for start, draft in zip(self._starts, self._backlog.items(last=last), strict=True):
             yield start + np.arange(len(draft.targets.labels)), draft
 
     def fit(
@@ -238,17 +235,22 @@ class Survey:
     ) -> Iterator[tuple[EncodedRows, EncodedRows]]:
         """All ranks' rows in the order of the input, as pairs of training and held-out ones."""
         features = {feature.column.name: feature for feature in schema.tokens}
-        spellings = {name: tally.counts()["token"] for name, tally in self._tallies.items()}
-        self._tallies.clear()
-        found = parallel.mapped(lambda name: features[name].rows(spellings[name]), list(spellings))
-        final = dict(zip(list(spellings), found, strict=True))
-        spellings.clear()
+
+        def final_rows(name: str) -> np.ndarray:
+            counts = (tally := self._tallies.pop(name)).counts()
+            codes = counts["is_code"].to_numpy()
+            return features[name].rows(counts["token"], tally.hashes(), codes=codes)
+
+        names = list(self._tallies)
+        final = dict(zip(names, parallel.mapped(final_rows, names), strict=True))
         owners = {name: n for n, table in enumerate(self._side_tables) for name in table.cells}
 
-        def lookups(name: str, draft: _Draft) -> np.ndarray | Ragged:
+        def lookups(name: str, draft: _Draft) -> np.ndarray | Renumbered | Ragged:
             if name not in draft.tokens:
                 return schema.joined_lookups(name, draft.side_rows[owners[name]])
             ids, lengths, values = draft.tokens[name]
+            if lengths is None:
+                return Renumbered(ids, final[name])
             return features[name].lookups(final[name].take(ids), lengths, values)
 
         def renumber(
@@ -263,7 +265,7 @@ class Survey:
             held = held_out(places)
             return int(places[0]), (rows[np.flatnonzero(~held)], rows[np.flatnonzero(held)])
 
-        with closing(parallel.mapped(renumber, self._drafts())) as own:
+        with closing(parallel.mapped(renumber, self._drafts(last=True))) as own:
             yield from self._ranks.in_order(own)
 
 
