@@ -20,8 +20,8 @@ class Tally:
 
     def __init__(self, *, weighted: bool = False) -> None:
         self._numbering = Numbering()
-        self._spellings = [pl.Series(dtype=pl.String)]
-        self._lines = bytearray()  # later spellings, which become a column many at a time
+        # Spellings from a file's text stay lines, which are smaller than a column, until the end.
+        self._spellings: list[pl.Series | bytearray] = [pl.Series(dtype=pl.String)]
         self._codes = [np.zeros(0, bool)]
         self._counts = np.zeros(0, np.int64)
         self._moments = np.zeros((len(MOMENTS) if weighted else 0, 0))
@@ -41,12 +41,12 @@ class Tally:
         """
         ids, firsts = self._numbering.enter(hashes)
         if len(firsts) and isinstance(spellings, FieldColumn):
-            self._lines += spellings.lines(firsts)
+            lines = self._spellings[-1]
+            if not isinstance(lines, bytearray) or len(lines) > _MOST_LINE_BYTES:
+                self._spellings.append(lines := bytearray())
+            lines += spellings.lines(firsts)
             self._codes.append(spellings.are_codes(firsts))
-            if len(self._lines) > _MOST_LINE_BYTES:
-                self._take_lines()
         elif len(firsts):
-            self._take_lines()
             # A copy: Polars' strings are views, which would keep their whole chunk alive.
             self._spellings.append(spellings.gather(firsts) + "")
             self._codes.append(np.zeros(len(firsts), bool))
@@ -58,19 +58,14 @@ class Tally:
                 np.add.at(sums, ids, values**power)
         return counted(ids, self._counts[: len(self._numbering)])
 
-    def _take_lines(self) -> None:
-        if self._lines:
-            self._spellings.append(column_of(bytes(self._lines)))
-            self._lines.clear()
-
     def discount(self, ids: np.ndarray) -> None:
         """Take these out of the counts. Their values still count toward the moments."""
         np.subtract.at(self._counts, ids, 1)
 
     def counts(self) -> pl.DataFrame:
         """Return each id's `token` and `count`, and whether it `is_code` for certain."""
-        self._take_lines()
-        self._spellings = [tokens := pl.concat(self._spellings, rechunk=True)]
+        parts = [own if isinstance(own, pl.Series) else column_of(own) for own in self._spellings]
+        self._spellings = [tokens := pl.concat(parts, rechunk=True)]
         moments = dict(zip(MOMENTS, self._moments[:, : len(tokens)], strict=False))
         own = {"count": self._counts[: len(tokens)], "is_code": np.concatenate(self._codes)}
         return pl.DataFrame({"token": tokens, **own, **moments})
@@ -102,7 +97,7 @@ class Vocabulary:
     @classmethod
     def of(cls, counts: pl.DataFrame, keep: pl.Expr) -> "Vocabulary":
         kept = counts.select("token", "count").filter(keep)
-        kept = kept.sort("count", "token", descending=[True, False])
+        kept = kept.sort(pl.struct(-pl.col("count"), "token"))  # One key is quicker than two.
         rare = {"token": [None], "count": [int(counts["count"].sum()) - int(kept["count"].sum())]}
         return cls(pl.concat([pl.DataFrame(rare, schema=kept.schema), kept]))
 

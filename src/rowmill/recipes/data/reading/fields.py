@@ -126,7 +126,7 @@ def line_ends(text: bytes) -> np.ndarray:
             return ends[:count]
 
 
-def column_of(lines: bytes) -> pl.Series:
+def column_of(lines: bytes | bytearray) -> pl.Series:
     """Return what `Fields.lines` gave as a column of text."""
     if len(lines) <= _FEW_BYTES:
         return pl.Series(lines.decode().split("\n")[:-1], dtype=pl.String)

@@ -120,7 +120,7 @@ def encode_vocabulary(schema: Schema) -> bytes:
     named = zip(names, entries_of(schema), strict=True)
     tables = [entries.select(pl.lit(name).alias("column"), pl.all()) for name, entries in named]
     empty = pl.DataFrame(schema={"column": pl.String, "token": pl.String, "count": pl.Int64})
-    pl.concat([empty, *tables]).write_parquet(stored := io.BytesIO())
+    pl.concat([empty, *tables]).write_parquet(stored := io.BytesIO(), compression_level=1)
     return stored.getvalue()
 
 

@@ -52,6 +52,13 @@ _SAMPLE_CELLS = 4_000_000
 HeldOut = Callable[[np.ndarray], np.ndarray]
 
 
+class _SpelledChunk(NamedTuple):
+    chunk: Chunk
+    numbers: np.ndarray
+    spellings: dict[str, HashedSpellings]
+    fingerprints: np.ndarray
+
+
 class _DraftTokens(NamedTuple):
     ids: np.ndarray
     lengths: np.ndarray | None  # of each row's ids, for a bag or a text
@@ -100,38 +107,31 @@ class Survey:
         self._backlog.close()
 
     def read(self, source: Dataset, monitor: Monitor) -> None:
-        def spell(chunk: Chunk) -> tuple[Chunk, np.ndarray, dict[str, HashedSpellings], np.ndarray]:
+        def spell(chunk: Chunk) -> _SpelledChunk:
             own = own_tokens(self._others, chunk)
             spelled = hashed_spellings(own, chunk)
             fingerprints = fingerprints_of(chunk, self._columns, roles, spelled)
             by_name = dict(zip((column.name for column in own), spelled, strict=True))
-            return chunk, _narrowed(chunk.numbers), by_name, fingerprints
+            return _SpelledChunk(chunk, _narrowed(chunk.numbers), by_name, fingerprints)
 
         ranks, source_log = self._ranks, SourceLog()
         sizes: list[tuple[int, ...]] = []  # of each draft, behind its place in the input
         roles = [name for name in (self._labels.name, self._weight, self._time) if name]
         roles += unread_keys(self._side_tables, self._columns)
-        selection = selection_of(self._columns, roles)
-        chunks = source.chunks(selection, ranks.rank, ranks.size)
-        with closing(parallel.mapped(spell, chunks)) as results:
-            for chunk, numbers, spelled, fingerprints in results:
+        chunks = source.chunks(selection_of(self._columns, roles), ranks.rank, ranks.size)
+        with (
+            closing(parallel.mapped(spell, chunks)) as spelled,
+            closing(parallel.ahead(map(self._numbered, spelled), 1)) as numbered,
+        ):
+            for (chunk, numbers, _, fingerprints), tokens in numbered:
                 source_log.add(chunk, fingerprints)
-                tokens = {
-                    name: _DraftTokens(
-                        self._tallies[name].add(own.tokens, own.hashes, own.values),
-                        own.lengths,
-                        own.values,
-                    )
-                    for name, own in spelled.items()
-                }
                 self._joined.update(chunk.joined)
                 named = self._usage.add(chunk).items()
                 side_rows = {self._side_tables.index(table): rows for table, rows in named}
-                draft = _Draft(self._targets(chunk), numbers, tokens, side_rows)
+                self._backlog.append(_Draft(self._targets(chunk), numbers, tokens, side_rows))
                 self._lookups += numbers.size + sum(len(own.ids) for own in tokens.values())
                 if self._time:
                     self._times.append(times_of(chunk, self._time))
-                self._backlog.append(draft)
                 sizes.append((chunk.batch, len(sizes), len(chunk), ranks.rank))
                 monitor.advance(len(chunk) * ranks.size, chunk.done)
         for _, _, size, rank in sorted(s for own in ranks.gather(sizes) for s in own):
@@ -145,6 +145,13 @@ class Survey:
         for column in self._others:
             if column.name in self._joined:
                 self._lookups += int(self._usage.tokens(column)["count"].sum())
+
+    def _numbered(self, spelled: _SpelledChunk) -> tuple[_SpelledChunk, dict[str, _DraftTokens]]:
+        tokens = {}
+        for name, own in spelled.spellings.items():
+            ids = self._tallies[name].add(own.tokens, own.hashes, own.values)
+            tokens[name] = _DraftTokens(ids, own.lengths, own.values)
+        return spelled._replace(spellings={}), tokens
 
     def _counts(self, column: Column) -> pl.DataFrame:
         if column.name in self._joined:
@@ -192,7 +199,8 @@ class Survey:
         """
         sample = np.hstack(self._ranks.gather(self._set_aside(held_out)))
         numbers = tuple(map(NumberFeature.fit, self._numeric, sample))
-        counts = [pl.concat(self._ranks.gather(self._counts(c))) for c in self._others]
+        own = list(parallel.mapped(self._counts, self._others))
+        counts = [pl.concat(self._ranks.gather(column)) for column in own]
 
         def fit(position: int) -> tuple[TokenFeature, list[str]]:
             column, keep = self._others[position], pl.col("count") >= settings.min_count
