@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import rowmill as rm
-from rowmill.fusion.distinct_rows import DistinctRows
+from rowmill.fusion.distinct.pooling import RowPooling
 from rowmill.recipes.models import DCN, DeepFM, Field
 from tests.fusion.support import Formula, assert_near, assert_same, outputs_and_gradients, twins
 
@@ -19,13 +19,13 @@ FIELDS, ROWS = 6, 3000
 def sizes(monkeypatch):
     """The batch size of each call that took the distinct rows."""
     torch.manual_seed(0)
-    found, multiply = [], DistinctRows.multiply
+    found, pool = [], RowPooling.pool
 
-    def noted(self, read, batch, numberings):
-        found.append(batch)
-        return multiply(self, read, batch, numberings)
+    def noted(self, numbered, inputs):
+        found.append(numbered.batch)
+        return pool(self, numbered, inputs)
 
-    monkeypatch.setattr(DistinctRows, "multiply", noted)
+    monkeypatch.setattr(RowPooling, "pool", noted)
     return found
 
 

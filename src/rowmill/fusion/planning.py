@@ -16,6 +16,7 @@ from rowmill.fusion.calls import (
     origins,
     sizes_behind,
 )
+from rowmill.fusion.distinct.lookups import postponable
 from rowmill.fusion.lookups import join_lookups
 from rowmill.fusion.lowering import Lowering, Needs, is_number_call
 from rowmill.fusion.numbers import StandIn
@@ -143,10 +144,14 @@ class StepPlan:
             timed.append((stage, self._order[call], steps))
         is_alone = not (self.causes or self._function.is_part)
         for lowering, needs in reversed(partition.needs.items()):
-            steps = self._stretch(lowering, needs, partition.outputs[lowering], is_alone)
+            private = postponable(partition, lowering, self._returned)
+            steps = self._stretch(lowering, needs, partition.outputs[lowering], is_alone, private)
             timed.append((lowering.stage, len(self.calls), steps))
         timed.sort(key=lambda entry: entry[:2])
-        return [step for _, _, steps in timed for step in steps]
+        steps = [step for _, _, own in timed for step in own]
+        stretches = [step for step in steps if isinstance(step, Stretch)]
+        postponed = {(*own.results,): own for step in stretches for own in step.postponed.values()}
+        return [postponed.get((*step.results,), step) for step in steps]
 
     def _copies(self, values: Sequence[Traced]) -> list[Step]:
         """With other strides a copy may be a view, through which a write would reach its source."""
@@ -165,7 +170,12 @@ class StepPlan:
         return maker is not None and maker.in_place and self._readers[call.operands[0]] == 1
 
     def _stretch(
-        self, lowering: Lowering, needs: Needs, outputs: list[Traced], is_alone: bool
+        self,
+        lowering: Lowering,
+        needs: Needs,
+        outputs: list[Traced],
+        is_alone: bool,
+        private: Collection[Traced],
     ) -> list[Step]:
         fallback = replays(outputs, needs, self._order, self.cells)
         count = sum(not is_number_call(call) for call in needs.calls)
@@ -179,11 +189,9 @@ class StepPlan:
             if call is not None and not key[0].constant:
                 steps.append(Replayed(call, self.cells))
             sources.append(key[0] if call is None else call.results[0])
-        in_halves = self._function.in_halves
+        settings = self._function.in_halves, self._on_miss, self._overwritten, private
         try:
-            stretch = Stretch(
-                lowering, needs, outputs, sources, fallback, self.cells, in_halves, self._on_miss
-            )
+            stretch = Stretch(lowering, needs, outputs, sources, fallback, self.cells, *settings)
         except UnfusableError as error:
             first = min(needs.calls, key=self._order.__getitem__)
             self.causes.append(Cause(f"a stretch of calls, which {error.what}", first.where))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from rowmill.fusion.calls import memory_of
+from rowmill.fusion.distinct.lookups import PostponedLookup
 from rowmill.fusion.modes import MODE_PROBES
 from rowmill.fusion.module_lookups import module_launches
 from rowmill.fusion.replay import Replayed, SizeCheck, Step
@@ -130,6 +131,8 @@ class LaunchMemory:
 def _launches(step: Step, values: list[Any], memory: LaunchMemory) -> launch.Launch | None:
     memory.operands = [values[n] for n in step.reads if isinstance(values[n], Tensor)]
     results = [values[number] for number in step.results]
+    if isinstance(step, PostponedLookup) and step.is_pending(values):
+        return None
     if isinstance(step, Stretch):
         batch, given = step.batch(values), [values[number] for number in step.givens]
         tensors = step.tensors(values, batch) if batch else None

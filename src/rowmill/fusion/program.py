@@ -105,7 +105,7 @@ class FusedGraph:
         differentiated: Sequence[Collection[Node]] = (),
     ) -> None:
         self.givens, self.outputs, self.in_halves = givens, outputs, in_halves
-        self._differentiated = differentiated
+        self.differentiated = differentiated
         self._geometry = Geometry.of_host()
         self._numbers: dict[Node, int] = {given: number for number, given in enumerate(givens)}
         self._locations = {node: Location(_FIRST_GIVEN + n) for node, n in self._numbers.items()}
@@ -202,7 +202,7 @@ class FusedGraph:
             own_slot=_BACKWARD_MEMORY,
             paired_slot=first_gradient + len(reached) if self.in_halves else None,
         )
-        missed = set[Node]().union(*itertools.compress(self._differentiated, present)) - {*reached}
+        missed = set[Node]().union(*itertools.compress(self.differentiated, present)) - {*reached}
         zeroed = [numbers[node] for node in missed if wanted[numbers[node]]]
         return _Backward(scheduled, [numbers[node] for node in reached], zeroed)
 

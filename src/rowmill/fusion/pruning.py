@@ -106,11 +106,19 @@ def prune(outputs: Sequence[Node]) -> list[Node]:
 
 
 def substitute(outputs: Sequence[Node], substitutes: Mapping[Node, Node]) -> list[Node]:
-    """The outputs as they are with other nodes in the places of some."""
+    """The outputs as they are with other nodes in the places of some.
+
+    A substitute may read what its node comes from, in which others may take their places too.
+    """
     if not substitutes:
         return list(outputs)
-    needed = {node: np.ones(node.size, bool) for node in graph.ancestors(outputs)}
-    return _rebuild(outputs, needed, dict(substitutes))
+    replaced, done = dict[Node, Node](), set[Node]()
+    for node in graph.ancestors(outputs):
+        own = substitutes.get(node, node)
+        new = [part for part in graph.ancestors([own], done) if part not in done]
+        (replaced[node],) = _rebuild([own], {n: np.ones(n.size, bool) for n in new}, replaced)
+        done.update(new, [node])
+    return [replaced[output] for output in outputs]
 
 
 def _rebuild(

@@ -1,7 +1,7 @@
 """A stretch: recorded calls that run together as one compiled graph."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from rowmill.fusion import graph
 from rowmill.fusion.calls import RecordedCall, Traced, gradient_ends, origins
-from rowmill.fusion.distinct_rows import DistinctRows
+from rowmill.fusion.distinct.graphs import DistinctRows
+from rowmill.fusion.distinct.lookups import PostponedLookup
 from rowmill.fusion.lookups.fields import looked_up_fields
 from rowmill.fusion.lowering import Key, Lowering, Needs
 from rowmill.fusion.operations.views import BatchMultiple
@@ -72,6 +73,11 @@ class Stretch:
     Args:
         sources: for each of the graph's givens, the value that is passed for it.
         on_miss: called before torch takes over.
+        overwritten: the memory that the function writes to.
+        private: the results of `Tables` whose lookups may wait until the stretch runs.
+
+    Attributes:
+        postponed: the steps that are to make those lookups that do wait, by their givens.
     """
 
     def __init__(
@@ -84,6 +90,8 @@ class Stretch:
         cells: Cells,
         in_halves: bool,
         on_miss: Callable[[], None],
+        overwritten: Container[Hashable],
+        private: Container[Traced],
     ) -> None:
         nodes = [lowering.givens[key] for key in needs.givens]
         placed = [lowering.computed[value] for value in outputs]
@@ -106,11 +114,22 @@ class Stretch:
         self.reads = [*self.givens, *(number for number, _ in self._counts)]
         self.reads += cells.numbers(value for value, _ in needs.givens)
         pairs = zip(needs.givens, sources, nodes, strict=True)
-        fields, ids = looked_up_fields(
-            [own if key == (own, 0) and node.shape[0] == 1 else None for key, own, node in pairs]
-        )
-        self._distinct = DistinctRows.of(self.graph, fields)
-        self._ids = cells.numbers(ids) if self._distinct else []
+        rows = [
+            own
+            if key == (own, 0) and node.shape[0] == 1 and own.memory not in overwritten
+            else None
+            for key, own, node in pairs
+        ]
+        fields, ids = looked_up_fields(rows)
+        read = [value for value, _ in needs.givens]
+        alone = [n for n, own in enumerate(read) if own in private and read.count(own) == 1]
+        self._distinct = distinct = DistinctRows.of(self.graph, fields, alone)
+        self._ids = cells.numbers(ids) if distinct else []
+        self.postponed = {
+            place: PostponedLookup(call, cells, distinct.fewest_samples)
+            for place in (distinct.unmade if distinct else ())
+            if distinct and (call := sources[place].call)
+        }
         self.reads += self._ids
         first, node = next((place, node) for place, node in self._supplied if node.sampled)
         self._first, self._rows_per_sample = self.givens[first], node.shape[0]
@@ -127,8 +146,14 @@ class Stretch:
         shape = values[self._first].shape
         return shape[0] // self._rows_per_sample if shape else 0
 
-    def tensors(self, values: list[Any], batch: int) -> list[Tensor] | None:
-        """Return the graph's givens, or None if it cannot take these values."""
+    def tensors(
+        self, values: list[Any], batch: int, pending: Container[int] = ()
+    ) -> list[Tensor] | None:
+        """Return the graph's givens, or None if it cannot take these values.
+
+        Args:
+            pending: the givens that only stand in for a lookup's result.
+        """
         # Broadcasting and `squeeze` treat a batch of one apart.
         if batch != self._batch and not (self._any_batch and batch > 1):
             return None
@@ -144,7 +169,7 @@ class Stretch:
             tensor = tensors[place]
             if tensor.dtype is not torch.float32 or tensor.shape != shape:
                 return None
-            if not (backend.in_memory(tensor) or 0 in shape):
+            if not (backend.in_memory(tensor) or 0 in shape or place in pending):
                 return None
             tensors[place] = tensor.contiguous()
         return tensors
@@ -153,18 +178,28 @@ class Stretch:
         """Return whether a call of this size chooses its graph by how often its ids repeat."""
         return self._distinct is not None and batch >= self._distinct.fewest_samples
 
+    def _on_distinct_rows(self, values: list[Any], batch: int) -> Sequence[Tensor] | None:
+        """Return the outputs, or else None after making the lookups that have waited."""
+        pending = {place: own for place, own in self.postponed.items() if own.is_pending(values)}
+        outputs, ids = None, [values[number] for number in self._ids]
+        tensors = self.tensors(values, batch, pending) if self.looks_for_repeats(batch) else None
+        if self._distinct is not None and tensors is not None:
+            outputs = self._distinct.run(tensors, batch, ids, pending)
+        for lookup in pending.values() if outputs is None else ():
+            lookup.whole(values)
+        return outputs
+
     def run(self, values: list[Any]) -> None:
         batch = self.batch(values)
-        tensors = self.tensors(values, batch) if batch else None
-        if tensors is None:
-            if batch:
-                self._on_miss()
-            for step in self._fallback:
-                step.run(values)
-            return
-        if self._distinct is not None and self.looks_for_repeats(batch):
-            outputs = self._distinct.run(tensors, batch, [values[n] for n in self._ids])
-        else:
+        outputs = None if self._distinct is None else self._on_distinct_rows(values, batch)
+        if outputs is None:
+            tensors = self.tensors(values, batch) if batch else None
+            if tensors is None:
+                if batch:
+                    self._on_miss()
+                for step in self._fallback:
+                    step.run(values)
+                return
             outputs = self.graph.run(tensors, batch)
         for number, output in zip(self.results, outputs, strict=True):
             values[number] = output

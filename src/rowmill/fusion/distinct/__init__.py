@@ -1,0 +1,1 @@
+"""Computing a graph's sums over fields from the distinct rows, for batches whose ids repeat."""
