@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rowmill.fusion import graph, pruning
-from rowmill.fusion.distinct.sums import FieldSum, Split, SumFinder
+from rowmill.fusion.distinct.sums import FieldSum, SplitNode, SumFinder
 from rowmill.fusion.graph import Node
 from rowmill.fusion.lookups.fields import LookedUpField
 from rowmill.fusion.program import FusedGraph
@@ -29,7 +29,7 @@ _LOOKUP_COST = 60  # of looking an id up, besides its numbers
 class ChosenSums(NamedTuple):
     """The splits, and what the graph that has their substitutes still reads."""
 
-    splits: dict[Node, Split]
+    splits: dict[Node, SplitNode]
     outputs: list[Node]
     read: set[Node]
 
@@ -47,7 +47,7 @@ def _is_large_product(own: FieldSum) -> bool:
 
 
 def _claim(
-    split: Split, fields: Mapping[LookedUpField, int], owners: dict[Node, np.ndarray]
+    split: SplitNode, fields: Mapping[LookedUpField, int], owners: dict[Node, np.ndarray]
 ) -> bool:
     """Note the field that writes each number's gradient, unless one would have two writers."""
     claimed: dict[Node, np.ndarray] = {}

@@ -54,7 +54,7 @@ class FieldSum(NamedTuple):
         return member.offsets[parameter] + steps.reshape(-1)
 
 
-class Split(NamedTuple):
+class SplitNode(NamedTuple):
     """A node as its sums over fields, and as a node that reads those in place of the rows."""
 
     sums: list[FieldSum]
@@ -80,7 +80,7 @@ class SumFinder:
             places = self._places.setdefault(given, np.full(given.size, NOWHERE))
             places[field.start : field.start + field.width] = first + np.arange(field.width)
 
-    def split(self, node: Node) -> Split | None:
+    def split(self, node: Node) -> SplitNode | None:
         if isinstance(node, Multiplied) and node.sampled and node.size == node.shape[-1]:
             return self._product(node)
         if isinstance(node, Reduced) and node.sampled and not node.maximum:
@@ -104,7 +104,7 @@ class SumFinder:
             owner = self._owners[places[run[0]]]
             yield run, self._fields[owner], int(places[run[0]] - self._starts[owner])
 
-    def _product(self, node: Multiplied) -> Split | None:
+    def _product(self, node: Multiplied) -> SplitNode | None:
         (source, matrix), window = node.sources, node.window
         places = self._places_in(source)
         strides = (1, window.pitch) if node.flipped else (window.pitch, 1)
@@ -129,9 +129,9 @@ class SumFinder:
             sizes = (end - first, window.columns) if node.flipped else (window.rows, end - first)
             own = Window(offset, *sizes, window.pitch)
             terms.append(Multiplied(graph.take([source], part), matrix, own, node.flipped))
-        return Split(sums, sum(terms[1:], terms[0]))
+        return SplitNode(sums, sum(terms[1:], terms[0]))
 
-    def _reduction(self, node: Reduced) -> Split | None:
+    def _reduction(self, node: Reduced) -> SplitNode | None:
         summand = Summand(node.sources[0])
         if not summand.sampled or not all(_is_fixed(leaf.node) for leaf in summand.shared):
             return None
@@ -170,7 +170,7 @@ class SumFinder:
         total = graph.reduce(graph.join(parts, 0), np.concatenate(targets), node.shape)
         if len(rest := np.flatnonzero(places == NOWHERE)):
             total += graph.reduce(summand.only(rest), node.groups[rest], node.shape)
-        return Split(sums, total)
+        return SplitNode(sums, total)
 
 
 def _is_fixed(node: Node) -> bool:
