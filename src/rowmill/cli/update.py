@@ -8,7 +8,7 @@ import typer
 from rowmill import recipes
 from rowmill.cli.data import Model, check_inputs, describe, describe_rows, display, flags_of
 from rowmill.cli.output import JsonFlag, print_json, printable
-from rowmill.recipes.settings import NEGATIVE_RATES, ReadOptions, check_range
+from rowmill.recipes.settings import ReadOptions
 
 
 @flags_of(ReadOptions)
@@ -46,12 +46,8 @@ def update(
     """Let a model learn from further labelled rows, in place. A bad day's rows are refused."""
     from rowmill.recipes.data.features.table_files import join_requests
 
-    check_range("epochs", epochs, 1, 1 << 30)
-    check_range("negative_rate", negative_rate, *NEGATIVE_RATES)
     tables = [Path(str(request.data)) for request in join_requests(join)]
     check_inputs(model, [*(files or ()), *(check or ()), *tables], **reading)
-    if not (files or tables):
-        raise ValueError("give the update some labelled rows, or a side table with --join")
     with display() as monitor:
         result = recipes.update(
             model,

@@ -89,10 +89,14 @@ def update(
         negative_rate: The share of the negatives that these rows kept. By default, training's.
         reading: `columns`, `format`, `encoding`, `decimal` and `separator`.
     """
-    from rowmill.recipes.training.updating import run as updating
+    from rowmill.recipes.training.updating.options import UpdateOptions
 
     how = ReadOptions.of("update", reading)
-    options = updating.UpdateOptions(epochs, force, dry_run, check, negative_rate, join)
+    options = UpdateOptions(epochs, force, dry_run, check, negative_rate, join)
+    if data is None:
+        options.require_tables_alone()
+    from rowmill.recipes.training.updating import run as updating
+
     return updating.update(Path(folder), data, how, options, monitor or Monitor())
 
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sized
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,34 +14,19 @@ from rowmill.recipes.data import parallel
 from rowmill.recipes.data.features.fingerprints import Source, read_sources
 from rowmill.recipes.data.features.joining import unread_keys
 from rowmill.recipes.data.features.schema import Schema
-from rowmill.recipes.data.features.table_files import Joins, join_requests
 from rowmill.recipes.data.reading.dataset import Data, RowSubset, rereadable
 from rowmill.recipes.models.folder import commit, ledger
 from rowmill.recipes.models.folder.description import DESCRIPTION, SavedModel, module_of, version_of
 from rowmill.recipes.models.folder.record import Json, Metrics, Updates
 from rowmill.recipes.monitor import Monitor, log
-from rowmill.recipes.settings import ReadOptions, TrainOptions, check_range, metric_titles
+from rowmill.recipes.settings import ReadOptions, TrainOptions, metric_titles
 from rowmill.recipes.tasks import catalogue
 from rowmill.recipes.tasks.base import Feed, Measurement, Update, UpdateJob, task_of
 from rowmill.recipes.tasks.schedule import TrainingSchedule
 from rowmill.recipes.training.trainer import Trainer
 from rowmill.recipes.training.updating import repeats, versions
+from rowmill.recipes.training.updating.options import UpdateOptions
 from rowmill.recipes.training.updating.side_tables import TableChanges, changes_from
-
-
-@dataclass(frozen=True)
-class UpdateOptions:
-    """`recipes.update` explains them."""
-
-    epochs: int | None
-    force: bool
-    dry_run: bool
-    check: Data | None
-    negative_rate: float | None = None
-    join: Joins = None
-
-    def __post_init__(self) -> None:
-        check_range("epochs", self.epochs, 1, 1 << 30)
 
 
 @sharing_cores()
@@ -49,10 +34,6 @@ class UpdateOptions:
 def update(
     folder: Path, data: Data | None, reading: ReadOptions, options: UpdateOptions, monitor: Monitor
 ) -> Json:
-    if data is None and not join_requests(options.join):
-        raise ValueError("give the update some labelled rows, or a side table with --join")
-    if data is None and (options.epochs, options.negative_rate) != (None, None):
-        raise ValueError("--epochs and --negative-rate are for labelled rows, and there are none")
     with ExitStack() as stack:
         stack.enter_context(versions.changing(folder))
         stack.enter_context(torch.random.fork_rng(devices=[]))
