@@ -84,15 +84,24 @@ def check_inputs(model: Path, files: Sequence[Path] = (), **reading: Any) -> Non
         next(data_files(path))
 
 
-def load_for_one_use(model: Path, *, mmap: bool) -> "Predictor":
-    """Load a model without compiling kernels for the forms of input that will never come."""
-    from rowmill.recipes.models.folder.description import module_of
-    from rowmill.recipes.serving.predictor import Predictor
+def load_for_one_use(model: Path, *, mmap: bool, encodes: bool = False) -> "Predictor":
+    """Load a model without compiling kernels for the forms of input that will never come.
+
+    For a command that `encodes` rows, the vocabularies are indexed while torch is being imported.
+    """
+    from rowmill.recipes.lazy import importing_torch
+    from rowmill.recipes.models.folder.description import SavedModel, module_of
     from rowmill.recipes.tasks import catalogue
 
-    return catalogue.using(
-        model, lambda saved: Predictor(saved.description, module_of(saved, mmap=mmap))
-    )
+    def build(saved: SavedModel) -> "Predictor":
+        with importing_torch():
+            for feature in saved.description.schema.tokens if encodes else ():
+                feature.build_indexes()
+        from rowmill.recipes.serving.predictor import Predictor
+
+        return Predictor(saved.description, module_of(saved, mmap=mmap))
+
+    return catalogue.using(model, build)
 
 
 def describe(metrics: Mapping[str, Any], most: int | None = None) -> str:

@@ -37,7 +37,8 @@ def evaluate(
     check_inputs(model, [*files, *(own["items"] or ())], **options)
     options |= own
     with display() as monitor:
-        result = load_for_one_use(model, mmap=mmap).evaluate(files, monitor=monitor, **options)
+        predictor = load_for_one_use(model, mmap=mmap, encodes=True)
+        result = predictor.evaluate(files, monitor=monitor, **options)
     if json:
         print_json(result)
         return

@@ -42,7 +42,7 @@ def predict(
 
     def frames(monitor: Monitor) -> Any:
         check_inputs(model, files, **reading)
-        return load_for_one_use(model, mmap=mmap).predict_chunks(
+        return load_for_one_use(model, mmap=mmap, encodes=True).predict_chunks(
             files,
             keep=names_in(keep),
             top=top,

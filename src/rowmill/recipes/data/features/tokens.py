@@ -188,6 +188,13 @@ class TokenFeature:
             rows[missed[is_odd.to_numpy()]] = self._rows_of_odd(odd, warn, chunk)
         return rows
 
+    def build_indexes(self) -> None:
+        """Do now what `rows` would do when it first meets a known and an unknown value."""
+        none = np.empty(0, np.uint64)
+        self.vocabulary.rows_of_hashes(none)
+        if self.column.has_identities:
+            self.vocabulary.rows_of_alike(none)
+
     def lookups(
         self, rows: np.ndarray, lengths: np.ndarray | None, values: np.ndarray | None = None
     ) -> np.ndarray | Ragged:

@@ -24,6 +24,7 @@ _MOST_DROPOUT = 0.25
 _FEW_AT_THE_TOP, _MOST_LENT = 10, 1000  # rows of a numeric column's highest range
 # Looking a row up, and later updating it, costs as much as this many of a dense layer's weights.
 _WORK_PER_LOOKUP, _WORK_PER_NUMBER = 200, 20
+_PARTS_AHEAD = 4  # so that the steps go on while the spool reads its next window
 
 Derive = Callable[[EncodedRows], EncodedRows]
 
@@ -79,7 +80,7 @@ class RowFeed(Feed[EncodedRows]):
         self.rows, self.steps = len(spool), math.ceil(len(spool) / self._size)
 
     def batches(self, epoch: int) -> Iterator[EncodedRows]:
-        return regroup(parallel.ahead(self._shuffled(epoch)), self._size)
+        return regroup(parallel.ahead(self._shuffled(epoch), _PARTS_AHEAD), self._size)
 
     def _shuffled(self, epoch: int) -> Iterator[EncodedRows]:
         seed, shares = self.settings.seed, id_dropout(self._schema)
