@@ -47,6 +47,19 @@ def test_factors_are_rounded_and_sums_are_not(with_products, batch, inputs, outp
             assert torch.equal(layer(x), out)
 
 
+def test_the_later_layers_of_a_model_on_distinct_rows(with_products):
+    torch.manual_seed(0)
+    tables = rm.Tables({f"f{n}": rm.Table(40, 16) for n in range(6)})
+    model = nn.Sequential(tables, nn.Linear(96, 64), nn.Tanh(), nn.Linear(64, 32))
+    ids = torch.randint(9, (600, 6))
+    expected, found = (outputs_and_gradients(own, ids) for own in twins(model, precision="bf16"))
+    for name in expected:
+        assert_near(found[name], expected[name], 0.02, name)
+    with torch.no_grad():  # Only the last layer's factors are rounded.
+        last = rounded(model[:3](ids)) @ rounded(model[3].weight).T + model[3].bias
+    assert (found["output 0"] - last).abs().median() < 1e-6
+
+
 def test_without_the_products_it_is_float32(monkeypatch):
     monkeypatch.setattr(halves, "available", lambda: False)
     plain, fused = twins(nn.Linear(20, 7), precision="bf16")

@@ -108,6 +108,28 @@ def test_hashes_are_the_same_without_the_kernels(monkeypatch, tokens):
         assert hashes_of(tokens).tolist() == native.tolist()
 
 
+@given(st.text("ab\n", max_size=300))
+def test_every_line_end_is_found(monkeypatch, text):
+    monkeypatch.setattr(fields, "KERNELS_FROM_BYTES", 0)
+    expected = [place for place, letter in enumerate(text) if letter == "\n"]
+    assert fields.line_ends(text.encode()).tolist() == expected
+
+
+@given(st.lists(st.text("ab1", max_size=150), min_size=1), st.data())
+def test_cells_of_any_length_are_copied_whole(cells, data):
+    rows = data.draw(st.lists(st.integers(0, len(cells) - 1)))
+    expected = "".join(f"{cells[row]}\n" for row in rows)
+    assert one_column(cells).lines(0, np.array(rows, int)).decode() == expected
+
+
+@given(st.lists(WORDS | st.text("019aZ_.-/:+e \n\t\x1f", min_size=1, max_size=12), max_size=20))
+def test_a_few_spellings_are_judged_as_many_are(cells):
+    few, column = pl.Series(cells, dtype=pl.String), Column("a", "categorical")
+    many = pl.concat([few, pl.Series(["é"])])
+    for judge in (identity.may_change, column.cleaned):
+        assert judge(few).to_list() == judge(many).to_list()[:-1]
+
+
 def test_distinct_texts_get_distinct_hashes():
     numbers = pl.int_range(100_000, eager=True).cast(pl.String)
     forms = [numbers, numbers + "\0", numbers.str.zfill(8), "abcdefgh" + numbers + "12345678"]
@@ -127,3 +149,6 @@ def test_the_parser_does_not_change_the_model(tmp_path, monkeypatch):
         recipes.train(path, label="y", out=tmp_path / str(size), model="linear", epochs=1)
         results.append(recipes.load(tmp_path / str(size)).predict(path))
     assert results[0].equals(results[1])
+    # Both routes and the portable path give the rows the same fingerprints.
+    monkeypatch.setattr("rowmill.kernels.jit.availability.is_portable", True)
+    assert recipes.update(tmp_path / "0", path, dry_run=True)["skipped_rows"] == 2000
