@@ -61,6 +61,19 @@ def test_an_update_scores_first_and_then_learns_new_ids(copy_of, kind):
         assert_same(model.score(records), model.predict(records))
 
 
+def test_the_size_of_the_chunks_does_not_change_an_update(folders, tmp_path, monkeypatch):
+    monkeypatch.setattr("rowmill.recipes.tasks.supervised.update._MOST_SAMPLED", 500)
+    (later := log(1500, seed=1)).write_csv(path := tmp_path / "later.csv")
+    found = []
+    for size in (4000, 1 << 20):
+        monkeypatch.setattr(limits, "CHUNK_BYTES", size)
+        recipes.update(
+            folder := shutil.copytree(folders(next(iter(KINDS))), tmp_path / str(size)), path
+        )
+        found.append(recipes.load(folder).predict(later[:20]))
+    assert found[0].equals(found[1])
+
+
 def test_new_rows_start_as_the_shared_one_and_the_state_goes_on(copy_of, monkeypatch):
     folder, later, learners = copy_of("binary"), log(100, seed=1, users=60), []
     expected = recipes.load(folder).predict(later)

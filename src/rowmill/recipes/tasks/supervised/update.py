@@ -131,7 +131,7 @@ class RowUpdate(Update):
 
     def _spool(self, data: Data, schema: Schema, count: int, copies: CopyCount) -> None:
         """Encode the `count` new rows, hold some out, and keep a sample of them all in memory."""
-        job, start, sample = self.job, 0, []
+        job, start, sample = self.job, 0, list[EncodedRows]()
         self._training = job.stack.enter_context(closing(Spool(job.saved.folder)))
         self._held = job.stack.enter_context(closing(Spool(job.saved.folder)))
         self._sampled_weights: list[np.ndarray] = []
@@ -153,7 +153,8 @@ class RowUpdate(Update):
             is_sampled = holdout.at_random(places, min(sampled / count, 1), 0)
             has_weight = rows.targets.weights_or_ones() > 0
             self._sampled_weights.append(rows.targets.weights_or_ones()[is_sampled])
-            is_sampled[has_weight.argmax()] = True  # Few rows may have any weight.
+            if not any(map(len, sample)):  # Few rows may have any weight, so the first is taken.
+                is_sampled[has_weight.argmax()] = True
             sample.append(rows[np.flatnonzero(is_sampled & has_weight)])
         self._training.finish()
         self._held.finish()
