@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import rowmill as rm
 from tests.fusion.support import Formula, assert_near, assert_same, is_fused, twins
 
 
@@ -58,3 +59,26 @@ def test_a_hook_on_a_layer_can_keep_its_output_for_a_saliency_map():
 )
 def test_a_gradient_is_zero_or_none_as_in_torch(forward):
     assert_same(*twins(model_of(forward)), torch.randn(6, 4))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda self, ids: self.table(ids),
+        lambda self, ids: self.table.weight("x")[ids[:, 0]],
+        lambda self, ids: torch.linalg.cross(*[self.table(ids).tanh()[:, :3]] * 2).repeat(1, 2),
+    ],
+    ids=["a lookup", "a table's weight", "an earlier stretch"],
+)
+def test_a_table_behind_an_output_that_the_loss_leaves_out_is_not_stepped(path, source):
+    def forward(self, x, ids):
+        return self.first(x).tanh(), self.last(source(self, ids)[:, :4]).tanh()
+
+    model = model_of(forward)
+    model.table = rm.Tables({"x": rm.Table(9, 4)})
+    fused, batch = twins(model)[1], (torch.randn(6, 4), torch.randint(9, (6, 1)))
+    optimizer = rm.optim.AdamW(fused.parameters(), lr=0.1, weight_decay=0.5)
+    fused(*batch)[0].sum().backward()
+    assert [own.grad is not None for own in fused.parameters()] == [True] * 2 + [False] * 3
+    optimizer.step()
+    assert torch.equal(fused.table.weight("x"), model.table.weight("x"))

@@ -24,6 +24,7 @@ from rowmill.ops.gradient.deferred import DeferredGradient, GradientContents
 from rowmill.ops.gradient.grouping import StagedGradient
 from rowmill.ops.gradient.rows import KeyVersion, RowGradient, RowValues, TableSpec
 from rowmill.ops.state.table import state_of
+from rowmill.ops.unused import skipped_if_unused
 
 _UNUSED = -1  # in place of a count of rows
 
@@ -45,6 +46,7 @@ class _RowGradients(NamedTuple):
     values: Tensor
 
 
+@skipped_if_unused
 class _Fetched(torch.autograd.Function):
     """This makes rows or sums depend on the weight, whose gradient the collector then sets."""
 
@@ -59,7 +61,6 @@ class _Fetched(torch.autograd.Function):
         return rows[0]
 
     @staticmethod
-    @internals.never_compiled
     def backward(ctx: internals.Context, gradient: Tensor) -> tuple[None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("a distributed table's gradient cannot be made with create_graph")

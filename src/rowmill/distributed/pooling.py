@@ -25,6 +25,7 @@ from rowmill.ops.layout import Layout
 from rowmill.ops.lookup import inputs
 from rowmill.ops.lookup.flat import FlatIds, tables_of
 from rowmill.ops.state.table import pending_decay, retry_if_settled
+from rowmill.ops.unused import skipped_if_unused
 
 
 class _HeldFeatures(NamedTuple):
@@ -74,6 +75,7 @@ def _holdings(placement: Placement, layout: Layout, tables: tuple[int, ...]) -> 
     return found
 
 
+@skipped_if_unused
 class _PooledOutput(torch.autograd.Function):
     """This joins parts that each stand for some columns, and gives each the whole gradient."""
 
@@ -83,7 +85,6 @@ class _PooledOutput(torch.autograd.Function):
         return out[0]
 
     @staticmethod
-    @internals.never_compiled
     def backward(ctx: internals.Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return None, *[gradient] * ctx.parts
 

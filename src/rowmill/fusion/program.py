@@ -20,6 +20,7 @@ from rowmill.kernels.dense.tiles import Geometry
 from rowmill.kernels.jit.launch import Launch, address_of, run
 from rowmill.kernels.jit.memory import Scratch, pooled_bytes
 from rowmill.ops import backend, internals
+from rowmill.ops.unused import skipped_if_unused
 
 FEW_SAMPLES = 4  # so many are quicker one by one than in a tile that is mostly empty
 _LARGE = 1 << 18  # numbers in a gradient whose fresh pages would cost more than filling them
@@ -283,6 +284,7 @@ def _as_kernels_take(gradient: Tensor | None) -> Tensor | None:
     return new_tensor(gradient.shape).copy_(gradient.to_dense())
 
 
+@skipped_if_unused
 class Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[FusedGraph, int], *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -291,13 +293,11 @@ class Fused(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         ctx.addresses = list(map(Tensor.data_ptr, tensors))
         if len(outputs) > 1:
-            ctx.set_materialize_grads(False)
             pairs = zip(outputs, fused.outputs, strict=True)
             ctx.mark_non_differentiable(*(out for out, node in pairs if not node.needs_gradient))
         return tuple(outputs)
 
     @staticmethod
-    @internals.never_compiled
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("a fused model has no second derivatives, so no create_graph=True")

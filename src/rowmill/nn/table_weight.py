@@ -17,12 +17,14 @@ from rowmill.ops.gradient.delivery import GradientTarget
 from rowmill.ops.gradient.rows import TableSpec
 from rowmill.ops.state import guard, storages
 from rowmill.ops.state.table import pending_decay, state_of
+from rowmill.ops.unused import skipped_if_unused
 
 # In place, these would change only the view.
 _RESHAPING = {"set_", "resize_", "resize_as_", "as_strided_", "t_", "transpose_", "swapaxes_"}
 _RESHAPING |= {"swapdims_", "squeeze_", "unsqueeze_", "detach_"}
 
 
+@skipped_if_unused
 class _TableView(torch.autograd.Function):
     """These are rows of a stack, sharing its memory. Their gradient touches those rows alone."""
 
@@ -32,7 +34,6 @@ class _TableView(torch.autograd.Function):
         return weight[span].detach()
 
     @staticmethod
-    @internals.never_compiled
     def backward(ctx: internals.Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         numbers = torch.arange(ctx.span.start, ctx.span.stop, device=gradient.device)
         gradient_target = GradientTarget(ctx.weight, TableSpec.of(ctx.weight), None, sparse=True)

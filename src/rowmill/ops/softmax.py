@@ -11,6 +11,7 @@ from rowmill.kernels.jit.launch import task_count
 from rowmill.kernels.retrieval import softmax as kernels
 from rowmill.ops import backend, internals
 from rowmill.ops.ragged import as_indices, as_offsets
+from rowmill.ops.unused import skipped_if_unused
 
 
 class _Exclusions(NamedTuple):
@@ -132,6 +133,7 @@ def _portable(
     return (functional.softplus(rivals[owners] - own) * weights).sum()
 
 
+@skipped_if_unused
 class _FusedSoftmax(torch.autograd.Function):
     """Works the gradients out with the loss, while the logits are in the cache."""
 

@@ -14,6 +14,7 @@ from rowmill.kernels.jit.memory import Scratch
 from rowmill.kernels.tables import unique as kernels
 from rowmill.ops import backend, internals
 from rowmill.ops.lookup import inputs
+from rowmill.ops.unused import skipped_if_unused
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ORDERED_AS_KEYS = (*_INTEGER_OF_SIZE.values(), torch.bool, torch.uint8, torch.uint16)
@@ -165,6 +166,7 @@ def _number_slices(slices: Tensor, ascending: bool) -> Numbering:
     return number_values(key, ascending)
 
 
+@skipped_if_unused
 class _Values(torch.autograd.Function):
     @staticmethod
     def forward(

@@ -18,11 +18,13 @@ from rowmill.ops.lookup.forward import LookupPlan
 from rowmill.ops.lookup.saved import SavedLookup
 from rowmill.ops.state.decay import PendingDecay
 from rowmill.ops.state.table import pending_decay
+from rowmill.ops.unused import skipped_if_unused
 
 SECOND_BACKWARD = "Trying to backward through a lookup a second time; pass retain_graph=True"
 Gradients = tuple[Tensor | None, list[Tensor | None]]  # of the flat sample weights; of each stack
 
 
+@skipped_if_unused
 class Lookup(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -48,7 +50,6 @@ class Lookup(torch.autograd.Function):
         return plan.run(weights, decays, ids, offsets, sample_weights, saved)
 
     @staticmethod
-    @internals.never_compiled
     def backward(ctx: internals.Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved
         if saved is None:

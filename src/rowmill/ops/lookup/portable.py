@@ -14,8 +14,10 @@ from rowmill.ops.lookup import exportable, inputs, packed
 from rowmill.ops.lookup.maximum import pool_maximum
 from rowmill.ops.state.decay import PendingDecay
 from rowmill.ops.state.table import pending_decay
+from rowmill.ops.unused import skipped_if_unused
 
 
+@skipped_if_unused
 class _Gather(torch.autograd.Function):
     """`weight[rows]` in float32 or wider, with a gradient in the form that the table wants."""
 
@@ -33,7 +35,6 @@ class _Gather(torch.autograd.Function):
         return read_rows(weight, rows, pending_decay(weight))
 
     @staticmethod
-    @internals.never_compiled
     def backward(ctx: internals.Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, trained = ctx.saved_tensors
         rows, gradient = rows[trained], gradient[trained]
