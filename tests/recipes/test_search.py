@@ -13,6 +13,7 @@ import torch
 from sklearn import linear_model, preprocessing
 
 from rowmill import recipes
+from rowmill.cli.data import describe_choice
 from rowmill.recipes.data.features import pairs
 from rowmill.recipes.data.features.columns import Column
 from rowmill.recipes.data.features.numeric import NumberFeature
@@ -336,3 +337,10 @@ def test_a_rare_flag_keeps_its_own_range():
     columns = np.arange(5000) < 5, np.arange(5000) % 7, np.arange(5000)
     numbers = [NumberFeature.fit(Column("x", "numeric"), own.astype(float)) for own in columns]
     assert lending_to_the_top(SimpleNamespace(numbers=numbers), 5000) == {2: 0.5}
+
+
+def test_a_blend_is_described_by_its_members():
+    members = [{"model": "linear", "pairs": True, "share": 0.7}, {"model": "dcn", "share": 0.3}]
+    assert describe_choice({"model": "dcn", "dim": 17, "blend": members}) == (
+        "a blend: 0.70 of --model linear, with pairs of columns; 0.30 of --model dcn"
+    )

@@ -130,6 +130,8 @@ def figure(value: float | None) -> str:
 
 def describe_choice(chosen: Mapping[str, Any]) -> str:
     """The settings that a run chose or was given, as the flags that they are."""
+    if members := chosen.get("blend"):
+        return "a blend: " + "; ".join(map(describe_member, members))
     names = ("model", "temperature", "dim", "lr", "dense_lr", "batch_size", "split", "half_life")
     flags = " ".join(f"{flag(name)} {chosen[name]}" for name in names if chosen.get(name))
     for name in ("optimizer", "weight_decay"):
@@ -137,6 +139,10 @@ def describe_choice(chosen: Mapping[str, Any]) -> str:
     if chosen.get("bigrams"):
         flags += " --bigrams"
     return f"{flags}, with pairs of columns" if chosen.get("pairs") else flags
+
+
+def describe_member(member: Mapping[str, Any]) -> str:
+    return f"{member['share']:.2f} of {describe_choice(member)}"
 
 
 def say(text: str) -> None:

@@ -7,7 +7,16 @@ from typing import Annotated, Any
 import typer
 
 from rowmill import recipes
-from rowmill.cli.data import Files, describe, describe_choice, describe_rows, display, flags_of, say
+from rowmill.cli.data import (
+    Files,
+    describe,
+    describe_choice,
+    describe_member,
+    describe_rows,
+    display,
+    flags_of,
+    say,
+)
 from rowmill.cli.output import JsonFlag, print_json, printable, stderr
 from rowmill.recipes.settings import ReadOptions, TrainOptions
 from rowmill.recipes.tasks import TASKS
@@ -51,7 +60,7 @@ def train(
     if members := result["chosen"].get("blend"):
         print(f"{start} a blend:")
         for member in members:
-            print(f"  {member['share']:.2f} of {describe_choice(member)}")
+            print(f"  {describe_member(member)}")
     else:
         print(f"{start} {describe_choice(result['chosen'])}.")
     again = result["learnt_rows"] > result["train_rows"]
