@@ -227,3 +227,38 @@ def test_accumulating_and_clipping_under_an_adaptive_optimizer(sizes, made_whole
     assert (len(sizes), made_whole) == (4, [])
     for ours, theirs in zip(*(model.parameters() for model in models), strict=True):
         assert_near(ours, theirs, 1e-5)
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, 8, 4])
+def test_tables_of_fewer_bits_give_what_they_do_unfused(sizes, stored):
+    parts = {"tables": tables_of(*[16] * FIELDS), "layer": nn.Linear(96, 64)}
+    model, batch = Formula(lambda m, _, ids: m.layer(m.tables(ids).float()), **parts), skewed(1100)
+    if isinstance(stored, int):
+        model = rm.quantize(model, stored)
+    else:
+        model.tables.to(stored)
+    plain, fused = twins(model)
+    with torch.no_grad():
+        assert_near(fused(*batch), plain(*batch), 1e-5)
+    assert sizes == ([1100] if isinstance(stored, int) else [])
+
+
+def test_a_checkpoint_with_pending_decay_resumes_to_the_same_bits(sizes, tmp_path):
+    def start():
+        model = rm.fuse(stock(), frozen=True)
+        return model, rm.optim.AdagradW(model.parameters(), weight_decay=0.5, decay="exact")
+
+    def learn(model, optimizer, batches):
+        for batch in batches:
+            model(*batch).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    batches, unbroken, resumed = [skewed(600) for _ in range(4)], start(), start()
+    learn(*unbroken, batches[:2])
+    rm.save(tmp_path, *unbroken)
+    rm.load(tmp_path, *resumed)
+    for run in (unbroken, resumed):
+        learn(*run, batches[2:])
+    assert sizes == [600] * 6
+    torch.testing.assert_close(resumed[0].state_dict(), unbroken[0].state_dict(), atol=0, rtol=0)
